@@ -1,0 +1,41 @@
+"""Sizes have named sides, because the formats we read use both orders."""
+
+from typing import NamedTuple
+
+MAX_SIDE = 65_535  # JPEG's own bound; it also keeps the per-axis tables small
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    @property
+    def pixels(self) -> int:
+        return self.width * self.height
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """In NumPy's order."""
+        return self.height, self.width
+
+    def scaled(self, factor: float) -> "Size":
+        # PaddleSeg rounds half to even, as round() does.
+        return Size(max(1, round(self.width * factor)), max(1, round(self.height * factor)))
+
+    def fits(self, other: "Size") -> bool:
+        return self.width <= other.width and self.height <= other.height
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+def parse_size(value: object) -> Size:
+    """Read 512, "512", "640x480" or [640, 480]."""
+    sides = value if isinstance(value, list | tuple) else str(value).lower().split("x")
+    try:
+        numbers = [float(str(side)) for side in sides]
+    except ValueError:
+        numbers = []
+    if len(numbers) not in (1, 2) or not all(n.is_integer() and 0 < n <= MAX_SIDE for n in numbers):
+        raise ValueError(f"give one side, or a width and a height, each from 1 to {MAX_SIDE}")
+    return Size(int(numbers[0]), int(numbers[-1]))

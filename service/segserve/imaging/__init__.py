@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: decoding, transforms, windows and the way back."""

@@ -1,0 +1,90 @@
+"""Every setting, once. Each is a flag and a SEGSERVE_* variable; a flag wins."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
+
+from segserve.errors import SetupError, explain
+from segserve.resources import MB, usable_cores, usable_memory
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    store: Path | None = Field(None, description="folder of models; else ./model_store")
+    default_model: str | None = Field(None, description="the model to use when none is named")
+    provider: Literal["auto", "cpu", "cuda", "cann"] = Field(
+        "auto", description="where the network runs: auto, cpu, cuda or cann"
+    )
+    preprocess: Literal["opencv", "graph"] = Field(
+        "opencv", description="where pixels are normalised: opencv or graph"
+    )
+    threads: int = Field(
+        default_factory=usable_cores, ge=1, le=1024, description="cores to use; else the quota"
+    )
+    max_megapixels: float = Field(128, gt=0, description="largest image")
+    max_network_megapixels: float = Field(4.2, gt=0, description="largest input of the network")
+    max_memory_mb: float = Field(
+        default_factory=lambda: usable_memory() / MB,
+        gt=0,
+        description="memory to stay within; else the cgroup's limit",
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug, info, warning or error"
+    )
+    log_format: Literal["text", "json"] = Field("text", description="text or json")
+
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8080, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    api_key: SecretStr | None = Field(None, description="key that clients must send")
+    cors_origins: str = Field("", description="origins that browsers may call from, with commas")
+    max_upload_mb: float = Field(128, gt=0, description="largest request body")
+    max_response_mb: float = Field(256, gt=0, description="largest reply")
+    max_queue: int = Field(64, ge=0, le=10_000, description="requests that may wait for a core")
+    timeout: float = Field(120, gt=0, description="seconds for an upload, and again for its work")
+    drain_seconds: float = Field(0, ge=0, description="seconds to keep serving after SIGTERM")
+    watch: bool = Field(True, description="pick up changed model folders")
+
+    @field_validator("provider", "preprocess", "log_level", "log_format", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @classmethod
+    def read(cls, **given: Any) -> "Settings":
+        """The environment, overridden by the values given."""
+        values = {name: os.environ.get(variable(name), "").strip() for name in cls.model_fields}
+        if "://" in values["port"]:
+            # Kubernetes sets SEGSERVE_PORT=tcp://... in every pod near a Service of our name.
+            del values["port"]
+        values |= {name: value for name, value in given.items() if value is not None}
+        try:
+            return cls.model_validate({k: v for k, v in values.items() if v != ""})
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            source = f" (check {flag(name)} and {variable(name)})" if name in cls.model_fields else ""
+            raise SetupError(explain(error, cls.model_fields, "setting") + source) from None
+
+
+SERVER_ONLY = (
+    "host",
+    "port",
+    "api_key",
+    "cors_origins",
+    "max_upload_mb",
+    "max_response_mb",
+    "max_queue",
+    "timeout",
+    "drain_seconds",
+    "watch",
+)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "SEGSERVE_" + name.upper()

@@ -1,0 +1,1 @@
+"""Model folders: reading, loading, watching and writing them."""

@@ -1,0 +1,120 @@
+"""A loaded model: everything that a request needs, in one object that never changes."""
+
+import hashlib
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from segserve.errors import ModelError
+from segserve.formats.outputs import on_offer
+from segserve.geometry import Size
+from segserve.imaging.legend import Class, make_classes
+from segserve.imaging.recipe import Affine, Recipe
+from segserve.imaging.transforms import Normalize
+from segserve.models.manifest import Manifest, about, read_manifest
+from segserve.runtime import graph
+from segserve.runtime.analysis import Analysis, Hints, analyse, with_folded_normalize
+from segserve.runtime.network import Network
+from segserve.runtime.providers import Provider
+from segserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    manifest: Manifest
+    sha256: str
+    recipe: Recipe
+    classes: tuple[Class, ...]
+    network: Network
+    cut: list[str]
+    notes: list[str]
+
+    def describe(self) -> dict[str, Any]:
+        network, port, serve = self.network, self.network.port, self.manifest.serve
+        transforms = [step.describe() for step in self.recipe.steps]
+        free = Recipe(self.recipe.steps, port.channels)
+        if any(port.fixed) and (free.usual_size or (None, None)) != port.fixed:
+            transforms.append({"type": "StretchToGraph", "target_size": list(port.fixed)})
+        return {
+            "provider": network.provider.name,
+            "provider_options": network.options,
+            "cpu_nodes": network.cpu_nodes,
+            "sha256": self.sha256,
+            "input": {
+                "name": port.name,
+                "layout": port.layout,
+                "dtype": port.dtype.name,
+                "channels": port.channels,
+                "channel_order": "bgr" if self.recipe.bgr else "rgb",
+                "width": port.fixed[0],
+                "height": port.fixed[1],
+            },
+            "classes": [vars(item) for item in self.classes],
+            "transforms": transforms,
+            "tile": serve.tile and list(serve.tile),
+            "outputs": on_offer(network.reader.kind),
+            "cut": self.cut,
+            "notes": self.notes,
+            "description": serve.description,
+            "license": serve.license,
+        }
+
+
+def examine(manifest: Manifest, name: str, cut_resize: bool = True) -> tuple[Analysis, Recipe]:
+    """Read a folder's graph, and fit its transforms to it."""
+    steps, serve = manifest.deploy.steps, manifest.serve
+    sizes = [Recipe(steps).network_size(Size(640, 480)), manifest.deploy.input_size, serve.tile]
+    hints = Hints(
+        serve.graph_output,
+        manifest.scores,
+        len(serve.labels) or None,
+        [size for size in sizes if size],
+        lambda channels: Affine.of(steps, channels),
+    )
+    with about(name):
+        analysis = analyse(graph.read(manifest.onnx), hints, cut_resize)
+        port = analysis.port
+        for step in steps if port.channels == 1 else ():
+            if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
+                raise ModelError("the graph takes one channel; give Normalize one mean and one std")
+    return analysis, Recipe(steps, port.channels, manifest.bgr, port.fixed)
+
+
+def load_model(folder: Path, name: str, settings: Settings, provider: Provider) -> Model:
+    manifest = read_manifest(folder, name)
+    analysis, recipe = examine(manifest, name)
+    serve, count, notes = manifest.serve, analysis.reader.classes, list(analysis.notes)
+    labels = serve.labels
+    if len(labels) == 1 and count == 2:
+        labels = ("background", *labels)
+    if (labels and len(labels) != count) or len(serve.colors) > max(count, 256):
+        raise ModelError(
+            f"{name}/serve.yaml: the graph has {count} classes, but there are {len(labels)} labels "
+            f"and {len(serve.colors)} colors; give one for each class, background included"
+        )
+    if manifest.deploy.assumed:
+        notes.append("deploy.yaml lists no transforms, so Normalize with 0.5 and 0.5 is assumed")
+    if settings.preprocess == "graph":
+        try:
+            analysis = with_folded_normalize(analysis, recipe.normalize)
+        except ModelError as error:
+            notes.append(f"normalising on the host, since doing it in the graph failed: {error}")
+
+    limit = settings.max_network_megapixels * 1e6
+    usual, side = recipe.usual_size, math.isqrt(int(limit))
+    if serve.tile or (usual and usual.pixels > limit):
+        usual = None  # it will not be run whole, so it is not warmed up whole
+    with about(name):
+        largest = usual or Size(side, side)
+        network = Network(analysis, provider, serve.provider_options, settings.threads, usual, largest)
+    with manifest.onnx.open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    for note in notes:
+        log.warning("%s: %s", name, note)
+    classes = make_classes(count, labels, serve.colors)
+    return Model(name, manifest, sha256, recipe, classes, network, analysis.tail.ops, notes)

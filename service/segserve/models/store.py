@@ -1,0 +1,77 @@
+"""The store on disk: which folders are models, and whether they have changed."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from segserve.errors import SetupError, UnknownModel, quoted
+from segserve.models.manifest import DEPLOY_FILES, first_file, onnx_files
+from segserve.settings import Settings
+
+LOCAL = Path("model_store")
+_PACKAGE = Path(__file__).parents[1]
+# The wheel carries a copy of the checkout's folder; an editable install has none.
+_BUILT_IN = next(
+    (p for p in (_PACKAGE / "portrait", _PACKAGE.parents[1] / LOCAL / "portrait") if p.is_dir()),
+    _PACKAGE / "portrait",
+)
+SAMPLE_PHOTO = _BUILT_IN / "astronaut.jpg"
+Fingerprint = frozenset[tuple[str, int, int, int, int]]
+
+
+def name_of(folder: Path) -> str:
+    """A folder's name as text that can go into JSON, whatever its bytes."""
+    return os.fsencode(Path(os.path.abspath(folder)).name).decode(errors="replace")
+
+
+def is_model(folder: Path) -> bool:
+    return bool(first_file(folder, DEPLOY_FILES) or onnx_files(folder))
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+    default: str | None = None
+
+    @staticmethod
+    def of(settings: Settings) -> "Store":
+        if settings.store and not settings.store.is_dir():
+            raise SetupError(f"the store {settings.store} is not a folder; check --store or SEGSERVE_STORE")
+        if settings.store or LOCAL.is_dir():
+            return Store(settings.store or LOCAL, settings.default_model)
+        return Store(_BUILT_IN, settings.default_model)
+
+    def scan(self) -> dict[str, Path]:
+        """Folders by model name."""
+        folders = [p for p in sorted(self.root.iterdir()) if p.is_dir() and not p.name.startswith(".")]
+        # A stray .onnx beside model folders does not make the store itself a model.
+        if first_file(self.root, DEPLOY_FILES) or (onnx_files(self.root) and not folders):
+            return {self.default or name_of(self.root): self.root}
+        return {name_of(p): p for p in folders if p.name not in ("lost+found", "__MACOSX")}
+
+    def find(self, model: str | None) -> tuple[Path, str]:
+        """The folder and name that a command's MODEL argument means."""
+        if model and Path(model).is_dir() and is_model(Path(model)):
+            return Path(model), name_of(Path(model))
+        folders = self.scan()
+        name = model or self.default or (next(iter(folders)) if len(folders) == 1 else None)
+        names = ", ".join(folders) or "none"
+        if name is None:
+            raise SetupError(f"name a model with --model; {self.root} has: {names}")
+        if name not in folders:
+            raise UnknownModel(f"{quoted(name)} is not a model folder, and {self.root} has: {names}")
+        return folders[name], name
+
+
+def fingerprint(folder: Path) -> Fingerprint:
+    """Changes when any file does. Links are followed, which is how Kubernetes swaps a volume."""
+    found = set()
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in files:
+            with suppress(OSError):  # a dangling link, or a file that has just gone
+                if not name.startswith("."):
+                    info = os.stat(path := os.path.join(parent, name))
+                    found.add((path, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))
+    return frozenset(found)

@@ -1,0 +1,128 @@
+"""A graph's image input, and how pixels are laid out for it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from segserve.errors import ModelError
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.recipe import Affine
+from segserve.runtime import graph
+from segserve.runtime.graph import Graph
+
+Layout = Literal["NCHW", "NHWC"]
+_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    layout: Layout
+    channels: int
+    dtype: np.dtype[Any]
+    batch: int | None
+    fixed: tuple[int | None, int | None]
+    """Width and height, where the graph insists on them."""
+
+    @property
+    def takes_pixels(self) -> bool:
+        return bool(self.dtype == np.uint8)
+
+    @property
+    def shape(self) -> list[int | None]:
+        width, height = self.fixed
+        if self.layout == "NCHW":
+            return [self.batch, self.channels, height, width]
+        return [self.batch, height, width, self.channels]
+
+    def fitted(self, size: Size) -> Size:
+        return Size(self.fixed[0] or size.width, self.fixed[1] or size.height)
+
+    def size_of(self, tensor: Array) -> Size:
+        height, width = tensor.shape[2:] if self.layout == "NCHW" else tensor.shape[1:3]
+        return Size(width, height)
+
+    def tensor(self, planes: Array, normalize: Affine) -> Array:
+        """From (channels, height, width) in pixel units to what the graph takes."""
+        if not self.takes_pixels:
+            scale, offset = (a.astype(np.float32)[:, None, None] for a in (normalize.scale, normalize.offset))
+            planes = planes.astype(np.float32, order="C")
+            planes *= scale
+            planes += offset
+        elif planes.dtype != np.uint8:
+            planes = np.rint(np.clip(planes, 0, 255))
+        laid_out = planes if self.layout == "NCHW" else planes.transpose(1, 2, 0)
+        batch = np.broadcast_to(laid_out, (self.batch or 1, *laid_out.shape))
+        return np.ascontiguousarray(batch, self.dtype)
+
+    def test_card(self, size: Size) -> Array:
+        """Repeatable pixels with both large shapes and fine detail."""
+        rng = np.random.default_rng(0)
+        blocks = rng.integers(0, 224, (self.channels, 6, 6), np.uint8)
+        rows, columns = (np.arange(side) * 6 // side for side in size.shape)
+        pixels: Array = blocks[:, rows][:, :, columns]
+        return pixels + rng.integers(0, 32, pixels.shape, np.uint8)
+
+
+def possible_ports(model: Graph) -> list[Port]:
+    """The readings of the input that its declared shape allows, likeliest first."""
+    inputs = graph.real_inputs(model.graph)
+    if len(inputs) != 1:
+        names = ", ".join(value.name for value in inputs) or "none"
+        raise ModelError(
+            f"the graph's inputs are {names}, but segserve feeds one image; export a model that "
+            "needs no trimap or state"
+        )
+    name, tensor = inputs[0].name, inputs[0].type.tensor_type
+    dims = [d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim] or [None] * 4
+    ports = []
+    if len(dims) == 4 and tensor.elem_type in _TYPES:
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+        first = Port(name, "NCHW", dims[1] or 0, dtype, dims[0], (dims[3], dims[2]))
+        last = Port(name, "NHWC", dims[3] or 0, dtype, dims[0], (dims[2], dims[1]))
+        ports = [port for port in (first, last) if port.channels in (1, 3)]
+        if not ports and not (first.channels and not any(first.fixed)):
+            ports = [replace(p, channels=c) for c in (3, 1) for p in (first, last) if not p.channels]
+    if not ports:
+        raise ModelError(
+            f"the graph's input is {TensorProto.DataType.Name(tensor.elem_type).lower()} "
+            f"{[d or -1 for d in dims]}; segserve feeds float or uint8 images of 1 or 3 channels, "
+            "as NCHW or NHWC"
+        )
+    return ports
+
+
+def with_input(model: Graph, port: Port) -> None:
+    """Declare the input anew."""
+    axes = "NCHW" if port.layout == "NCHW" else "NHWC"
+    shape = [size or axis for size, axis in zip(port.shape, axes, strict=True)]
+    kind = helper.np_dtype_to_tensor_dtype(port.dtype)
+    del model.graph.input[:]
+    model.graph.input.append(helper.make_tensor_value_info(port.name, kind, shape))
+
+
+def fold_normalize(model: Graph, port: Port, normalize: Affine) -> Port:
+    """Make the graph take uint8 NHWC, and cast, transpose and normalise it by itself."""
+    body = len(model.graph.node)
+    pixels = graph.fresh_name(model, "image")
+    shape = (-1, 1, 1) if port.layout == "NCHW" else (-1,)
+    scale, offset = (
+        graph.add_constant(model, values.astype(np.float32).reshape(shape))
+        for values in (normalize.scale, normalize.offset)
+    )
+    # Cast first: not every provider transposes uint8.
+    value = graph.append(model, "Cast", [pixels], to=TensorProto.FLOAT)
+    if port.layout == "NCHW":
+        value = graph.append(model, "Transpose", [value], perm=[0, 3, 1, 2])
+    value = graph.append(model, "Add", [graph.append(model, "Mul", [value, scale]), offset])
+    kind = helper.np_dtype_to_tensor_dtype(port.dtype)
+    model.graph.node.append(helper.make_node("Cast", [value], [port.name], to=kind))
+    head = {node.output[0] for node in model.graph.node[body:]}
+    model.graph.node.sort(key=lambda node: node.output[0] not in head)
+
+    folded = replace(port, name=pixels, layout="NHWC", dtype=np.dtype(np.uint8))
+    with_input(model, folded)
+    return folded

@@ -1,0 +1,153 @@
+"""The outputs of /segment: which formats and options each takes, and its writer."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from segserve.errors import BadOption
+from segserve.formats import documents, png, polygons, tensors
+from segserve.formats.writer import Writer
+from segserve.imaging import paint, prediction
+from segserve.imaging.arrays import Array
+from segserve.imaging.legend import Kind
+from segserve.imaging.prediction import Layer, Outline, Prediction
+from segserve.options import Format, Options, Output
+
+MEDIA_TYPES: dict[Format, str] = {
+    "png": "image/png",
+    "json": "application/json",
+    "npy": "application/x-npy",
+}
+GEOJSON = "application/geo+json"
+NO_SCORES = (
+    "needs scores, but this model's graph gives only labels; export it again with "
+    "--output_op none (up to PaddleSeg 2.6: --without_argmax)"
+)
+
+
+def _mask(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
+    layer, as_array = prediction.mask(outline), options.encoding == "array"
+    planes = layer.depth[0] if layer.depth else 1
+    if form == "json":
+        digits = tensors.id_characters(2 if layer.depth else len(outline.classes))
+        return Writer(
+            (layer,),
+            lambda p, mask: documents.mask_document(mask, outline, as_array, p.progress),
+            reply_bytes=planes * digits if as_array else 0,
+            scratch_bytes=3,
+        )
+    # The planes of a multilabel model stay apart where the format can hold them.
+    joined = (outline.chosen and not layer.depth) or (layer.depth and form == "png")
+
+    def write(_: Prediction, mask: Array) -> bytes:
+        mask = prediction.union(mask, outline) if joined else mask
+        if form == "npy":
+            return tensors.npy(mask)
+        indexed = options.palette and not joined and mask.itemsize == 1
+        return png.encode(mask, [c.color for c in outline.classes] if indexed else ())
+
+    size = planes * (1 if joined else layer.dtype.itemsize)
+    return Writer((layer,), write, MEDIA_TYPES[form], size if form == "npy" else 0, size)
+
+
+def _scores(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
+    every_class = options.output == "probabilities"
+    if form == "png":
+        if every_class and len(outline.ids) == 2:
+            outline = replace(outline, chosen=(1,))
+        grey = prediction.grey(outline)
+        return Writer((grey,), lambda _, values: png.encode(values), MEDIA_TYPES[form], 0, 2)
+    layer = prediction.probabilities(outline) if every_class else prediction.confidence(outline)
+    planes = len(outline.ids) if every_class else 1
+    if form == "npy":
+        return Writer((layer,), lambda _, values: tensors.npy(values), MEDIA_TYPES[form], 4 * planes)
+    as_array = options.encoding == "array"
+    return Writer(
+        (layer,),
+        lambda _, values: documents.scores_document(values, outline, as_array),
+        reply_bytes=planes * (tensors.FLOAT_CHARACTERS if as_array else 16 / 3),
+    )
+
+
+def _picture(layer: Layer, channels: int, draw: Callable[[Array, Array], Array]) -> Writer[bytes]:
+    return Writer(
+        (layer,),
+        lambda p, values: png.encode(draw(p.photo, values)),
+        MEDIA_TYPES["png"],
+        reply_bytes=channels / 2,  # about what deflate leaves of a photograph
+        scratch_bytes=2 * channels,
+        needs_photo=True,
+    )
+
+
+def _overlay(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
+    return _picture(prediction.mask(outline), 3, lambda photo, ids: paint.overlay(photo, ids, outline))
+
+
+def _cutout(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
+    return _picture(prediction.alpha(outline), 4, paint.cutout)
+
+
+def _polygons(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
+    return Writer(
+        (prediction.mask(outline),),
+        lambda p, mask: polygons.feature_collection(mask, outline, p.progress),
+        GEOJSON,
+        scratch_bytes=10,
+    )
+
+
+_OUTPUTS: dict[Output, tuple[Callable[[Outline, Options, Format], Writer[bytes]], list[Format]]] = {
+    "mask": (_mask, ["png", "json", "npy"]),
+    "probabilities": (_scores, ["png", "json", "npy"]),
+    "confidence": (_scores, ["png", "json", "npy"]),
+    "overlay": (_overlay, ["png"]),
+    "cutout": (_cutout, ["png"]),
+    "polygons": (_polygons, ["json"]),
+}
+
+
+def on_offer(kind: Kind) -> list[Output]:
+    if kind is Kind.LABELS:
+        return ["mask", "overlay", "polygons"]
+    return [name for name in _OUTPUTS if (name, kind) != ("confidence", Kind.MULTILABEL)]
+
+
+def check(outline: Outline, options: Options) -> None:
+    """Refuse what makes no sense in any format."""
+    output = options.output
+    if output not in on_offer(outline.kind):
+        if outline.kind is Kind.LABELS:
+            raise BadOption(f"output={output} {NO_SCORES}")
+        raise BadOption("a multilabel model has no winning class; use output=probabilities")
+    if outline.threshold is not None and output in ("probabilities", "confidence"):
+        raise BadOption(f"threshold decides a mask, and output={output} has none; leave it out")
+
+
+def choose(outline: Outline, options: Options, accepted: Format | None = None) -> Writer[bytes]:
+    """`accepted` is the client's preference, which gives way where it cannot hold the answer."""
+    check(outline, options)
+    build, formats = _OUTPUTS[options.output]
+    usable = [form for form in formats if not _objection(outline, options, form)]
+    form = options.format or (accepted if accepted in usable else [*usable, *formats][0])
+    assert form
+    if form not in formats:
+        raise BadOption(f"output={options.output} has no format={form}; use {' or '.join(formats)}")
+    if objection := _objection(outline, options, form):
+        raise BadOption(objection)
+    return build(outline, options, form)
+
+
+def _objection(outline: Outline, options: Options, form: Format) -> str | None:
+    output, multilabel = options.output, outline.kind is Kind.MULTILABEL
+    if not options.palette and (output, form) != ("mask", "png"):
+        return "palette applies only to output=mask with format=png; leave it out"
+    if options.encoding == "array" and (form != "json" or output == "polygons"):
+        return "encoding applies only to masks, probabilities and confidence with format=json"
+    plane_each = output == "probabilities" or (output == "mask" and multilabel)
+    foreground_of_two = len(outline.classes) == 2 and not outline.chosen and not multilabel
+    if form == "png" and plane_each and len(outline.ids) > 1 and not foreground_of_two:
+        return (
+            f"a PNG holds one class of output={output} for this model, not {len(outline.ids)}; "
+            "name one in classes, or use format=json or npy"
+        )
+    return None

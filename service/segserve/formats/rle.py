@@ -1,0 +1,64 @@
+"""COCO's compressed run-length encoding: runs go down the columns and start with zeros."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from segserve.imaging.arrays import Array
+from segserve.progress import Progress
+
+_BYTES_PER_RUN = 200
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Where one class lies, as offsets in column order."""
+
+    starts: Array
+    stops: Array
+    height: int
+    width: int
+
+    @property
+    def pixels(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    @property
+    def bbox(self) -> list[int]:
+        """x, y, width, height."""
+        first_x, first_y = np.divmod(self.starts, self.height)
+        last_x, last_y = np.divmod(self.stops - 1, self.height)
+        wraps = (first_x != last_x).any()
+        top, bottom = (0, self.height - 1) if wraps else (first_y.min(), last_y.max())
+        return [int(n) for n in (first_x[0], top, last_x[-1] - first_x[0] + 1, bottom - top + 1)]
+
+    def counts(self) -> str:
+        edges = np.stack([self.starts, self.stops], axis=1).ravel()
+        lengths = np.diff(edges, prepend=0, append=self.height * self.width)
+        values = lengths if lengths[-1] else lengths[:-1]
+        values[3:] = values[3:] - values[1:-2]
+        # Five bits a character, lowest first; 0x20 says that more follow, 0x10 is the sign.
+        digits = int(np.abs(values).max()).bit_length() // 5 + 1
+        characters = np.zeros((len(values), digits), np.uint8)
+        alive = np.ones(len(values), bool)
+        for digit in range(digits):
+            group, values = values & 0x1F, values >> 5
+            more = values != -(group >> 4)
+            characters[:, digit] = alive * (48 + group + 0x20 * more)
+            alive &= more
+        return characters[characters > 0].tobytes().decode()
+
+
+def runs_by_class(labels: Array, progress: Progress) -> dict[int, Runs]:
+    """The classes that are present."""
+    flat = cv2.transpose(labels).ravel()
+    changes = flat[1:] != flat[:-1]
+    progress.claim(_BYTES_PER_RUN * int(np.count_nonzero(changes)))
+    edges = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(flat)]])
+    ids = flat[edges[:-1]]
+    order = np.argsort(ids, kind="stable")
+    return {
+        int(ids[own[0]]): Runs(edges[own], edges[own + 1], *labels.shape)
+        for own in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
+    }

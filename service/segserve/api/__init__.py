@@ -1,0 +1,1 @@
+"""HTTP. The only importer of the web framework; its event loop only moves bytes."""

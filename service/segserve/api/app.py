@@ -1,0 +1,69 @@
+"""The routes, put together."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from segserve.api import catalog, health, page, reference, segment
+from segserve.api.compat import fastdeploy, huggingface, open_inference, paddlex
+from segserve.api.front import Front
+from segserve.api.problems import Refusal
+from segserve.api.service import Service
+from segserve.errors import quoted
+
+PROTOCOLS = (open_inference.PROTOCOL, paddlex.PROTOCOL, fastdeploy.PROTOCOL, huggingface.PROTOCOL)
+_EXPOSED = ["X-Model", "X-Request-ID", "X-Tiled", "Server-Timing", "Retry-After"]
+
+
+def _routes() -> FastAPI:
+    app = FastAPI(
+        title="segserve",
+        version=version("segserve"),
+        summary="PaddleSeg's own mask, over HTTP",
+        servers=[{"url": "."}],  # relative, so that it holds under a proxy's path prefix
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_route},
+    )
+    routers = (
+        segment.router,
+        catalog.router,
+        health.router,
+        *(p.router for p in PROTOCOLS),
+        page.router,
+    )
+    for router in routers:
+        app.include_router(router)
+    reference.complete(app)
+    return app
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    path, headers = quoted(request.scope["path"]), dict(error.headers or {})
+    if error.status_code == 405:
+        raise Refusal("wrong_method", f"{path} takes {headers['Allow']}", headers)
+    raise Refusal("unknown_route", f"there is no route {path}; /docs lists them")
+
+
+def openapi() -> dict[str, Any]:
+    return _routes().openapi()
+
+
+def make_app(service: Service) -> FastAPI:
+    app = _routes()
+    app.add_middleware(Front, service=service, protocols=PROTOCOLS)
+    if origins := service.settings.cors_origins.replace(",", " ").split():
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/") for origin in origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=_EXPOSED,
+        )
+    return app

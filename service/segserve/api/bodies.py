@@ -1,0 +1,75 @@
+"""Forms, JSON and base64. All of this runs off the event loop."""
+
+from typing import Any, TypeVar
+
+import pybase64
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from python_multipart import FormParser
+from python_multipart.multipart import Field, File
+
+from segserve.api.problems import InvalidBody
+from segserve.errors import BadOption, Malformed
+
+_MOST_PARTS, _MOST_VALUES = 100, 100_000
+_BLANKS = dict.fromkeys(b" \t\r\n")
+M = TypeVar("M", bound=BaseModel)
+
+
+def form_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
+    parts: list[tuple[str, bytes]] = []
+
+    def keep(part: Field | File) -> None:
+        if len(parts) == _MOST_PARTS:
+            raise ValueError(f"it has over {_MOST_PARTS} fields")
+        if isinstance(part, File):
+            part.file_object.seek(0)
+        value = part.file_object.read() if isinstance(part, File) else part.value
+        parts.append(((part.field_name or b"").decode(errors="replace"), value or b""))
+
+    try:
+        in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
+        parser = FormParser("multipart/form-data", keep, keep, boundary=boundary, config=in_memory)
+        parser.write(body)
+        parser.finalize()
+    except ValueError as error:
+        raise Malformed(
+            f"the multipart body cannot be read ({str(error)[:200]}); let your HTTP client write "
+            "the form and its Content-Type"
+        ) from None
+    return parts
+
+
+def json_object(body: bytes) -> dict[str, Any]:
+    # Parsed, a long list takes twenty times its size, and no request of ours has one.
+    if len(body) > _MOST_VALUES and sum(map(body.count, b",[")) > _MOST_VALUES:
+        raise Malformed(
+            "the JSON has too many values; send an image file in base64, not its pixels"
+        )
+    try:
+        content = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
+    except ValueError as error:
+        raise Malformed(f"the body is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise Malformed("the JSON body must be an object")
+    return content
+
+
+def validated(shape: type[M], content: dict[str, Any]) -> M:
+    try:
+        return shape.model_validate(content)
+    except ValidationError as error:
+        raise InvalidBody(error) from None
+
+
+def from_base64(text: str) -> bytes:
+    """With or without line breaks and a data URL's prefix."""
+    start = text[:256].lstrip().lower()
+    if start.startswith(("http://", "https://")):
+        raise BadOption("this server fetches no URLs; download the image and send it in base64")
+    if start.startswith("data:"):
+        text = text.partition(",")[2]
+    try:
+        return pybase64.b64decode(text.translate(_BLANKS), validate=True)
+    except ValueError as error:
+        raise Malformed(f"the image is not valid base64 ({error}); encode the whole file") from None

@@ -1,0 +1,1 @@
+"""Other servers' protocols, a thin file each, over the same pipeline."""

@@ -1,0 +1,142 @@
+"""The Open Inference Protocol v2 of KServe and Triton, over REST. Every model has version 1."""
+
+from importlib.metadata import version as package_version
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from segserve.api import bodies, reference, upload
+from segserve.api.compat import open_inference_tensors as wire
+from segserve.api.exchange import answer, model_for
+from segserve.api.problems import Problem
+from segserve.api.protocol import Protocol
+from segserve.api.service import Visit, service_of
+from segserve.errors import UnknownModel, quoted
+from segserve.models.model import Model
+from segserve.models.registry import Entry
+
+_OBJECT = {"type": "object"}
+_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
+_MODEL, _VERSION = "/models/{name}", "/models/{name}/versions/{version}"
+_INFER = reference.takes(wire.InferRequest, wire.EXAMPLE, binary=True)
+_RESULT = reference.replies(_OBJECT, wire.InferError, binary=True)
+_STATE = reference.replies(_OBJECT, _OBJECT)
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"], responses=_STATE)
+
+
+def _entry(request: Request, name: str) -> Entry:
+    entry = service_of(request).registry.entry(name)
+    if (version := request.path_params.get("version", "1")) != "1":
+        raise UnknownModel(f"there is no version {quoted(version)}; every model has version 1")
+    return entry
+
+
+def _model(request: Request, name: str) -> Model:
+    return model_for(request, _entry(request, name).name)
+
+
+def _state(content: dict[str, Any], good: bool) -> Response:
+    # Triton's client reads the status and KServe's the body; both take a 400 for "no".
+    return JSONResponse(content, 200 if good else 400)
+
+
+@router.get("/health/live", summary="Liveness", openapi_extra=reference.NO_KEY)
+async def v2_live(request: Request) -> Response:
+    live = not service_of(request).why_dead
+    return _state({"live": live}, live)
+
+
+@router.get("/health/ready", summary="Readiness", openapi_extra=reference.NO_KEY)
+async def v2_ready(request: Request) -> Response:
+    ready = not service_of(request).why_unready
+    return _state({"ready": ready}, ready)
+
+
+@router.get("", summary="Server metadata")
+async def server_metadata() -> Response:
+    extensions = ["binary_tensor_data", "model_configuration", "model_repository"]
+    return JSONResponse(
+        {"name": "segserve", "version": package_version("segserve"), "extensions": extensions}
+    )
+
+
+@router.get("/models", summary="Model names")
+async def model_names(request: Request) -> Response:
+    return JSONResponse({"models": list(service_of(request).registry.entries)})
+
+
+@router.get(_MODEL + "/ready", summary="Model readiness")
+@router.get(_VERSION + "/ready", include_in_schema=False)
+async def model_ready(request: Request, name: str) -> Response:
+    ready = bool(_entry(request, name).model)
+    return _state({"name": name, "ready": ready}, ready)
+
+
+@router.get(_MODEL, summary="Model metadata")
+@router.get(_VERSION, include_in_schema=False)
+async def model_metadata(request: Request, name: str) -> Response:
+    inputs, outputs = wire.signature(_model(request, name))
+    about = {"name": name, "versions": ["1"], "platform": "segserve"}
+    return JSONResponse(about | {"inputs": inputs, "outputs": outputs})
+
+
+@router.get(_MODEL + "/config", summary="Model configuration, as Triton gives it")
+@router.get(_VERSION + "/config", include_in_schema=False)
+async def model_config(request: Request, name: str) -> Response:
+    inputs, outputs = (
+        [
+            {
+                "name": t["name"],
+                "data_type": "TYPE_" + t["datatype"].replace("BYTES", "STRING"),
+                "dims": t["shape"],
+            }
+            for t in side
+        ]
+        for side in wire.signature(_model(request, name))
+    )
+    about = {"name": name, "platform": "segserve", "max_batch_size": 0}
+    return JSONResponse(about | {"input": inputs, "output": outputs})
+
+
+@router.post(_MODEL + "/infer", summary="Segment an image", responses=_RESULT, openapi_extra=_INFER)
+@router.post(_VERSION + "/infer", include_in_schema=False)
+async def infer(request: Request, name: str) -> Response:
+    """The options of /segment go in `parameters`. The binary tensor extension works both ways."""
+    model, length = _model(request, name), request.headers.get(wire.JSON_LENGTH)
+    return await answer(request, lambda body: wire.order(model, body, length))
+
+
+@router.post(
+    "/repository/index",
+    summary="Every model and its state",
+    responses=reference.replies({"type": "array"}, _OBJECT),
+)
+async def repository_index(request: Request) -> Response:
+    service = service_of(request)
+    body = (
+        await upload.receive(request, 0.01, service.settings.timeout, lambda _: None)
+    ).getvalue()
+    only_ready = body.strip() and bodies.json_object(body).get("ready") is True
+    return JSONResponse(
+        [
+            {"name": e.name, "version": "1", "state": _STATES[e.state], "reason": e.error or ""}
+            for e in service.registry.entries.values()
+            if e.model or not only_ready
+        ]
+    )
+
+
+@router.post("/repository/models/{name}/load", include_in_schema=False)
+@router.post("/repository/models/{name}/unload", include_in_schema=False)
+async def load_or_unload() -> Response:
+    cure = "models follow the store: copy a folder in to load it, and remove it to unload it"
+    return JSONResponse({"error": cure}, 400)
+
+
+def _error(problem: Problem, visit: Visit) -> Response:
+    return problem.reply({"error": problem.detail})
+
+
+PROTOCOL = Protocol(router, ("v2",), _error, ("/v2/health/live", "/v2/health/ready"))

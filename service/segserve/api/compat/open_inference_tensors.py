@@ -1,0 +1,152 @@
+"""The Open Inference Protocol's infer request and reply, in JSON and as binary tensors."""
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from segserve.api import bodies
+from segserve.api.reference import TINY_PNG
+from segserve.errors import BadOption, Malformed, quoted
+from segserve.formats import outputs, tensors
+from segserve.formats.writer import Writer
+from segserve.imaging import prediction
+from segserve.imaging.arrays import Array, id_type
+from segserve.imaging.legend import Kind
+from segserve.imaging.prediction import Outline, Prediction
+from segserve.models.model import Model
+from segserve.options import Options
+from segserve.pipeline import Order
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+EXAMPLE = {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [TINY_PNG]}]}
+Name = Literal["mask", "probabilities", "confidence"]
+Json = dict[str, Any]
+_LAYERS = {
+    "mask": prediction.chosen_mask,
+    "probabilities": prediction.probabilities,
+    "confidence": prediction.confidence,
+}
+_TYPES = {"uint8": "UINT8", "uint16": "UINT16", "float32": "FP32"}
+# What clients add by themselves, beside sequence_*.
+_NOT_OPTIONS = ("binary_data_output", "priority", "timeout", "content_type", "headers")
+
+
+class InferInput(BaseModel):
+    name: Literal["image"]
+    shape: list[Literal[1]] = Field(min_length=1, max_length=2)
+    datatype: Literal["BYTES"]
+    parameters: Json | None = None
+    data: tuple[str | tuple[str]] | None = Field(None, description="An image file, in base64.")
+
+
+class InferOutput(BaseModel):
+    name: Name
+    parameters: Json | None = None
+
+
+class InferRequest(BaseModel):
+    id: str | None = Field(None, max_length=1024)
+    parameters: Json | None = None
+    inputs: tuple[InferInput]
+    outputs: list[InferOutput] | None = None
+
+
+class InferError(BaseModel):
+    error: str
+
+
+def signature(model: Model) -> tuple[list[Json], list[Json]]:
+    kind, count = model.network.reader.kind, len(model.classes)
+    shapes: dict[str, tuple[str, list[int]]] = {
+        "mask": ("UINT8", [-1, -1, -1])
+        if kind is Kind.MULTILABEL
+        else (_TYPES[id_type(count).name], [-1, -1]),
+        "probabilities": ("FP32", [count, -1, -1]),
+        "confidence": ("FP32", [-1, -1]),
+    }
+    offered = [name for name in outputs.on_offer(kind) if name in shapes]
+    return (
+        [{"name": "image", "datatype": "BYTES", "shape": [1]}],
+        [{"name": name, "datatype": shapes[name][0], "shape": shapes[name][1]} for name in offered],
+    )
+
+
+def order(model: Model, body: bytes, json_length: str | None) -> Order[bytes]:
+    if json_length == "0":  # the whole body is the one input
+        return Order(model, body, Options(), lambda outline: _writer(outline, {"mask": True}, None))
+    length = len(body) if json_length is None else _number(json_length, JSON_LENGTH, len(body))
+    given = bodies.validated(InferRequest, bodies.json_object(body[:length]))
+    parameters = given.parameters or {}
+    options = Options.read(
+        (name, value)
+        for name, value in parameters.items()
+        if name not in _NOT_OPTIONS and not name.startswith("sequence_")
+    )
+    options.require_arrays()
+    if options.output not in _LAYERS:
+        raise BadOption(f"output={options.output} is not a tensor; use /segment for it")
+    binary = parameters.get("binary_data_output") is True
+    wanted: dict[str, bool] = {
+        item.name: (item.parameters or {}).get("binary_data", binary) is True
+        for item in given.outputs or ()
+    }
+    wanted = wanted or {options.output: binary}
+    image = _image(given.inputs[0], body, length)
+    return Order(model, image, options, lambda outline: _writer(outline, wanted, given.id))
+
+
+def _number(value: object, name: str, most: int) -> int:
+    text = str(value)
+    if not (text.isascii() and text.isdigit() and len(text) < 12 and int(text) <= most):
+        raise Malformed(f"{name} is {quoted(value)}, but must be a number from 0 to {most}")
+    return int(text)
+
+
+def _image(tensor: InferInput, body: bytes, start: int) -> bytes:
+    size, left = (tensor.parameters or {}).get("binary_data_size"), len(body) - start
+    if tensor.data and size is None and not left:
+        text = tensor.data[0]
+        return bodies.from_base64(text if isinstance(text, str) else text[0])
+    if tensor.data or size is None:
+        raise Malformed("the input needs either data, or binary_data_size and bytes after the JSON")
+    inner = int.from_bytes(body[start : start + 4], "little")
+    if _number(size, "binary_data_size", left) != left or inner != left - 4:
+        raise Malformed(
+            f"{left} bytes follow the JSON, but binary_data_size is {size} and the element's own "
+            f"length is {inner}; send one element: 4 bytes of length, then the file"
+        )
+    return body[start + 4 :]
+
+
+def _writer(outline: Outline, wanted: dict[str, bool], request_id: str | None) -> Writer[bytes]:
+    """`wanted` says of each output whether it goes as binary."""
+    for name in wanted:
+        outputs.check(outline, name, with_mask="mask" in wanted)
+    layers = tuple(_LAYERS[name](outline) for name in wanted)
+
+    headers: dict[str, str] = {}
+
+    def write(_: Prediction, *arrays: Array) -> bytes:
+        listed, raw = [], []
+        for (name, binary), array in zip(wanted.items(), arrays, strict=True):
+            item: Json = {"name": name, "datatype": _TYPES[array.dtype.name], "shape": array.shape}
+            if binary:
+                item["parameters"] = {"binary_data_size": array.nbytes}
+                raw.append(array.data)
+            else:
+                item["data"] = tensors.numbers(array.ravel())
+            listed.append(item)
+        about = {"model_name": outline.model, "model_version": "1", "id": request_id or ""}
+        text = tensors.document(about | {"outputs": listed})
+        if raw:
+            headers[JSON_LENGTH] = str(len(text))
+        return b"".join([text, *raw])
+
+    size = 0.0
+    for layer, binary in zip(layers, wanted.values(), strict=True):
+        ids = tensors.id_characters(256 if outline.chosen else len(outline.classes))
+        characters = tensors.FLOAT_CHARACTERS if layer.dtype == np.float32 else ids
+        size += layer.pixel_bytes * (1 if binary else characters / layer.dtype.itemsize)
+    media_type = "application/octet-stream" if any(wanted.values()) else "application/json"
+    return Writer(layers, write, media_type, size, headers=headers)

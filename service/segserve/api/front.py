@@ -1,0 +1,101 @@
+"""What happens around every request: its id, the API key, errors, the log line and metrics."""
+
+import hmac
+import logging
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from time import perf_counter
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from segserve.api import health, page
+from segserve.api.problems import Problem, Refusal, as_rfc_9457
+from segserve.api.protocol import Protocol
+from segserve.api.service import Service, Visit
+from segserve.api.wire import Wire
+from segserve.errors import ClientGone, SegserveError
+
+log = logging.getLogger(__name__)
+_PLAIN_ID = re.compile(r"[\w.:@=+/-]{1,128}", re.ASCII)
+
+
+class Front:
+    def __init__(self, app: ASGIApp, service: Service, protocols: Sequence[Protocol]) -> None:
+        self._app, self._service = app, service
+        self._by_root = {root: protocol for protocol in protocols for root in protocol.roots}
+        self._probes = {*health.PROBES, *(path for p in protocols for path in p.probes)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, headers = perf_counter(), Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        visit = Visit(self._service, given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(16))
+        scope["segserve"] = visit
+        wire = Wire(headers, receive, send, visit.id, self._service.settings.timeout)
+        problem = await self._answer(scope, wire, headers, visit)
+        if problem and wire.status is None and problem.code != ClientGone.code:
+            with suppress(ClientGone):
+                await self._render(problem, scope, visit)(scope, wire.receive, wire.send)
+        self._record(scope, visit, problem, wire.status or 0, perf_counter() - start)
+
+    async def _answer(
+        self, scope: Scope, wire: Wire, headers: Headers, visit: Visit
+    ) -> Problem | None:
+        try:
+            with visit.held:
+                if scope["path"] not in self._probes and scope["path"] not in page.PATHS:
+                    self._check_key(headers)
+                await self._app(scope, wire.receive, wire.send)
+        except SegserveError as error:
+            # Its traceback holds the upload and the arrays, in a cycle with the future.
+            error.__traceback__ = error.__context__ = None
+            return Problem.of(error)
+        except ClientDisconnect:
+            return Problem.of(ClientGone("the client left"))
+        except Exception:
+            log.exception("unexpected error", extra={"fields": {"request_id": visit.id}})
+            return Problem.of(SegserveError(f"a fault in segserve; its log has request {visit.id}"))
+        return None
+
+    def _check_key(self, headers: Headers) -> None:
+        if not (key := self._service.settings.api_key):
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (
+            token.strip() if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", ""),
+        )
+        wanted = key.get_secret_value().encode()
+        if not any(hmac.compare_digest(text.encode("latin-1"), wanted) for text in offered):
+            raise Refusal(
+                "unauthorized",
+                "the API key is missing or wrong; send it as Authorization: Bearer KEY, or X-API-Key",
+                {"WWW-Authenticate": "Bearer"},
+            )
+
+    def _render(self, problem: Problem, scope: Scope, visit: Visit) -> Response:
+        protocol = self._by_root.get(scope["path"].lstrip("/").partition("/")[0])
+        return protocol.error(problem, visit) if protocol else as_rfc_9457(problem, visit.id)
+
+    def _record(
+        self, scope: Scope, visit: Visit, problem: Problem | None, sent: int, seconds: float
+    ) -> None:
+        status, path = problem.status if problem else sent, scope["path"]
+        routine = path in self._probes or path == "/metrics"
+        if not routine:
+            route = getattr(scope.get("route"), "path_format", "other")
+            self._service.metrics.count(route, visit.model, status)
+        if visit.seconds and not problem:
+            self._service.metrics.time(visit.model, seconds, visit.seconds)
+        level = logging.DEBUG if routine else logging.ERROR if status == 500 else logging.INFO
+        if log.isEnabledFor(level):
+            # Neither the query nor a 4xx's detail, which can quote what a client sent.
+            fields = {"status": status, "ms": round(seconds * 1000, 1), "request_id": visit.id}
+            fields |= {"model": visit.model} if visit.model else {}
+            fields |= {"code": problem.code} if problem else {}
+            fields |= {"detail": problem.detail} if problem and status == 500 else {}
+            log.log(level, "%s %s", scope["method"], path[:200], extra={"fields": fields})

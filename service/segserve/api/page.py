@@ -1,0 +1,35 @@
+"""The try-it page and the API reference. Every URL in them is relative, and none leaves the server."""
+
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from segserve.models.store import SAMPLE_PHOTO
+
+_OWN, _SWAGGER = files("segserve.api") / "static", files("fastapi_offline") / "static"
+_FILES: dict[str, tuple[Traversable, str]] = {
+    "/": (_OWN / "index.html", "text/html"),
+    "/static/page.css": (_OWN / "page.css", "text/css"),
+    "/static/page.js": (_OWN / "page.js", "text/javascript"),
+    "/static/mask.js": (_OWN / "mask.js", "text/javascript"),
+    "/static/sample.jpg": (SAMPLE_PHOTO, "image/jpeg"),
+    "/docs": (_OWN / "docs.html", "text/html"),
+    "/static/docs.js": (_OWN / "docs.js", "text/javascript"),
+    "/static/swagger-ui.css": (_SWAGGER / "swagger-ui.css", "text/css"),
+    "/static/swagger-ui.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
+}
+PATHS = {*_FILES, "/openapi.json"}
+_POLICY = "default-src 'self'; img-src 'self' blob: data:; style-src 'self' 'unsafe-inline'"
+router = APIRouter(include_in_schema=False)
+
+
+def _static(request: Request) -> Response:
+    file, media_type = _FILES[request.scope["path"]]
+    return Response(file.read_bytes(), 200, {"Content-Security-Policy": _POLICY}, media_type)
+
+
+for _path in _FILES:
+    router.add_api_route(_path, _static, methods=["GET", "HEAD"])

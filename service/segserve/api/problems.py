@@ -1,0 +1,87 @@
+"""Errors as HTTP sees them: the status of each code, and RFC 9457 replies."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+from starlette.responses import Response
+
+from segserve.errors import BadOption, Busy, SegserveError, quoted
+
+PROBLEM_JSON = "application/problem+json"
+CODES = {
+    400: ("malformed_request",),
+    401: ("unauthorized",),
+    404: ("unknown_model", "unknown_route"),
+    405: ("wrong_method",),
+    408: ("stalled_upload",),
+    413: (
+        "upload_too_large",
+        "image_too_large",
+        "network_too_large",
+        "reply_too_large",
+        "memory_limit",
+    ),
+    415: ("not_an_image",),
+    422: ("invalid_option", "damaged_image", "unsupported_image", "unsupported_size"),
+    499: ("client_gone",),  # for logs and metrics alone, as in nginx
+    500: ("internal_error", "model_failed"),
+    503: ("busy", "model_not_ready", "device_failed"),
+    504: ("deadline_exceeded",),
+}
+_STATUS = {code: status for status, codes in CODES.items() for code in codes}
+
+
+class Refusal(SegserveError):
+    """An error that only HTTP can have."""
+
+    def __init__(self, code: str, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.code, self.headers = code, headers or {}
+
+
+class InvalidBody(BadOption):
+    """JSON of the wrong shape. Some protocols list the problems one by one."""
+
+    def __init__(self, error: ValidationError) -> None:
+        self.fields = [
+            {"type": item["type"], "loc": ["body", *item["loc"]], "msg": item["msg"]}
+            for item in error.errors()[:10]
+        ]
+        first = error.errors()[0]
+        super().__init__(f"{quoted('.'.join(map(str, first['loc'])))}: {first['msg']}")
+
+
+@dataclass(frozen=True)
+class Problem:
+    status: int
+    code: str
+    detail: str
+    headers: dict[str, str]
+    fields: list[dict[str, Any]]
+
+    @staticmethod
+    def of(error: SegserveError) -> "Problem":
+        status = _STATUS[error.code]
+        headers = dict(error.headers) if isinstance(error, Refusal) else {}
+        if status == 503:
+            headers["Retry-After"] = str(error.retry_after if isinstance(error, Busy) else 2)
+        fields = error.fields if isinstance(error, InvalidBody) else []
+        return Problem(status, error.code, str(error), headers, fields)
+
+    def reply(self, content: Any, media_type: str = "application/json") -> Response:
+        return Response(orjson.dumps(content), self.status, self.headers, media_type)
+
+
+def as_rfc_9457(problem: Problem, request_id: str) -> Response:
+    content = {
+        "type": "about:blank",
+        "title": HTTPStatus(problem.status).phrase,
+        "status": problem.status,
+        "code": problem.code,
+        "detail": problem.detail,
+        "request_id": request_id,
+    }
+    return problem.reply(content, PROBLEM_JSON)

@@ -1,0 +1,120 @@
+"""The shapes of our own JSON replies, for the API reference."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from segserve.options import Output
+
+Color = tuple[int, int, int]
+
+
+class NamedClass(BaseModel):
+    id: int
+    name: str
+
+
+class ColoredClass(NamedClass):
+    color: Color
+
+
+class ModelInput(BaseModel):
+    name: str
+    layout: Literal["NCHW", "NHWC"]
+    dtype: str
+    channels: int
+    channel_order: Literal["rgb", "bgr"]
+    width: int | None = Field(description="Null where the graph takes any.")
+    height: int | None
+
+
+class ModelInfo(BaseModel):
+    name: str
+    state: Literal["loading", "ready", "failed"]
+    error: str | None = Field(description="Why the last load failed; an older copy may be ready.")
+    provider: Literal["cpu", "cuda", "cann"] | None = Field(None, description="The one in use.")
+    provider_options: dict[str, str] = {}
+    cpu_nodes: int | None = Field(None, description="Nodes that an accelerator left to the CPU.")
+    sha256: str | None = Field(None, description="Of the ONNX file.")
+    input: ModelInput | None = None
+    classes: list[ColoredClass] = []
+    transforms: list[dict[str, Any]] = []
+    tile: tuple[int, int] | None = None
+    outputs: list[Output] = []
+    scores: str | None = Field(None, description="What the network's output holds.")
+    cut: list[str] = Field([], description="Operators taken off the end of the graph.")
+    notes: list[str] = []
+    description: str | None = None
+    license: str | None = None
+
+
+class ModelList(BaseModel):
+    models: list[ModelInfo]
+
+
+class Rle(BaseModel):
+    """COCO's compressed run-length encoding."""
+
+    size: tuple[int, int] = Field(description="Height and width.")
+    counts: str
+
+
+class PresentClass(ColoredClass):
+    pixels: int
+    bbox: tuple[int, int, int, int] = Field(description="x, y, width and height.")
+    rle: Rle | None = Field(None, description="Unless encoding=array.")
+
+
+class Mask(BaseModel):
+    model: str
+    width: int
+    height: int
+    classes: list[PresentClass]
+    mask: list[Any] | None = Field(None, description="Rows of ids, with encoding=array.")
+
+
+class Scores(BaseModel):
+    model: str
+    width: int
+    height: int
+    classes: list[NamedClass]
+    shape: list[int]
+    dtype: Literal["float32"]
+    data: str | list[Any] = Field(
+        description="Base64, little-endian, row-major; or nested numbers."
+    )
+
+
+class Region(ColoredClass):
+    pixels: int
+
+
+class Polygon(BaseModel):
+    type: Literal["Polygon"]
+    coordinates: list[list[tuple[int, int]]]
+
+
+class Feature(BaseModel):
+    type: Literal["Feature"]
+    geometry: Polygon
+    properties: Region
+
+
+class Polygons(BaseModel):
+    type: Literal["FeatureCollection"]
+    model: str
+    width: int
+    height: int
+    units: str
+    features: list[Feature]
+
+
+class Problem(BaseModel):
+    """RFC 9457."""
+
+    type: str
+    title: str
+    status: int
+    code: str = Field(description="Stable, for programs.")
+    detail: str = Field(description="The cause and the cure, for people.")
+    request_id: str

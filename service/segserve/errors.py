@@ -26,10 +26,6 @@ class Malformed(SegserveError):
     code = "malformed_request"
 
 
-class Unauthorized(SegserveError):
-    code = "unauthorized"
-
-
 class UnknownModel(SegserveError):
     code = "unknown_model"
 
@@ -84,11 +80,19 @@ class ClientGone(SegserveError):
     code = "client_gone"
 
 
+def printable(text: str) -> str:
+    """On one line, with nothing that a terminal or an encoder would act on."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
+
+
 def quoted(value: object) -> str:
-    """A user's value, short and on one line, for a message."""
+    """A user's value, kept short, for a message."""
     text = str(value)
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:80])
-    return f'"{shown}..."' if len(text) > 80 else f'"{shown}"'
+    return f'"{printable(text[:80])}{"..." if len(text) > 80 else ""}"'
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

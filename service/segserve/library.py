@@ -9,23 +9,21 @@ import cv2
 import numpy as np
 import orjson
 
-from segserve.errors import BadOption, UnsupportedImage
+from segserve.errors import UnsupportedImage
 from segserve.formats import outputs, polygons
 from segserve.formats.writer import Writer
 from segserve.imaging import paint, prediction
 from segserve.imaging.arrays import Array
 from segserve.imaging.legend import Class
 from segserve.imaging.prediction import Outline, Prediction
-from segserve.models.model import Model, load_model
-from segserve.models.store import Store
+from segserve.models.model import Model
+from segserve.models.store import open_model
 from segserve.options import Options
 from segserve.pipeline import Order, Task
 from segserve.progress import Progress
 from segserve.resources import MB
-from segserve.runtime.session import working_provider
 from segserve.settings import Settings
 
-_ABOUT_FILES = {"model", "format", "encoding", "palette"}
 _SECOND_LAYER = {
     "probabilities": prediction.probabilities,
     "confidence": prediction.confidence,
@@ -59,9 +57,8 @@ class Segmenter:
 
     def segment(self, image: str | os.PathLike[str] | bytes | Array, **options: Any) -> Result:
         """Segment a path, a file's bytes or a uint8 RGB array, with the options of POST /segment."""
-        if misplaced := _ABOUT_FILES.intersection(options):
-            raise BadOption(f"{misplaced.pop()} does not apply in Python, where results are arrays")
         parsed = Options.read(options.items())
+        parsed.require_arrays()
         order = Order(self._model, _source(image), parsed, lambda outline: _writer(outline, parsed))
         task = Task(order, self._settings)
         task.check_memory(self._settings.max_memory_mb * MB)
@@ -71,8 +68,7 @@ class Segmenter:
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
     """Load a model folder, or a name in the store. Settings override SEGSERVE_* variables."""
     chosen = Settings.read(**settings)
-    path, name = Store.of(chosen).find(os.fspath(folder))
-    return Segmenter(load_model(path, name, chosen, working_provider(chosen.provider)), chosen)
+    return Segmenter(open_model(os.fspath(folder), chosen), chosen)
 
 
 def _source(image: str | os.PathLike[str] | bytes | Array) -> bytes | Array:
@@ -81,7 +77,12 @@ def _source(image: str | os.PathLike[str] | bytes | Array) -> bytes | Array:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     array = np.asarray(image)
-    if array.dtype != np.uint8 or not array.size or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+    if (
+        array.dtype != np.uint8
+        or not array.size
+        or array.ndim < 2
+        or array.shape[2:] not in ((), (1,), (3,), (4,))
+    ):
         raise UnsupportedImage(
             f"the array is {array.dtype} {array.shape}; pass uint8 RGB as (height, width, 3)"
         )
@@ -91,7 +92,7 @@ def _source(image: str | os.PathLike[str] | bytes | Array) -> bytes | Array:
 
 
 def _writer(outline: Outline, options: Options) -> Writer[Result]:
-    outputs.check(outline, options)
+    outputs.check(outline, options.output)
     output = options.output
     second = [_SECOND_LAYER[output](outline)] if output in _SECOND_LAYER else []
 
@@ -99,7 +100,9 @@ def _writer(outline: Outline, options: Options) -> Writer[Result]:
         extra: dict[str, Any] = {output: values[0]} if values else {}
         if done.photo is not None:
             photo = done.photo
-            extra[output] = paint.cutout(photo, values[0]) if values else paint.overlay(photo, mask, outline)
+            extra[output] = (
+                paint.cutout(photo, values[0]) if values else paint.overlay(photo, mask, outline)
+            )
         elif output == "polygons":
             extra[output] = orjson.loads(polygons.feature_collection(mask, outline, done.progress))
         elif output == "mask" and outline.chosen and mask.ndim == 2:
@@ -107,4 +110,6 @@ def _writer(outline: Outline, options: Options) -> Writer[Result]:
         return Result(mask, tuple(outline.classes[i] for i in outline.ids), **extra)
 
     shows_photo = output in ("overlay", "cutout")
-    return Writer((prediction.mask(outline), *second), write, scratch_bytes=4, needs_photo=shows_photo)
+    return Writer(
+        (prediction.mask(outline), *second), write, scratch_bytes=4, needs_photo=shows_photo
+    )

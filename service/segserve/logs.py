@@ -4,6 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from segserve.errors import printable
 from segserve.settings import Settings
 
 
@@ -20,10 +21,7 @@ class _Formatter(logging.Formatter):
         level, message = record.levelname.lower(), record.getMessage()
         if self._as_json:
             return json.dumps({"time": time, "level": level, "message": message, **fields})
-        line = " ".join([time, level, message, *(f"{k}={v}" for k, v in fields.items())])
-        if line.isprintable():
-            return line
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        return printable(" ".join([time, level, message, *(f"{k}={v}" for k, v in fields.items())]))
 
 
 def configure(settings: Settings) -> None:
@@ -31,4 +29,5 @@ def configure(settings: Settings) -> None:
     handler.setFormatter(_Formatter(settings.log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("segserve").setLevel(settings.log_level.upper())
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it would quote uploads
     logging.captureWarnings(True)

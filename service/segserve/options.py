@@ -46,7 +46,10 @@ class Options(BaseModel):
         "none", description="Average with mirrored copies."
     )
     scales: tuple[Scale, ...] = Field(
-        (1.0,), min_length=1, max_length=5, description="Average over up to 5 factors, each up to 2."
+        (1.0,),
+        min_length=1,
+        max_length=5,
+        description="Average over up to 5 factors, each up to 2.",
     )
 
     @field_validator("output", "format", "encoding", "size", "blend", "flip", mode="before")
@@ -69,6 +72,13 @@ class Options(BaseModel):
     @classmethod
     def _stride(cls, value: object) -> Size:
         return parse_size(value)
+
+    def require_arrays(self) -> None:
+        """For callers that have their model already, and take arrays rather than files."""
+        for name in self.model_fields_set & {"model", "format", "encoding", "palette"}:
+            raise BadOption(
+                f"{name} does not apply here, where the model is given and results are arrays"
+            )
 
     @classmethod
     def read(cls, pairs: Iterable[tuple[str, Any]]) -> "Options":

@@ -88,7 +88,11 @@ class Task(Generic[T]):
     def _photo(self, pixels: Array) -> Array:
         photo = pixels if pixels.shape[2] == 3 else self._pixels(grey=False)
         size = self.plan.outline.size
-        return photo if size == self.plan.source else cv2.resize(photo, size, interpolation=cv2.INTER_AREA)
+        return (
+            photo
+            if size == self.plan.source
+            else cv2.resize(photo, size, interpolation=cv2.INTER_AREA)
+        )
 
 
 def _segment(plan: Plan, canvas: Array, progress: Progress) -> Iterator[Patch]:
@@ -103,7 +107,9 @@ def _segment(plan: Plan, canvas: Array, progress: Progress) -> Iterator[Patch]:
         with progress.stage("infer"):
             return network.run(tensor, progress)
 
-    return windows.sweep(canvas, plan.views, plan.undo, run, nearest=plan.outline.kind is Kind.LABELS)
+    return windows.sweep(
+        canvas, plan.views, plan.undo, run, nearest=plan.outline.kind is Kind.LABELS
+    )
 
 
 def memory_refusal(needed: float, available: float) -> OverLimit:

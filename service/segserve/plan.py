@@ -52,7 +52,9 @@ def make_plan(model: Model, source: Size, options: Options, settings: Settings) 
 
     tiling = _tiling(model, source, options, settings)
     if any(recipe.fixed) and options.scales != (1.0,) and not tiling:
-        raise BadOption("scales changes the input's size, which this graph fixes; add tile, or use flip")
+        raise BadOption(
+            "scales changes the input's size, which this graph fixes; add tile, or use flip"
+        )
     moves = () if tiling else recipe.moves(source)
     canvas = moves[-1].after if moves else source
     views = windows.make_views(canvas, options.scales, options.flip, tiling, recipe.fitted)
@@ -82,7 +84,9 @@ def _tiling(model: Model, source: Size, options: Options, settings: Settings) ->
         return _checked(tile, stride, options.blend == "smooth")
     automatic = tile is None and not any(recipe.fixed) and not recipe.resizes
     if options.stride or (options.blend == "smooth" and not automatic):
-        raise BadOption(f"{'stride' if options.stride else 'blend'} applies only with tile; add a tile size")
+        raise BadOption(
+            f"{'stride' if options.stride else 'blend'} applies only with tile; add a tile size"
+        )
     limit = settings.max_network_megapixels * 1e6
     if automatic and recipe.network_size(source).pixels * max(options.scales) ** 2 > limit:
         side = max(32, min(AUTO_TILE, math.isqrt(int(limit)) // 32 * 32))
@@ -92,13 +96,17 @@ def _tiling(model: Model, source: Size, options: Options, settings: Settings) ->
 
 def _checked(tile: Size, stride: Size | None, smooth: bool) -> Tiling:
     if min(tile) < MIN_TILE:
-        raise BadOption(f"tile {tile} is too small to be worth a run; use at least {MIN_TILE} a side")
+        raise BadOption(
+            f"tile {tile} is too small to be worth a run; use at least {MIN_TILE} a side"
+        )
     stride = stride or Size(*(side * 3 // 4 for side in tile))
     if not stride.fits(tile):
         raise BadOption(f"stride {stride} is larger than tile {tile}, and would skip pixels")
     least = Size(*(side // MAX_OVERLAP for side in tile))
     if not least.fits(stride):
-        raise BadOption(f"stride {stride} would repeat too much work; for tile {tile} use at least {least}")
+        raise BadOption(
+            f"stride {stride} would repeat too much work; for tile {tile} use at least {least}"
+        )
     return Tiling(tile, stride, smooth)
 
 

@@ -64,7 +64,9 @@ class Settings(BaseModel):
             return cls.model_validate({k: v for k, v in values.items() if v != ""})
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
-            source = f" (check {flag(name)} and {variable(name)})" if name in cls.model_fields else ""
+            source = (
+                f" (check {flag(name)} and {variable(name)})" if name in cls.model_fields else ""
+            )
             raise SetupError(explain(error, cls.model_fields, "setting") + source) from None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from segserve.formats import rle, tensors
 from segserve.imaging.arrays import Array
-from segserve.imaging.prediction import Outline
+from segserve.imaging.prediction import Outline, planes
 from segserve.progress import Progress
 
 
@@ -14,15 +14,12 @@ def _heading(outline: Outline) -> dict[str, Any]:
 
 
 def _present(mask: Array, outline: Outline, progress: Progress) -> Iterator[tuple[int, rle.Runs]]:
-    found = {} if mask.ndim == 3 else rle.runs_by_class(mask, progress)
-    for index, class_id in enumerate(outline.ids):
-        progress.checkpoint()
-        if mask.ndim == 3:
-            runs = rle.runs_by_class(mask[index], progress).get(1)
-        else:
-            runs = found.get(class_id)
-        if runs:
-            yield class_id, runs
+    if mask.ndim == 3:
+        for of, plane in planes(mask, outline, progress):
+            yield of.id, rle.runs_by_class(plane, progress)[1]
+    else:
+        found = rle.runs_by_class(mask, progress)
+        yield from ((class_id, found[class_id]) for class_id in outline.ids if class_id in found)
 
 
 def mask_document(mask: Array, outline: Outline, as_array: bool, progress: Progress) -> bytes:

@@ -9,7 +9,7 @@ from segserve.formats.writer import Writer
 from segserve.imaging import paint, prediction
 from segserve.imaging.arrays import Array
 from segserve.imaging.legend import Kind
-from segserve.imaging.prediction import Layer, Outline, Prediction
+from segserve.imaging.prediction import Layer, Outline
 from segserve.options import Format, Options, Output
 
 MEDIA_TYPES: dict[Format, str] = {
@@ -35,18 +35,18 @@ def _mask(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
             reply_bytes=planes * digits if as_array else 0,
             scratch_bytes=3,
         )
-    # The planes of a multilabel model stay apart where the format can hold them.
-    joined = (outline.chosen and not layer.depth) or (layer.depth and form == "png")
-
-    def write(_: Prediction, mask: Array) -> bytes:
-        mask = prediction.union(mask, outline) if joined else mask
-        if form == "npy":
-            return tensors.npy(mask)
-        indexed = options.palette and not joined and mask.itemsize == 1
-        return png.encode(mask, [c.color for c in outline.classes] if indexed else ())
-
-    size = planes * (1 if joined else layer.dtype.itemsize)
-    return Writer((layer,), write, MEDIA_TYPES[form], size if form == "npy" else 0, size)
+    if form == "npy":
+        layer = prediction.chosen_mask(outline)
+        return Writer(
+            (layer,), lambda _, mask: tensors.npy(mask), MEDIA_TYPES[form], layer.pixel_bytes
+        )
+    joined = outline.chosen or layer.depth
+    layer = prediction.union_mask(outline) if joined else layer
+    indexed = options.palette and not joined and layer.pixel_bytes == 1
+    palette = [c.color for c in outline.classes] if indexed else []
+    return Writer(
+        (layer,), lambda _, mask: png.encode(mask, palette), MEDIA_TYPES[form], 0, layer.pixel_bytes
+    )
 
 
 def _scores(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
@@ -59,7 +59,9 @@ def _scores(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
     layer = prediction.probabilities(outline) if every_class else prediction.confidence(outline)
     planes = len(outline.ids) if every_class else 1
     if form == "npy":
-        return Writer((layer,), lambda _, values: tensors.npy(values), MEDIA_TYPES[form], 4 * planes)
+        return Writer(
+            (layer,), lambda _, values: tensors.npy(values), MEDIA_TYPES[form], 4 * planes
+        )
     as_array = options.encoding == "array"
     return Writer(
         (layer,),
@@ -80,7 +82,9 @@ def _picture(layer: Layer, channels: int, draw: Callable[[Array, Array], Array])
 
 
 def _overlay(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
-    return _picture(prediction.mask(outline), 3, lambda photo, ids: paint.overlay(photo, ids, outline))
+    return _picture(
+        prediction.mask(outline), 3, lambda photo, ids: paint.overlay(photo, ids, outline)
+    )
 
 
 def _cutout(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
@@ -112,20 +116,23 @@ def on_offer(kind: Kind) -> list[Output]:
     return [name for name in _OUTPUTS if (name, kind) != ("confidence", Kind.MULTILABEL)]
 
 
-def check(outline: Outline, options: Options) -> None:
+def check(outline: Outline, output: str, with_mask: bool = False) -> None:
     """Refuse what makes no sense in any format."""
-    output = options.output
     if output not in on_offer(outline.kind):
         if outline.kind is Kind.LABELS:
             raise BadOption(f"output={output} {NO_SCORES}")
         raise BadOption("a multilabel model has no winning class; use output=probabilities")
-    if outline.threshold is not None and output in ("probabilities", "confidence"):
+    if (
+        outline.threshold is not None
+        and output in ("probabilities", "confidence")
+        and not with_mask
+    ):
         raise BadOption(f"threshold decides a mask, and output={output} has none; leave it out")
 
 
 def choose(outline: Outline, options: Options, accepted: Format | None = None) -> Writer[bytes]:
     """`accepted` is the client's preference, which gives way where it cannot hold the answer."""
-    check(outline, options)
+    check(outline, options.output)
     build, formats = _OUTPUTS[options.output]
     usable = [form for form in formats if not _objection(outline, options, form)]
     form = options.format or (accepted if accepted in usable else [*usable, *formats][0])

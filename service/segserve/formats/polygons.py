@@ -13,7 +13,7 @@ import orjson
 
 from segserve.imaging.arrays import Array
 from segserve.imaging.legend import Class
-from segserve.imaging.prediction import Outline
+from segserve.imaging.prediction import Outline, planes
 from segserve.progress import Progress
 
 _BYTES_PER_CORNER = 400
@@ -25,11 +25,9 @@ _CORNERS[[_NW | _SE, _NE | _SW]] = 2  # two pixels that touch only here
 
 
 def feature_collection(mask: Array, outline: Outline, progress: Progress) -> bytes:
-    features = []
-    for index, class_id in enumerate(outline.ids):
-        progress.checkpoint()
-        plane = mask[index] if mask.ndim == 3 else (mask == class_id).view(np.uint8)
-        features += map(orjson.dumps, _features(plane, outline.classes[class_id], progress))
+    features: list[bytes] = []
+    for of, plane in planes(mask, outline, progress):
+        features += map(orjson.dumps, _features(plane, of, progress))
     return orjson.dumps(
         {
             "type": "FeatureCollection",
@@ -44,8 +42,6 @@ def feature_collection(mask: Array, outline: Outline, progress: Progress) -> byt
 
 def _features(plane: Array, of: Class, progress: Progress) -> Iterator[dict[str, Any]]:
     left, top, width, height = cv2.boundingRect(plane)
-    if not width:
-        return
     inside = np.pad(plane[top : top + height, left : left + width], 1)
     points, following, regions = _corners(inside, progress)
     points += (left, top)
@@ -72,7 +68,7 @@ def _features(plane: Array, of: Class, progress: Progress) -> Iterator[dict[str,
 def _corners(inside: Array, progress: Progress) -> tuple[Array, Array, Array]:
     """Every corner of a padded 0/1 image: its x and y, the next one on its ring, and its region."""
     codes = cv2.filter2D(inside, -1, np.array([[_NW, _NE], [_SW, _SE]]), anchor=(0, 0))[:-1, :-1]
-    counts = cv2.LUT(codes, _CORNERS)
+    counts: Array = cv2.LUT(codes, _CORNERS)
     progress.claim(_BYTES_PER_CORNER * int(counts.sum()))
     y, x = np.nonzero(counts)
     y, x = np.repeat(y, counts[y, x]), np.repeat(x, counts[y, x])

@@ -42,7 +42,9 @@ def numbers(array: Array) -> Iterator[bytes]:
 def base64(data: bytes | Array) -> Iterator[bytes]:
     """A JSON string."""
     yield b'"'
-    yield pybase64.b64encode(data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data)
+    yield pybase64.b64encode(
+        data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data
+    )
     yield b'"'
 
 

@@ -1,7 +1,7 @@
 """A way to deliver a prediction, with what it costs, so that limits apply before any work."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from segserve.imaging.prediction import Layer, Prediction
@@ -20,11 +20,13 @@ class Writer(Generic[T_co]):
     scratch_bytes: float = 0
     """For each pixel, beside the layers and the reply."""
     needs_photo: bool = False
+    headers: dict[str, str] = field(default_factory=dict)
+    """What a protocol says of the reply outside its body. `write` may add to them."""
 
     @property
     def memory_bytes(self) -> float:
         """For each pixel. A reply is held twice while its parts are joined."""
-        layers = sum(x.dtype.itemsize * (x.depth[0] if x.depth else 1) for x in self.layers)
+        layers = sum(layer.pixel_bytes for layer in self.layers)
         return layers + self.scratch_bytes + 2 * self.reply_bytes
 
     def __call__(self, prediction: Prediction) -> T_co:

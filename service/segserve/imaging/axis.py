@@ -44,7 +44,7 @@ class Axis:
         """`scale` is for a resize given by its factor, which need not equal pixels / cells."""
         step, index = 1 / scale if scale else cells / pixels, np.arange(pixels)
         if alignment == "half_pixel":
-            position = (index + 0.5) * step - 0.5
+            position: Array = (index + 0.5) * step - 0.5
         elif alignment == "align_corners":
             position = index * (cells - 1) / max(1, pixels - 1)
         else:

@@ -22,7 +22,7 @@ _LONGEST_RUN = 64
 
 def worthwhile(blend: Blend) -> bool:
     """Blocks of a pixel or two cost more than they save."""
-    return blend.size.pixels >= 4 * blend.trimmed().cells[0].size
+    return blend.size.pixels >= 4 * int(blend.trimmed().cells[0].size)
 
 
 def winners(blend: Blend) -> Array:

@@ -30,7 +30,9 @@ def labels(patch: Patch, kind: Kind, threshold: float | None) -> Array:
     if threshold is not None:
 
         def unsure_or_winner(values: Array) -> Array:
-            return np.where(softmax(values).max(axis=0) < threshold, np.uint16(count), argmax(values))
+            return np.where(
+                softmax(values).max(axis=0) < threshold, np.uint16(count), argmax(values)
+            )
 
         return _dense(patch, unsure_or_winner, count + 1)
     if len(patch.blends) == 1 and borders.worthwhile(patch.blends[0]):
@@ -68,7 +70,8 @@ def _looked_up(patch: Patch) -> Array:
     first, *others = patch.blends
 
     def ids(blend: Blend) -> Array:
-        return blend.cells[0].take(blend.columns.first, axis=1).take(blend.rows.first, axis=0)
+        plane: Array = blend.cells[0]
+        return plane.take(blend.columns.first, axis=1).take(blend.rows.first, axis=0)
 
     result = ids(first)
     if others:

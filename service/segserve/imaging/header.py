@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import pi_heif
 from PIL import ExifTags, Image
@@ -38,6 +39,16 @@ def read_header(data: bytes) -> Header:
     # Both TIFF readers turn the image themselves, and Pillow reports the turned size.
     orientation = 1 if name == "TIFF" else orientation_of(image)
     return Header(name, image.mode, Size(*image.size), orientation, "progressive" in image.info)
+
+
+def looks_like_image(path: Path) -> bool:
+    if Image.EXTENSION.get(path.suffix.lower()) in (*FORMATS, "MPO"):
+        return True  # a damaged one is to be reported, not passed over
+    try:
+        with path.open("rb") as file:
+            return bool(_format_of(file.read(48)))
+    except (NotAnImage, OSError):
+        return False
 
 
 def _format_of(data: bytes) -> str:
@@ -79,10 +90,17 @@ def _check_samples(data: bytes) -> None:
     try:
         tags = Image.Exif()
         tags.load_from_fp(io.BytesIO(data))
-        bands, colors = int(tags.get(_Tag.SamplesPerPixel, 1)), tags.get(_Tag.PhotometricInterpretation)
+        bands, colors = (
+            int(tags.get(_Tag.SamplesPerPixel, 1)),
+            tags.get(_Tag.PhotometricInterpretation),
+        )
         bits, formats, extra = (
             set(value) if isinstance(value := tags.get(tag, default), tuple) else {value}
-            for tag, default in ((_Tag.BitsPerSample, 1), (_Tag.SampleFormat, 1), (_Tag.ExtraSamples, 0))
+            for tag, default in (
+                (_Tag.BitsPerSample, 1),
+                (_Tag.SampleFormat, 1),
+                (_Tag.ExtraSamples, 0),
+            )
         )
     except Exception as error:
         raise damaged("TIFF", error) from None

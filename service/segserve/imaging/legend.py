@@ -42,7 +42,9 @@ def paddleseg_color(class_id: int) -> Color:
 
 def make_classes(count: int, names: Sequence[str], colors: Sequence[Color]) -> tuple[Class, ...]:
     return tuple(
-        Class(i, names[i] if names else str(i), colors[i] if i < len(colors) else paddleseg_color(i))
+        Class(
+            i, names[i] if names else str(i), colors[i] if i < len(colors) else paddleseg_color(i)
+        )
         for i in range(count)
     )
 

@@ -1,12 +1,13 @@
 """The answer to one request, read in a single pass over its patches."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 
+from segserve.errors import BadOption
 from segserve.geometry import Size
 from segserve.imaging import decision
 from segserve.imaging.arrays import Array, id_type, to_byte
@@ -44,6 +45,10 @@ class Layer:
     read: Callable[[Patch], Array]
     dense: bool = False
 
+    @property
+    def pixel_bytes(self) -> int:
+        return self.dtype.itemsize * (self.depth[0] if self.depth else 1)
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -66,7 +71,9 @@ class Prediction:
     def _fill(self, array: Array, layer: Layer, patch: Patch) -> None:
         width, height = patch.size
         bands = max(patch.size.pixels // _BAND, patch.blends[0].cells.size // _CELLS) + 1
-        for _, part in patch.pieces() if layer.dense else patch.split(Size(width, -(-height // bands))):
+        for _, part in (
+            patch.pieces() if layer.dense else patch.split(Size(width, -(-height // bands)))
+        ):
             self.progress.checkpoint()
             rows = slice(part.top, part.top + part.size.height)
             array[..., rows, part.left : part.left + part.size.width] = layer.read(part)
@@ -76,12 +83,48 @@ def mask(outline: Outline) -> Layer:
     """Class ids; for a multilabel model, a plane of 0 and 1 for each class."""
     kind, threshold = outline.kind, outline.threshold
     if kind is not Kind.MULTILABEL:
-        return Layer((), id_type(len(outline.classes)), lambda p: decision.labels(p, kind, threshold))
+        return Layer(
+            (), id_type(len(outline.classes)), lambda p: decision.labels(p, kind, threshold)
+        )
 
-    def planes(patch: Patch) -> Array:
-        return np.stack([decision.foreground(patch.channel(i), kind, threshold) for i in outline.ids])
+    def read(patch: Patch) -> Array:
+        return np.stack(
+            [decision.foreground(patch.channel(i), kind, threshold) for i in outline.ids]
+        )
 
-    return Layer((len(outline.ids),), np.dtype(np.uint8), planes)
+    return Layer((len(outline.ids),), np.dtype(np.uint8), read)
+
+
+def chosen_mask(outline: Outline) -> Layer:
+    """As `mask`, but where classes are chosen among ids, their union."""
+    return (
+        union_mask(outline)
+        if outline.chosen and outline.kind is not Kind.MULTILABEL
+        else mask(outline)
+    )
+
+
+def union_mask(outline: Outline) -> Layer:
+    ids = mask(outline)
+    return Layer((), np.dtype(np.uint8), lambda patch: union(ids.read(patch), outline))
+
+
+def label_map(outline: Outline) -> Layer:
+    """For the replies that have room for just one id a pixel."""
+    if outline.kind is Kind.MULTILABEL:
+        raise BadOption(
+            "this model's classes overlap, which one label map cannot hold; use /segment"
+        )
+    return mask(outline)
+
+
+def planes(ids: Array, outline: Outline, progress: Progress) -> Iterator[tuple[Class, Array]]:
+    """Each chosen class that a mask holds, as 0 and 1."""
+    for index, class_id in enumerate(outline.ids):
+        progress.checkpoint()
+        plane = ids[index] if ids.ndim == 3 else (ids == class_id).view(np.uint8)
+        if plane.any():
+            yield outline.classes[class_id], plane
 
 
 def _of_probabilities(
@@ -110,16 +153,15 @@ def grey(outline: Outline) -> Layer:
 def alpha(outline: Outline) -> Layer:
     """The summed probability of the chosen classes; with a threshold, their hard mask."""
     if outline.threshold is not None:
-        ids = mask(outline)
-        return Layer((), np.dtype(np.uint8), lambda patch: union(ids.read(patch), outline))
+        return union_mask(outline)
     return _of_probabilities(outline, (), np.uint8, lambda p: to_byte(np.minimum(p.sum(axis=0), 1)))
 
 
 def union(ids: Array, outline: Outline) -> Array:
     """255 where a mask holds one of the chosen classes, else 0."""
     if ids.ndim == 3:
-        planes: Array = ids.max(axis=0) * np.uint8(255)
-        return planes
+        anywhere: Array = ids.max(axis=0) * np.uint8(255)
+        return anywhere
     table = np.zeros(max(256, len(outline.classes)), np.uint8)
     table[outline.ids] = 255
     return cv2.LUT(ids, table) if ids.dtype == np.uint8 else table[ids]

@@ -84,7 +84,9 @@ class Track:
     def read(self, start: int) -> Axis:
         """From the canvas to the network's input."""
         window = self._from_canvas[start : start + self.window]
-        return window if self.fed == self.window else Axis.linear(self.window, self.fed).after(window)
+        return (
+            window if self.fed == self.window else Axis.linear(self.window, self.fed).after(window)
+        )
 
     def to_canvas(self) -> Axis:
         mirror = Axis.identity(self.length)[:: -1 if self.mirrored else 1]
@@ -115,7 +117,15 @@ def make_views(
         window = Size(*map(min, size, grid.tile))
         fed = fitted(window)
         x, y = (
-            Track(canvas[s], size[s], bool(mirrored[s]), window[s], grid.stride[s], grid.smooth, fed[s])
+            Track(
+                canvas[s],
+                size[s],
+                bool(mirrored[s]),
+                window[s],
+                grid.stride[s],
+                grid.smooth,
+                fed[s],
+            )
             for s in (0, 1)
         )
         views.append((x, y))

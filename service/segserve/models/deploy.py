@@ -1,6 +1,8 @@
 """deploy.yaml in every dialect that PaddleSeg and PaddleX write."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -8,6 +10,7 @@ from pydantic import ValidationError
 from segserve.errors import ModelError, explain, quoted, suggest
 from segserve.geometry import Size, parse_size
 from segserve.imaging.transforms import STEPS, LoadImages, Normalize, ScalePadding, Step
+from segserve.models.yaml_file import write_yaml
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,24 @@ def parse_deploy(content: Any) -> Deploy:
     listed = section.get("transforms")
     if not isinstance(listed, list | None):
         raise ModelError("transforms must be a list, each item with a type")
-    steps = (Normalize(),) if listed is None else tuple(map(_step, listed, range(1, len(listed) + 1)))
+    steps = (
+        (Normalize(),) if listed is None else tuple(map(_step, listed, range(1, len(listed) + 1)))
+    )
     kinds = [type(step) for step in steps]
     if Normalize in kinds and ScalePadding in kinds[kinds.index(Normalize) :]:
         raise ModelError("ScalePadding truncates to bytes, so it must come before Normalize")
     return Deploy(steps, str(section.get("model") or ""), _input_size(section), listed is None)
+
+
+def write_deploy(folder: Path, steps: Iterable[Step], facts: dict[str, Any]) -> None:
+    # Defaults stay unwritten, since PaddleX has other ones.
+    transforms = [
+        {"type": type(s).__name__, **s.model_dump(mode="json", exclude_unset=True)} for s in steps
+    ]
+    write_yaml(
+        folder / "deploy.yaml",
+        {"Deploy": {"model": "model.onnx", **facts, "transforms": transforms}},
+    )
 
 
 def _step(entry: Any, number: int) -> Step:
@@ -58,7 +74,9 @@ def _step(entry: Any, number: int) -> Step:
         )
     name, arguments = str(entry["type"]), {k: v for k, v in entry.items() if k != "type"}
     if name not in STEPS:
-        raise ModelError(f"unknown transform {quoted(name)} in step {number}; {suggest(name, STEPS)}")
+        raise ModelError(
+            f"unknown transform {quoted(name)} in step {number}; {suggest(name, STEPS)}"
+        )
     try:
         return STEPS[name].model_validate(arguments)
     except ValidationError as error:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from segserve.errors import ModelError, explain, quoted, suggest
 from segserve.imaging.transforms import AddMultiLabelAuxiliaryCategory, LoadImages, Sides
 from segserve.models.deploy import Deploy, parse_deploy
-from segserve.models.yaml_file import read_yaml
+from segserve.models.yaml_file import read_yaml, write_yaml
 from segserve.runtime.analysis import Scores
 from segserve.runtime.providers import PROVIDERS
 
@@ -111,6 +111,12 @@ def paddle_graph(folder: Path) -> Path | None:
 
 
 def read_manifest(folder: Path, name: str) -> Manifest:
+    deploy, serve = read_deploy(folder, name), read_serve(folder, name)
+    with about(name):
+        return Manifest(find_onnx(folder, deploy), deploy, serve)
+
+
+def read_deploy(folder: Path, name: str) -> Deploy:
     path = first_file(folder, DEPLOY_FILES)
     if not path:
         raise ModelError(
@@ -118,26 +124,34 @@ def read_manifest(folder: Path, name: str) -> Manifest:
             "write one with segserve add MODEL.onnx --size WxH --mean ... --std ..."
         )
     with about(f"{name}/{path.name}"):
-        deploy = parse_deploy(read_yaml(path))
-    serve = Serve()
-    if path := first_file(folder, SERVE_FILES):
-        with about(f"{name}/{path.name}"):
-            serve = parse_serve(read_yaml(path, words="labels"))
-    with about(name):
-        return Manifest(_find_onnx(folder, deploy), deploy, serve)
+        return parse_deploy(read_yaml(path))
+
+
+def read_serve(folder: Path, name: str) -> Serve:
+    if not (path := first_file(folder, SERVE_FILES)):
+        return Serve()
+    with about(f"{name}/{path.name}"):
+        return parse_serve(read_yaml(path, words="labels"))
+
+
+def write_serve(folder: Path, serve: Serve) -> None:
+    if content := serve.model_dump(mode="json", exclude_defaults=True):
+        write_yaml(first_file(folder, SERVE_FILES) or folder / SERVE_FILES[0], content)
 
 
 def parse_serve(content: Any) -> Serve:
     if not isinstance(content, dict | None):
         raise ModelError('must hold keys and values, such as "labels: [background, road]"')
-    given = {k: v for k, v in (content or {}).items() if v is not None or k not in Serve.model_fields}
+    given = {
+        k: v for k, v in (content or {}).items() if v is not None or k not in Serve.model_fields
+    }
     try:
         return Serve.model_validate(given)
     except ValidationError as error:
         raise ModelError(explain(error, Serve.model_fields)) from None
 
 
-def _find_onnx(folder: Path, deploy: Deploy) -> Path:
+def find_onnx(folder: Path, deploy: Deploy) -> Path:
     files = onnx_files(folder)
     named = PureWindowsPath(deploy.model).name  # it splits at either slash
     if found := [path for path in files if path.name == named or len(files) == 1]:

@@ -31,8 +31,8 @@ class Model:
     recipe: Recipe
     classes: tuple[Class, ...]
     network: Network
-    cut: list[str]
-    notes: list[str]
+    findings: dict[str, Any]
+    """What the graph turned out to be, and what was done about it."""
 
     def describe(self) -> dict[str, Any]:
         network, port, serve = self.network, self.network.port, self.manifest.serve
@@ -45,21 +45,12 @@ class Model:
             "provider_options": network.options,
             "cpu_nodes": network.cpu_nodes,
             "sha256": self.sha256,
-            "input": {
-                "name": port.name,
-                "layout": port.layout,
-                "dtype": port.dtype.name,
-                "channels": port.channels,
-                "channel_order": "bgr" if self.recipe.bgr else "rgb",
-                "width": port.fixed[0],
-                "height": port.fixed[1],
-            },
+            "input": port.describe() | {"channel_order": "bgr" if self.recipe.bgr else "rgb"},
             "classes": [vars(item) for item in self.classes],
             "transforms": transforms,
             "tile": serve.tile and list(serve.tile),
             "outputs": on_offer(network.reader.kind),
-            "cut": self.cut,
-            "notes": self.notes,
+            **self.findings,
             "description": serve.description,
             "license": serve.license,
         }
@@ -111,10 +102,14 @@ def load_model(folder: Path, name: str, settings: Settings, provider: Provider) 
         usual = None  # it will not be run whole, so it is not warmed up whole
     with about(name):
         largest = usual or Size(side, side)
-        network = Network(analysis, provider, serve.provider_options, settings.threads, usual, largest)
+        network = Network(
+            analysis, provider, serve.provider_options, settings.threads, usual, largest
+        )
     with manifest.onnx.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     for note in notes:
         log.warning("%s: %s", name, note)
     classes = make_classes(count, labels, serve.colors)
-    return Model(name, manifest, sha256, recipe, classes, network, analysis.tail.ops, notes)
+    return Model(
+        name, manifest, sha256, recipe, classes, network, analysis.describe() | {"notes": notes}
+    )

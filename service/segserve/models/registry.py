@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from segserve.errors import BadOption, ModelError, NotReady, UnknownModel, quoted
+from segserve.errors import BadOption, ModelError, NotReady, UnknownModel, printable, quoted
 from segserve.models.model import Model, load_model
 from segserve.models.store import Fingerprint, Store, fingerprint
 from segserve.resources import trim_heap
@@ -57,9 +57,12 @@ class Registry:
     def models(self) -> list[Model]:
         return [entry.model for entry in self.entries.values() if entry.model]
 
+    @property
+    def default(self) -> str | None:
+        return self._store.default_among(self.entries)
+
     def entry(self, name: str | None) -> Entry:
-        entries = self.entries
-        name = name or self._store.default or (next(iter(entries)) if len(entries) == 1 else None)
+        entries, name = self.entries, name or self.default
         if name in entries:
             return entries[name]
         names = ", ".join(entries) or "none"
@@ -115,7 +118,7 @@ class Registry:
         except Exception as error:  # no folder may take the others down
             known = isinstance(error, ModelError | OSError)
             log.error("model %s failed to load: %s", old.name, error, exc_info=not known)
-            return replace(old, error=str(error), tried=files)
+            return replace(old, error=printable(str(error)), tried=files)
         if old.model and fingerprint(folder) != files:
             return old  # it changed while being read, and the next polls will see that
         network = model.network

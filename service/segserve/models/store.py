@@ -1,17 +1,20 @@
 """The store on disk: which folders are models, and whether they have changed."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from segserve.errors import SetupError, UnknownModel, quoted
 from segserve.models.manifest import DEPLOY_FILES, first_file, onnx_files
+from segserve.models.model import Model, load_model
+from segserve.runtime.session import working_provider
 from segserve.settings import Settings
 
 LOCAL = Path("model_store")
 _PACKAGE = Path(__file__).parents[1]
-# The wheel carries a copy of the checkout's folder; an editable install has none.
+# The wheel carries a copy of the checkout's folder, which an editable install reads in place.
 _BUILT_IN = next(
     (p for p in (_PACKAGE / "portrait", _PACKAGE.parents[1] / LOCAL / "portrait") if p.is_dir()),
     _PACKAGE / "portrait",
@@ -37,31 +40,45 @@ class Store:
     @staticmethod
     def of(settings: Settings) -> "Store":
         if settings.store and not settings.store.is_dir():
-            raise SetupError(f"the store {settings.store} is not a folder; check --store or SEGSERVE_STORE")
+            raise SetupError(
+                f"the store {settings.store} is not a folder; check --store or SEGSERVE_STORE"
+            )
         if settings.store or LOCAL.is_dir():
             return Store(settings.store or LOCAL, settings.default_model)
         return Store(_BUILT_IN, settings.default_model)
 
     def scan(self) -> dict[str, Path]:
         """Folders by model name."""
-        folders = [p for p in sorted(self.root.iterdir()) if p.is_dir() and not p.name.startswith(".")]
+        folders = [
+            p for p in sorted(self.root.iterdir()) if p.is_dir() and not p.name.startswith(".")
+        ]
         # A stray .onnx beside model folders does not make the store itself a model.
         if first_file(self.root, DEPLOY_FILES) or (onnx_files(self.root) and not folders):
             return {self.default or name_of(self.root): self.root}
         return {name_of(p): p for p in folders if p.name not in ("lost+found", "__MACOSX")}
+
+    def default_among(self, names: Collection[str]) -> str | None:
+        return self.default or (next(iter(names)) if len(names) == 1 else None)
 
     def find(self, model: str | None) -> tuple[Path, str]:
         """The folder and name that a command's MODEL argument means."""
         if model and Path(model).is_dir() and is_model(Path(model)):
             return Path(model), name_of(Path(model))
         folders = self.scan()
-        name = model or self.default or (next(iter(folders)) if len(folders) == 1 else None)
+        name = model or self.default_among(folders)
         names = ", ".join(folders) or "none"
         if name is None:
             raise SetupError(f"name a model with --model; {self.root} has: {names}")
         if name not in folders:
-            raise UnknownModel(f"{quoted(name)} is not a model folder, and {self.root} has: {names}")
+            raise UnknownModel(
+                f"{quoted(name)} is not a model folder, and {self.root} has: {names}"
+            )
         return folders[name], name
+
+
+def open_model(model: str | None, settings: Settings) -> Model:
+    folder, name = Store.of(settings).find(model)
+    return load_model(folder, name, settings, working_provider(settings.provider))
 
 
 def fingerprint(folder: Path) -> Fingerprint:

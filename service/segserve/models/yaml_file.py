@@ -14,7 +14,9 @@ class _Loader(yaml.SafeLoader):
     """Safe YAML, plus the tuples that yaml.dump writes."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"]
+)
 
 
 def read_yaml(path: Path, words: str = "") -> Any:
@@ -33,7 +35,9 @@ def read_yaml(path: Path, words: str = "") -> Any:
                         item.tag = "tag:yaml.org,2002:str"
         return loader.construct_document(root)
     except yaml.reader.ReaderError as error:
-        raise ModelError(f"is not UTF-8 text (at byte {error.position}); save it as UTF-8") from None
+        raise ModelError(
+            f"is not UTF-8 text (at byte {error.position}); save it as UTF-8"
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ModelError(f"is not valid YAML{line}: {error.problem}") from None

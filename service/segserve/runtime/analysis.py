@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from segserve.imaging.legend import Kind
 from segserve.imaging.recipe import Affine
 from segserve.runtime import check, graph, reader, session
 from segserve.runtime.graph import Graph
-from segserve.runtime.port import Port, fold_normalize, possible_ports
+from segserve.runtime.port import Layout, Port, fold_normalize, possible_ports
 from segserve.runtime.reader import Reader
 from segserve.runtime.tail import Tail, ends_in, find_tail
 
@@ -45,7 +45,13 @@ class Analysis:
     """What was cut."""
     probe: Size
     """An input size that runs."""
+    rank: int
+    channels: int
+    """Of the output, like `rank`."""
     notes: tuple[str, ...] = ()
+
+    def describe(self) -> dict[str, Any]:
+        return {"scores": self.reader.kind.value, "cut": self.tail.ops, "notes": list(self.notes)}
 
 
 def opset_of(model: Graph) -> int:
@@ -107,7 +113,9 @@ def _examine(model: Graph, tail: Tail, hints: Hints) -> Analysis:
             )
         count = hints.classes or _label_count(model, tail.source, values, hints)
         read = Reader(Kind.LABELS, count, layout)
-    elif tail.activation == "Sigmoid" and (hints.scores == "probabilities" or (single and not hints.scores)):
+    elif tail.activation == "Sigmoid" and (
+        hints.scores == "probabilities" or (single and not hints.scores)
+    ):
         return _examine(model, tail.after("Sigmoid"), hints)  # such values are resized as they are
     else:
         read = _scores_reader(model, tail, values, hints.scores, layout)
@@ -116,11 +124,13 @@ def _examine(model: Graph, tail: Tail, hints: Hints) -> Analysis:
     if tail.links:
         check.tail_is_understood(model, tail, outputs, layout)
     kept = [tail.source, *tail.side_inputs[: bool(tail.alignment)]]
-    return Analysis(graph.ending_at(model, kept), port, read, tail, size)
+    return Analysis(
+        graph.ending_at(model, kept), port, read, tail, size, outputs[0].ndim, len(values)
+    )
 
 
 def _scores_reader(
-    model: Graph, tail: Tail, values: Array, hint: Scores | None, layout: reader.Layout
+    model: Graph, tail: Tail, values: Array, hint: Scores | None, layout: Layout
 ) -> Reader:
     channels, squashed = len(values), bool(ends_in(model.graph, tail.source, "Sigmoid"))
     if channels == 1:
@@ -128,11 +138,15 @@ def _scores_reader(
         return Reader(Kind.PROBABILITY if probability else Kind.LOGIT, 2, layout, tail.alignment)
     independent = (squashed or tail.activation == "Sigmoid") and "ArgMax" not in tail.ops
     if hint == "multilabel" or (independent and not hint):
-        return Reader(Kind.MULTILABEL, channels, layout, tail.alignment, logit if squashed else None)
+        return Reader(
+            Kind.MULTILABEL, channels, layout, tail.alignment, logit if squashed else None
+        )
     sums_to_one = np.abs(values.sum(axis=0, dtype=np.float32) - 1).max() < 5e-3
     fractions = values.min() >= 0 and (hint == "probabilities" or (sums_to_one and not hint))
     to_logits = clipped_log if fractions and not tail.activation else None
-    return Reader(Kind.LOGIT if channels == 2 else Kind.LOGITS, channels, layout, tail.alignment, to_logits)
+    return Reader(
+        Kind.LOGIT if channels == 2 else Kind.LOGITS, channels, layout, tail.alignment, to_logits
+    )
 
 
 def _label_count(model: Graph, output: str, labels: Array, hints: Hints) -> int:
@@ -154,7 +168,8 @@ def with_folded_normalize(analysis: Analysis, normalize: Affine) -> Analysis:
     folded = replace(analysis, model=model, port=fold_normalize(model, analysis.port, normalize))
     card = analysis.port.test_card(analysis.probe)
     ours, theirs = (
-        session.trial(a.model)({a.port.name: a.port.tensor(card, normalize)})[0] for a in (folded, analysis)
+        session.trial(a.model)({a.port.name: a.port.tensor(card, normalize)})[0]
+        for a in (folded, analysis)
     )
     (check.same_labels if analysis.reader.kind is Kind.LABELS else check.same_scores)(ours, theirs)
     return folded

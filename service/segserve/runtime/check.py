@@ -66,7 +66,9 @@ def tail_is_understood(model: Graph, tail: Tail, outputs: list[Array], layout: L
         across, down = (
             Axis.linear(length, step.pixels, step.alignment, step.scale)
             for length, step in zip(
-                ours.shape[:0:-1], reader.upsample(ours, sides[0], layout, tail.alignment), strict=True
+                ours.shape[:0:-1],
+                reader.upsample(ours, sides[0], layout, tail.alignment),
+                strict=True,
             )
         )
         ours = Blend(ours, down, across).values()

@@ -1,5 +1,6 @@
 """Reading ONNX files, and the small operations that every rewrite is made of."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from segserve.imaging.arrays import Array
 
 Graph = ModelProto
 IR_VERSION, OPSET = 8, 13  # what every supported onnxruntime loads; onnx's defaults are not
+EXPORT = "python tools/export.py --config CONFIG --model_path model.pdparams"
 REEXPORT_FIXED = (
-    "export it again with a fixed size (python tools/export.py --config CONFIG --model_path "
-    "model.pdparams --input_shape 1 3 H W), then convert that"
+    f"export it again with a fixed size ({EXPORT} --input_shape 1 3 H W), then convert that"
 )
 
 
@@ -39,6 +40,24 @@ def read(path: Path) -> Graph:
     if not (model.graph.output and model.opset_import):
         raise ModelError(f"{path.name} is cut short or is not ONNX; copy it again in full")
     return model
+
+
+def copy(path: Path, target: Path) -> None:
+    """The file, and the weight files that it names."""
+    read(path)  # which refuses a weight file outside the folder
+    body = onnx.load(path, format="protobuf", load_external_data=False).graph
+    shutil.copyfile(path, target)
+    for name in {e.value for t in tensors(body) for e in t.external_data if e.key == "location"}:
+        (target.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path.resolve().parent / name, target.parent / name)
+
+
+def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
+    """paddle2onnx keeps weights in Constant nodes, and other exporters in initializers."""
+    return [
+        *graph.initializer,
+        *(a.t for node in graph.node for a in node.attribute if a.HasField("t")),
+    ]
 
 
 def known_faults(model: Graph) -> list[str]:

@@ -44,7 +44,9 @@ class Network:
         self._known_size = self._last_size = usual or analysis.probe
         self._shapes = {self._known_size}
         # A device runs one request at a time, while other threads decode and encode.
-        self._turn: AbstractContextManager[Any] = threading.Lock() if provider.is_device else nullcontext()
+        self._turn: AbstractContextManager[Any] = (
+            threading.Lock() if provider.is_device else nullcontext()
+        )
 
         model = analysis.model.SerializeToString()
         if provider.max_shapes:

@@ -38,6 +38,10 @@ class Port:
             return [self.batch, self.channels, height, width]
         return [self.batch, height, width, self.channels]
 
+    def describe(self) -> dict[str, Any]:
+        about = {"name": self.name, "layout": self.layout, "dtype": self.dtype.name}
+        return about | {"channels": self.channels, "width": self.fixed[0], "height": self.fixed[1]}
+
     def fitted(self, size: Size) -> Size:
         return Size(self.fixed[0] or size.width, self.fixed[1] or size.height)
 
@@ -48,14 +52,16 @@ class Port:
     def tensor(self, planes: Array, normalize: Affine) -> Array:
         """From (channels, height, width) in pixel units to what the graph takes."""
         if not self.takes_pixels:
-            scale, offset = (a.astype(np.float32)[:, None, None] for a in (normalize.scale, normalize.offset))
+            scale, offset = (
+                a.astype(np.float32)[:, None, None] for a in (normalize.scale, normalize.offset)
+            )
             planes = planes.astype(np.float32, order="C")
             planes *= scale
             planes += offset
         elif planes.dtype != np.uint8:
             planes = np.rint(np.clip(planes, 0, 255))
         laid_out = planes if self.layout == "NCHW" else planes.transpose(1, 2, 0)
-        batch = np.broadcast_to(laid_out, (self.batch or 1, *laid_out.shape))
+        batch: Array = np.broadcast_to(laid_out, (self.batch or 1, *laid_out.shape))
         return np.ascontiguousarray(batch, self.dtype)
 
     def test_card(self, size: Size) -> Array:
@@ -85,7 +91,9 @@ def possible_ports(model: Graph) -> list[Port]:
         last = Port(name, "NHWC", dims[3] or 0, dtype, dims[0], (dims[2], dims[1]))
         ports = [port for port in (first, last) if port.channels in (1, 3)]
         if not ports and not (first.channels and not any(first.fixed)):
-            ports = [replace(p, channels=c) for c in (3, 1) for p in (first, last) if not p.channels]
+            ports = [
+                replace(p, channels=c) for c in (3, 1) for p in (first, last) if not p.channels
+            ]
     if not ports:
         raise ModelError(
             f"the graph's input is {TensorProto.DataType.Name(tensor.elem_type).lower()} "

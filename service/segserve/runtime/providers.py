@@ -74,7 +74,9 @@ def resolve(name: str) -> Provider:
     """The provider that a setting means, if the installed wheel has it."""
     wheels = [w for w in _WHEELS if any(importlib.metadata.distributions(name=w))]
     if len(wheels) > 1:
-        keep = CANN if "onnxruntime-cann" in wheels else CUDA if "onnxruntime-gpu" in wheels else CPU
+        keep = (
+            CANN if "onnxruntime-cann" in wheels else CUDA if "onnxruntime-gpu" in wheels else CPU
+        )
         raise SetupError(
             f"{' and '.join(wheels)} are both installed and overwrite each other's files; "
             f"keep one: {keep.install}"
@@ -91,7 +93,9 @@ def resolve(name: str) -> Provider:
     return provider
 
 
-def options_for(provider: Provider, overrides: dict[str, dict[str, Any]], arena: int) -> dict[str, str]:
+def options_for(
+    provider: Provider, overrides: dict[str, dict[str, Any]], arena: int
+) -> dict[str, str]:
     """Our defaults under a model's own choices. `arena` is the most device memory it should need."""
     options = dict(provider.defaults)
     if provider.arena_option:

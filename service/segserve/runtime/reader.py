@@ -36,7 +36,9 @@ def planes(output: Array, layout: Layout) -> Array:
     raise ModelError(f"the graph's output has shape {list(output.shape)}, which is not an image")
 
 
-def upsample(values: Array, target: Array, layout: Layout, alignment: Alignment) -> tuple[Upsample, Upsample]:
+def upsample(
+    values: Array, target: Array, layout: Layout, alignment: Alignment
+) -> tuple[Upsample, Upsample]:
     """A Resize's `sizes` or `scales`, for the width and then the height."""
     if len(target) != 4:
         raise ModelError("the last Resize does not name all four axes")

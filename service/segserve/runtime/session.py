@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 import onnxruntime as ort
@@ -15,7 +16,7 @@ from segserve.runtime import providers
 from segserve.runtime.graph import IR_VERSION, OPSET, Graph
 from segserve.runtime.providers import CANN, CPU, Provider
 
-Session = ort.InferenceSession
+Session: TypeAlias = ort.InferenceSession
 _FATAL_ONLY = 4  # errors reach us as exceptions; onnxruntime need not print them as well
 SHRINK = ("memory.enable_memory_arena_shrinkage", "cpu:0")
 
@@ -38,7 +39,9 @@ def _options(threads: int) -> ort.SessionOptions:
 @cache
 def _share_one_arena() -> None:
     """All sessions draw on one arena, so a second session or model costs only its weights."""
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 0}))
 
 
@@ -58,9 +61,13 @@ def open_session(
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
         # Without enable_fallback=0, a failure now or in any later run rebuilds this on the CPU.
-        session = Session(model, options, [(provider.ort_name, provider_options)], enable_fallback=0)
+        session = Session(
+            model, options, [(provider.ort_name, provider_options)], enable_fallback=0
+        )
     except Exception as error:  # onnxruntime's errors share no base
-        raise ModelError(f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}") from None
+        raise ModelError(
+            f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}"
+        ) from None
     if session.get_providers()[0] != provider.ort_name:
         raise ModelError(f"onnxruntime could not load the libraries of {provider.ort_name}")
     return session
@@ -98,7 +105,9 @@ def _tiny_convolution() -> tuple[bytes, dict[str, Array]]:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, one.shape) for name in "xy")
     node = helper.make_node("Conv", ["x", "w"], ["y"])
     graph = helper.make_graph([node], "check", [x], [y], [numpy_helper.from_array(one, "w")])
-    model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)])
+    model = helper.make_model(
+        graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)]
+    )
     return model.SerializeToString(), {"x": one}
 
 

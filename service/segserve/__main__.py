@@ -1,0 +1,3 @@
+from segserve.cli import main
+
+raise SystemExit(main())

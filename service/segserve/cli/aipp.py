@@ -1,0 +1,59 @@
+"""Print the Ascend AIPP config for a model, with its atc command as a comment."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+
+import numpy as np
+
+from segserve.cli.arguments import MODEL_HELP, add_preprocessing, normalize_from, size_from
+from segserve.errors import SetupError
+from segserve.imaging.recipe import Recipe
+from segserve.imaging.transforms import Normalize
+from segserve.models.manifest import read_manifest
+from segserve.models.model import examine
+from segserve.models.store import Store
+from segserve.runtime import aipp
+from segserve.runtime.port import Port
+from segserve.settings import Settings
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help=f"{MODEL_HELP}; or give the three below"
+    )
+    add_preprocessing(parser)
+    parser.add_argument(
+        "--input-format",
+        "--input_format",
+        choices=("RGB888", "YUV420SP"),
+        default="RGB888",
+        type=lambda text: text.upper().removesuffix("_U8"),
+        help="RGB888 for OpenCV + AIPP (the default), YUV420SP for DVPP + AIPP",
+    )
+    parser.add_argument("--soc-version", "--soc_version", help="such as Ascend310P3")
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    size, normalize = size_from(arguments), normalize_from(arguments)
+    if arguments.model:
+        folder, name = Store.of(settings).find(arguments.model)
+        manifest = read_manifest(folder, name)
+        analysis, recipe = examine(manifest, name)
+        onnx, port = str(manifest.onnx), analysis.port
+        if normalize:
+            own = next((step for step in recipe.steps if isinstance(step, Normalize)), Normalize())
+            others = tuple(step for step in recipe.steps if not isinstance(step, Normalize))
+            recipe = replace(
+                recipe,
+                steps=(*others, own.model_copy(update=normalize.model_dump(exclude_unset=True))),
+            )
+    elif arguments.mean and arguments.std and normalize:
+        recipe, onnx, name = Recipe((normalize,)), "model.onnx", "model"
+        port = Port("x", "NCHW", 3, np.dtype(np.float32), 1, (None, None))
+    else:
+        raise SetupError("name a model, or give --mean, --std and --size")
+    if not (size := size or recipe.usual_size):
+        raise SetupError("AIPP needs one input size, and nothing here fixes it; give --size WxH")
+    target = aipp.Target(recipe, port, size, arguments.input_format == "YUV420SP")
+    print(aipp.config(target, onnx, name, arguments.soc_version))
+    return 0

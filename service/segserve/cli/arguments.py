@@ -1,0 +1,79 @@
+"""Flags that several commands share. Settings and options are declared elsewhere, once."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+from segserve.errors import SetupError, explain
+from segserve.geometry import Size, parse_size
+from segserve.imaging.transforms import Normalize
+from segserve.options import Options
+from segserve.settings import SERVER_ONLY, Settings, flag, variable
+
+MODEL_HELP = "a model folder, or a name in the store"
+
+
+def add_settings(parser: ArgumentParser, server: bool) -> None:
+    group = parser.add_argument_group(
+        "settings", f"Each is also a variable, as in {variable('threads')}."
+    )
+    for name, field in Settings.model_fields.items():
+        if server or name not in SERVER_ONLY:
+            default = field.default if field.default_factory is None else None
+            text = f"{field.description}{'' if default in (None, '') else f' (default: {default})'}"
+            if field.annotation is bool:
+                group.add_argument(flag(name), nargs="?", const="true", metavar="BOOL", help=text)
+                group.add_argument(
+                    flag("no_" + name), dest=name, action="store_const", const="false"
+                )
+            else:
+                group.add_argument(flag(name), metavar=name.split("_")[-1].upper(), help=text)
+
+
+def settings_from(arguments: Namespace) -> Settings:
+    given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
+    return Settings.read(**given | {"store": getattr(arguments, "STORE", None) or given["store"]})
+
+
+def add_options(parser: ArgumentParser, names: Iterable[str]) -> None:
+    parser.add_argument("--model", help=MODEL_HELP)
+    group = parser.add_argument_group("options of POST /segment")
+    schemas = Options.model_json_schema()["properties"]
+    for name in names:
+        choices = schemas[name].get("anyOf", [schemas[name]])[0].get("enum", [name.upper()])
+        group.add_argument(flag(name), metavar="|".join(choices), help=schemas[name]["description"])
+
+
+def options_from(arguments: Namespace, names: Iterable[str]) -> Options:
+    return Options.read((name, getattr(arguments, name)) for name in names)
+
+
+def add_preprocessing(parser: ArgumentParser) -> None:
+    parser.add_argument("--size", nargs="+", metavar="WxH", help="the network's input size")
+    for name in ("mean", "std"):
+        text = f"Normalize's {name}, on a scale of 0 to 1: one value, or three for R, G and B"
+        parser.add_argument(f"--{name}", nargs="+", metavar="VALUE", help=text)
+
+
+def listed(words: list[str]) -> list[str]:
+    """Items given with spaces or commas between them."""
+    return [item.strip() for item in ",".join(words).split(",") if item.strip()]
+
+
+def size_from(arguments: Namespace) -> Size | None:
+    try:
+        return parse_size("x".join(listed(arguments.size))) if arguments.size else None
+    except ValueError as error:
+        raise SetupError(f"--size: {error}") from None
+
+
+def normalize_from(arguments: Namespace) -> Normalize | None:
+    given = {name: listed(words) for name in ("mean", "std") if (words := getattr(arguments, name))}
+    try:
+        step = Normalize.model_validate(given)
+    except ValidationError as error:
+        raise SetupError("--" + explain(error, Normalize.model_fields)) from None
+    if max(step.mean) > 1:
+        raise SetupError("--mean and --std are on a scale of 0 to 1; divide them by 255")
+    return step if given else None

@@ -1,0 +1,102 @@
+"""Score a model against true masks: mIoU, per-class IoU, accuracy and Dice."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segserve.cli.arguments import add_options, options_from
+from segserve.cli.batch import Batch, images_in
+from segserve.errors import SetupError, printable
+from segserve.formats.writer import Writer
+from segserve.geometry import Size
+from segserve.imaging import prediction, scoring
+from segserve.imaging.arrays import Array
+from segserve.imaging.prediction import Outline
+from segserve.models.store import open_model
+from segserve.settings import Settings
+
+_OPTIONS = ("threshold", "tile", "stride", "blend", "flip", "scales")
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("images", type=Path, metavar="IMAGES", help="a folder of images")
+    parser.add_argument(
+        "masks", type=Path, metavar="MASKS", help="a folder of masks with the same names"
+    )
+    parser.add_argument(
+        "--ignore-index", type=int, default=255, metavar="ID", help="(default: 255)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
+    add_options(parser, _OPTIONS)
+
+
+def _ids(outline: Outline) -> Writer[Array]:
+    return Writer((prediction.label_map(outline),), lambda _, mask: mask, scratch_bytes=12)
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    masks, ignored = _pairs(arguments.images, arguments.masks), arguments.ignore_index
+    model = open_model(arguments.model, settings)
+    batch, count = Batch(model, options_from(arguments, _OPTIONS), settings), len(model.classes)
+    _ids(batch.outline)
+    seen: set[int] = set()
+
+    def compare(image: Path) -> Array:
+        truth = scoring.read_truth(masks[image])
+        seen.update(values := np.unique(truth).tolist())
+        if strays := [v for v in values if v != ignored and not 0 <= v < count]:
+            raise SetupError(
+                f"its mask holds the ids {strays[:8]}, but the model's run from 0 to {count - 1}; "
+                "map them to the training ids, or name one with --ignore-index"
+            )
+        found = batch.segment(image, _ids)
+        if found.shape != truth.shape:
+            raise SetupError(
+                f"it is {Size(*found.shape[::-1])} upright, and its mask {Size(*truth.shape[::-1])}"
+            )
+        return scoring.areas(found, truth, count, ignored)
+
+    totals = sum(batch.each(list(masks), compare), np.zeros((3, count), np.int64))
+    if seen == {0, 255}:
+        raise SetupError(
+            "the masks hold only 0 and 255, so they are pictures, not ids; save 255 as 1"
+        )
+    if batch.failures:
+        raise SetupError(f"{batch.failures} of {len(masks)} images failed, so there is no score")
+    if not totals.any():
+        raise SetupError(f"every pixel of the masks is {ignored}, which is ignored")
+    report = {"model": model.name, "images": len(masks)} | scoring.scores(totals, model.classes)
+    print(json.dumps(report, indent=2) if arguments.json else _table(report))
+    return 0
+
+
+def _pairs(images: Path, masks: Path) -> dict[Path, Path]:
+    if images.is_file() and masks.is_file():
+        return {images: masks}
+    for folder in (images, masks):
+        if not folder.is_dir():
+            raise SetupError(f"{folder} is not a folder")
+    by_stem = {p.relative_to(masks).with_suffix(""): p for p in images_in(masks)}
+    pairs = {}
+    for image in images_in(images):
+        stem = image.relative_to(images).with_suffix("")
+        if by_stem.get(stem, image) == image:
+            raise SetupError(f"{image} has no mask; it would be {masks / stem}.png")
+        pairs[image] = by_stem[stem]
+    return pairs
+
+
+def _table(report: dict[str, Any]) -> str:
+    lines = [
+        f"{'id':>5} {'IoU':>7} {'Dice':>7} {'precision':>10} {'recall':>7} {'pixels':>12}  class"
+    ]
+    for c in report["classes"]:
+        lines.append(
+            f"{c['id']:>5} {c['iou']:>7.4f} {c['dice']:>7.4f} {c['precision']:>10.4f} "
+            f"{c['recall']:>7.4f} {c['pixels']:>12}  {printable(c['name'])}"
+        )
+    summary = "images {images}  mIoU {miou:.4f}  accuracy {accuracy:.4f}  Dice {dice:.4f}"
+    return "\n".join([*lines, summary.format(**report)])

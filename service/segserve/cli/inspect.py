@@ -1,0 +1,90 @@
+"""Show what a graph is, and how it will be served."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from segserve.cli.arguments import MODEL_HELP
+from segserve.errors import ModelError, printable
+from segserve.models.manifest import onnx_files, read_manifest
+from segserve.models.model import load_model
+from segserve.models.store import Store
+from segserve.runtime import anatomy, graph
+from segserve.runtime.analysis import Hints, analyse
+from segserve.runtime.session import working_provider
+from segserve.settings import Settings
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}, or an .onnx file")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--nodes", action="store_true", help="list every node, with attributes and shapes"
+    )
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    path = Path(arguments.model)
+    bare = path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
+    report = (
+        _file(path, arguments.nodes)
+        if bare
+        else _folder(arguments.model, arguments.nodes, settings)
+    )
+    if arguments.json:
+        print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
+    else:
+        print(*map(printable, _lines(report)), sep="\n")
+    return 0
+
+
+def _file(path: Path, with_nodes: bool) -> dict[str, Any]:
+    model = graph.read(path)
+    report = anatomy.describe(model, None, with_nodes)
+    try:
+        found = analyse(model, Hints())
+    except ModelError as error:
+        return report | {"serving": None, "problem": str(error)}
+    serving = {"input": found.port.describe(), "classes": found.reader.classes, **found.describe()}
+    return report | {"serving": serving, "problem": None}
+
+
+def _folder(model: str, with_nodes: bool, settings: Settings) -> dict[str, Any]:
+    folder, name = Store.of(settings).find(model)
+    try:
+        manifest = read_manifest(folder, name)
+    except ModelError as error:
+        if len(files := onnx_files(folder)) != 1:
+            raise
+        return _file(files[0], with_nodes) | {"problem": str(error)}
+    report = anatomy.describe(graph.read(manifest.onnx), manifest.serve.graph_output, with_nodes)
+    try:
+        serving = load_model(folder, name, settings, working_provider(settings.provider)).describe()
+    except ModelError as error:
+        return report | {"serving": None, "problem": str(error)}
+    return report | {"serving": serving, "problem": None}
+
+
+def _lines(report: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for key, value in report.items():
+        if value in (None, "", [], {}):
+            continue
+        if key == "serving":
+            yield "serving"
+            yield from _lines(value, "  ")
+        elif isinstance(value, list) and isinstance(value[0], dict):
+            for index, item in enumerate(value):
+                yield f"{indent + ('' if index else key):<14}{_inline(item)}"
+        else:
+            yield f"{indent + key:<13} {_inline(value)}"
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(
+            f"{key} {item}" for key, item in value.items() if item not in (None, "", {})
+        )
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,82 @@
+"""Segment files and folders, with no server."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from pathlib import Path
+
+from segserve.cli.arguments import add_options, options_from
+from segserve.cli.batch import Batch, images_in
+from segserve.errors import SetupError
+from segserve.formats import outputs
+from segserve.models.store import open_model
+from segserve.options import Options
+from segserve.settings import Settings
+
+_OPTIONS = [name for name in Options.model_fields if name != "model"]
+_SUFFIXES = {media: f".{form}" for form, media in outputs.MEDIA_TYPES.items()} | {
+    outputs.GEOJSON: ".geojson"
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="an image, or a folder of them"
+    )
+    parser.add_argument(
+        "-o", "--out", required=True, type=Path, metavar="DIR", help="where results go"
+    )
+    add_options(parser, _OPTIONS)
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    options = options_from(arguments, _OPTIONS)
+    batch = Batch(open_model(arguments.model, settings), options, settings)
+    suffix = _SUFFIXES[outputs.choose(batch.outline, options).media_type]
+    targets = _targets(arguments.paths, arguments.out, suffix)
+    inputs = {_identity(path) for path in targets if path.exists()}
+
+    def write(path: Path) -> None:
+        target = targets[path]
+        if target.exists() and _identity(target) in inputs:
+            raise SetupError(f"its result would overwrite the input {target}; choose another -o")
+        result = batch.segment(path, lambda outline: outputs.choose(outline, options))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(result)
+
+    written = len(list(batch.each(list(targets), write)))
+    print(f"{written} written to {arguments.out}, {batch.failures} failed", file=sys.stderr)
+    return 1 if batch.failures else 0
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    info = path.stat()
+    return info.st_dev, info.st_ino
+
+
+def _targets(paths: list[Path], out: Path, suffix: str) -> dict[Path, Path]:
+    """Each image's result: the shortest of three names that no other image wants."""
+    places: dict[Path, Path] = {}
+    several, results = sum(path.is_dir() for path in paths) > 1, Path(os.path.abspath(out))
+    for path in (Path(os.path.abspath(path)) for path in paths):
+        base = path if path.is_dir() and not several else path.parent
+        for image in images_in(path):
+            if not (
+                path in results.parents and results in image.parents
+            ):  # an earlier run's result
+                places.setdefault(image, image.relative_to(base))
+    shared = os.path.commonpath([image.parent for image in places] or [results])
+    names = {
+        image: [
+            p.with_suffix(suffix),
+            Path(f"{p}{suffix}"),
+            Path(f"{image.relative_to(shared)}{suffix}"),
+        ]
+        for image, p in places.items()
+    }
+    wanted = Counter(str(name).lower() for own in names.values() for name in set(own))
+    return {
+        image: out / next((name for name in own if wanted[str(name).lower()] == 1), own[-1])
+        for image, own in names.items()
+    }

@@ -1,0 +1,16 @@
+"""Serve a store of models over HTTP."""
+
+from argparse import ArgumentParser, Namespace
+
+from segserve.settings import Settings
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("STORE", nargs="?", help="else ./model_store, else the built-in model")
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    from segserve.api.server import serve  # the other commands start sooner without it
+
+    serve(settings)
+    return 0

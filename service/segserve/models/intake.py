@@ -1,0 +1,117 @@
+"""From whatever a user has to a model in the store."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from segserve.errors import SetupError, quoted
+from segserve.imaging.transforms import Step
+from segserve.models import install, paddle, sources
+from segserve.models.deploy import write_deploy
+from segserve.models.manifest import (
+    DEPLOY_FILES,
+    SERVE_FILES,
+    find_onnx,
+    first_file,
+    onnx_files,
+    paddle_graph,
+    read_deploy,
+    read_serve,
+    write_serve,
+)
+from segserve.models.store import LOCAL, is_model
+from segserve.runtime import graph
+from segserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Addition:
+    source: str
+    name: str | None
+    sha256: str | None
+    force: bool
+    steps: tuple[Step, ...]
+    """For a source that has no deploy.yaml."""
+    steps_given: bool
+    labels: tuple[str, ...]
+
+
+def add(wish: Addition, settings: Settings) -> Path:
+    store, name = settings.store or LOCAL, wish.name or sources.name_for(wish.source)
+    if not name or name.startswith(".") or not name.isprintable() or set(name) & set("/\\"):
+        raise SetupError(
+            f"{quoted(name)} cannot name a model; give --name, with no slash or leading dot"
+        )
+    if first_file(store, DEPLOY_FILES):
+        raise SetupError(f"{store} is itself a model; give --store a folder of models")
+    if not wish.force:
+        install.refuse_existing(store / name, "replace it with --force, or choose another --name")
+    with (
+        install.staged(store / name, settings, wish.force) as folder,
+        TemporaryDirectory(dir=folder.parent) as scratch,
+    ):
+        path = Path(wish.source)
+        if sources.is_remote(wish.source):
+            path = sources.download(wish.source, Path(scratch))
+        elif not path.exists():
+            raise SetupError(
+                f"{quoted(path)} is not a file, a folder, an http(s) URL or hf:OWNER/REPO/FILE"
+            )
+        if wish.sha256:
+            sources.check_sha256(path, wish.sha256)
+        if path.is_file() and sources.unpack(path, unpacked := Path(scratch, "unpacked")):
+            path = unpacked
+        _fill(folder, _model_in(path) if path.is_dir() else path, name, wish)
+    return store / name
+
+
+def _model_in(root: Path) -> Path:
+    folders = [
+        root,
+        *(p for p in sorted(root.rglob("*")) if p.is_dir() and "__MACOSX" not in p.parts),
+    ]
+    found = [folder for folder in folders if is_model(folder) or paddle_graph(folder)]
+    outermost = [folder for folder in found if not set(folder.parents) & set(found)]
+    if len(outermost) == 1:
+        return outermost[0]
+    if outermost:
+        names = ", ".join(str(folder.relative_to(root)) for folder in outermost)
+        raise SetupError(f"the source holds several models ({names}); add one folder at a time")
+    if any(root.rglob("*.pdparams")):
+        raise SetupError(
+            f"the source is a training checkpoint, not an export; in PaddleSeg, run {graph.EXPORT}"
+        )
+    raise SetupError("the source holds no .onnx file and no Paddle export")
+
+
+def _fill(folder: Path, path: Path, name: str, wish: Addition) -> None:
+    """`path` is a model's folder, or one ONNX file."""
+    home = path if path.is_dir() else path.parent
+    config = first_file(home, DEPLOY_FILES)
+    if config and wish.steps_given:
+        if path.is_dir():
+            raise SetupError(
+                f"the source has a {config.name}, so leave out --size, --mean and --std"
+            )
+        config = None
+    if config:
+        for file in filter(None, (config, first_file(home, SERVE_FILES))):
+            shutil.copyfile(file, folder / file.name)
+        install.copy_credits(home, folder)
+    else:
+        write_deploy(folder, wish.steps, {})
+        log.info(
+            "there is no deploy.yaml, so the transforms are %s", [s.describe() for s in wish.steps]
+        )
+    deploy = read_deploy(folder, name)
+    if wish.labels:
+        write_serve(folder, read_serve(folder, name).model_copy(update={"labels": wish.labels}))
+
+    if path.is_dir() and not onnx_files(path) and (program := paddle_graph(path)):
+        paddle.convert(program, folder / "model.onnx")
+    else:
+        graph.copy(find_onnx(path, deploy) if path.is_dir() else path, folder / "model.onnx")

@@ -1,0 +1,148 @@
+"""Ascend's AIPP: the config that normalises on the NPU, and the atc command that builds it in."""
+
+import shlex
+from dataclasses import dataclass
+
+import numpy as np
+
+from segserve.errors import SetupError, printable
+from segserve.geometry import Size
+from segserve.imaging.moves import Pad
+from segserve.imaging.recipe import Recipe
+from segserve.runtime.port import Port
+
+_MOST_SIDE, _MOST_FP16 = 4096, 65504
+_DVPP_STRIDE = 16
+# BT.601 at full range, which is what a JPEG holds, times 256.
+_YUV_TO_RGB = ((256, 0, 359), (256, -88, -183), (256, 454, 0))
+_YUV_BIAS = (0, 128, 128)
+Fields = dict[str, object]
+
+
+@dataclass(frozen=True)
+class Target:
+    recipe: Recipe
+    port: Port
+    size: Size
+    dvpp: bool
+
+
+def config(target: Target, onnx: str, name: str, soc_version: str | None) -> str:
+    _check(target)
+    size, port = target.size, target.port
+    fields = (
+        {"aipp_mode": "static"}
+        | (_dvpp if target.dvpp else _opencv)(target)
+        | _normalize(target.recipe)
+    )
+    command = [
+        "atc",
+        f"--model={onnx}",
+        "--framework=5",
+        f"--output={name}",
+        "--input_format=NCHW",
+        f"--input_shape={port.name}:{port.batch or 1},{port.channels},{size.height},{size.width}",
+        "--insert_op_conf=aipp.cfg",
+    ]
+    soc = shlex.quote(soc_version) if soc_version else "<SOC_VERSION>"
+    comments = [
+        _feed(target, fields),
+        "Save this as aipp.cfg"
+        + ("" if soc_version else "; <SOC_VERSION> is Ascend and the chip's name in npu-smi info")
+        + ":",
+        f"{shlex.join(command)} --soc_version={soc}",
+    ]
+    lines = [
+        f"    {key}: {str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in fields.items()
+    ]
+    return "\n".join([*(f"# {printable(text)}" for text in comments), "aipp_op {", *lines, "}"])
+
+
+def _check(target: Target) -> None:
+    port, size = target.port, target.size
+    for step in target.recipe.steps:
+        if any(isinstance(move, Pad) for move in step.plan(size)):
+            raise SetupError(
+                f"AIPP cannot do {type(step).__name__}: it pads at most 32 pixels a side, after normalising. "
+                "Pad on the host, and ask for the rest with --mean, --std and --size and no model"
+            )
+    if port.takes_pixels:
+        raise SetupError(
+            "this graph takes uint8 and normalises by itself, so AIPP would do it twice; "
+            "use the unfolded model"
+        )
+    if port.layout != "NCHW":
+        raise SetupError(
+            "this graph takes NHWC, and AIPP feeds an ONNX model NCHW; export it as NCHW"
+        )
+    if port.fitted(size) != size:
+        raise SetupError(f"the graph fixes its input at {port.fitted(size)}, not {size}")
+    if max(size) > _MOST_SIDE:
+        raise SetupError(f"AIPP takes at most {_MOST_SIDE} pixels a side, not {size}")
+    if target.dvpp and (size.width % 2 or size.height % 2):
+        raise SetupError(f"YUV420SP needs an even width and height, not {size}; use RGB888")
+    if target.dvpp and port.channels == 1:
+        raise SetupError("YUV420SP is for three-channel models; leave --input-format out")
+
+
+def _feed(target: Target, fields: Fields) -> str:
+    if target.dvpp:
+        return (
+            f"Feed NV12 from DVPP (JPEGD, then VPC to {target.size}), "
+            f"with a width stride of {fields['src_image_size_w']}."
+        )
+    order = "grey" if target.port.channels == 1 else "BGR, as cv2.imread gives it"
+    return f"Feed uint8 HWC from OpenCV, resized to {target.size}, in {order}."
+
+
+def _opencv(target: Target) -> Fields:
+    grey = target.port.channels == 1
+    return {
+        "input_format": "YUV400_U8" if grey else "RGB888_U8",
+        "src_image_size_w": target.size.width,
+        "src_image_size_h": target.size.height,
+        "csc_switch": False,
+        "rbuv_swap_switch": not (grey or target.recipe.bgr),
+    }
+
+
+def _dvpp(target: Target) -> Fields:
+    width, height = target.size
+    stride = -(-width // _DVPP_STRIDE) * _DVPP_STRIDE
+    fields: Fields = {
+        "input_format": "YUV420SP_U8",
+        "src_image_size_w": stride,
+        "src_image_size_h": height,
+    }
+    if stride != width:  # DVPP pads its rows, and the padding must not reach the network
+        fields |= {"crop": True, "load_start_pos_w": 0, "load_start_pos_h": 0}
+        fields |= {"crop_size_w": width, "crop_size_h": height}
+    # Here the swap would exchange U and V, so the matrix orders the channels. Zeros are written
+    # too, since an entry that is left out takes a default that is not zero.
+    fields |= {"csc_switch": True, "rbuv_swap_switch": False}
+    rows = _YUV_TO_RGB[:: -1 if target.recipe.bgr else 1]
+    fields |= {
+        f"matrix_r{r}c{c}": value for r, row in enumerate(rows) for c, value in enumerate(row)
+    }
+    return fields | {f"input_bias_{index}": bias for index, bias in enumerate(_YUV_BIAS)}
+
+
+def _normalize(recipe: Recipe) -> Fields:
+    """AIPP computes (pixel - mean - min) * var_reci. Its mean is an integer, so min takes ours."""
+    scale = recipe.normalize.scale
+    least = np.round(-recipe.normalize.offset / scale, 9) + 0.0
+    if least.min() < 0 or least.max() > 255:
+        raise SetupError(
+            "AIPP cannot do this Normalize: min_chn is 255 * mean, so mean must be from 0 to 1"
+        )
+    if np.abs(scale).max() * 255 > _MOST_FP16:
+        raise SetupError(
+            "AIPP cannot do this Normalize: std is so small that the result overflows fp16"
+        )
+    columns = {"mean_chn": np.zeros_like(scale), "min_chn": least, "var_reci_chn": scale}
+    return {
+        f"{name}_{index}": np.format_float_positional(value, 10, trim="-")
+        for name, values in columns.items()
+        for index, value in enumerate(values)
+    }

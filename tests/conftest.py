@@ -1,0 +1,67 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["SEGSERVE_PROVIDER"] = "cpu"
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("parts")
+
+from parts import GOLDEN, PORTRAIT, graphs  # noqa: E402
+from parts.graphs import UNSCALED, Net, built_for  # noqa: E402
+from parts.server import Server  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    root = tmp_path_factory.mktemp("store")
+    for folder in (*(GOLDEN / "models").iterdir(), PORTRAIT):
+        (root / folder.name).symlink_to(folder.absolute())
+    Net().mix().argmax().save(root / "rgb", labels=["red", "green", "blue"])
+    Net().mix().save(root / "道路 1", labels=["<img src=x onerror=alert(1)>", "车道", "a, b"])
+    Net().mix(np.eye(3)).save(root / "echo", [UNSCALED], scores="multilabel")
+    Net().mix([[4, 0, 0]]).save(root / "one")
+    Net().mix().save(root / "multi", scores="multilabel", labels=["red", "green", "blue"])
+    graphs.many_classes(300).argmax().save(root / "wide")
+    graphs.labels_only().save(root / "labels")
+    graphs.bad_adaptive_pool().save(root / "broken")
+    return root
+
+
+@pytest.fixture(scope="session")
+def server(store):
+    """Shared by every test that needs no settings of its own."""
+    running = Server(store)
+    yield running
+    running.stop()
+
+
+@pytest.fixture
+def serve():
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Server(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for running in started:
+        running.stop()
+
+
+@pytest.fixture(scope="session")
+def outside():
+    return Path(os.environ["OUTSIDE_DATA"])
+
+
+def pytest_runtest_setup(item):
+    for name, node in (("cuda", "/dev/nvidiactl"), ("cann", "/dev/davinci_manager")):
+        if item.get_closest_marker(name) and not (Path(node).exists() and built_for(name)):
+            pytest.skip(f"needs a {name} device, and the onnxruntime for it")

@@ -1,0 +1,139 @@
+"""segserve add."""
+
+import hashlib
+import io
+import shutil
+import sys
+import tarfile
+import threading
+import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import onnx
+import pytest
+import yaml
+
+import segserve
+from parts import graphs
+from parts.graphs import Net
+from parts.pictures import GREEN, flat
+from parts.server import cli
+
+
+@pytest.fixture
+def source(tmp_path):
+    return Net().mix().argmax().save(tmp_path / "zoo/road_v1.2", labels=["r", "g", "b"])
+
+
+@pytest.fixture
+def add(tmp_path):
+    def run(*arguments, ok=True, env=None):
+        before = sorted((tmp_path / "model_store").rglob("*"))
+        done = cli("add", *arguments, ok=ok, env=env, cwd=tmp_path)
+        assert ok or sorted((tmp_path / "model_store").rglob("*")) == before
+        return done.stderr
+
+    return run
+
+
+@pytest.fixture
+def web(tmp_path):
+    server = ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    )
+    threading.Thread(target=server.serve_forever).start()
+    yield f"http://127.0.0.1:{server.server_port}"
+    server.shutdown()
+    server.server_close()
+
+
+def green_is(folder):
+    result = segserve.load(folder).segment(flat(GREEN))
+    return result.classes[result.mask[0, 0]].name
+
+
+def test_folder_is_added_and_replaced_only_with_force(tmp_path, add, source):
+    add(source)
+    assert "--force" in add(source, "--labels", "x,y,z", ok=False)
+    assert green_is(tmp_path / "model_store/road_v1.2") == "g"
+    assert "adaptive" in add(
+        graphs.bad_adaptive_pool().save(tmp_path / "bad"),
+        "--name",
+        "road_v1.2",
+        "--force",
+        ok=False,
+    )
+    add(source, "--labels", "x,y,z", "--force")
+    assert green_is(tmp_path / "model_store/road_v1.2") == "y"
+    assert "cannot name" in add(source, "--name", "../up", ok=False)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_archive_from_a_url_with_its_sha256(tmp_path, add, source, web, kind):
+    archive = tmp_path / shutil.make_archive(tmp_path / "道 路", kind, tmp_path, "zoo")
+    assert "sha256" in add(f"{web}/{archive.name}", "--sha256", "0" * 64, ok=False)
+    assert "100%" in add(
+        f"{web}/{archive.name}?v=1", "--sha256", hashlib.sha256(archive.read_bytes()).hexdigest()
+    )
+    assert green_is(tmp_path / "model_store/道 路") == "g"
+    archive.write_bytes(archive.read_bytes()[:-60])
+    add(archive, "--name", "cut", ok=False)
+
+
+def test_bare_onnx_from_the_hub(tmp_path, add, source, web):
+    (repo := tmp_path / "owner/repo/resolve/main").mkdir(parents=True)
+    shutil.copy(source / "model.onnx", repo / "people.onnx")
+    flags, hub = (
+        ["--size", "64x32", "--mean", "0.4,0.5,0.6", "--std", 0.25, "--labels", "a", "no", "c"],
+        {"HF_ENDPOINT": web},
+    )
+    assert "404" in add("hf:owner/repo/absent.onnx", ok=False, env=hub)
+    add("hf:owner/repo/people.onnx", *flags, env=hub)
+    assert yaml.safe_load((tmp_path / "model_store/people/deploy.yaml").read_text())["Deploy"][
+        "transforms"
+    ] == [
+        {"type": "Resize", "target_size": [64, 32]},
+        {"type": "Normalize", "mean": [0.4, 0.5, 0.6], "std": [0.25]},
+    ]
+    assert green_is(tmp_path / "model_store/people") == "no"
+
+
+def test_external_weights_come_along(tmp_path, add):
+    onnx.save(
+        graphs.many_classes(400).model(),
+        tmp_path / "big.onnx",
+        save_as_external_data=True,
+        location="w.bin",
+    )
+    add("big.onnx")
+    (tmp_path / "w.bin").unlink()
+    assert len(segserve.load(tmp_path / "model_store/big").classes) == 400
+
+
+def test_no_archive_member_lands_outside(tmp_path, add):
+    for index, name in enumerate(["../../../../out", f"{tmp_path}/out", r"..\..\..\..\out"]):
+        with zipfile.ZipFile(tmp_path / f"{index}.zip", "w") as archive:
+            archive.writestr(name, "x")
+        assert "leaves its folder" in add(f"{index}.zip", ok=False)
+    with tarfile.open(tmp_path / "link.tar", "w") as archive:
+        link = tarfile.TarInfo("up")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
+        archive.addfile(link)
+        archive.addfile(tarfile.TarInfo("up/out"), io.BytesIO())
+    assert "is a link" in add("link.tar", ok=False)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "left", [b"", graphs.bad_adaptive_pool().model().SerializeToString()], ids=["empty", "broken"]
+)
+def test_converter_that_exits_0_with_a_bad_file_is_caught(tmp_path, add, source, left):
+    (source / "model.onnx").rename(source / "model.pdmodel")
+    (source / "model.pdiparams").touch()
+    (converter := tmp_path / "paddle2onnx").write_text(
+        f"#!{sys.executable}\nimport sys\n"
+        f"[open(a[12:], 'wb').write({left!r}) for a in sys.argv if a.startswith('--save_file=')]"
+    )
+    converter.chmod(0o755)
+    assert "--input_shape 1 3 H W" in add(source, ok=False, env={"PATH": str(tmp_path)})

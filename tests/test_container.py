@@ -1,0 +1,89 @@
+"""The images, really built and run. docs/development.md lists the variables that this reads."""
+
+import json
+import os
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import numpy as np
+import pytest
+
+from parts import PORTRAIT, ROOT
+from parts.pictures import clouds, decode, encode
+from parts.proxy import free_port
+from parts.server import refused, wait_for
+
+pytestmark = pytest.mark.container
+ENGINE = shlex.split(os.environ.get("CONTAINER_ENGINE", "docker"))
+BUILD, RUN = (
+    shlex.split(os.environ.get(f"CONTAINER_{name}_FLAGS", "")) for name in ("BUILD", "RUN")
+)
+
+
+def engine(*arguments, check=True):
+    done = subprocess.run(
+        [*ENGINE, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert not (check and done.returncode), done.stdout[-3000:]
+    return done
+
+
+def test_cpu_image_serves_within_one_core_and_a_gigabyte():
+    engine("build", *BUILD, "-t", "segserve:test", ROOT)
+    port, name = free_port(), f"segserve-test-{os.getpid()}"
+    limits = ["--read-only", "--cpus=1", "--memory=1g", "--memory-swap=1g", "--cap-drop=all"]
+    loopback = ["--network=host", "-e", "SEGSERVE_HOST=127.0.0.1", "-e", f"SEGSERVE_PORT={port}"]
+    engine("run", *RUN, "-d", "--name", name, *limits, *loopback, "segserve:test")
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=200)
+
+    def ready():
+        with suppress(httpx.TransportError):
+            return http.get("/readyz").is_success
+
+    try:
+        wait_for(ready)
+        assert (
+            decode(
+                http.post("/segment", content=(PORTRAIT / "astronaut.jpg").read_bytes()).content
+            )[110, 225]
+            == 1
+        )
+        assert "segserve_workers 1.0" in http.get("/metrics").text
+        assert "max_memory_mb=1024" in engine("logs", name).stdout
+        assert engine("exec", name, "id", "-u").stdout.strip() != "0"
+        engine(
+            "exec",
+            name,
+            *json.loads(engine("inspect", name).stdout)[0]["Config"]["Healthcheck"]["Test"][1:],
+        )
+
+        photo = encode(clouds(4000, 3000, cell=4), "JPEG", quality=95)
+        with ThreadPoolExecutor(100) as clients:
+            replies = clients.map(
+                lambda _: http.post("/segment?output=cutout", content=photo).status_code, range(150)
+            )
+            assert set(replies) == {200, 503}
+        refused(
+            http.post("/segment", content=encode(np.zeros((11_000, 11_000), np.uint8))),
+            413,
+            "memory_limit",
+        )
+
+        engine("stop", "-t", "30", name)
+        state = json.loads(engine("inspect", name).stdout)[0]["State"]
+        assert (state["ExitCode"], state["OOMKilled"]) == (0, False)
+    finally:
+        engine("rm", "-f", name)
+
+
+@pytest.mark.parametrize("target", ["cann", "cuda"])
+def test_accelerator_image_with_no_device_refuses_by_name(target):
+    engine("build", *BUILD, "--target", target, "-t", f"segserve:test-{target}", ROOT)
+    done = engine(
+        "run", *RUN, "--rm", "--read-only", "--network=none", f"segserve:test-{target}", check=False
+    )
+    assert done.returncode == 1
+    assert f"provider {target} cannot run here" in done.stdout and "Traceback" not in done.stdout

@@ -1,0 +1,48 @@
+"""segserve.load."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import segserve
+from parts import GOLDEN
+
+PHOTO, MODEL = GOLDEN / "images/chelsea.png", GOLDEN / "models/fixed_resize"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return segserve.load(MODEL)
+
+
+def test_path_bytes_and_array_give_the_mask_of_http(server, model):
+    wanted, pixels = server.result(PHOTO.read_bytes(), MODEL.name), np.array(Image.open(PHOTO))
+    for image in (PHOTO, str(PHOTO), PHOTO.read_bytes(), pixels, np.asfortranarray(pixels)):
+        assert np.array_equal(model.segment(image).mask, wanted)
+
+
+@pytest.mark.parametrize("output", ["probabilities", "confidence", "overlay", "cutout", "polygons"])
+def test_each_output_is_that_of_http(server, model, output):
+    form = {"format": "npy"} if output in ("probabilities", "confidence") else {}
+    wanted = server.result(PHOTO.read_bytes(), MODEL.name, output=output, classes="2,1", **form)
+    assert np.array_equal(
+        getattr(model.segment(PHOTO, output=output, classes=[2, 1]), output), wanted
+    )
+
+
+def test_mistakes_raise_one_error_type(model):
+    for image, options in (
+        (np.zeros((4, 4, 3)), {}),
+        (b"text", {}),
+        (PHOTO, {"format": "png"}),
+        (PHOTO, {"tiel": 1}),
+    ):
+        with pytest.raises(segserve.SegserveError):
+            model.segment(image, **options)
+
+
+def test_settings_come_from_the_environment_and_from_arguments(monkeypatch):
+    monkeypatch.setenv("SEGSERVE_MAX_MEGAPIXELS", "0.1")
+    with pytest.raises(segserve.SegserveError, match="max_megapixels"):
+        segserve.load(MODEL).segment(PHOTO)
+    assert segserve.load(MODEL, max_megapixels=1).segment(PHOTO).mask.shape == (300, 451)

@@ -1,0 +1,138 @@
+"""Starting, reloading and stopping."""
+
+import hashlib
+import shutil
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from parts import graphs
+from parts.graphs import Net
+from parts.pictures import RED, encode, flat
+from parts.server import cli, refused, wait_for
+
+FILE = encode(flat(RED))
+
+
+def saying(answer):
+    """A model that gives this class for red."""
+    return Net().mix(np.roll(np.eye(3), answer, axis=0))
+
+
+def test_with_no_store_the_built_in_model_serves(tmp_path, serve):
+    assert serve(cwd=tmp_path).segment(FILE).headers["x-model"] == "portrait"
+
+
+def test_store_that_is_one_model_takes_the_default_name(tmp_path, serve):
+    server = serve(saying(0).save(tmp_path / "models"), "--default-model", "road")
+    assert [model["name"] for model in server.get("/models").json()["models"]] == ["road"]
+
+
+def test_models_come_and_go_and_readiness_follows(tmp_path, serve):
+    saying(0).save(tmp_path / ".hidden")
+    graphs.bad_adaptive_pool().save(tmp_path / "broken")
+    server = serve(tmp_path)
+    assert server.get("/livez").status_code == 200
+    refused(server.get("/readyz"), 503, "model_not_ready")
+    saying(1).save(tmp_path / "road")
+    wait_for(lambda: server.get("/readyz").status_code == 200)
+    assert server.result(FILE, "road")[0, 0] == 1
+    shutil.rmtree(tmp_path / "road")
+    wait_for(lambda: server.segment(FILE, "road").status_code == 404)
+    assert server.get("/readyz").status_code == 503
+
+
+def test_half_copied_model_never_interrupts_traffic(tmp_path, serve):
+    file = saying(0).save(tmp_path / "store/road") / "model.onnx"
+    new = saying(2).model().SerializeToString()
+    server, answers, done = serve(tmp_path / "store"), [], threading.Event()
+
+    def traffic():
+        while not done.is_set():
+            answers.append(server.result(FILE)[0, 0])
+            assert server.get("/readyz").status_code == 200
+
+    with ThreadPoolExecutor() as threads:
+        client = threads.submit(traffic)
+        try:
+            file.write_bytes(new[: len(new) // 2])
+            assert "copy it again" in wait_for(lambda: server.model("road")["error"])
+            assert server.model("road")["state"] == "ready" and set(answers) == {0}
+            file.write_bytes(new)
+            wait_for(lambda: answers[-1] == 2)
+        finally:
+            done.set()
+        client.result()
+    assert (server.model("road")["error"], server.model("road")["sha256"]) == (
+        None,
+        hashlib.sha256(new).hexdigest(),
+    )
+
+
+def test_kubernetes_swaps_a_volumes_link(tmp_path, serve):
+    saying(0).save(tmp_path / "..v1")
+    (tmp_path / "..data").symlink_to("..v1")
+    for name in ("model.onnx", "deploy.yaml"):
+        (tmp_path / name).symlink_to(f"..data/{name}")
+    server = serve(tmp_path)
+    saying(1).save(tmp_path / "..v2")
+    (tmp_path / "..next").symlink_to("..v2")
+    (tmp_path / "..next").replace(tmp_path / "..data")
+    wait_for(lambda: server.result(FILE)[0, 0] == 1)
+
+
+def test_without_watch_nothing_is_reloaded(tmp_path, serve):
+    fixed, watching = serve(saying(0).save(tmp_path), "--no-watch"), serve(tmp_path)
+    for answer in (1, 2):
+        saying(answer).save(tmp_path)
+        wait_for(lambda answer=answer: watching.result(FILE)[0, 0] == answer)
+    assert fixed.result(FILE)[0, 0] == 0
+
+
+def test_sigterm_fails_readiness_and_finishes_what_was_admitted(tmp_path, serve):
+    server = serve(saying(0).save(tmp_path), "--drain-seconds", 2)
+    with server.begin("/segment", len(FILE), FILE[:10]) as admitted:
+        wait_for(lambda: server.metric("segserve_reserved_bytes"))
+        server.process.terminate()
+        time.sleep(0.3)
+        refused(server.get("/readyz"), 503, "model_not_ready", "shutting down")
+        assert server.segment(FILE).status_code == 200
+
+        def closed():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", server.port))
+
+        wait_for(closed)
+        admitted.sendall(FILE[10:])
+        assert admitted.recv(100).startswith(b"HTTP/1.1 200")
+    assert server.process.wait(30) == 0
+
+
+def test_a_kubernetes_service_of_our_name_does_not_break_the_port(tmp_path):
+    cli("inspect", "portrait", env={"SEGSERVE_PORT": "tcp://10.0.0.7:8080"}, cwd=tmp_path)
+    assert (
+        "SEGSERVE_PORT"
+        in cli("inspect", "portrait", env={"SEGSERVE_PORT": "http"}, ok=False).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--threads", "0"], "--threads"),
+        (["--timeout", "nan"], "SEGSERVE_TIMEOUT"),
+        (["nowhere"], "not a folder"),
+    ],
+)
+def test_bad_setting_is_one_line(arguments, words):
+    (line,) = cli("serve", *arguments, ok=False).stderr.splitlines()
+    assert words in line
+
+
+def test_taken_port_is_one_line(server):
+    (line,) = cli("serve", "--port", server.port, ok=False).stderr.splitlines()
+    assert "already in use" in line

@@ -1,0 +1,93 @@
+"""Sliding windows."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import segserve
+from parts import dense
+from parts.graphs import NORMALIZE, Net, many_classes, resize
+from parts.pictures import RED, clouds, encode, flag, flat
+from parts.server import refused
+
+
+@pytest.fixture(scope="module")
+def pixel_wise(tmp_path_factory):
+    return segserve.load(Net().mix().argmax().save(tmp_path_factory.mktemp("model")))
+
+
+@settings(max_examples=60)
+@given(
+    size=st.tuples(st.integers(1, 150), st.integers(1, 150)),
+    tile=st.tuples(st.integers(16, 70), st.integers(16, 70)),
+    overlap=st.floats(0, 0.7),
+    blend=st.sampled_from(["mean", "smooth"]),
+    flip=st.sampled_from(["none", "vertical"]),
+)
+def test_pixel_wise_model_gives_the_same_mask_tiled_and_whole(
+    pixel_wise, size, tile, overlap, blend, flip
+):
+    image, stride = clouds(*size), [round(side * (1 - overlap)) for side in tile]
+    result = pixel_wise.segment(
+        image, tile=tile, stride=stride, blend=blend, flip=flip, output="probabilities"
+    )
+    logits = 4 * dense.normalized(image)[0]
+    dense.assert_same_winners(result.mask, logits)
+    np.testing.assert_allclose(result.probabilities, dense.softmax(logits), atol=1e-5)
+
+
+def test_exact_ties_do_not_show_the_tiles(pixel_wise):
+    image = clouds(301, 217) // 64 * 64
+    assert (pixel_wise.segment(image, tile=64, blend="smooth").mask == image.argmax(axis=2)).all()
+
+
+def test_smooth_blend_leaves_no_grid_from_a_model_that_is_wrong_on_its_rim(tmp_path):
+    rim = np.zeros((1, 3, 128, 128))
+    rim[:, 1] = 30
+    rim[:, :, 8:-8, 8:-8] = 0
+    model = segserve.load(Net((1, 3, 128, 128)).mix().then("Add", rim).save(tmp_path))
+    inner = np.s_[8:-8, 8:-8]
+    assert model.segment(flat(RED, 431, 377), tile=128).mask[inner].any()
+    assert not model.segment(flat(RED, 431, 377), tile=128, blend="smooth").mask[inner].any()
+
+
+def test_fixed_graph_gets_each_tile_stretched(tmp_path):
+    image, ids = flag(201, 133)
+    model = segserve.load(
+        Net((1, 3, 96, 128)).mix().argmax().save(tmp_path, [resize(128, 96), NORMALIZE])
+    )
+    assert (model.segment(image, tile="50x40").mask == ids).all()
+
+
+def test_labels_only_graph_can_be_tiled(server):
+    image, ids = flag(201, 133)
+    assert (server.result(encode(image), "labels", tile=48) == ids).all()
+
+
+def test_serve_yaml_tiles_unless_the_request_forbids_it(tmp_path, serve):
+    image = clouds(100, 80)
+    server = serve(
+        Net().mix().save(tmp_path, [resize(8, 8), NORMALIZE], tile=[48, 32], stride=[40, 20])
+    )
+    assert (server.result(encode(image)) == image.argmax(axis=2)).all()
+    assert "x-tiled" not in server.segment(encode(image), tile="none").headers
+
+
+def test_over_the_network_limit_only_a_plain_dynamic_model_tiles_by_itself(tmp_path, serve):
+    Net().mix().save(tmp_path / "plain")
+    Net().mix().save(
+        tmp_path / "resizing", [{"type": "ResizeByShort", "short_size": 200}, NORMALIZE]
+    )
+    server, (image, ids) = serve(tmp_path, "--max-network-megapixels", 0.1), flag(1200, 200)
+    assert server.segment(encode(image), "plain").headers["x-tiled"] == "true"
+    assert (server.result(encode(image), "plain") == ids).all()
+    refused(server.segment(encode(image), "plain", tile="none"), 413, "network_too_large", "tile")
+    refused(server.segment(encode(image), "resizing"), 413, "network_too_large", "tile")
+
+
+def test_huge_image_never_holds_its_full_logits(tmp_path, serve):
+    server = serve(many_classes(19).shrink(4).enlarge().argmax().save(tmp_path))
+    mask = server.result(encode(clouds(8000, 8000, cell=400), "JPEG"))
+    assert mask.shape == (8000, 8000) and len(np.unique(mask[::50, ::50])) > 10
+    assert server.peak_mb < 1000  # full logits are 4900

@@ -1,8 +1,8 @@
 """Rebuild model_store/portrait/model.onnx from MediaPipe's selfie segmenter, and check it.
 
-    pip install tflite ai-edge-litert onnx onnxruntime pillow scikit-image
-    pip download --no-deps mediapipe==0.10.21
-    python scripts/build_portrait.py mediapipe-0.10.21-*.whl
+pip install tflite ai-edge-litert onnx onnxruntime pillow scikit-image
+pip download --no-deps mediapipe==0.10.21
+python scripts/build_portrait.py mediapipe-0.10.21-*.whl
 """
 
 import hashlib
@@ -112,7 +112,9 @@ class Converter:
         y = helper.make_tensor_value_info("person", TensorProto.FLOAT, [1, 1, 256, 256])
         graph = helper.make_graph(self.nodes, "portrait", [x], [y], self.weights)
         opsets = [helper.make_opsetid("", 13)]
-        return helper.make_model(graph, ir_version=8, opset_imports=opsets, producer_name="segserve")
+        return helper.make_model(
+            graph, ir_version=8, opset_imports=opsets, producer_name="segserve"
+        )
 
 
 def largest_difference(content, model, photo):

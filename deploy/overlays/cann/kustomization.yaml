@@ -1,0 +1,26 @@
+# Needs the Ascend device plugin, and the Ascend container runtime to mount the driver.
+# For another chip, the resource is huawei.com/Ascend310 or huawei.com/Ascend310P, and the image
+# is built on that chip's CANN_IMAGE.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+components: [../../components/volume]
+images:
+  - {name: segserve, newTag: 0.1.0-cann}
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: segserve}
+      spec:
+        template:
+          spec:
+            securityContext: {runAsUser: 1000, runAsGroup: 1000}
+            containers:
+              - name: segserve
+                # Not measured. The graph compiler takes memory that admission does not count.
+                env:
+                  - {name: SEGSERVE_MAX_MEMORY_MB, value: "6000"}
+                resources:
+                  requests: {cpu: "4", memory: 16Gi}
+                  limits: {cpu: "4", memory: 16Gi, huawei.com/Ascend910: "1"}

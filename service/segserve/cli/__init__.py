@@ -21,7 +21,7 @@ _COMMANDS = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("segserve", description="PaddleSeg's own mask, over HTTP.")
     parser.add_argument("--version", action="version", version=f"segserve {version('segserve')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    arguments = _parser().parse_args()
+    arguments = make_parser().parse_args()
     try:
         settings = settings_from(arguments)
         logs.configure(settings)

@@ -52,10 +52,11 @@ def looks_like_image(path: Path) -> bool:
 
 
 def _format_of(data: bytes) -> str:
+    # AVIF shares its generic brands with HEIF, and "BM" starts many a text, so both need more.
+    unconfirmed = {"AVIF": b"avi" not in data[8:48], "BMP": data[15:18] != bytes(3)}
     for name in FORMATS:
         accepts = Image.OPEN[name][1]
-        # AVIF and HEIF share the generic brands, so AVIF must name itself in the first box.
-        if accepts and accepts(data[:16]) is True and (name != "AVIF" or b"avi" in data[8:48]):
+        if accepts and accepts(data[:16]) is True and not unconfirmed.get(name):
             return name
     what = "the file is not an image that segserve reads" if data else "the file is empty"
     raise NotAnImage(f"{what}; send a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF")

@@ -69,14 +69,16 @@ class Normalize(Step):
 
 
 class Resize(Step):
-    target_size: Sides = Size(512, 512)
+    target_size: Sides | Literal[-1] = Size(512, 512)
+    """-1 is PaddleX's way to say that nothing is resized."""
     keep_ratio: bool = False
     size_divisor: Side | None = None
     interp: Literal["LINEAR", "NEAREST", "CUBIC", "AREA", "LANCZOS4", "RANDOM"] = "LINEAR"
     random_interp: bool = Field(False, exclude=True)
 
     def plan(self, size: Size) -> list[Move]:
-        target = self.target_size
+        if (target := self.target_size) == -1:
+            return []
         if self.keep_ratio:
             target = size.scaled(min(max(target) / max(size), min(target) / min(size)))
         if unit := self.size_divisor:

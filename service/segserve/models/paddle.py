@@ -11,7 +11,7 @@ from segserve.runtime import graph
 
 
 def _converter() -> str:
-    places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    places = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     if found := shutil.which("paddle2onnx", path=places):
         return found
     raise SetupError(

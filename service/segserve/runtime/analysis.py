@@ -99,6 +99,11 @@ def _examine(model: Graph, tail: Tail, hints: Hints) -> Analysis:
     port, size, outputs = _probe(graph.ending_at(model, [tail.source, *tail.side_inputs]), hints)
     layout = reader.layout_of(outputs[0], port, size)
     values = reader.planes(outputs[0], layout)
+    if min(values.shape[1:]) == 1 < min(size) and not tail.alignment:
+        raise ModelError(
+            f"the graph's output has shape {list(outputs[0].shape)}, which is not an image; use a "
+            "segmentation model, or name another output with graph_output in serve.yaml"
+        )
     if np.isnan(values).any():
         raise ModelError("the graph gives NaN for a test image; check its weights, mean and std")
     if len(values) > MAX_CLASSES:

@@ -70,7 +70,8 @@ class Port:
         blocks = rng.integers(0, 224, (self.channels, 6, 6), np.uint8)
         rows, columns = (np.arange(side) * 6 // side for side in size.shape)
         pixels: Array = blocks[:, rows][:, :, columns]
-        return pixels + rng.integers(0, 32, pixels.shape, np.uint8)
+        pixels += rng.integers(0, 32, pixels.shape, np.uint8)
+        return pixels
 
 
 def possible_ports(model: Graph) -> list[Port]:

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 import simplejpeg
 from fastapi import APIRouter
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -19,7 +19,7 @@ from segserve.api.service import Visit, service_of, visit_of
 from segserve.errors import BadOption, NotReady
 from segserve.formats import tensors
 from segserve.formats.writer import Writer
-from segserve.geometry import parse_size
+from segserve.geometry import MAX_SIDE
 from segserve.imaging import paint, prediction
 from segserve.imaging.arrays import Array
 from segserve.imaging.prediction import Outline, Prediction
@@ -101,18 +101,14 @@ async def semantic_segmentation(request: Request) -> Response:
 def _resized(model: Model, target: int | tuple[int, int]) -> Model:
     """The model with this Resize for its own, under PaddleX's defaults."""
     steps = model.recipe.steps
-    others = tuple(step for step in steps if not isinstance(step, Resize))
-    if target not in (-1, (-1, -1)):
-        own = next((s.model_dump(exclude_unset=True) for s in steps if isinstance(s, Resize)), {})
-        try:
-            size = {"target_size": parse_size(target)}
-        except ValueError as error:
-            raise BadOption(f"targetSize: {error}, or -1") from None
-        others = (
-            Resize.model_validate({"keep_ratio": True, "size_divisor": 32} | own | size),
-            *others,
-        )
-    return replace(model, recipe=replace(model.recipe, steps=others))
+    own = next((s.model_dump(exclude_unset=True) for s in steps if isinstance(s, Resize)), {})
+    size = {"target_size": -1 if target == (-1, -1) else target}
+    try:
+        resize = Resize.model_validate({"keep_ratio": True, "size_divisor": 32} | own | size)
+    except ValidationError:
+        raise BadOption(f"targetSize must be -1, or sides from 1 to {MAX_SIDE}") from None
+    others = (step for step in steps if not isinstance(step, Resize))
+    return replace(model, recipe=replace(model.recipe, steps=(resize, *others)))
 
 
 def _writer(outline: Outline, visualize: bool, envelope: dict[str, Any]) -> Writer[bytes]:

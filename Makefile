@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: serve test lint bench stress openapi pins
+
+serve: .venv/serve.done
+	$(BIN)/segserve serve model_store
+
+test: .venv/test.done
+	$(BIN)/pytest
+
+lint: .venv/lint.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# WORKLOADS is a folder of Paddle exports and photos; docs/performance.md says what it holds.
+bench: .venv/serve.done $(if $(WORKLOADS),.venv-convert/done)
+	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.speed $(WORKLOADS) $(FLAGS)
+
+stress: .venv/serve.done
+	$(BIN)/python -m benchmarks.stress $(CASES)
+
+openapi: .venv/serve.done
+	$(BIN)/python -c 'import json, segserve.api.app as a; print(json.dumps(a.openapi(), indent=2))' \
+		> openapi/openapi.json
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/serve.done: pyproject.toml requirements/dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c requirements/dev.txt -e .
+	touch $@
+
+.venv/%.done: pyproject.toml requirements/dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c requirements/dev.txt -e '.[$*]'
+	touch $@ .venv/serve.done
+
+# The one converter that needs no Paddle.
+.venv-convert/done:
+	$(PYTHON) -m venv .venv-convert
+	.venv-convert/bin/python -m pip install -q paddle2onnx==1.1.0 six
+	touch $@
+
+# Needs uv. The accelerators' wheels replace onnxruntime, so their lists leave it out.
+PIN := uv pip compile -q --python-version 3.11 --no-header --no-annotate pyproject.toml
+pins:
+	$(PIN) --universal -o requirements/cpu.txt
+	$(PIN) --universal --extra test --extra lint -c requirements/cpu.txt -o requirements/dev.txt
+	$(PIN) --extra test --extra clients --extra paddle -o requirements/tools.txt
+	$(PIN) requirements/cuda.in --no-emit-package onnxruntime -o requirements/cuda.txt
+	$(PIN) requirements/cann.in --no-emit-package onnxruntime -o requirements/cann.txt

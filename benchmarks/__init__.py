@@ -1,0 +1,1 @@
+"""Speed and load measurements. docs/performance.md has the method and the figures."""

@@ -1,0 +1,135 @@
+"""Load cases: python -m benchmarks.stress [CASE...]. Each prints what it measured."""
+
+import shutil
+import struct
+import sys
+import tempfile
+import threading
+import time
+import zlib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from benchmarks.driving import Call, Running, segserve
+from benchmarks.workloads import PORTRAIT, jpeg, resized
+
+DYNAMIC = PORTRAIT.parents[1] / "tests/golden/models/argmax_dynamic"
+PHOTO = (PORTRAIT / "astronaut.jpg").read_bytes()
+
+
+def _camera(width: int, height: int) -> bytes:
+    """With a sensor's noise, so that the file is as large as a real one."""
+    pixels = cv2.resize(cv2.imread(str(PORTRAIT / "astronaut.jpg")), (width, height))
+    return jpeg(cv2.add(pixels, np.random.default_rng(0).integers(0, 24, pixels.shape, np.uint8)))
+
+
+@contextmanager
+def _traffic(server: Running, call: Call, clients: int):
+    """Clients that honour Retry-After. Yields a count of their statuses and exceptions."""
+    outcomes, done = Counter(), threading.Event()
+
+    def client() -> None:
+        connection = server.connect()
+        while not done.is_set():
+            try:
+                reply, _ = call.send(connection)
+            except OSError as error:
+                outcomes[type(error).__name__] += 1
+                connection = server.connect()
+            else:
+                outcomes[reply.status] += 1
+                done.wait(int(reply.getheader("Retry-After", 0)))
+
+    with ThreadPoolExecutor(clients) as pool:
+        for _ in range(clients):
+            pool.submit(client)
+        try:
+            yield outcomes
+        finally:
+            done.set()
+
+
+def burst() -> str:
+    call, seconds = Call("/segment", _camera(4000, 3000)), 30
+    with segserve(PORTRAIT) as server:
+        calm, probes = server.load(call, 4, 10)[0], []
+        with _traffic(server, call, 200) as outcomes:
+            start = time.perf_counter()
+            while (now := time.perf_counter()) - start < seconds:
+                server.ask(Call("/readyz"))
+                probes.append(time.perf_counter() - now)
+                time.sleep(0.05)
+            rate = outcomes[200] / (now - start)
+        return (
+            f"200 clients, 12 megapixels ({len(call.body) / 1e6:.1f} MB), {seconds} s: {dict(outcomes)}; "
+            f"{rate / calm:.0%} of the calm {calm:.1f}/s; slowest probe {max(probes):.2f} s; peak {server.peak_mb:.0f} MB"
+        )
+
+
+def sizes() -> str:
+    peaks = []
+    with segserve(DYNAMIC) as server:
+        for size in np.random.default_rng(0).integers(200, 1400, (300, 2)).tolist():
+            server.ask(Call("/segment", resized(PHOTO, *size)))
+            peaks.append(server.peak_mb)
+    return f"peak {peaks[99]:.0f} MB after 100 sizes, {peaks[-1]:.0f} MB after 300: {peaks[-1] / peaks[99]:.2f} times"
+
+
+def reloads() -> str:
+    peaks = []
+    with (
+        tempfile.TemporaryDirectory() as store,
+        segserve(shutil.copytree(DYNAMIC, f"{store}/road")) as server,
+    ):
+        for number in range(50):
+            Path(store, "road/serve.yaml").write_text(f"description: copy {number}.")
+            while b"copy %d." % number not in server.ask(Call("/models")):
+                server.ask(Call("/segment", PHOTO))
+            peaks.append(server.peak_mb)
+    return f"under traffic, peak {peaks[4]:.0f} MB after 5, {peaks[-1]:.0f} MB after 50: {peaks[-1] / peaks[4]:.2f} times"
+
+
+def overwrite() -> str:
+    new = (DYNAMIC.with_name("logits_dynamic") / "model.onnx").read_bytes()
+    with (
+        tempfile.TemporaryDirectory() as store,
+        segserve(shutil.copytree(DYNAMIC, f"{store}/road")) as server,
+    ):
+        with _traffic(server, Call("/segment", PHOTO), 4) as outcomes:
+            for content, sign in ((new[: len(new) // 2], b"copy it again"), (new, b'"error":null')):
+                Path(store, "road/model.onnx").write_bytes(content)
+                start = time.perf_counter()
+                while sign not in server.ask(Call("/models")):
+                    time.sleep(0.1)
+            seconds = time.perf_counter() - start
+        return f"half a file, then a whole one: {dict(outcomes)}; the new model served after {seconds:.1f} s"
+
+
+def bomb() -> str:
+    file = bytearray(cv2.imencode(".png", np.zeros((8, 8), np.uint8))[1])
+    file[16:24] = struct.pack(">II", 40_000, 40_000)
+    file[29:33] = struct.pack(">I", zlib.crc32(file[12:29]))
+    with segserve(PORTRAIT) as server:
+        before, start = server.resident_mb, time.perf_counter()
+        status = Call("/segment", bytes(file)).send(server.connect())[0].status
+        elapsed = time.perf_counter() - start
+        return f"a 40000x40000 PNG header: {status} in {elapsed * 1000:.0f} ms, {server.resident_mb - before:+.1f} MB"
+
+
+def huge() -> str:
+    with segserve(DYNAMIC) as server:
+        call, start = Call("/segment", _camera(9000, 9000)), time.perf_counter()
+        width, height = struct.unpack(">II", server.ask(call)[16:24])
+        return f"a {width}x{height} mask in {time.perf_counter() - start:.1f} s; peak {server.peak_mb:.0f} MB"
+
+
+CASES = {case.__name__: case for case in (burst, sizes, reloads, overwrite, bomb, huge)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        print(f"{name}: {CASES[name]()}", flush=True)

@@ -17,6 +17,7 @@ from segserve.api.service import Service
 from segserve.errors import ModelError
 from segserve.models.registry import Registry
 from segserve.models.store import Store
+from segserve.pipeline import rehearse
 from segserve.runtime import providers, session
 from segserve.scheduler import Scheduler
 from segserve.settings import Settings
@@ -76,7 +77,7 @@ def on_device(tmp_path):
     """The app under CANN's rules, with the CPU standing in for the NPU."""
     stand_in = replace(providers.CPU, name="cann", max_shapes=3)
     settings = Settings.read(watch=False)
-    registry = Registry(Store(Net().mix().save(tmp_path / "road")), settings, stand_in)
+    registry = Registry(Store(Net().mix().save(tmp_path / "road")), settings, stand_in, rehearse)
     registry.start()
     wait_for(lambda: registry.scanned)
     scheduler = Scheduler(settings, True, lambda: 0)

@@ -1,12 +1,16 @@
 """The one way in, for every protocol and command: plan, decode, segment, encode."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import cv2
+import numpy as np
+import simplejpeg
 
-from segserve.errors import OverLimit
+from segserve.errors import OverLimit, SegserveError
+from segserve.formats import outputs
 from segserve.formats.writer import Writer
 from segserve.geometry import Size
 from segserve.imaging import windows
@@ -119,3 +123,16 @@ def memory_refusal(needed: float, available: float) -> OverLimit:
         "most that max_memory_mb leaves for it; send a smaller image, or use tile, size=model or "
         "fewer classes",
     )
+
+
+def rehearse(model: Model, settings: Settings) -> None:
+    """Run a made-up photo, so that the first real one finds its code and its memory ready."""
+    if model.network.provider.is_device:
+        return  # another input size would be compiled or planned, and kept
+    fixed_cost = model.recipe.usual_size and not model.manifest.serve.tile
+    photo = simplejpeg.encode_jpeg(
+        np.zeros((1080, 1920, 3) if fixed_cost else (128, 192, 3), np.uint8)
+    )
+    with suppress(SegserveError):  # the limits, or the network, may refuse this size
+        order = Order(model, photo, Options(), lambda outline: outputs.choose(outline, Options()))
+        Task(order, settings).run(Progress())

@@ -16,6 +16,7 @@ from segserve.api.service import Service
 from segserve.errors import SetupError
 from segserve.models.registry import Registry
 from segserve.models.store import Store
+from segserve.pipeline import rehearse
 from segserve.resources import MB
 from segserve.runtime.session import working_provider
 from segserve.scheduler import Scheduler
@@ -61,7 +62,7 @@ def _listen(settings: Settings) -> socket.socket:
 def serve(settings: Settings) -> None:
     store, provider = Store.of(settings), working_provider(settings.provider)
     listener = _listen(settings)
-    registry = Registry(store, settings, provider)
+    registry = Registry(store, settings, provider, rehearse)
     scheduler = Scheduler(
         settings, provider.is_device, lambda: sum(m.network.resident_bytes for m in registry.models)
     )

@@ -11,7 +11,7 @@ from segserve.imaging.legend import Color
 
 _COLOR_TYPES = {1: 0, 3: 2, 4: 6}  # by channel count
 _PALETTE, _FILTER_UP = 3, 2
-_BAND = 1 << 18
+_BAND = 1 << 20
 
 
 def encode(image: Array, palette: Sequence[Color] = ()) -> bytes:

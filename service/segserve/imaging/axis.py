@@ -5,7 +5,7 @@ is a weighted sum of a few neighbouring cells.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -38,6 +38,7 @@ class Axis:
         return Axis.pick(np.minimum(position.astype(np.intp), cells - 1), cells)
 
     @staticmethod
+    @lru_cache(maxsize=32)
     def linear(
         cells: int, pixels: int, alignment: Alignment = "half_pixel", scale: float | None = None
     ) -> "Axis":

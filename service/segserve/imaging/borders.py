@@ -121,9 +121,16 @@ class _Blocks:
             )
 
     def paint(self, batch: _Batch, labels: Array) -> None:
-        starts = self._rows.pixels[batch.row] * self.labels.shape[1]
-        places = starts[:, :, None] + self._columns.pixels[batch.column][:, None, :]
-        self.labels.ravel()[places.ravel()] = labels.ravel()
+        """Each row of a block is copied as one item, which is several times faster than its pixels."""
+        columns, whole = self._columns.pixels[batch.column], self.labels
+        starts = self._rows.pixels[batch.row] * whole.shape[1] + columns[:, :1]
+        widths = columns[:, -1] - columns[:, 0] + 1
+        for width in np.flatnonzero(np.bincount(widths)).tolist():
+            item, own = np.dtype((np.void, width * whole.itemsize)), widths == width
+            strips: Array = np.ndarray(whole.size - width + 1, item, whole, strides=whole.itemsize)
+            strips[starts[own].ravel()] = (
+                np.ascontiguousarray(labels[own, :, :width]).view(item).ravel()
+            )
 
 
 def _contest(batch: _Batch) -> Array:

@@ -39,7 +39,7 @@ class Stretch:
         """cv2.resize on float32, casting only the rows that it would read, a few at a time."""
         rows, channels = Axis.linear(self.before.height, self.after.height), image.shape[2]
         result = np.empty((self.after.height, self.after.width * channels), np.float32)
-        step = max(1, min(16, PIECE // (rows.taps * self.before.width * channels)))
+        step = max(1, PIECE // (2 * rows.taps * self.before.width * channels))
         indices = rows.indices
         for top in range(0, len(rows), step):
             band = slice(top, top + step)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,14 @@ class Entry:
 class Registry:
     """One thread writes `entries`, always as a new dict, so readers need no lock."""
 
-    def __init__(self, store: Store, settings: Settings, provider: Provider) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        provider: Provider,
+        rehearse: Callable[[Model, Settings], None],
+    ) -> None:
+        self._rehearse = rehearse
         self._store, self._settings, self._provider = store, settings, provider
         self._seen: dict[str, Fingerprint | None] = {}
         self._stopping = threading.Event()
@@ -108,13 +116,15 @@ class Registry:
                 self.entries = self.entries | {name: self._load(entry, folders[name], now)}
             else:
                 continue
-            del entry
-            gc.collect()
-            trim_heap()
+            if entry.model:
+                del entry
+                _tidy()
 
     def _load(self, old: Entry, folder: Path, files: Fingerprint) -> Entry:
         try:
             model = load_model(folder, old.name, self._settings, self._provider)
+            _tidy()
+            self._rehearse(model, self._settings)
         except Exception as error:  # no folder may take the others down
             known = isinstance(error, ModelError | OSError)
             log.error("model %s failed to load: %s", old.name, error, exc_info=not known)
@@ -125,3 +135,8 @@ class Registry:
         fields = {"provider": network.provider.name, "provider_options": network.options}
         log.info("model %s is ready", old.name, extra={"fields": fields})
         return Entry(old.name, model, None, files)
+
+
+def _tidy() -> None:
+    gc.collect()
+    trim_heap()

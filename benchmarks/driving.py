@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPResponse
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -75,7 +76,7 @@ class Running:
             while times[-1] - times[0] < seconds or len(times) < 3:
                 call.result(connection)
                 times.append(time.perf_counter())
-            return [b - a for a, b in zip(times, times[1:], strict=False)]
+            return [b - a for a, b in pairwise(times)]
 
         with ThreadPoolExecutor(clients) as pool:
             latencies = list(pool.map(client, range(clients)))

@@ -6,6 +6,7 @@ import json
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -157,16 +158,13 @@ def test_burst_stays_within_the_memory_limit(store, serve):
 
 
 def test_small_jobs_pass_one_that_waits_for_memory_but_cannot_starve_it():
-    gate = Gate(turns=9)
+    gate, done = Gate(turns=9), []
     gate.budget = 100
-    first, big, small, another = Job(50), Job(80), Job(15), Job(15)
-    with ThreadPoolExecutor(4) as threads:
-        for job in (first, big, small, another):
-            threads.submit(gate.enter, job)
-            wait_for(lambda job=job: job.running or job in gate.waiting)
-        at_first = [job.running for job in (big, small, another)]
-        gate.resize(first, 0)
-        later = [job.running for job in (big, small, another)]
-        for job in (big, another):
-            gate.drop(job)
-    assert (at_first, later) == ([False, True, False], [True, True, False])
+    jobs = {"first": Job(50), "big": Job(80), "small": Job(15), "another": Job(15)}
+    for name, job in jobs.items():
+        job.work = partial(done.append, name)
+        gate.run(job)
+    assert done == ["first", "small"]
+    gate.resize(jobs["first"], 0)
+    wait_for(lambda: len(done) > 2 and not gate.running)
+    assert done[2:] == ["big"]

@@ -1,7 +1,12 @@
-"""Turns on the cores, given in order of arrival to work whose memory fits."""
+"""Turns on the cores, given in order of arrival to work whose memory fits.
+
+A thread that finishes a job goes straight on to the next. Waking another one for it would leave
+the core idle and its cache cold, which costs a small model about a twelfth of its throughput.
+"""
 
 import itertools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _ARRIVALS = itertools.count()
@@ -10,11 +15,13 @@ _ARRIVALS = itertools.count()
 @dataclass(eq=False)
 class Job:
     needs: int = 0
+    work: Callable[[], None] | None = None
+    """Until it starts. It must not raise."""
     holds: int = 0
     running: bool = False
     dropped: bool = False
     arrival: int = field(default_factory=lambda: next(_ARRIVALS))
-    called: threading.Event = field(default_factory=threading.Event)
+    resumed: threading.Event = field(default_factory=threading.Event)
 
 
 class Gate:
@@ -27,30 +34,30 @@ class Gate:
         self._holders: set[Job] = set()
         self._lock = threading.Lock()
 
-    def enter(self, job: Job) -> None:
-        """Block until it is this job's turn, or it is dropped."""
-        with self._lock:
-            if job.dropped:
-                return
-            job.called.clear()
-            self.waiting.append(job)
-            self._call_next()
-        job.called.wait()
+    def has_one(self) -> bool:
+        return self.running == 1 and not self.waiting
 
-    def leave(self, job: Job) -> None:
-        """Give up the core, and keep the memory."""
+    def run(self, job: Job) -> None:
+        """Work on this thread if there is a turn; else return, and leave the job in the queue."""
         with self._lock:
-            self.running -= job.running
-            job.running = False
-            self._call_next()
+            self.waiting.append(job)
+            called = self._call()
+        self._drive(called)
+
+    def give_way(self, job: Job) -> None:
+        """From inside a job: go to the back of the queue, keeping the memory."""
+        with self._lock:
+            self._leave(job)
+            job.resumed.clear()
+            self.waiting.append(job)
+            self._start(self._call())
+        job.resumed.wait()
 
     def drop(self, job: Job) -> None:
+        """Let a cancelled job through with no turn, to reach its checkpoint and end."""
         with self._lock:
             job.dropped = True
-            if job in self.waiting:
-                self.waiting.remove(job)
-                self._call_next()
-            job.called.set()
+            self._start(self._call())
 
     def resize(self, job: Job, size: int) -> bool:
         """Change what a job holds, unless that would pass the budget."""
@@ -58,27 +65,51 @@ class Gate:
             if size > job.holds and self.reserved + size - job.holds > self.budget:
                 return False
             self._hold(job, size)
-            self._call_next()
+            self._start(self._call())
             return True
+
+    def _drive(self, called: list[Job]) -> None:
+        while called:
+            job, *others = called
+            self._start(others)
+            work, job.work = job.work, None
+            assert work
+            work()
+            del work  # and with it the image
+            with self._lock:
+                self._leave(job)
+                called = self._call()
+
+    def _start(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            threading.Thread(target=self._drive, args=([job],), name="request").start()
+
+    def _leave(self, job: Job) -> None:
+        self.running -= job.running
+        job.running = False
 
     def _hold(self, job: Job, size: int) -> None:
         self.reserved += size - job.holds
         job.holds = job.needs = size
         (self._holders.add if size else self._holders.discard)(job)
 
-    def _call_next(self) -> None:
-        blocked: Job | None = None
+    def _call(self) -> list[Job]:
+        """Hand out the free turns. Returns the jobs that now need a thread."""
+        called, blocked = [], None
         for job in list(self.waiting):
-            if self.running >= self.turns:
-                return
-            if job.holds or self._fits(job, blocked):
-                self.waiting.remove(job)
+            if not job.dropped:
+                if self.running >= self.turns:
+                    continue
+                if not (job.holds or self._fits(job, blocked)):
+                    blocked = blocked or job
+                    continue
                 self._hold(job, job.needs)
                 self.running += 1
                 job.running = True
-                job.called.set()
-            else:
-                blocked = blocked or job
+            self.waiting.remove(job)
+            job.resumed.set()
+            called += [job] if job.work else []
+        return called
 
     def _fits(self, job: Job, blocked: Job | None) -> bool:
         if self.reserved and self.reserved + job.needs > self.budget:

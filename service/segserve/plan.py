@@ -38,7 +38,7 @@ class Plan:
         """Bytes, from the decoded image to the finished patches."""
         footprint, channels = self.model.network.footprint, self.model.recipe.channels
         fed = max((Size(x.fed, y.fed) for x, y in self.views), key=lambda size: size.pixels)
-        floats = 2 * max((move.floats_held for move in self.moves), default=0) + 2 * fed.pixels
+        floats = 2 * max((move.floats_held for move in self.moves), default=0) + 3 * fed.pixels
         cells = footprint.cells * fed.pixels * windows.windows_held(self.views)
         return int(4 * channels * floats + footprint.peak(fed) + cells + _SCRATCH)
 

@@ -12,7 +12,7 @@ from segserve.api.service import visit_of
 from segserve.errors import ClientGone, DeadlinePassed
 from segserve.models.model import Model
 from segserve.pipeline import Order
-from segserve.scheduler import Outcome, Ticket
+from segserve.ticket import Outcome, Ticket
 
 _COPIES = 3  # of an upload, while it is unpacked: as sent, as parsed and as decoded
 
@@ -32,7 +32,7 @@ async def answer(
     declared = int(request.headers.get("content-length", 0))
     upload.check_size(declared, limit)
     copies = 1 if bare else _COPIES
-    ticket = visit.service.scheduler.admit(declared * copies)
+    ticket = Ticket(visit.service.scheduler, declared * copies)
     visit.held.callback(ticket.close)
 
     def hold(size: int) -> None:

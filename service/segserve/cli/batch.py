@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,13 +50,18 @@ class Batch:
             Order(self._model, path.read_bytes(), self._options, choose_writer), self._settings
         )
         task.check_memory(self._gate.budget)
-        gate, job = self._gate, Job(task.memory)
-        gate.enter(job)
-        try:
-            return task.run(Progress(alone=lambda: gate.running == 1))
-        finally:
+        gate, job, future = self._gate, Job(task.memory), Future[T]()
+
+        def work() -> None:
+            try:
+                future.set_result(task.run(Progress(gate.has_one)))
+            except Exception as error:
+                future.set_exception(error)
             gate.resize(job, 0)
-            gate.leave(job)
+
+        job.work = work
+        gate.run(job)
+        return future.result()
 
     def each(self, paths: Sequence[Path], work: Callable[[Path], T]) -> Iterator[T]:
         """Report a file that fails, and go on."""

@@ -79,9 +79,10 @@ def nodes_on_cpu(session: Session) -> int:
 
 
 def trial(model: Graph) -> Callable[[dict[str, Array]], list[Array]]:
-    """A graph as written, on the CPU, for examining it. It keeps no memory between runs."""
+    """A graph as written, on the CPU, for examining it. Its memory goes when it does."""
     options = _options(1)
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    # Its own arena stays on: glibc cannot reuse aligned blocks that small ones lie between.
+    options.enable_mem_pattern = False
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order written, Size first
     try:

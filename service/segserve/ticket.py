@@ -1,0 +1,126 @@
+"""One admitted request: what it holds, from its first byte to the last of its reply."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import monotonic
+
+from segserve.errors import OverLimit, SegserveError
+from segserve.gate import Job
+from segserve.pipeline import Order, Task, memory_refusal
+from segserve.progress import Progress
+from segserve.resources import MB, resident_memory
+from segserve.runtime.session import release_idle_memory
+from segserve.scheduler import Scheduler
+
+_TURN_SECONDS = 0.25  # how long tiled work keeps a core that others wait for
+Outcome = tuple[Task[bytes], bytes]
+
+
+class Ticket:
+    def __init__(self, scheduler: Scheduler, declared_bytes: int) -> None:
+        scheduler.admit(self, declared_bytes)
+        self._scheduler, self._gate, self._job = scheduler, scheduler.gate, Job()
+        self._future: Future[Outcome] | None = None
+        self._upload_bytes = self._planned = 0
+        self._since = 0.0
+        self.progress = Progress(self._gate.has_one, self._give_way, self._claim)
+
+    def hold_upload(self, size: int) -> None:
+        self._scheduler.hold_upload(self._upload_bytes, size)
+        self._upload_bytes = size
+
+    def start(self, read: Callable[[], Order[bytes]]) -> Future[Outcome]:
+        """Reading and planning come before the queue, so that a refusal does not wait in it."""
+        future: Future[Outcome] = Future()
+        future.set_running_or_notify_cancel()
+
+        def enter() -> None:
+            if self._plan(read, future):
+                self._gate.run(self._job)
+
+        self._scheduler.submit(self, enter)
+        self._future = future
+        return future
+
+    def cancel(self, reason: SegserveError) -> None:
+        self.progress.cancel(reason)
+        self._gate.drop(self._job)
+
+    def close(self) -> None:
+        """Memory counts until the work has really let go of it."""
+        self._scheduler.forget(self)
+        if self._future:
+            self._future.add_done_callback(lambda _: self._release())
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        # The progress refers back to this ticket, and the reply must not wait for a collection.
+        self._future = None
+        self.hold_upload(0)
+        self._gate.resize(self._job, 0)
+
+    def _plan(self, read: Callable[[], Order[bytes]], future: Future[Outcome]) -> bool:
+        try:
+            with self.progress.stage("decode"):
+                order = read()
+                self.hold_upload(min(self._upload_bytes, len(order.image)))
+                task = Task(order, self._scheduler.settings)
+            self._check_reply(task.reply_bytes, "would be about")
+            task.check_memory(self._gate.budget)
+        except Exception as error:
+            self._fail(future, error)
+            return False
+        self._job.needs = self._planned = task.memory
+        self._job.work = lambda: self._work(task, future)
+        self._since = monotonic()
+        return True
+
+    def _work(self, task: Task[bytes], future: Future[Outcome]) -> None:
+        try:
+            start = monotonic()
+            self.progress.seconds["queue"], self._since = start - self._since, start
+            self._make_room()
+            reply = task.run(self.progress)
+            self._check_reply(len(reply), "is")
+        except Exception as error:
+            self._fail(future, error)
+        else:
+            self._gate.resize(self._job, min(len(reply), self._job.holds))
+            self._scheduler.finished(monotonic() - start)
+            future.set_result((task, reply))
+
+    def _fail(self, future: Future[Outcome], error: Exception) -> None:
+        if isinstance(error, SegserveError):
+            error.__traceback__ = error.__context__ = None  # their frames hold the arrays
+        self._scheduler.finished(None)
+        future.set_exception(error)
+
+    def _check_reply(self, size: int, verb: str) -> None:
+        limit = self._scheduler.settings.max_response_mb
+        if size > limit * MB:
+            raise OverLimit(
+                "reply_too_large",
+                f"the reply {verb} {size / MB:.4g} MB, over the limit of {limit:g} MB "
+                "(max_response_mb); ask for fewer classes, size=model or a PNG",
+            )
+
+    def _make_room(self) -> None:
+        # Freed blocks are kept for the next request, which is fast while there is room for them.
+        if resident_memory() + self._gate.reserved > self._scheduler.settings.max_memory_mb * MB:
+            release_idle_memory()
+
+    def _give_way(self) -> None:
+        if self._gate.waiting and monotonic() - self._since > _TURN_SECONDS:
+            with self.progress.stage("queue"):
+                self._gate.give_way(self._job)
+            self._since = monotonic()
+
+    def _claim(self, size: int) -> None:
+        total = self._planned + size
+        if total > self._gate.budget:
+            raise memory_refusal(total, self._gate.budget)
+        if total > self._job.holds:
+            if not self._gate.resize(self._job, total):
+                raise self._scheduler.busy("other requests hold the memory that this reply needs")
+            self._make_room()

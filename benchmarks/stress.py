@@ -8,7 +8,7 @@ import threading
 import time
 import zlib
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,21 +54,36 @@ def _traffic(server: Running, call: Call, clients: int):
             done.set()
 
 
+def _slowest_probe(server: Running, seconds: float) -> float:
+    slowest, start = 0.0, time.perf_counter()
+    while (now := time.perf_counter()) - start < seconds:
+        server.ask(Call("/readyz"))
+        slowest = max(slowest, time.perf_counter() - now)
+        time.sleep(0.05)
+    return slowest
+
+
 def burst() -> str:
     call, seconds = Call("/segment", _camera(4000, 3000)), 30
-    with segserve(PORTRAIT) as server:
-        calm, probes = server.load(call, 4, 10)[0], []
+    # Probes come from their own process, as the kubelet's do, and not from among 200 threads.
+    with segserve(PORTRAIT) as server, ProcessPoolExecutor(1) as kubelet:
+        calm = server.load(call, 4, 10)[0]
+        probing = kubelet.submit(_slowest_probe, server, seconds)
         with _traffic(server, call, 200) as outcomes:
-            start = time.perf_counter()
-            while (now := time.perf_counter()) - start < seconds:
-                server.ask(Call("/readyz"))
-                probes.append(time.perf_counter() - now)
-                time.sleep(0.05)
-            rate = outcomes[200] / (now - start)
+            slowest = probing.result()
+            rate = outcomes[200] / seconds
         return (
-            f"200 clients, 12 megapixels ({len(call.body) / 1e6:.1f} MB), {seconds} s: {dict(outcomes)}; "
-            f"{rate / calm:.0%} of the calm {calm:.1f}/s; slowest probe {max(probes):.2f} s; peak {server.peak_mb:.0f} MB"
+            f"200 clients, 12 megapixels ({len(call.body) / 1e6:.1f} MB): {dict(outcomes)}; "
+            f"{rate / calm:.0%} of the calm {calm:.1f}/s; slowest probe {slowest:.2f} s; "
+            f"peak {server.peak_mb:.0f} MB"
         )
+
+
+def _growth(peaks: list[float], early: int) -> str:
+    then, now = peaks[early - 1], peaks[-1]
+    return (
+        f"peak {then:.0f} MB after {early}, {now:.0f} MB after {len(peaks)}: {now / then:.2f} times"
+    )
 
 
 def sizes() -> str:
@@ -77,7 +92,7 @@ def sizes() -> str:
         for size in np.random.default_rng(0).integers(200, 1400, (300, 2)).tolist():
             server.ask(Call("/segment", resized(PHOTO, *size)))
             peaks.append(server.peak_mb)
-    return f"peak {peaks[99]:.0f} MB after 100 sizes, {peaks[-1]:.0f} MB after 300: {peaks[-1] / peaks[99]:.2f} times"
+    return _growth(peaks, 100)
 
 
 def reloads() -> str:
@@ -91,7 +106,7 @@ def reloads() -> str:
             while b"copy %d." % number not in server.ask(Call("/models")):
                 server.ask(Call("/segment", PHOTO))
             peaks.append(server.peak_mb)
-    return f"under traffic, peak {peaks[4]:.0f} MB after 5, {peaks[-1]:.0f} MB after 50: {peaks[-1] / peaks[4]:.2f} times"
+    return _growth(peaks, 5)
 
 
 def overwrite() -> str:
@@ -118,7 +133,7 @@ def bomb() -> str:
         before, start = server.resident_mb, time.perf_counter()
         status = Call("/segment", bytes(file)).send(server.connect())[0].status
         elapsed = time.perf_counter() - start
-        return f"a 40000x40000 PNG header: {status} in {elapsed * 1000:.0f} ms, {server.resident_mb - before:+.1f} MB"
+        return f"{status} in {elapsed * 1000:.0f} ms, {server.resident_mb - before:+.1f} MB"
 
 
 def huge() -> str:

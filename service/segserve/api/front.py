@@ -17,7 +17,7 @@ from segserve.api import health, page
 from segserve.api.problems import Problem, Refusal, as_rfc_9457
 from segserve.api.protocol import Protocol
 from segserve.api.service import Service, Visit
-from segserve.api.wire import Wire
+from segserve.api.wire import Turnstile, Wire
 from segserve.errors import ClientGone, SegserveError
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ _PLAIN_ID = re.compile(r"[\w.:@=+/-]{1,128}", re.ASCII)
 class Front:
     def __init__(self, app: ASGIApp, service: Service, protocols: Sequence[Protocol]) -> None:
         self._app, self._service = app, service
+        self._turnstile = Turnstile()
         self._by_root = {root: protocol for protocol in protocols for root in protocol.roots}
         self._probes = {*health.PROBES, *(path for p in protocols for path in p.probes)}
 
@@ -35,7 +36,9 @@ class Front:
         given = headers.get("x-request-id", "")
         visit = Visit(self._service, given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(16))
         scope["segserve"] = visit
-        wire = Wire(headers, receive, send, visit.id, self._service.settings.timeout)
+        wire = Wire(
+            headers, receive, send, visit.id, self._service.settings.timeout, self._turnstile
+        )
         problem = await self._answer(scope, wire, headers, visit)
         if problem and wire.status is None and problem.code != ClientGone.code:
             with suppress(ClientGone):

@@ -23,7 +23,7 @@ from segserve.scheduler import Scheduler
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
-_BACKLOG = 2048
+_BACKLOG, _ACCEPTS = 2048, 16
 _KEEP_ALIVE = 75  # seconds; longer than proxies keep theirs, so that they close first
 _H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
@@ -98,7 +98,9 @@ def serve(settings: Settings) -> None:
     gc.freeze()  # what the imports made is permanent, and need not be walked again
     registry.start()
     try:
-        server.run([listener])
+        # libuv accepts one connection for each socket and turn of its loop, so in a stampede a
+        # probe would wait behind hundreds of turns.
+        server.run([listener, *(listener.dup() for _ in range(_ACCEPTS - 1))])
     finally:
         registry.stop()
         scheduler.close()

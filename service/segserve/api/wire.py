@@ -9,19 +9,39 @@ from starlette.types import Message, Receive, Send
 from segserve.errors import ClientGone
 from segserve.resources import MB
 
-_DRAIN_SECONDS, _DRAIN_PAUSE = 30, 5
+_DRAIN_SECONDS, _DRAIN_PAUSE = 120, 5
 _BODY = "http.response.body"
+
+
+class Turnstile:
+    """Lets a few uploads read in each turn of the event loop, so that turns stay short for probes."""
+
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(8)
+
+    async def pass_through(self) -> None:
+        async with self._places:
+            await asyncio.sleep(0)
 
 
 class Wire:
     def __init__(
-        self, headers: Headers, receive: Receive, send: Send, request_id: str, timeout: float
+        self,
+        headers: Headers,
+        receive: Receive,
+        send: Send,
+        request_id: str,
+        timeout: float,
+        turnstile: Turnstile,
     ) -> None:
-        self._receive, self._send, self._id, self._timeout = receive, send, request_id, timeout
+        self._receive, self._send, self._id = receive, send, request_id
+        self._timeout, self._turnstile = timeout, turnstile
         self._unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         self.status: int | None = None
 
     async def receive(self) -> Message:
+        if self._unread:
+            await self._turnstile.pass_through()
         message = await self._receive()
         self._unread = message.get("more_body", False)
         return message

@@ -15,7 +15,7 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.recipe import Affine
 from segserve.imaging.windows import Cells
 from segserve.progress import Progress
-from segserve.resources import MB
+from segserve.resources import MB, trim_heap
 from segserve.runtime import footprint, providers, session
 from segserve.runtime.analysis import Analysis
 from segserve.runtime.providers import Provider
@@ -42,7 +42,7 @@ class Network:
         self.device_error: str | None = None
         """Set once the device fails even at the input that it ran at load."""
         self._known_size = self._last_size = usual or analysis.probe
-        self._shapes = {self._known_size}
+        self._shapes, self._most_pixels = {self._known_size}, 0
         # A device runs one request at a time, while other threads decode and encode.
         self._turn: AbstractContextManager[Any] = (
             threading.Lock() if provider.is_device else nullcontext()
@@ -83,9 +83,14 @@ class Network:
         size, options = self.port.size_of(tensor), ort.RunOptions()
         options.log_severity_level = 4
         if size != self._last_size:
-            # Blocks that fitted one size only fragment the arena for the next.
+            # Blocks that fitted one size only fragment the arena and the heap for the next.
             options.add_run_config_entry(*session.SHRINK)
             self._last_size = size
+            self._most_pixels = max(self._most_pixels, size.pixels)
+            if (
+                size.pixels > 0.6 * self._most_pixels
+            ):  # a trim costs time, and only these set the peak
+                trim_heap()
         with self._turn:
             self._admit_shape(size)
             progress.interrupt = lambda: setattr(options, "terminate", True)

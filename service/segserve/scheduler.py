@@ -1,7 +1,6 @@
 """Admission for the server: a bounded queue, and a share of memory each for uploads and work."""
 
 import math
-import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,9 @@ from segserve.resources import MB
 from segserve.settings import Settings
 
 _PROCESS_BYTES = 160 * MB  # the interpreter, the libraries and the sockets
-_UPLOAD_GRACE = 1.0  # seconds; a slower upload holds its bytes, but no place in the queue
+_QUEUED_BYTES = 128 * MB  # for each turn; more would only wait longer
+_LONGEST_WAIT = 30
+_UPLOAD_GRACE = 3.0  # seconds; a slower upload holds its bytes, but no place in the queue
 
 
 class Scheduler:
@@ -25,10 +26,11 @@ class Scheduler:
         self._places = self.gate.turns + settings.max_queue
         self._pool = ThreadPoolExecutor(self._places, "request")
         self._lock = threading.Lock()
-        self._uploading: dict[object, float] = {}
+        self._uploading: dict[object, tuple[float, int]] = {}
+        """When each began, and the bytes that it has yet to send."""
         self._working = self._upload_bytes = 0
         self._upload_budget = 0.0
-        self._usual_seconds = 0.1
+        self._usual_seconds, self._booked_until = 0.1, 0.0
 
     @property
     def queued(self) -> int:
@@ -40,23 +42,33 @@ class Scheduler:
 
     def admit(self, ticket: object, declared_bytes: int) -> None:
         """Make a place for a request whose body has not been read yet."""
-        settings, now = self.settings, monotonic()
+        settings, now, turns = self.settings, monotonic(), self.gate.turns
         budget = settings.max_memory_mb * MB - _PROCESS_BYTES - self._model_bytes()
-        enough = (3 * settings.max_upload_mb + 32 * settings.threads) * MB
-        self._upload_budget = min(budget / 4, enough)
+        self._upload_budget = min(
+            budget / 4, 3 * settings.max_upload_mb * MB + _QUEUED_BYTES * turns
+        )
         self.gate.budget = budget - self._upload_budget
         with self._lock:
-            self._check_upload(declared_bytes, declared_bytes)
-            fresh = sum(now - start < _UPLOAD_GRACE for start in self._uploading.values())
-            if self._working + fresh >= self._places:
+            coming = [
+                size for start, size in self._uploading.values() if now - start < _UPLOAD_GRACE
+            ]
+            # Refuse now what would otherwise be refused halfway through its upload.
+            self._check_upload(declared_bytes, declared_bytes + sum(coming))
+            ahead, held = self._working + len(coming), self._upload_bytes + sum(coming)
+            if ahead >= self._places or (ahead >= 2 * turns and held > _QUEUED_BYTES * turns):
                 raise self.busy("the queue is full")
-            self._uploading[ticket] = now
+            self._uploading[ticket] = now, declared_bytes
+            if ahead < turns:
+                self._booked_until = now
 
-    def hold_upload(self, before: int, after: int) -> None:
+    def hold_upload(self, ticket: object, before: int, after: int) -> None:
         with self._lock:
             if after > before:
                 self._check_upload(after, after - before)
             self._upload_bytes += after - before
+            if ticket in self._uploading:
+                start, to_come = self._uploading[ticket]
+                self._uploading[ticket] = start, max(0, to_come - (after - before))
 
     def _check_upload(self, total: int, more: int) -> None:
         if total > self._upload_budget:
@@ -83,9 +95,11 @@ class Scheduler:
             self._uploading.pop(ticket, None)
 
     def busy(self, reason: str) -> Busy:
-        # Spread out, so that those who are turned away do not all come back together.
-        backlog = self._working * self._usual_seconds / self.gate.turns
-        wait = min(30, max(1, math.ceil(backlog * random.uniform(0.5, 1.5))))
+        # Those who are turned away are booked to come back one after another, a little faster
+        # than they can be served. All at once, their uploads alone would take the cores.
+        now, step = monotonic(), 0.7 * self._usual_seconds / self.gate.turns
+        self._booked_until = min(max(self._booked_until, now) + step, now + _LONGEST_WAIT)
+        wait = max(1, min(_LONGEST_WAIT, math.ceil(self._booked_until - now)))
         return Busy(f"{reason}; try again in {wait} s", wait)
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ class Ticket:
         self.progress = Progress(self._gate.has_one, self._give_way, self._claim)
 
     def hold_upload(self, size: int) -> None:
-        self._scheduler.hold_upload(self._upload_bytes, size)
+        self._scheduler.hold_upload(self, self._upload_bytes, size)
         self._upload_bytes = size
 
     def start(self, read: Callable[[], Order[bytes]]) -> Future[Outcome]:

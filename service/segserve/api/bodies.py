@@ -23,8 +23,11 @@ def form_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
         if len(parts) == _MOST_PARTS:
             raise ValueError(f"it has over {_MOST_PARTS} fields")
         if isinstance(part, File):
-            part.file_object.seek(0)
-        value = part.file_object.read() if isinstance(part, File) else part.value
+            with part.file_object as file:  # closed, since the parser lives until a collection
+                file.seek(0)
+                value: bytes | None = file.read()
+        else:
+            value = part.value
         parts.append(((part.field_name or b"").decode(errors="replace"), value or b""))
 
     try:
@@ -37,7 +40,8 @@ def form_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
             f"the multipart body cannot be read ({str(error)[:200]}); let your HTTP client write "
             "the form and its Content-Type"
         ) from None
-    return parts
+    found, parts = parts, []  # nor may the parser's callback keep them
+    return found
 
 
 def json_object(body: bytes) -> dict[str, Any]:

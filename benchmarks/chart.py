@@ -24,7 +24,8 @@ def bars(shares: dict[str, dict[str, float]]) -> str:
     limit = _LEFT + _FULL
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{y + 20}" font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{y + 20}" '
+            'font-family="sans-serif" font-size="13">',
             '<rect width="100%" height="100%" fill="white"/>',
             '<text x="10" y="24" font-size="15">Images a second at 4 clients, as a share of the limit</text>',
             f'<path d="M{limit} 50V{y + 8}" stroke="#ccc" stroke-dasharray="4"/>',

@@ -60,9 +60,10 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
                 "{:.0f} / {:.0f}".format(*1000 * np.percentile(latencies[name, n], [50, 99]))
                 for n in (1, 4)
             )
+            agreement = (contender.labels(replies[name]) == exact).mean()
             print(
-                f"| {name} | {median(rates[name]):.3g} | {share(name):.0%} | {one} | {four} | {server.peak_mb:.0f} "
-                f"| {len(replies[name]) / 1000:.0f} | {(contender.labels(replies[name]) == exact).mean():.3%} |"
+                f"| {name} | {median(rates[name]):.3g} | {share(name):.0%} | {one} | {four} "
+                f"| {server.peak_mb:.0f} | {len(replies[name]) / 1000:.0f} | {agreement:.3%} |"
             )
         ours, nearest, dense = (field[name][1] for name in (OURS, NEAREST, EXACT))
         ratios = {

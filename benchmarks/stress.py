@@ -1,5 +1,6 @@
 """Load cases: python -m benchmarks.stress [CASE...]. Each prints what it measured."""
 
+import io
 import shutil
 import struct
 import sys
@@ -143,7 +144,23 @@ def huge() -> str:
         return f"a {width}x{height} mask in {time.perf_counter() - start:.1f} s; peak {server.peak_mb:.0f} MB"
 
 
-CASES = {case.__name__: case for case in (burst, sizes, reloads, overwrite, bomb, huge)}
+def rounding() -> str:
+    """What preprocess=graph costs, by sending bytes where floats were resized."""
+    shares = []
+    for model in (
+        PORTRAIT,
+        DYNAMIC,
+        *map(DYNAMIC.with_name, ("softmax", "logits", "fixed_resize")),
+    ):
+        masks = []
+        for way in ("opencv", "graph"):
+            with segserve(model, "--preprocess", way) as server:
+                masks.append(np.load(io.BytesIO(server.ask(Call("/segment?format=npy", PHOTO)))))
+        shares.append(f"{model.name} {np.mean(masks[0] == masks[1]):.2%}")
+    return ", ".join(shares)
+
+
+CASES = {case.__name__: case for case in (burst, sizes, reloads, overwrite, bomb, huge, rounding)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:

@@ -74,6 +74,8 @@ def tune_process() -> None:
     # Requests are the unit of parallel work; pools inside OpenCV and BLAS would only compete.
     cv2.setNumThreads(1)
     threadpool_limits(1)
+    # A bad file is the client's news, not the log's. OpenCV 4 has this call at its top level.
+    getattr(cv2.utils, "logging", cv2).setLogLevel(0)
     if _GLIBC:
         # One heap that keeps image-sized blocks: the next request reuses them with no page
         # faults, and idle threads do not each sit on their own.

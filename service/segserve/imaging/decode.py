@@ -10,8 +10,6 @@ from segserve.imaging.header import Header, damaged, open_image, orientation_of
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code
 
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-
 
 def decoding_bytes(header: Header) -> int:
     """The most memory that `decode` holds at once."""

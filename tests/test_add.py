@@ -137,3 +137,20 @@ def test_converter_that_exits_0_with_a_bad_file_is_caught(tmp_path, add, source,
     )
     converter.chmod(0o755)
     assert "--input_shape 1 3 H W" in add(source, ok=False, env={"PATH": str(tmp_path)})
+
+
+def test_onnx_file_brings_only_its_own_config(tmp_path, add, source):
+    add(source / "model.onnx", "--std", 0.2)
+    assert green_is(tmp_path / "model_store/road_v1.2") == "g"
+    shutil.copy(source / "model.onnx", source / "stranger.onnx")
+    assert "wrote a deploy.yaml" in add(source / "stranger.onnx")
+    assert green_is(tmp_path / "model_store/stranger") == "1"
+
+
+def test_wrong_sources_get_a_message(tmp_path, add, source):
+    archive = tmp_path / shutil.make_archive(tmp_path / "road", "xztar", tmp_path, "zoo")
+    content = archive.read_bytes()
+    archive.write_bytes(content[:300] + bytes(50) + content[350:])
+    add(archive, ok=False)
+    assert "cannot download" in add("http://[bad/m.zip", ok=False)
+    assert "give its folder" in add(source / "deploy.yaml", ok=False)

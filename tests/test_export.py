@@ -87,6 +87,17 @@ def test_one_channel_model_keeps_its_two_classes(tmp_path, op):
     assert agreement(mask(tmp_path / "copy", photo), mask(PORTRAIT, photo)) > 0.999
 
 
+def test_stated_logits_stay_logits_in_an_empty_working_directory(tmp_path):
+    source = (
+        Net()
+        .mix([[3, 0, 0]])
+        .save(tmp_path / "source", [{"type": "LoadImages"}, NORMALIZE], scores="logits")
+    )
+    (tmp_path / "copy").mkdir()
+    cli("export", source, "-o", ".", "--output-op", "none", cwd=tmp_path / "copy")
+    assert np.array_equal(mask(tmp_path / "copy"), mask(source))
+
+
 def test_what_cannot_be_exported_leaves_nothing_behind(tmp_path):
     labels = graphs.labels_only().save(tmp_path / "labels")
     baked = (
@@ -98,6 +109,7 @@ def test_what_cannot_be_exported_leaves_nothing_behind(tmp_path):
     )
     for source, flags, words in (
         (labels, ["--output-op", "softmax"], "only labels"),
+        (PORTRAIT, ["--input-shape", 1, 3, 512, 512], "256x256 is built into"),
         (labels, ["--input-shape", 1, 1, 8, 8], "C is 3"),
         (baked, ["--input-shape", 1, 3, 64, 64], "32x32 is built into"),
     ):

@@ -12,6 +12,7 @@ from parts.graphs import NORMALIZE, UNSCALED, Net, many_classes, resize
 from parts.pictures import BLUE, RED, clouds, encode, flag, flat
 from parts.server import refused
 from segserve.models.store import open_model
+from segserve.runtime import repair
 from segserve.settings import Settings
 
 IMAGE, STEPS = clouds(150, 110), [resize(64, 48), NORMALIZE]
@@ -223,3 +224,13 @@ def test_preprocess_graph_sends_bytes_and_keeps_the_mask(tmp_path):
     assert (sent["dtype"], sent["layout"]) == ("uint8", "NHWC")
     wanted = dense.run(folder, dense.normalized(IMAGE, imagenet["mean"], imagenet["std"]))[0]
     assert (segserve.load(folder, preprocess="graph").segment(IMAGE).mask == wanted).mean() > 0.9998
+
+
+def test_shape_joined_from_scalars_by_paddle2onnx_2_is_mended(tmp_path):
+    net = Net().mix()
+    sides = [net.node("Gather", net.node("Shape", "x"), axis) for axis in (2, 3)]
+    net.then("Reshape", net.node("Concat", [1, 3], *sides, axis=0)).save(tmp_path)
+    with pytest.raises(segserve.SegserveError, match="Concat"):
+        segserve.load(tmp_path)
+    repair.mend(tmp_path / "model.onnx")
+    assert (segserve.load(tmp_path).segment(flag()[0]).mask == flag()[1]).all()

@@ -75,6 +75,8 @@ def test_jpeg_gives_the_pixels_of_cv2_imread(server, options):
         ("P", "PNG", {}, 0),
         ("P", "GIF", {}, 0),
         ("P", "TIFF", {}, 0),
+        ("RGB", "TIFF", {"big_tiff": True}, 0),
+        *(("RGB", "TIFF", {"compression": c}, 0) for c in ("tiff_lzw", "packbits", "zstd", "lzma")),
         ("1", "PNG", {}, 0),
         ("RGB", "BMP", {}, 0),
         ("L", "JPEG", {"quality": 100}, 2),
@@ -101,7 +103,7 @@ def test_other_modes_match_their_rgb_twins(server, mode, form, options, toleranc
     assert np.abs(seen(server, encode(image, form, **options)) - twin).max() <= tolerance
 
 
-@pytest.mark.parametrize("write", [encode, tiff])
+@pytest.mark.parametrize("write", [encode, tiff, lambda a: encode(a, "TIFF", compression="zstd")])
 def test_sixteen_bits_are_scaled_by_their_full_range(server, write):
     ramp = np.array([[0, 4095, 32768, 65535]], np.uint16)
     assert np.abs(seen(server, write(ramp))[0, :, 0] - ramp[0] / 257).max() < 1

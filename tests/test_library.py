@@ -26,7 +26,7 @@ def test_each_output_is_that_of_http(server, model, output):
     form = {"format": "npy"} if output in ("probabilities", "confidence") else {}
     wanted = server.result(PHOTO.read_bytes(), MODEL.name, output=output, classes="2,1", **form)
     assert np.array_equal(
-        getattr(model.segment(PHOTO, output=output, classes=[2, 1]), output), wanted
+        getattr(model.segment(PHOTO, output=output, classes=np.array([2, 1])), output), wanted
     )
 
 
@@ -34,6 +34,7 @@ def test_mistakes_raise_one_error_type(model):
     for image, options in (
         (np.zeros((4, 4, 3)), {}),
         (b"text", {}),
+        (Image.open(PHOTO).convert("CMYK"), {}),
         (PHOTO, {"format": "png"}),
         (PHOTO, {"tiel": 1}),
     ):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from parts import graphs
-from parts.graphs import Net
+from parts.graphs import NORMALIZE, Net, resize
 from parts.pictures import RED, encode, flat
 from parts.server import cli, refused, wait_for
 
@@ -71,6 +71,36 @@ def test_half_copied_model_never_interrupts_traffic(tmp_path, serve):
         None,
         hashlib.sha256(new).hexdigest(),
     )
+
+
+@pytest.mark.parametrize("lines", [4, 8])
+def test_half_a_deploy_yaml_that_still_parses_leaves_the_old_model(tmp_path, serve, lines):
+    config = Net().mix().save(tmp_path / "road", [resize(8, 8), NORMALIZE]) / "deploy.yaml"
+    server = serve(tmp_path)
+    config.write_text("\n".join(config.read_text().splitlines()[:lines]))
+    assert "half copied" in wait_for(lambda: server.model("road")["error"])
+    assert len(server.model("road")["transforms"]) == 2
+
+
+def test_old_model_serves_through_a_slow_reload(tmp_path, serve):
+    server = serve(saying(2).save(tmp_path / "road"))
+    graphs.slow(20).save(tmp_path / "road", [resize(1000, 1000), NORMALIZE])
+    while (answer := server.result(FILE, size="model")).shape != (1000, 1000):
+        assert answer[0, 0] == 2 and server.get("/readyz").status_code == 200
+
+
+def test_model_is_warmed_up_at_its_own_size_before_it_is_ready(tmp_path, serve):
+    multiples_of_16 = Net().shrink(16).then("Resize", "", [1.0, 1.0, 16.0, 16.0]).then("Add", "x")
+    server = serve(multiples_of_16.save(tmp_path / "road", [resize(97, 61), NORMALIZE]))
+    assert "97x61" in server.model("road")["error"] and server.get("/readyz").status_code == 503
+
+
+def test_misplaced_folder_and_misspelt_default_are_pointed_out(tmp_path, serve):
+    saying(0).save(tmp_path / "road")
+    saying(0).save(tmp_path / "deep/export")
+    server = serve(tmp_path, "--default-model", "raod")
+    assert "too deep" in server.model("deep")["error"]
+    wait_for(lambda: "default_model is raod" in server.log)
 
 
 def test_kubernetes_swaps_a_volumes_link(tmp_path, serve):

@@ -3,18 +3,21 @@
 import gzip
 import http.client
 import json
+import socket
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 from parts import graphs
 from parts.graphs import Net
 from parts.pictures import RED, clouds, encode, flat
-from parts.server import Server, refused, wait_for
+from parts.server import Server, cli, refused, wait_for
 from segserve.gate import Gate, Job
 from segserve.resources import MB
 
@@ -168,3 +171,42 @@ def test_small_jobs_pass_one_that_waits_for_memory_but_cannot_starve_it():
     gate.resize(jobs["first"], 0)
     wait_for(lambda: len(done) > 2 and not gate.running)
     assert done[2:] == ["big"]
+
+
+def test_endless_trailers_are_cut_off(strict):
+    with socket.create_connection(("127.0.0.1", strict.port)) as connection, pytest.raises(OSError):
+        connection.sendall(b"POST /nowhere HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n")
+        for _ in range(50_000):
+            connection.sendall(b"X: " + b"y" * 1000 + b"\r\n")
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /segm"])
+def test_connection_with_no_whole_request_is_dropped(strict, sent):
+    with socket.create_connection(("127.0.0.1", strict.port), timeout=30) as connection:
+        connection.sendall(sent)
+        with suppress(ConnectionResetError):
+            assert connection.recv(1) == b""
+
+
+def test_client_that_never_reads_its_reply_is_dropped(store, serve):
+    server = serve(store, "--timeout", 3)
+    with server.begin(
+        "/segment?model=rgb&output=probabilities&format=npy", len(ENDLESS), ENDLESS
+    ) as stalled:
+        stalled.recv(1)
+        port, process = stalled.getsockname()[1], psutil.Process(server.process.pid)
+        wait_for(
+            lambda: not any(c.raddr and c.raddr.port == port for c in process.net_connections())
+        )
+    wait_for(lambda: not server.metric("segserve_reserved_bytes"))
+
+
+def test_content_length_may_have_leading_zeros(strict):
+    with strict.begin("/segment?model=rgb", "0" * 5000 + "1", b"x") as connection:
+        assert reply_on(connection) == (415, "not_an_image")
+
+
+def test_memory_limit_that_leaves_nothing_stops_the_start(store):
+    assert (
+        "max_memory_mb" in cli("serve", store, "--port", 0, "--max-memory-mb", 100, ok=False).stderr
+    )

@@ -91,6 +91,8 @@ def test_paddlex_target_size_keeps_the_ratio_and_rounds_up_to_32(tmp_path, serve
         ({}, 422, '"loc":"body.image"'),
         ({"image": "http://127.0.0.1/a.jpg"}, 422, "fetches no URLs"),
         ({"image": b64(FILE), "targetSize": 0}, 422, "targetSize"),
+        ({"image": b64(encode(flag(65_535, 1)[0]))}, 422, "visualize"),
+        ({"image": "AAAA😀"}, 400, "base64"),
         ({"image": b64(b"text")}, 415, "not an image"),
         ({"image": b64(encode(flag(1000, 1000)[0]))}, 413, "max_response_mb"),
     ],

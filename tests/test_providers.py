@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from starlette.testclient import TestClient
 
+import segserve
 from parts import PORTRAIT
 from parts.graphs import Net, built_for
-from parts.pictures import RED, encode, flat
+from parts.pictures import RED, encode, flag, flat
 from parts.server import cli, refused, wait_for
 from segserve.api.app import make_app
 from segserve.api.metrics import Metrics
@@ -106,3 +107,11 @@ def test_device_that_fails_for_good_fails_liveness(on_device):
     assert client.get("/livez").status_code == 200
     refused(client.post("/segment", content=encode(flat(RED))), 500, "model_failed")
     refused(client.get("/livez"), 503, "device_failed")
+
+
+@pytest.mark.cuda
+def test_five_sizes_in_turn_on_a_gpu(tmp_path):
+    model = segserve.load(Net().mix().save(tmp_path), provider="cuda")
+    for width in [64, 97, 300, 128, 517] * 3:
+        image, ids = flag(width, 64)
+        assert (model.segment(image).mask == ids).all()

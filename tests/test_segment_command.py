@@ -40,6 +40,15 @@ def test_folder_keeps_its_tree_and_carries_on_past_a_bad_file(work):
     assert found == {"a.png.png": 0, "a.BMP.png": 1, "深/b c.png": 2, "no-ending.png": 1}
 
 
+def test_linked_folders_are_followed_once(work):
+    put(work / "elsewhere/a.png", encode(flat(RED)))
+    (work / "in").mkdir()
+    (work / "in/linked").symlink_to("../elsewhere")
+    (work / "in/loop").symlink_to(".")
+    cli("segment", "in", "-o", "out", cwd=work)
+    assert list((work / "out").rglob("*.png")) == [work / "out/linked/a.png"]
+
+
 def test_an_input_is_never_overwritten(work):
     put(work / "a.png", file := encode(flat(RED)))
     (work / "here").symlink_to(".")

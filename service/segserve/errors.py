@@ -5,6 +5,11 @@ from difflib import get_close_matches
 
 from pydantic import ValidationError
 
+NO_SCORES = (
+    "needs scores, but this model's graph gives only labels; export it again with "
+    "--output_op none (up to PaddleSeg 2.6: --without_argmax)"
+)
+
 
 class SegserveError(Exception):
     """The root of every error that segserve raises on purpose."""

@@ -1,4 +1,4 @@
-"""Turns on the cores, given in order of arrival to work whose memory fits.
+"""Turns on the cores, given to the longest waiting work whose memory fits.
 
 A thread that finishes a job goes straight on to the next. Waking another one for it would leave
 the core idle and its cache cold, which costs a small model about a twelfth of its throughput.

@@ -57,7 +57,9 @@ class Segmenter:
 
     def segment(self, image: str | os.PathLike[str] | bytes | Array, **options: Any) -> Result:
         """Segment a path, a file's bytes or a uint8 RGB array, with the options of POST /segment."""
-        parsed = Options.read(options.items())
+        parsed = Options.read(
+            (k, v.tolist() if isinstance(v, np.ndarray) else v) for k, v in options.items()
+        )
         parsed.require_arrays()
         order = Order(self._model, _source(image), parsed, lambda outline: _writer(outline, parsed))
         task = Task(order, self._settings)
@@ -76,7 +78,10 @@ def _source(image: str | os.PathLike[str] | bytes | Array) -> bytes | Array:
         return Path(image).read_bytes()
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
-    array = np.asarray(image)
+    if not isinstance(array := image, np.ndarray):
+        raise UnsupportedImage(
+            f"a {type(image).__name__} is no image; pass a path, bytes or a uint8 RGB array"
+        )
     if (
         array.dtype != np.uint8
         or not array.size

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from segserve.errors import BadOption, OverLimit
-from segserve.formats.outputs import NO_SCORES
+from segserve.errors import NO_SCORES, BadOption, OverLimit
 from segserve.geometry import MAX_SIDE, Size
 from segserve.imaging import windows
 from segserve.imaging.legend import Kind, select, with_unknown
@@ -40,7 +39,8 @@ class Plan:
         fed = max((Size(x.fed, y.fed) for x, y in self.views), key=lambda size: size.pixels)
         floats = 2 * max((move.floats_held for move in self.moves), default=0) + 3 * fed.pixels
         cells = footprint.cells * fed.pixels * windows.windows_held(self.views)
-        return int(4 * channels * floats + footprint.peak(fed) + cells + _SCRATCH)
+        scratch = min(_SCRATCH, 16 * len(self.outline.classes) * self.outline.size.pixels)
+        return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
 
 
 def make_plan(model: Model, source: Size, options: Options, settings: Settings) -> Plan:

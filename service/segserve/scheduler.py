@@ -9,10 +9,10 @@ from time import monotonic
 from segserve.errors import Busy
 from segserve.gate import Gate
 from segserve.pipeline import memory_refusal
-from segserve.resources import MB
+from segserve.resources import MB, resident_memory
 from segserve.settings import Settings
 
-_PROCESS_BYTES = 160 * MB  # the interpreter, the libraries and the sockets
+_SPARE_BYTES = 32 * MB  # for sockets and threads, and again as the least that is worth serving in
 _QUEUED_BYTES = 128 * MB  # for each turn; more would only wait longer
 _LONGEST_WAIT = 30
 _UPLOAD_GRACE = 3.0  # seconds; a slower upload holds its bytes, but no place in the queue
@@ -21,11 +21,12 @@ _UPLOAD_GRACE = 3.0  # seconds; a slower upload holds its bytes, but no place in
 class Scheduler:
     def __init__(self, settings: Settings, on_device: bool, model_bytes: Callable[[], int]) -> None:
         self.settings, self._model_bytes = settings, model_bytes
+        self._process_bytes = resident_memory() + _SPARE_BYTES
         # The spare turn keeps a device fed while every core decodes or encodes.
         self.gate = Gate(settings.threads + on_device)
         self._places = self.gate.turns + settings.max_queue
         self._pool = ThreadPoolExecutor(self._places, "request")
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._uploading: dict[object, tuple[float, int]] = {}
         """When each began, and the bytes that it has yet to send."""
         self._working = self._upload_bytes = 0
@@ -40,14 +41,33 @@ class Scheduler:
     def reserved(self) -> int:
         return self._upload_bytes + self.gate.reserved
 
+    @property
+    def _budget(self) -> float:
+        return self.settings.max_memory_mb * MB - self._process_bytes - self._model_bytes()
+
+    @property
+    def shortage(self) -> str | None:
+        if (missing := _SPARE_BYTES - self._budget) <= 0:
+            return None
+        limit = self.settings.max_memory_mb
+        return (
+            f"the memory limit of {limit:.0f} MB leaves nothing for requests; raise max_memory_mb, "
+            f"or the container's limit, well above {limit + missing / MB:.0f} MB"
+        )
+
+    def _share_memory(self) -> None:
+        """Anew for each request, since models come and go."""
+        budget, enough = (
+            self._budget,
+            3 * self.settings.max_upload_mb * MB + _QUEUED_BYTES * self.gate.turns,
+        )
+        self._upload_budget = min(budget / 4, enough)
+        self.gate.budget = budget - self._upload_budget
+
     def admit(self, ticket: object, declared_bytes: int) -> None:
         """Make a place for a request whose body has not been read yet."""
-        settings, now, turns = self.settings, monotonic(), self.gate.turns
-        budget = settings.max_memory_mb * MB - _PROCESS_BYTES - self._model_bytes()
-        self._upload_budget = min(
-            budget / 4, 3 * settings.max_upload_mb * MB + _QUEUED_BYTES * turns
-        )
-        self.gate.budget = budget - self._upload_budget
+        self._share_memory()
+        now, turns = monotonic(), self.gate.turns
         with self._lock:
             coming = [
                 size for start, size in self._uploading.values() if now - start < _UPLOAD_GRACE
@@ -98,7 +118,8 @@ class Scheduler:
         # Those who are turned away are booked to come back one after another, a little faster
         # than they can be served. All at once, their uploads alone would take the cores.
         now, step = monotonic(), 0.7 * self._usual_seconds / self.gate.turns
-        self._booked_until = min(max(self._booked_until, now) + step, now + _LONGEST_WAIT)
+        with self._lock:
+            self._booked_until = min(max(self._booked_until, now) + step, now + _LONGEST_WAIT)
         wait = max(1, min(_LONGEST_WAIT, math.ceil(self._booked_until - now)))
         return Busy(f"{reason}; try again in {wait} s", wait)
 

@@ -74,6 +74,8 @@ def from_base64(text: str) -> bytes:
     if start.startswith("data:"):
         text = text.partition(",")[2]
     try:
-        return pybase64.b64decode(text.translate(_BLANKS), validate=True)
+        # Beyond ASCII, translate would hold the GIL for seconds, and the text is no base64 anyway.
+        wrapped = text.isascii() and any(chr(blank) in text for blank in _BLANKS)
+        return pybase64.b64decode(text.translate(_BLANKS) if wrapped else text, validate=True)
     except ValueError as error:
         raise Malformed(f"the image is not valid base64 ({error}); encode the whole file") from None

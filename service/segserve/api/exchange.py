@@ -29,7 +29,7 @@ async def answer(
     """`read` runs on the request's own thread. `bare` says that the body is the image itself."""
     visit = visit_of(request)
     limit, timeout = visit.service.settings.max_upload_mb, visit.service.settings.timeout
-    declared = int(request.headers.get("content-length", 0))
+    declared = int(request.headers.get("content-length", "").lstrip("0") or 0)
     upload.check_size(declared, limit)
     copies = 1 if bare else _COPIES
     ticket = Ticket(visit.service.scheduler, declared * copies)

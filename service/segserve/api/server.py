@@ -3,21 +3,20 @@
 import gc
 import logging
 import os
-import re
 import signal
 import socket
+from functools import partial
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from segserve.api.app import make_app
+from segserve.api.connection import Connection
 from segserve.api.metrics import Metrics
 from segserve.api.service import Service
 from segserve.errors import SetupError
 from segserve.models.registry import Registry
 from segserve.models.store import Store
 from segserve.pipeline import rehearse
-from segserve.resources import MB
 from segserve.runtime.session import working_provider
 from segserve.scheduler import Scheduler
 from segserve.settings import Settings
@@ -25,26 +24,6 @@ from segserve.settings import Settings
 log = logging.getLogger(__name__)
 _BACKLOG, _ACCEPTS = 2048, 16
 _KEEP_ALIVE = 75  # seconds; longer than proxies keep theirs, so that they close first
-_H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
-
-
-class _Connection(HttpToolsProtocol):
-    _head_bytes = 0
-
-    def data_received(self, data: bytes) -> None:
-        if self.cycle is None or not self.cycle.more_body:  # a request's head comes next
-            if self._head_bytes > MB // 16:
-                self.send_400_response("The request's headers are too long.")
-                return
-            self._head_bytes += len(data)
-            # Java's client offers HTTP/2 unasked, and the parser would then skip the body.
-            if offer := _H2C.search(data, 0, data.find(b"\r\n\r\n") + 2):
-                data = data[: offer.start()] + data[offer.end() :]
-        super().data_received(data)
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_headers_complete()
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -66,10 +45,12 @@ def serve(settings: Settings) -> None:
     scheduler = Scheduler(
         settings, provider.is_device, lambda: sum(m.network.resident_bytes for m in registry.models)
     )
+    if shortage := scheduler.shortage:
+        raise SetupError(shortage)
     service = Service(settings, registry, scheduler, Metrics(registry, scheduler))
     config = uvicorn.Config(
         make_app(service),
-        http=_Connection,
+        http=partial(Connection, settings.timeout),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

@@ -32,7 +32,7 @@ class Service:
             return "models are still loading"
         if not self.registry.models:
             return "no model is ready; see /models"
-        return self.why_dead
+        return self.why_dead or self.scheduler.shortage
 
 
 @dataclass

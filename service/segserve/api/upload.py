@@ -10,7 +10,7 @@ from starlette.requests import Request
 from segserve.errors import ClientGone, Malformed, OverLimit, StalledUpload, quoted
 from segserve.resources import MB
 
-_STALL_SECONDS = 20
+STALL_SECONDS = 20
 
 
 def check_size(size: int, limit_mb: float, subject: str = "the upload") -> None:
@@ -26,7 +26,7 @@ async def receive(
 ) -> io.BytesIO:
     """`hold` is told the size so far, and may refuse it."""
     body, loop = io.BytesIO(), asyncio.get_running_loop()
-    deadline, pause = loop.time() + timeout, min(timeout, _STALL_SECONDS)
+    deadline, pause = loop.time() + timeout, min(timeout, STALL_SECONDS)
     while True:
         try:
             async with asyncio.timeout_at(min(deadline, loop.time() + pause)):

@@ -1,5 +1,6 @@
 """Many image files through one model, on every core and within the memory limit."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,11 +30,14 @@ def images_in(path: Path) -> list[Path]:
     """A file itself; or, under a folder, what is an image by its name or by its bytes."""
     if not path.is_dir():
         return [path]
-    files = (p for p in sorted(path.rglob("*")) if p.is_file())
-    visible = (
-        p for p in files if not any(part.startswith(".") for part in p.relative_to(path).parts)
-    )
-    return [p for p in visible if looks_like_image(p)]
+    found, seen = [], set()
+    for parent, folders, files in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link that leads back
+            files, folders[:] = [], []
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [Path(parent, name) for name in sorted(files) if not name.startswith(".")]
+    return [file for file in found if file.is_file() and looks_like_image(file)]
 
 
 class Batch:
@@ -52,9 +56,12 @@ class Batch:
         task.check_memory(self._gate.budget)
         gate, job, future = self._gate, Job(task.memory), Future[T]()
 
+        def claim(size: int) -> None:
+            task.check_memory(gate.budget - size)
+
         def work() -> None:
             try:
-                future.set_result(task.run(Progress(gate.has_one)))
+                future.set_result(task.run(Progress(gate.has_one, claim=claim)))
             except Exception as error:
                 future.set_exception(error)
             gate.resize(job, 0)

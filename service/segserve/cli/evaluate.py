@@ -79,11 +79,13 @@ def _pairs(images: Path, masks: Path) -> dict[Path, Path]:
     for folder in (images, masks):
         if not folder.is_dir():
             raise SetupError(f"{folder} is not a folder")
+    if images.samefile(masks):
+        raise SetupError("IMAGES and MASKS must be two folders")
     by_stem = {p.relative_to(masks).with_suffix(""): p for p in images_in(masks)}
     pairs = {}
     for image in images_in(images):
         stem = image.relative_to(images).with_suffix("")
-        if by_stem.get(stem, image) == image:
+        if stem not in by_stem:
             raise SetupError(f"{image} has no mask; it would be {masks / stem}.png")
         pairs[image] = by_stem[stem]
     return pairs

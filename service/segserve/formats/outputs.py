@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from segserve.errors import BadOption
+from segserve.errors import NO_SCORES, BadOption
 from segserve.formats import documents, png, polygons, tensors
 from segserve.formats.writer import Writer
 from segserve.imaging import paint, prediction
@@ -18,10 +18,6 @@ MEDIA_TYPES: dict[Format, str] = {
     "npy": "application/x-npy",
 }
 GEOJSON = "application/geo+json"
-NO_SCORES = (
-    "needs scores, but this model's graph gives only labels; export it again with "
-    "--output_op none (up to PaddleSeg 2.6: --without_argmax)"
-)
 
 
 def _mask(outline: Outline, options: Options, form: Format) -> Writer[bytes]:

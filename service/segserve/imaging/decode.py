@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from segserve.imaging.arrays import Array
 from segserve.imaging.header import Header, damaged, open_image, orientation_of
@@ -27,6 +28,7 @@ def decode(data: bytes, header: Header, grey: bool = False) -> Array:
         orientation = _late_orientation(data)
     # OpenCV multiplies a TIFF's colours by its alpha, and lacks the newer formats in some builds.
     plain_tiff = header.format == "TIFF" and not header.mode.endswith(("A", "a", "X"))
+    plain_tiff &= header.compression not in ("zstd", "lzma", "webp")
     if header.format == "JPEG" and header.mode != "CMYK":
         pixels = _jpeg(data, header, grey)
     elif header.format in ("JPEG", "PNG", "BMP") or plain_tiff:
@@ -65,7 +67,10 @@ def _with_opencv(data: bytes, header: Header, grey: bool) -> Array:
 
 def _with_pillow(data: bytes, header: Header, grey: bool) -> Array:
     try:
-        pixels = np.array(open_image(data, header.format).convert("RGB"))
+        image = open_image(data, header.format)
+        if image.mode.startswith("I;16"):  # convert() would clip it
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        pixels = np.array(image.convert("RGB"))
     except Exception as error:  # the plugins raise a dozen types
         raise damaged(header.format, error) from None
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if grey else pixels

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pi_heif
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from segserve.errors import DamagedImage, NotAnImage, OverLimit, UnsupportedImage
 from segserve.geometry import Size
@@ -24,6 +25,7 @@ class Header:
     stored: Size
     orientation: int
     progressive: bool
+    compression: str | None
 
     @property
     def size(self) -> Size:
@@ -38,7 +40,14 @@ def read_header(data: bytes) -> Header:
     image = open_image(data, name)
     # Both TIFF readers turn the image themselves, and Pillow reports the turned size.
     orientation = 1 if name == "TIFF" else orientation_of(image)
-    return Header(name, image.mode, Size(*image.size), orientation, "progressive" in image.info)
+    return Header(
+        name,
+        image.mode,
+        Size(*image.size),
+        orientation,
+        "progressive" in image.info,
+        image.info.get("compression"),
+    )
 
 
 def looks_like_image(path: Path) -> bool:
@@ -89,8 +98,10 @@ def orientation_of(image: Image.Image) -> int:
 def _check_samples(data: bytes) -> None:
     """Refuse the TIFFs that decoders read as something else without a word."""
     try:
-        tags = Image.Exif()
-        tags.load_from_fp(io.BytesIO(data))
+        big = data[2] == 43  # BigTIFF has a longer header
+        tags, file = ImageFileDirectory_v2(data[: 16 if big else 8]), io.BytesIO(data)
+        file.seek(tags.next)
+        tags.load(file)
         bands, colors = (
             int(tags.get(_Tag.SamplesPerPixel, 1)),
             tags.get(_Tag.PhotometricInterpretation),

@@ -40,6 +40,8 @@ def export(
             folder, _without_normalize(recipe) if port.takes_pixels else recipe.steps, facts
         )
         scores = {Kind.MULTILABEL: "multilabel", Kind.PROBABILITY: "probabilities"}.get(kind)
+        if op == "none" and manifest.serve.scores == "logits":
+            scores = "logits"
         write_serve(
             folder, manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
         )

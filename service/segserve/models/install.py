@@ -33,7 +33,10 @@ def staged(target: Path, settings: Settings, replace: bool = False) -> Iterator[
         load_model(folder, name_of(target), settings, CPU)
         if replace and target.exists():
             target.rename(Path(scratch, "old"))
-        folder.rename(target)
+        if target.exists():  # empty, and perhaps a mount or somebody's working directory
+            shutil.copytree(folder, target, dirs_exist_ok=True)
+        else:
+            folder.rename(target)
 
 
 def copy_credits(source: Path, target: Path) -> None:

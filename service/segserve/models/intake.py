@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from segserve.errors import SetupError, quoted
+from segserve.errors import ModelError, SetupError, quoted
 from segserve.imaging.transforms import Step
 from segserve.models import install, paddle, sources
 from segserve.models.deploy import write_deploy
@@ -61,6 +61,10 @@ def add(wish: Addition, settings: Settings) -> Path:
             raise SetupError(
                 f"{quoted(path)} is not a file, a folder, an http(s) URL or hf:OWNER/REPO/FILE"
             )
+        elif path.is_file() and path.suffix in (".pdmodel", ".pdiparams", ".json", ".yaml", ".yml"):
+            raise SetupError(
+                f"{path.name} is one part of an export; give its folder, {path.parent}"
+            )
         if wish.sha256:
             sources.check_sha256(path, wish.sha256)
         if path.is_file() and sources.unpack(path, unpacked := Path(scratch, "unpacked")):
@@ -70,10 +74,12 @@ def add(wish: Addition, settings: Settings) -> Path:
 
 
 def _model_in(root: Path) -> Path:
-    folders = [
-        root,
-        *(p for p in sorted(root.rglob("*")) if p.is_dir() and "__MACOSX" not in p.parts),
-    ]
+    visible = (
+        p
+        for p in sorted(root.rglob("*"))
+        if not any(n.startswith((".", "__MACOSX")) for n in p.relative_to(root).parts)
+    )
+    folders = [root, *filter(Path.is_dir, visible)]
     found = [folder for folder in folders if is_model(folder) or paddle_graph(folder)]
     outermost = [folder for folder in found if not set(folder.parents) & set(found)]
     if len(outermost) == 1:
@@ -92,20 +98,19 @@ def _fill(folder: Path, path: Path, name: str, wish: Addition) -> None:
     """`path` is a model's folder, or one ONNX file."""
     home = path if path.is_dir() else path.parent
     config = first_file(home, DEPLOY_FILES)
-    if config and wish.steps_given:
-        if path.is_dir():
-            raise SetupError(
-                f"the source has a {config.name}, so leave out --size, --mean and --std"
-            )
-        config = None
-    if config:
-        for file in filter(None, (config, first_file(home, SERVE_FILES))):
+    if config and wish.steps_given and path.is_dir():
+        raise SetupError(f"the source has a {config.name}, so leave out --size, --mean and --std")
+    if path.is_dir() or (config and _belongs(path)):
+        for file in filter(
+            None, (None if wish.steps_given else config, first_file(home, SERVE_FILES))
+        ):
             shutil.copyfile(file, folder / file.name)
+            log.info("using the source's %s", file.name)
         install.copy_credits(home, folder)
-    else:
+    if not first_file(folder, DEPLOY_FILES):
         write_deploy(folder, wish.steps, {})
         log.info(
-            "there is no deploy.yaml, so the transforms are %s", [s.describe() for s in wish.steps]
+            "wrote a deploy.yaml with the transforms %s", [step.describe() for step in wish.steps]
         )
     deploy = read_deploy(folder, name)
     if wish.labels:
@@ -115,3 +120,11 @@ def _fill(folder: Path, path: Path, name: str, wish: Addition) -> None:
         paddle.convert(program, folder / "model.onnx")
     else:
         graph.copy(find_onnx(path, deploy) if path.is_dir() else path, folder / "model.onnx")
+
+
+def _belongs(onnx: Path) -> bool:
+    """Whether the deploy.yaml beside a file is that file's."""
+    try:
+        return find_onnx(onnx.parent, read_deploy(onnx.parent, "")) == onnx
+    except ModelError:
+        return False

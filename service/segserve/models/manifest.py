@@ -119,6 +119,10 @@ def read_manifest(folder: Path, name: str) -> Manifest:
 def read_deploy(folder: Path, name: str) -> Deploy:
     path = first_file(folder, DEPLOY_FILES)
     if not path:
+        for inner in (p for p in sorted(folder.iterdir()) if first_file(p, DEPLOY_FILES)):
+            raise ModelError(
+                f"{name}: the model is one folder too deep; move the files of {inner.name} up"
+            )
         raise ModelError(
             f"{name}: there is no deploy.yaml or inference.yml; copy the one from the export, or "
             "write one with segserve add MODEL.onnx --size WxH --mean ... --std ..."

@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 from segserve.errors import ModelError, SetupError
-from segserve.runtime import graph
+from segserve.runtime import graph, repair
 
 
 def _converter() -> str:
@@ -53,6 +53,7 @@ def convert(program: Path, target: Path) -> None:
             lines = [line.strip() for line in done.stdout.splitlines() if line.strip()]
             errors = [line for line in lines if "error" in line.lower()]
             raise ModelError(" ".join((errors or lines)[:3])[:500] or "it wrote no file")
+        repair.mend(target)
         faults = graph.known_faults(graph.read(target))
     except ModelError as error:
         raise ModelError(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from segserve.errors import BadOption, ModelError, NotReady, UnknownModel, printable, quoted
+from segserve.imaging.transforms import Normalize
 from segserve.models.model import Model, load_model
 from segserve.models.store import Fingerprint, Store, fingerprint
 from segserve.resources import trim_heap
@@ -92,6 +93,10 @@ class Registry:
         self.scanned = True
         if not self.models:
             log.error("no model is ready in %s", self._store.root)
+        elif self.default and self.default not in self.entries:
+            log.warning(
+                "default_model is %s, but the models are: %s", self.default, ", ".join(self.entries)
+            )
         while self._settings.watch and not self._stopping.wait(_POLL_SECONDS):
             self._refresh()
 
@@ -123,6 +128,8 @@ class Registry:
     def _load(self, old: Entry, folder: Path, files: Fingerprint) -> Entry:
         try:
             model = load_model(folder, old.name, self._settings, self._provider)
+            if old.model:
+                _refuse_cut_config(old.model, model)
             _tidy()
             self._rehearse(model, self._settings)
         except Exception as error:  # no folder may take the others down
@@ -135,6 +142,19 @@ class Registry:
         fields = {"provider": network.provider.name, "provider_options": network.options}
         log.info("model %s is ready", old.name, extra={"fields": fields})
         return Entry(old.name, model, None, files)
+
+
+def _refuse_cut_config(old: Model, new: Model) -> None:
+    """Half a deploy.yaml can be valid YAML. Its sign is a list that stops short of Normalize."""
+    before, after = (
+        [] if m.manifest.deploy.assumed else [*map(type, m.recipe.steps)] for m in (old, new)
+    )
+    folded = new.network.port.takes_pixels and new.sha256 != old.sha256
+    if before[: len(after)] == after and Normalize in before[len(after) :] and not folded:
+        raise ModelError(
+            f"{new.name}/deploy.yaml now ends before its Normalize, so it looks half copied; copy it "
+            "again, or restart the server if that is meant"
+        )
 
 
 def _tidy() -> None:

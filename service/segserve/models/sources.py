@@ -1,7 +1,9 @@
 """Where a model may come from: a URL, the Hugging Face hub, an archive."""
 
 import hashlib
+import lzma
 import os
+import re
 import shutil
 import tarfile
 import zipfile
@@ -9,7 +11,7 @@ import zlib
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 from urllib.request import Request, urlopen
 
 from tqdm import tqdm
@@ -26,7 +28,7 @@ def is_remote(source: str) -> bool:
 def name_for(source: str) -> str:
     """The file's name without its endings; for model.onnx, its folder's."""
     path = PurePosixPath(
-        unquote(urlsplit(source).path)
+        unquote(re.split("[?#]", source)[0])
         if is_remote(source)
         else Path(os.path.abspath(source)).as_posix()
     )
@@ -98,6 +100,7 @@ def unpack(path: Path, folder: Path) -> bool:
         zipfile.BadZipFile,
         tarfile.TarError,
         zlib.error,
+        lzma.LZMAError,
         EOFError,
         RuntimeError,
         OSError,

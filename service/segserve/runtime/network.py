@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
@@ -9,7 +10,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from segserve.errors import ModelError, UnsupportedSize
+from segserve.errors import ModelError, OverLimit, UnsupportedSize
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.recipe import Affine
@@ -92,6 +93,7 @@ class Network:
             ):  # a trim costs time, and only these set the peak
                 trim_heap()
         with self._turn:
+            new = size not in self._shapes
             self._admit_shape(size)
             progress.interrupt = lambda: setattr(options, "terminate", True)
             try:
@@ -100,9 +102,12 @@ class Network:
                 outputs = chosen.run(None, {self.port.name: tensor}, options)
             except Exception as error:
                 progress.checkpoint()
+                if new:
+                    self._shapes.discard(size)
                 raise self._blame(size, session.cause(error)) from None
             finally:
                 progress.interrupt = None
+        self.device_error = None
         return self.reader.read(outputs)
 
     def _admit_shape(self, size: Size) -> None:
@@ -119,14 +124,19 @@ class Network:
 
     def _blame(self, size: Size, cause: str) -> Exception:
         """Tell a size that the network cannot take from a device that has stopped working."""
-        if size != self._known_size:
-            self._shapes.discard(size)
         if self.provider.is_device:
             try:
                 self._warm_up(self._narrow)
             except ModelError:
                 self.device_error = f"the {self.provider.name} device has failed: {cause}"
                 return ModelError(self.device_error)
+        if re.search(
+            "allocate memory|available memory|bad_alloc|out of memory", cause, re.IGNORECASE
+        ):
+            return OverLimit(
+                "memory_limit",
+                f"{self.provider.name} ran out of memory at {size}; use a smaller tile",
+            )
         if size == self._known_size:
             return ModelError(f"the network failed: {cause}")
         return UnsupportedSize(

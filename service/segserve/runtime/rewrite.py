@@ -8,8 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from segserve.errors import ModelError
-from segserve.formats.outputs import NO_SCORES
+from segserve.errors import NO_SCORES, ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array, argmax, sigmoid, softmax
 from segserve.imaging.legend import Kind
@@ -117,7 +116,12 @@ def _compare(
     """Run the copy beside the source, at two sizes where it claims to take any."""
     free = graph.ending_at(source.model, [source.model.graph.output[0].name])
     with_input(free, replace(source.port, batch=None, fixed=(None, None)))
-    ours, theirs = session.trial(model), session.trial(free)
+    try:
+        ours, theirs = session.trial(model), session.trial(free)
+    except ModelError:  # the source loads, so only the new shape can be at fault
+        raise ModelError(
+            f"the size {source.probe} is built into this network; {graph.REEXPORT_FIXED}"
+        ) from None
 
     def run_source(size: Size) -> Array:
         tensor = source.port.tensor(port.test_card(size), normalize)

@@ -13,7 +13,7 @@ from segserve.api.exchange import answer, model_for
 from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import Visit, service_of
-from segserve.errors import UnknownModel, quoted
+from segserve.errors import Malformed, UnknownModel, quoted
 from segserve.models.model import Model
 from segserve.models.registry import Entry
 
@@ -115,10 +115,17 @@ async def infer(request: Request, name: str) -> Response:
 )
 async def repository_index(request: Request) -> Response:
     service = service_of(request)
-    body = (
-        await upload.receive(request, 0.01, service.settings.timeout, lambda _: None)
-    ).getvalue()
-    only_ready = body.strip() and bodies.json_object(body).get("ready") is True
+
+    def short(size: int) -> None:
+        if size > 4096:
+            raise Malformed('the body is too long; send none, or {"ready": true}')
+
+    received = await upload.receive(
+        request, service.settings.max_upload_mb, service.settings.timeout, short
+    )
+    only_ready = (
+        received.getvalue().strip() and bodies.json_object(received.getvalue()).get("ready") is True
+    )
     return JSONResponse(
         [
             {"name": e.name, "version": "1", "state": _STATES[e.state], "reason": e.error or ""}

@@ -29,6 +29,7 @@ from segserve.options import Options
 from segserve.pipeline import Order
 
 router = APIRouter(tags=["PaddleX"])
+_LONGEST_JPEG = 65_500
 
 
 class PaddleXRequest(BaseModel):
@@ -112,6 +113,9 @@ def _resized(model: Model, target: int | tuple[int, int]) -> Model:
 
 
 def _writer(outline: Outline, visualize: bool, envelope: dict[str, Any]) -> Writer[bytes]:
+    if visualize and max(outline.size) > _LONGEST_JPEG:
+        raise BadOption(f"a JPEG holds {_LONGEST_JPEG} pixels a side; set visualize to false")
+
     def write(_: Prediction, mask: Array) -> bytes:
         result = {"labelMap": tensors.numbers(mask.ravel()), "size": mask.shape}
         if visualize:

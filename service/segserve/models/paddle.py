@@ -16,7 +16,7 @@ def _converter() -> str:
         return found
     raise SetupError(
         "this is a Paddle export, and converting it needs paddle2onnx; in segserve's checkout run "
-        "pip install '.[paddle]', or put the paddle2onnx of another environment on PATH"
+        "pip install -e '.[paddle]', or put the paddle2onnx of another environment on PATH"
     )
 
 

@@ -89,7 +89,7 @@ class Network:
             self._last_size = size
             self._most_pixels = max(self._most_pixels, size.pixels)
             if (
-                size.pixels > 0.6 * self._most_pixels
+                size.pixels > 0.3 * self._most_pixels
             ):  # a trim costs time, and only these set the peak
                 trim_heap()
         with self._turn:

@@ -35,9 +35,8 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def strict(store):
-    server = Server(
-        store, "--max-upload-mb", 1, "--max-response-mb", 1, "--max-megapixels", 4, "--timeout", 2
-    )
+    limits = ["--max-upload-mb", 1, "--max-response-mb", 1, "--max-megapixels", 4, "--timeout", 2]
+    server = Server(store, *limits, "--threads", 1)  # so that no machine finishes in time
     yield server
     server.stop()
 

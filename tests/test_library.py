@@ -30,6 +30,11 @@ def test_each_output_is_that_of_http(server, model, output):
     )
 
 
+def test_chosen_classes_give_the_union_of_http(server, model):
+    wanted = server.result(PHOTO.read_bytes(), MODEL.name, classes="2,1")
+    assert np.array_equal(model.segment(PHOTO, classes=[2, 1]).mask, wanted)
+
+
 def test_mistakes_raise_one_error_type(model):
     for image, options in (
         (np.zeros((4, 4, 3)), {}),

@@ -22,6 +22,10 @@ class Size(NamedTuple):
         # PaddleSeg rounds half to even, as round() does.
         return Size(max(1, round(self.width * factor)), max(1, round(self.height * factor)))
 
+    def fitted(self, fixed: tuple[int | None, int | None]) -> "Size":
+        """With the width and the height that a graph insists on, where it does."""
+        return Size(fixed[0] or self.width, fixed[1] or self.height)
+
     def fits(self, other: "Size") -> bool:
         return self.width <= other.width and self.height <= other.height
 

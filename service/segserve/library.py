@@ -63,7 +63,7 @@ class Segmenter:
         parsed.require_arrays()
         order = Order(self._model, _source(image), parsed, lambda outline: _writer(outline, parsed))
         task = Task(order, self._settings)
-        task.check_memory(self._settings.max_memory_mb * MB)
+        task.memory_within(self._settings.max_memory_mb * MB)
         return task.run(Progress())
 
 
@@ -99,6 +99,7 @@ def _source(image: str | os.PathLike[str] | bytes | Array) -> bytes | Array:
 def _writer(outline: Outline, options: Options) -> Writer[Result]:
     outputs.check(outline, options.output)
     output = options.output
+    first = prediction.chosen_mask if output == "mask" else prediction.mask
     second = [_SECOND_LAYER[output](outline)] if output in _SECOND_LAYER else []
 
     def write(done: Prediction, mask: Array, *values: Array) -> Result:
@@ -110,11 +111,7 @@ def _writer(outline: Outline, options: Options) -> Writer[Result]:
             )
         elif output == "polygons":
             extra[output] = orjson.loads(polygons.feature_collection(mask, outline, done.progress))
-        elif output == "mask" and outline.chosen and mask.ndim == 2:
-            mask = prediction.union(mask, outline)
         return Result(mask, tuple(outline.classes[i] for i in outline.ids), **extra)
 
     shows_photo = output in ("overlay", "cutout")
-    return Writer(
-        (prediction.mask(outline), *second), write, scratch_bytes=4, needs_photo=shows_photo
-    )
+    return Writer((first(outline), *second), write, scratch_bytes=4, needs_photo=shows_photo)

@@ -58,17 +58,15 @@ class Task(Generic[T]):
     def reply_bytes(self) -> int:
         return int(self.writer.reply_bytes * self.plan.outline.size.pixels)
 
-    @property
-    def memory(self) -> int:
-        """The most bytes held at once."""
+    def memory_within(self, available: float) -> int:
+        """The most bytes held at once. More than is available is refused."""
         plan = self.plan
         written = int(self.writer.memory_bytes * plan.outline.size.pixels)
         working = 4 * plan.source.pixels + plan.memory + written
-        return max(working, decoding_bytes(self._header) if self._header else 0)
-
-    def check_memory(self, available: float) -> None:
-        if self.memory > available:
-            raise memory_refusal(self.memory, available)
+        needed = max(working, decoding_bytes(self._header) if self._header else 0)
+        if needed > available:
+            raise memory_refusal(needed, available)
+        return needed
 
     def run(self, progress: Progress) -> T:
         with progress.stage("decode"):

@@ -7,7 +7,7 @@ from segserve.errors import NO_SCORES, BadOption, OverLimit
 from segserve.geometry import MAX_SIDE, Size
 from segserve.imaging import windows
 from segserve.imaging.legend import Kind, select, with_unknown
-from segserve.imaging.moves import Move, padding_only
+from segserve.imaging.moves import Move, padding_only, size_after
 from segserve.imaging.prediction import Outline
 from segserve.imaging.windows import Tiling, View
 from segserve.models.model import Model
@@ -56,8 +56,8 @@ def make_plan(model: Model, source: Size, options: Options, settings: Settings) 
             "scales changes the input's size, which this graph fixes; add tile, or use flip"
         )
     moves = () if tiling else recipe.moves(source)
-    canvas = moves[-1].after if moves else source
-    views = windows.make_views(canvas, options.scales, options.flip, tiling, recipe.fitted)
+    canvas = size_after(source, moves)
+    views = windows.make_views(canvas, options.scales, options.flip, tiling, recipe.fixed)
     _check_network(views, bool(tiling), settings)
     for move in moves:
         _check_size(f"the model's transforms make this image {move.after}", move.after, settings)

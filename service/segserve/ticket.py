@@ -67,11 +67,10 @@ class Ticket:
                 self.hold_upload(min(self._upload_bytes, len(order.image)))
                 task = Task(order, self._scheduler.settings)
             self._check_reply(task.reply_bytes, "would be about")
-            task.check_memory(self._gate.budget)
+            self._job.needs = self._planned = task.memory_within(self._gate.budget)
         except Exception as error:
             self._fail(future, error)
             return False
-        self._job.needs = self._planned = task.memory
         self._job.work = lambda: self._work(task, future)
         self._since = monotonic()
         return True

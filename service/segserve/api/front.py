@@ -9,7 +9,6 @@ from contextlib import suppress
 from time import perf_counter
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -57,8 +56,6 @@ class Front:
             # Its traceback holds the upload and the arrays, in a cycle with the future.
             error.__traceback__ = error.__context__ = None
             return Problem.of(error)
-        except ClientDisconnect:
-            return Problem.of(ClientGone("the client left"))
         except Exception:
             log.exception("unexpected error", extra={"fields": {"request_id": visit.id}})
             return Problem.of(SegserveError(f"a fault in segserve; its log has request {visit.id}"))

@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from segserve.imaging.legend import Color
 from segserve.options import Output
-
-Color = tuple[int, int, int]
 
 
 class NamedClass(BaseModel):

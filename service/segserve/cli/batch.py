@@ -53,11 +53,11 @@ class Batch:
         task = Task(
             Order(self._model, path.read_bytes(), self._options, choose_writer), self._settings
         )
-        task.check_memory(self._gate.budget)
-        gate, job, future = self._gate, Job(task.memory), Future[T]()
+        gate, future = self._gate, Future[T]()
+        job = Job(task.memory_within(gate.budget))
 
         def claim(size: int) -> None:
-            task.check_memory(gate.budget - size)
+            task.memory_within(gate.budget - size)
 
         def work() -> None:
             try:

@@ -89,9 +89,13 @@ Move = Stretch | Pad
 """Images are (height, width, channels). `side` indexes a Size: 0 is the width."""
 
 
+def size_after(source: Size, moves: tuple[Move, ...]) -> Size:
+    return moves[-1].after if moves else source
+
+
 def padding_only(source: Size, moves: tuple[Move, ...]) -> Pad:
     """Where the image lies in the network's input: undoing this alone gives `size=model`."""
-    after = moves[-1].after if moves else source
+    after = size_after(source, moves)
     starts, lengths = [], []
     for side in (0, 1):
         start, stop = 0.0, float(source[side])

@@ -11,7 +11,7 @@ import numpy as np
 
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.imaging.moves import Move, Pad, Stretch
+from segserve.imaging.moves import Move, Pad, Stretch, size_after
 from segserve.imaging.transforms import LoadImages, Normalize, Step
 
 
@@ -58,11 +58,7 @@ class Recipe:
         return sizes.pop() if len(sizes) == 1 else None
 
     def network_size(self, source: Size) -> Size:
-        moves = self.moves(source)
-        return moves[-1].after if moves else source
-
-    def fitted(self, size: Size) -> Size:
-        return Size(self.fixed[0] or size.width, self.fixed[1] or size.height)
+        return size_after(source, self.moves(source))
 
     def moves(self, size: Size) -> tuple[Move, ...]:
         """Everything that happens to an image of this size on its way to the network."""
@@ -75,7 +71,7 @@ class Recipe:
                 for move in self._fit(planned, index) if isinstance(planned, Pad) else [planned]:
                     moves.append(replace(move, on_bytes=True) if on_bytes else move)
                     size = move.after
-        moves.append(Stretch(size, self.fitted(size), on_bytes=on_bytes))
+        moves.append(Stretch(size, size.fitted(self.fixed), on_bytes=on_bytes))
         return tuple(move for move in moves if move.before != move.after)
 
     def _fit(self, pad: Pad, index: int) -> list[Move]:

@@ -106,7 +106,7 @@ View = tuple[Track, Track]  # across, down
 
 def make_views(
     canvas: Size, scales: tuple[float, ...], flip: str, tiling: Tiling | None,
-    fitted: Callable[[Size], Size],
+    fixed: tuple[int | None, int | None],
 ) -> tuple[View, ...]:  # fmt: skip
     across = (False, True) if flip in ("horizontal", "both") else (False,)
     down = (False, True) if flip in ("vertical", "both") else (False,)
@@ -115,7 +115,7 @@ def make_views(
         size = Size(*(max(1, int(side * scale + 0.5)) for side in canvas))
         grid = tiling or Tiling(size, size, smooth=False)
         window = Size(*map(min, size, grid.tile))
-        fed = fitted(window)
+        fed = window.fitted(fixed)
         x, y = (
             Track(
                 canvas[s],

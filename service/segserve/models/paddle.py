@@ -53,11 +53,9 @@ def convert(program: Path, target: Path) -> None:
             lines = [line.strip() for line in done.stdout.splitlines() if line.strip()]
             errors = [line for line in lines if "error" in line.lower()]
             raise ModelError(" ".join((errors or lines)[:3])[:500] or "it wrote no file")
-        repair.mend(target)
-        faults = graph.known_faults(graph.read(target))
+        model = repair.mend(target)
     except ModelError as error:
         raise ModelError(
             f"paddle2onnx could not convert {program.name} ({error}); {graph.REEXPORT_FIXED}"
         ) from None
-    if faults:
-        raise ModelError(faults[0])
+    graph.refuse_known_faults(model)

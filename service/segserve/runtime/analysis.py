@@ -59,8 +59,7 @@ def opset_of(model: Graph) -> int:
 
 
 def analyse(model: Graph, hints: Hints, cut_resize: bool = True) -> Analysis:
-    if faults := graph.known_faults(model):
-        raise ModelError(faults[0])
+    graph.refuse_known_faults(model)
     output = graph.output_named(model.graph, hints.output)
     tail = find_tail(model.graph, output, opset_of(model))
     declared = next(value for value in model.graph.output if value.name == output)

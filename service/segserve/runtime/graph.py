@@ -60,17 +60,16 @@ def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
     ]
 
 
-def known_faults(model: Graph) -> list[str]:
+def refuse_known_faults(model: Graph) -> None:
     """What converters are known to get wrong while they report success."""
     for node in model.graph.node:
         if node.op_type in ("AveragePool", "MaxPool"):
             sizes = [*attribute(node, "kernel_shape", []), *attribute(node, "strides", [])]
             if any(size <= 0 for size in sizes):
-                return [
+                raise ModelError(
                     f"a pooling kernel or stride is not positive ({sizes}): paddle2onnx writes "
                     f"this for adaptive pooling with a dynamic input; {REEXPORT_FIXED}"
-                ]
-    return []
+                )
 
 
 def real_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:

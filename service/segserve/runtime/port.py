@@ -43,7 +43,7 @@ class Port:
         return about | {"channels": self.channels, "width": self.fixed[0], "height": self.fixed[1]}
 
     def fitted(self, size: Size) -> Size:
-        return Size(self.fixed[0] or size.width, self.fixed[1] or size.height)
+        return size.fitted(self.fixed)
 
     def size_of(self, tensor: Array) -> Size:
         height, width = tensor.shape[2:] if self.layout == "NCHW" else tensor.shape[1:3]
@@ -106,8 +106,7 @@ def possible_ports(model: Graph) -> list[Port]:
 
 def with_input(model: Graph, port: Port) -> None:
     """Declare the input anew."""
-    axes = "NCHW" if port.layout == "NCHW" else "NHWC"
-    shape = [size or axis for size, axis in zip(port.shape, axes, strict=True)]
+    shape = [size or axis for size, axis in zip(port.shape, port.layout, strict=True)]
     kind = helper.np_dtype_to_tensor_dtype(port.dtype)
     del model.graph.input[:]
     model.graph.input.append(helper.make_tensor_value_info(port.name, kind, shape))

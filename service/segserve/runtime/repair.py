@@ -10,13 +10,14 @@ from segserve.runtime import graph
 from segserve.runtime.graph import Graph
 
 
-def mend(path: Path) -> None:
-    """Rewrite the file, if it needs it."""
+def mend(path: Path) -> Graph:
+    """Rewrite the file, if it needs it. Returns what it now holds."""
     model, rounds = graph.read(path), 0
     while _lift_scalars(model):  # each round lets shape inference reach further
         rounds += 1
     if rounds:
         onnx.save(model, path)
+    return model
 
 
 def _lift_scalars(model: Graph) -> bool:

@@ -83,12 +83,7 @@ def test_network_is_fed_paddlesegs_tensor(tmp_path, case):
     planes = model.recipe.apply(pixels, model.recipe.moves(Size(*pixels.shape[1::-1])))
     tensor = model.network.port.tensor(planes, model.recipe.normalize)[0]
     wanted = np.load(GOLDEN / f"transforms/{case['name']}.npz")["tensor"]
-    if (
-        case["name"] == "scale_padding"
-    ):  # OpenCV's releases round a cubic resize of bytes differently
-        assert np.abs(tensor - wanted).max() < 1.01 / 127.5
-    else:
-        np.testing.assert_allclose(tensor, wanted, atol=2e-5)
+    np.testing.assert_allclose(tensor, wanted, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("scores", [True, False], ids=["logits", "labels"])

@@ -91,6 +91,15 @@ def test_every_ordinary_image_is_upright_and_right_and_cut_ones_are_refused(outs
         assert np.abs(pixels - wanted).max() <= 3, file
 
 
+@pytest.mark.parametrize("name", ["arrow.heic", "zPug_3.heic", "hopper.heif"])
+def test_cut_heic_is_refused_and_trailing_data_is_not(outside, name):
+    data = (outside / "images/heic" / name).read_bytes()
+    assert read_header(data + b"a phone's own trailer") == read_header(data)
+    for cut in (data[: len(data) // 2], data[:-1]):
+        with pytest.raises(DamagedImage):
+            decode(cut, read_header(cut))
+
+
 @pytest.mark.tools
 @pytest.mark.parametrize("form", ["pdmodel", "pir", "humanseg"])
 def test_paddle_files_become_a_served_mask_with_one_add(outside, tmp_path, serve, form):

@@ -37,6 +37,8 @@ def read_header(data: bytes) -> Header:
     name = _format_of(data)
     if name == "TIFF":
         _check_samples(data)
+    if name == "HEIF":
+        _check_length(data)
     image = open_image(data, name)
     # Both TIFF readers turn the image themselves, and Pillow reports the turned size.
     orientation = 1 if name == "TIFF" else orientation_of(image)
@@ -93,6 +95,16 @@ def orientation_of(image: Image.Image) -> int:
     except Exception:  # broken metadata does not spoil the pixels
         return 1
     return int(value) if value and value in range(1, 9) else 1
+
+
+def _check_length(data: bytes) -> None:
+    """libheif paints the missing tiles of a cut iPhone photo green, and reports nothing."""
+    start = 0
+    for _ in range(64):
+        size, box = int.from_bytes(data[start : start + 4]), data[start + 4 : start + 8]
+        start += int.from_bytes(data[start + 8 : start + 16]) if size == 1 else size
+        if box == b"mdat" and start > len(data):
+            raise damaged("HEIF", f"it has {len(data)} of {start} bytes")
 
 
 def _check_samples(data: bytes) -> None:

@@ -1,0 +1,74 @@
+"""The record of a release. To make one, check that release out and run this in tests/:
+
+python -m parts.release released/COMMIT
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from parts import GOLDEN, PORTRAIT
+from parts.graphs import Net, many_classes, resize
+from parts.pictures import decode, encode
+from parts.server import Server, cli
+from parts.surface import PHOTO, surface
+
+SAMPLE = GOLDEN / "images/chelsea.png"
+
+
+def current_surface(scratch):
+    server = Server(PORTRAIT)
+    try:
+        (scratch / "a.jpg").write_bytes(PHOTO)
+        (scratch / "a.png").write_bytes(encode(decode(server.segment(PHOTO).content)))
+        commands = {
+            "inspect": ["inspect", PORTRAIT, "--json"],
+            "eval": ["eval", scratch / "a.jpg", scratch / "a.png", "--model", PORTRAIT, "--json"],
+        }
+        return surface(server, {name: json.loads(cli(*c).stdout) for name, c in commands.items()})
+    finally:
+        server.stop()
+
+
+def _write_models(store, scratch):
+    """One folder for each way in which `add` and `export` write one."""
+    net = many_classes(5).shrink(4).enlarge().argmax()
+    padding = {"type": "Padding", "target_size": [128, 128]}
+    imagenet = {"type": "Normalize", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    steps = [resize(128, 96, keep_ratio=True), imagenet, padding]
+    source = net.save(scratch / "source", steps, labels=list("abcde"), channel_order="bgr")
+    bare = shutil.copy(source / "model.onnx", scratch / "bare.onnx")
+    alpha = Net().mix([[6, -3, -3]], [-1.5]).then("Sigmoid").save(scratch / "alpha")
+    flags = ["--size", "96x64", "--mean", "0.4,0.5,0.6", "--std", 0.25, "--labels", *"vwxyz"]
+    cli("add", source, "--store", store, "--name", "added-folder")
+    cli("add", bare, "--store", store, "--name", "added-file")
+    cli("add", bare, "--store", store, "--name", "added-file-with-flags", *flags)
+    cli("export", source, "-o", store / "exported")
+    cli(
+        "export", source, "-o", store / "exported-folded", "--fold-normalize", "--output-op", "none"
+    )
+    fixed = ["--output-op", "softmax", "--input-shape", 1, 3, 128, 128]
+    cli("export", source, "-o", store / "exported-fixed", *fixed)
+    cli("export", alpha, "-o", store / "exported-alpha")
+
+
+def record(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_models(folder / "models", Path(scratch))
+        lines = sorted(current_surface(Path(scratch)))
+    (folder / "surface.txt").write_text("\n".join(lines) + "\n")
+    (folder / "masks").mkdir()
+    server = Server(folder / "models")
+    names = {}
+    for model in server.get("/models").json()["models"]:
+        mask = server.segment(SAMPLE.read_bytes(), model["name"]).content
+        (folder / f"masks/{model['name']}.png").write_bytes(mask)
+        names[model["name"]] = [item["name"] for item in model["classes"]]
+    server.stop()
+    (folder / "classes.json").write_text(json.dumps(names) + "\n")
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]).absolute())

@@ -1,0 +1,4 @@
+Deploy:
+  model: model.onnx
+  transforms:
+  - {type: Normalize}

@@ -1,0 +1,27 @@
+"""What a release offered, every later one offers too. Adding to it needs no change here."""
+
+import json
+
+import pytest
+
+import segserve
+from parts import ROOT
+from parts.pictures import agreement, decode
+from parts.release import SAMPLE, current_surface
+
+RELEASED = ROOT / "tests/released"
+
+
+def test_nothing_that_programs_depend_on_is_lost(tmp_path):
+    records = [path.read_text().splitlines() for path in RELEASED.glob("*/surface.txt")]
+    promised = {line for record in records for line in record}
+    assert promised and sorted(promised - current_surface(tmp_path)) == []
+
+
+@pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/models/*")), ids=lambda path: path.name)
+def test_folder_that_a_release_wrote_gives_the_mask_that_it_gave(folder):
+    release, result = folder.parents[1], segserve.load(folder).segment(SAMPLE)
+    wanted = decode((release / f"masks/{folder.name}.png").read_bytes())
+    assert wanted.min() < wanted.max() and agreement(result.mask, wanted) >= 0.9998
+    names = json.loads((release / "classes.json").read_text())[folder.name]
+    assert [item.name for item in result.classes] == names

@@ -24,7 +24,7 @@ stress: .venv/serve.done
 	$(BIN)/python -m benchmarks.stress $(CASES)
 
 openapi: .venv/serve.done
-	$(BIN)/python -c 'import json, segserve.api.app as a; print(json.dumps(a.openapi(), indent=2))' \
+	$(BIN)/python -c 'import json, segserve.api.app as a; print(json.dumps(a.document(), indent=2))' \
 		> openapi/openapi.json
 
 $(BIN)/python:

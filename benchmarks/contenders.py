@@ -22,6 +22,8 @@ OURS, NEAREST, EXACT = "segserve", "Plain, labels by nearest", "Plain, logits as
 
 @dataclass(frozen=True)
 class Contender:
+    """A server to measure, and how to call it."""
+
     name: str
     command: list
     ready: str

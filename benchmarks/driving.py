@@ -21,6 +21,8 @@ SEGSERVE = [sys.executable, "-m", "segserve"]
 
 @dataclass
 class Call:
+    """One HTTP request."""
+
     path: str
     body: bytes | None = None
     headers: dict[str, str] = field(default_factory=dict)
@@ -41,6 +43,8 @@ class Call:
 
 @dataclass
 class Running:
+    """A server process that is ready."""
+
     pid: int
     port: int
 

@@ -15,7 +15,7 @@ from benchmarks import chart, workloads
 from benchmarks.contenders import EXACT, NEAREST, OURS, contenders, form
 from benchmarks.driving import Running, segserve, started
 from benchmarks.workloads import Workload
-from segserve.resources import usable_cores
+from segserve.system.limits import usable_cores
 
 LIMIT, OPENCV_LIMIT = "Limit", "Limit, with OpenCV's decoder"
 

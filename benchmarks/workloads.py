@@ -28,6 +28,8 @@ _PHOTOS = {
 
 @dataclass(frozen=True)
 class Workload:
+    """A model, its own photo, and one on which its mask is noisy."""
+
     source: Path
     folder: Path
     photo: bytes

@@ -91,6 +91,8 @@ def train(net: paddle.nn.Layer) -> None:
 
 
 class WithTail(paddle.nn.Layer):
+    """A small network to export."""
+
     def __init__(self, net: paddle.nn.Layer, tail: str, dtype: str) -> None:
         super().__init__()
         self.net, self.softmax, self.argmax, self.label_type = (

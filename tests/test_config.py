@@ -13,9 +13,9 @@ from parts.graphs import Net
 from parts.pictures import clouds
 from segserve.errors import ModelError
 from segserve.geometry import Size
-from segserve.imaging.recipe import Recipe
-from segserve.imaging.transforms import STEPS
-from segserve.models.deploy import parse_deploy
+from segserve.imaging.preprocess.preprocessor import Preprocessor
+from segserve.imaging.preprocess.transforms import TRANSFORMS
+from segserve.models.configs.deploy import parse_deploy
 from segserve.models.manifest import Serve, parse_serve
 
 CLEAN = """Deploy:
@@ -145,9 +145,10 @@ values = st.recursive(
     lambda v: st.lists(v, max_size=3),
     max_leaves=4,
 )
-steps = st.sampled_from(sorted(STEPS)).flatmap(
+steps = st.sampled_from(sorted(TRANSFORMS)).flatmap(
     lambda name: st.fixed_dictionaries(
-        {"type": st.just(name)}, optional=dict.fromkeys(STEPS[name].model_fields, numbers | values)
+        {"type": st.just(name)},
+        optional=dict.fromkeys(TRANSFORMS[name].model_fields, numbers | values),
     )
 )
 
@@ -161,7 +162,7 @@ steps = st.sampled_from(sorted(STEPS)).flatmap(
 def test_any_deploy_yaml_is_refused_in_words_or_plans_a_real_size(transforms, shape, size):
     with suppress(ModelError):
         deploy = parse_deploy({"Deploy": {"transforms": transforms, "input_shape": shape}})
-        assert min(Recipe(deploy.steps).network_size(Size(*size))) >= 1
+        assert min(Preprocessor(deploy.steps).network_size(Size(*size))) >= 1
 
 
 @settings(max_examples=300)

@@ -12,7 +12,7 @@ from parts.graphs import NORMALIZE, UNSCALED, Net, many_classes, resize
 from parts.pictures import BLUE, RED, clouds, encode, flag, flat
 from parts.server import refused
 from segserve.models.store import open_model
-from segserve.runtime import repair
+from segserve.runtime.graph import repair
 from segserve.settings import Settings
 
 IMAGE, STEPS = clouds(150, 110), [resize(64, 48), NORMALIZE]

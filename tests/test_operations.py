@@ -10,7 +10,7 @@ import pytest
 from parts import PORTRAIT
 from parts.pictures import RED, b64, encode, flat
 from parts.server import Server, refused, wait_for
-from segserve.resources import MB, usable_cores, usable_memory
+from segserve.system.limits import MB, usable_cores, usable_memory
 
 FILE, KEY, ORIGIN = encode(flat(RED)), "s3cret-key", "https://app.example"
 

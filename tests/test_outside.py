@@ -12,8 +12,8 @@ from parts.graphs import Net
 from parts.pictures import agreement, clouds
 from parts.server import cli
 from segserve.errors import DamagedImage, ModelError, NotAnImage
-from segserve.imaging.decode import decode
-from segserve.imaging.header import read_header
+from segserve.imaging.io.decode import decode
+from segserve.imaging.io.header import read_header
 
 pytestmark = pytest.mark.outside
 PHOTOS = (PORTRAIT / "astronaut.jpg", GOLDEN / "images/chelsea.png")

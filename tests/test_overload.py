@@ -18,8 +18,8 @@ from parts import graphs
 from parts.graphs import Net
 from parts.pictures import RED, clouds, encode, flat
 from parts.server import Server, cli, refused, wait_for
-from segserve.gate import Gate, Job
-from segserve.resources import MB
+from segserve.scheduling.scheduler import Job, Scheduler
+from segserve.system.limits import MB
 
 SMALL, ENDLESS = encode(flat(RED)), encode(flat(RED, 2000, 2000))
 FOR_AGES = "/segment?model=slow&tile=256&stride=64"
@@ -160,15 +160,15 @@ def test_burst_stays_within_the_memory_limit(store, serve):
 
 
 def test_small_jobs_pass_one_that_waits_for_memory_but_cannot_starve_it():
-    gate, done = Gate(turns=9), []
-    gate.budget = 100
+    scheduler, done = Scheduler(slots=9), []
+    scheduler.budget = 100
     jobs = {"first": Job(50), "big": Job(80), "small": Job(15), "another": Job(15)}
     for name, job in jobs.items():
         job.work = partial(done.append, name)
-        gate.run(job)
+        scheduler.run(job)
     assert done == ["first", "small"]
-    gate.resize(jobs["first"], 0)
-    wait_for(lambda: len(done) > 2 and not gate.running)
+    scheduler.resize(jobs["first"], 0)
+    wait_for(lambda: len(done) > 2 and not scheduler.running)
     assert done[2:] == ["big"]
 
 

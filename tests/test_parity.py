@@ -12,8 +12,8 @@ from parts import GOLDEN
 from parts.graphs import Net
 from parts.pictures import agreement, decode
 from segserve.geometry import Size
-from segserve.imaging.decode import decode as decode_pixels
-from segserve.imaging.header import read_header
+from segserve.imaging.io.decode import decode as decode_pixels
+from segserve.imaging.io.header import read_header
 from segserve.models.store import open_model
 from segserve.settings import Settings
 
@@ -80,8 +80,8 @@ def test_network_is_fed_paddlesegs_tensor(tmp_path, case):
     Net((1, channels, None, None)).mix(np.ones((3, channels))).save(tmp_path, case["transforms"])
     model, data = open_model(str(tmp_path), Settings.read()), (GOLDEN / case["image"]).read_bytes()
     pixels = decode_pixels(data, read_header(data), grey=channels == 1)
-    planes = model.recipe.apply(pixels, model.recipe.moves(Size(*pixels.shape[1::-1])))
-    tensor = model.network.port.tensor(planes, model.recipe.normalize)[0]
+    planes = model.preprocessor.apply(pixels, model.preprocessor.ops(Size(*pixels.shape[1::-1])))
+    tensor = model.network.input.tensor(planes, model.preprocessor.normalize)[0]
     wanted = np.load(GOLDEN / f"transforms/{case['name']}.npz")["tensor"]
     np.testing.assert_allclose(tensor, wanted, atol=1e-5, rtol=0)
 

@@ -18,9 +18,9 @@ from segserve.api.service import Service
 from segserve.errors import ModelError
 from segserve.models.registry import Registry
 from segserve.models.store import Store
-from segserve.pipeline import rehearse
+from segserve.pipeline.task import warm_up
 from segserve.runtime import providers, session
-from segserve.scheduler import Scheduler
+from segserve.scheduling.admission import AdmissionController
 from segserve.settings import Settings
 
 DEVICES = {"cuda": "/dev/nvidiactl", "cann": "/dev/davinci_manager"}
@@ -78,10 +78,10 @@ def on_device(tmp_path):
     """The app under CANN's rules, with the CPU standing in for the NPU."""
     stand_in = replace(providers.CPU, name="cann", max_shapes=3)
     settings = Settings.read(watch=False)
-    registry = Registry(Store(Net().mix().save(tmp_path / "road")), settings, stand_in, rehearse)
+    registry = Registry(Store(Net().mix().save(tmp_path / "road")), settings, stand_in, warm_up)
     registry.start()
     wait_for(lambda: registry.scanned)
-    scheduler = Scheduler(settings, True, lambda: 0)
+    scheduler = AdmissionController(settings, True, lambda: 0)
     yield (
         TestClient(make_app(Service(settings, registry, scheduler, Metrics(registry, scheduler)))),
         registry,
@@ -103,7 +103,9 @@ def test_device_that_fails_for_good_fails_liveness(on_device):
     client, registry = on_device
     network = registry.get("road").network
     fails_always = Net().then("Reshape", [7]).model().SerializeToString()
-    network._narrow = network._wide = session.open_session(fails_always, providers.CPU, {}, 1)
+    network._one_thread = network._all_threads = session.open_session(
+        fails_always, providers.CPU, {}, 1
+    )
     assert client.get("/livez").status_code == 200
     refused(client.post("/segment", content=encode(flat(RED))), 500, "model_failed")
     refused(client.get("/livez"), 503, "device_failed")

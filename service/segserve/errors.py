@@ -1,4 +1,4 @@
-"""What can go wrong. Each message names the cause and the cure; each `code` is stable."""
+"""Every error is a SegserveError. Its message names the cause and the cure; its `code` is stable."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -28,44 +28,64 @@ class ModelError(SegserveError):
 
 
 class Malformed(SegserveError):
+    """The request body cannot be parsed."""
+
     code = "malformed_request"
 
 
 class UnknownModel(SegserveError):
+    """No model has the name that was asked for."""
+
     code = "unknown_model"
 
 
 class StalledUpload(SegserveError):
+    """The client stopped sending its body."""
+
     code = "stalled_upload"
 
 
 class OverLimit(SegserveError):
+    """A request is over one of the limits; `code` says which."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 class NotAnImage(SegserveError):
+    """The file is in no image format that segserve reads."""
+
     code = "not_an_image"
 
 
 class BadOption(SegserveError):
+    """An option is unknown, or its value does not suit the model or the output."""
+
     code = "invalid_option"
 
 
 class DamagedImage(SegserveError):
+    """The image file is corrupt or cut short."""
+
     code = "damaged_image"
 
 
 class UnsupportedImage(SegserveError):
+    """The image is intact, but the model cannot take its bands or samples."""
+
     code = "unsupported_image"
 
 
 class UnsupportedSize(SegserveError):
+    """The network cannot run an input of this size."""
+
     code = "unsupported_size"
 
 
 class Busy(SegserveError):
+    """There is no room for the request now; `retry_after` is the wait in seconds."""
+
     code = "busy"
 
     def __init__(self, message: str, retry_after: int) -> None:
@@ -74,19 +94,25 @@ class Busy(SegserveError):
 
 
 class NotReady(SegserveError):
+    """The model is still loading, or has failed to load."""
+
     code = "model_not_ready"
 
 
 class DeadlinePassed(SegserveError):
+    """The request was not done within the timeout."""
+
     code = "deadline_exceeded"
 
 
 class ClientGone(SegserveError):
+    """The client disconnected, so there is nobody to answer."""
+
     code = "client_gone"
 
 
 def printable(text: str) -> str:
-    """On one line, with nothing that a terminal or an encoder would act on."""
+    """The text on one line, with control characters and lone surrogates escaped."""
     return (
         text
         if text.isprintable()

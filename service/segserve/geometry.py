@@ -1,11 +1,13 @@
-"""Sizes have named sides, because the formats we read use both orders."""
+"""Image sizes. Their sides are named, because the formats that we read use both orders."""
 
 from typing import NamedTuple
 
-MAX_SIDE = 65_535  # JPEG's own bound; it also keeps the per-axis tables small
+MAX_SIDE = 65_535  # This is JPEG's own bound, and it keeps the resampling tables small.
 
 
 class Size(NamedTuple):
+    """A width and a height, in pixels."""
+
     width: int
     height: int
 
@@ -15,7 +17,7 @@ class Size(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """In NumPy's order."""
+        """The sides in NumPy's order."""
         return self.height, self.width
 
     def scaled(self, factor: float) -> "Size":

@@ -9,20 +9,20 @@ import cv2
 import numpy as np
 import orjson
 
+from segserve.context import RequestContext
 from segserve.errors import UnsupportedImage
 from segserve.formats import outputs, polygons
 from segserve.formats.writer import Writer
-from segserve.imaging import paint, prediction
 from segserve.imaging.arrays import Array
-from segserve.imaging.legend import Class
-from segserve.imaging.prediction import Outline, Prediction
+from segserve.imaging.classes import Class
+from segserve.imaging.postprocess import paint, prediction
+from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.models.model import Model
 from segserve.models.store import open_model
 from segserve.options import Options
-from segserve.pipeline import Order, Task
-from segserve.progress import Progress
-from segserve.resources import MB
+from segserve.pipeline.task import SegmentRequest, Task
 from segserve.settings import Settings
+from segserve.system.limits import MB
 
 _SECOND_LAYER = {
     "probabilities": prediction.probabilities,
@@ -61,10 +61,12 @@ class Segmenter:
             (k, v.tolist() if isinstance(v, np.ndarray) else v) for k, v in options.items()
         )
         parsed.require_arrays()
-        order = Order(self._model, _source(image), parsed, lambda outline: _writer(outline, parsed))
-        task = Task(order, self._settings)
+        request = SegmentRequest(
+            self._model, _source(image), parsed, lambda spec: _writer(spec, parsed)
+        )
+        task = Task(request, self._settings)
         task.memory_within(self._settings.max_memory_mb * MB)
-        return task.run(Progress())
+        return task.run(RequestContext())
 
 
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
@@ -96,22 +98,22 @@ def _source(image: str | os.PathLike[str] | bytes | Array) -> bytes | Array:
     return np.ascontiguousarray(array[..., :3])
 
 
-def _writer(outline: Outline, options: Options) -> Writer[Result]:
-    outputs.check(outline, options.output)
+def _writer(spec: ResultSpec, options: Options) -> Writer[Result]:
+    outputs.check(spec, options.output)
     output = options.output
     first = prediction.chosen_mask if output == "mask" else prediction.mask
-    second = [_SECOND_LAYER[output](outline)] if output in _SECOND_LAYER else []
+    second = [_SECOND_LAYER[output](spec)] if output in _SECOND_LAYER else []
 
     def write(done: Prediction, mask: Array, *values: Array) -> Result:
         extra: dict[str, Any] = {output: values[0]} if values else {}
         if done.photo is not None:
             photo = done.photo
             extra[output] = (
-                paint.cutout(photo, values[0]) if values else paint.overlay(photo, mask, outline)
+                paint.cutout(photo, values[0]) if values else paint.overlay(photo, mask, spec)
             )
         elif output == "polygons":
-            extra[output] = orjson.loads(polygons.feature_collection(mask, outline, done.progress))
-        return Result(mask, tuple(outline.classes[i] for i in outline.ids), **extra)
+            extra[output] = orjson.loads(polygons.feature_collection(mask, spec, done.context))
+        return Result(mask, tuple(spec.classes[i] for i in spec.ids), **extra)
 
     shows_photo = output in ("overlay", "cutout")
-    return Writer((first(outline), *second), write, scratch_bytes=4, needs_photo=shows_photo)
+    return Writer((first(spec), *second), write, scratch_bytes=4, needs_photo=shows_photo)

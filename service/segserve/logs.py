@@ -29,5 +29,5 @@ def configure(settings: Settings) -> None:
     handler.setFormatter(_Formatter(settings.log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("segserve").setLevel(settings.log_level.upper())
-    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it would quote uploads
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It would quote uploads.
     logging.captureWarnings(True)

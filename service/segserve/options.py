@@ -15,6 +15,8 @@ _LISTS = ("classes", "scales")
 
 
 class Options(BaseModel):
+    """The options of one request, validated."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str | None = Field(None, description="Model name; else the default or only model.")
@@ -74,7 +76,7 @@ class Options(BaseModel):
         return parse_size(value)
 
     def require_arrays(self) -> None:
-        """For callers that have their model already, and take arrays rather than files."""
+        """Refuse the options that choose a model or a file format, for callers that take arrays."""
         for name in self.model_fields_set & {"model", "format", "encoding", "palette"}:
             raise BadOption(
                 f"{name} does not apply here, where the model is given and results are arrays"

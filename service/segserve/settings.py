@@ -7,10 +7,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
 from segserve.errors import SetupError, explain
-from segserve.resources import MB, usable_cores, usable_memory
+from segserve.system.limits import MB, usable_cores, usable_memory
 
 
 class Settings(BaseModel):
+    """The process's settings, validated."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     store: Path | None = Field(None, description="folder of models; else ./model_store")

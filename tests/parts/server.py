@@ -53,6 +53,8 @@ def wait_for(condition, seconds=60):
 
 
 class Server:
+    """A running `segserve serve`, and a client for it."""
+
     def __init__(self, *arguments, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = _command(["serve", "--port", 0, *arguments])

@@ -1,4 +1,4 @@
-"""The routes, put together."""
+"""Builds the FastAPI application from the routes."""
 
 from importlib.metadata import version
 from typing import Any
@@ -9,10 +9,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from segserve.api import catalog, health, page, reference, segment
+from segserve.api import openapi
 from segserve.api.compat import fastdeploy, huggingface, open_inference, paddlex
-from segserve.api.front import Front
-from segserve.api.problems import Refusal
+from segserve.api.http.middleware import RequestMiddleware
+from segserve.api.problems import HttpError
+from segserve.api.routes import health, models, page, segment
 from segserve.api.service import Service
 from segserve.errors import quoted
 
@@ -25,7 +26,7 @@ def _routes() -> FastAPI:
         title="segserve",
         version=version("segserve"),
         summary="PaddleSeg's own mask, over HTTP",
-        servers=[{"url": "."}],  # relative, so that it holds under a proxy's path prefix
+        servers=[{"url": "."}],  # A relative URL also works under a proxy's path prefix.
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
@@ -34,31 +35,31 @@ def _routes() -> FastAPI:
     )
     routers = (
         segment.router,
-        catalog.router,
+        models.router,
         health.router,
         *(p.router for p in PROTOCOLS),
         page.router,
     )
     for router in routers:
         app.include_router(router)
-    reference.complete(app)
+    openapi.complete(app)
     return app
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     path, headers = quoted(request.scope["path"]), dict(error.headers or {})
     if error.status_code == 405:
-        raise Refusal("wrong_method", f"{path} takes {headers['Allow']}", headers)
-    raise Refusal("unknown_route", f"there is no route {path}; /docs lists them")
+        raise HttpError("wrong_method", f"{path} takes {headers['Allow']}", headers)
+    raise HttpError("unknown_route", f"there is no route {path}; /docs lists them")
 
 
-def openapi() -> dict[str, Any]:
+def document() -> dict[str, Any]:
     return _routes().openapi()
 
 
 def make_app(service: Service) -> FastAPI:
     app = _routes()
-    app.add_middleware(Front, service=service, protocols=PROTOCOLS)
+    app.add_middleware(RequestMiddleware, service=service, protocols=PROTOCOLS)
     if origins := service.settings.cors_origins.replace(",", " ").split():
         app.add_middleware(
             CORSMiddleware,

@@ -7,14 +7,16 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from segserve.models.registry import Registry
-from segserve.scheduler import Scheduler
+from segserve.scheduling.admission import AdmissionController
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
 class Metrics(Collector):
-    def __init__(self, models: Registry, scheduler: Scheduler) -> None:
-        self._models, self._scheduler = models, scheduler
+    """The server's Prometheus counters, and gauges that are read at each scrape."""
+
+    def __init__(self, models: Registry, admission: AdmissionController) -> None:
+        self._models, self._admission = models, admission
         self._all = prometheus.CollectorRegistry()
         self._all.register(self)
         prometheus.ProcessCollector(registry=self._all)
@@ -48,12 +50,12 @@ class Metrics(Collector):
             self._stages.labels(model, stage).observe(seconds)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        scheduler = self._scheduler
+        admission = self._admission
         for name, meaning, value in (
-            ("queue_depth", "Requests waiting for a core.", scheduler.queued),
-            ("requests_running", "Requests on a core.", scheduler.gate.running),
-            ("workers", "Requests that can be on a core at once.", scheduler.gate.turns),
-            ("reserved_bytes", "Memory set aside for admitted requests.", scheduler.reserved),
+            ("queue_depth", "Requests waiting for a core.", admission.queued),
+            ("requests_running", "Requests on a core.", admission.scheduler.running),
+            ("workers", "Requests that can be on a core at once.", admission.scheduler.slots),
+            ("reserved_bytes", "Memory set aside for admitted requests.", admission.reserved),
         ):
             yield GaugeMetricFamily(f"segserve_{name}", meaning, value)
         states = GaugeMetricFamily(

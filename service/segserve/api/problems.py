@@ -26,7 +26,7 @@ CODES = {
     ),
     415: ("not_an_image",),
     422: ("invalid_option", "damaged_image", "unsupported_image", "unsupported_size"),
-    499: ("client_gone",),  # for logs and metrics alone, as in nginx
+    499: ("client_gone",),  # As in nginx, this is only for logs and metrics.
     500: ("internal_error", "model_failed"),
     503: ("busy", "model_not_ready", "device_failed"),
     504: ("deadline_exceeded",),
@@ -34,7 +34,7 @@ CODES = {
 _STATUS = {code: status for status, codes in CODES.items() for code in codes}
 
 
-class Refusal(SegserveError):
+class HttpError(SegserveError):
     """An error that only HTTP can have."""
 
     def __init__(self, code: str, message: str, headers: dict[str, str] | None = None) -> None:
@@ -56,6 +56,8 @@ class InvalidBody(BadOption):
 
 @dataclass(frozen=True)
 class Problem:
+    """An error with its HTTP status and headers, before a protocol gives it a body."""
+
     status: int
     code: str
     detail: str
@@ -65,7 +67,7 @@ class Problem:
     @staticmethod
     def of(error: SegserveError) -> "Problem":
         status = _STATUS[error.code]
-        headers = dict(error.headers) if isinstance(error, Refusal) else {}
+        headers = dict(error.headers) if isinstance(error, HttpError) else {}
         if status == 503:
             headers["Retry-After"] = str(error.retry_after if isinstance(error, Busy) else 2)
         fields = error.fields if isinstance(error, InvalidBody) else []

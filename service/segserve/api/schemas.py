@@ -4,20 +4,26 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from segserve.imaging.legend import Color
+from segserve.imaging.classes import Color
 from segserve.options import Output
 
 
 class NamedClass(BaseModel):
+    """A class by its id and name."""
+
     id: int
     name: str
 
 
 class ColoredClass(NamedClass):
+    """A class with its colour in masks and overlays."""
+
     color: Color
 
 
 class ModelInput(BaseModel):
+    """The tensor that a model's graph takes."""
+
     name: str
     layout: Literal["NCHW", "NHWC"]
     dtype: str
@@ -28,6 +34,8 @@ class ModelInput(BaseModel):
 
 
 class ModelInfo(BaseModel):
+    """A model in the store, and how it is served."""
+
     name: str
     state: Literal["loading", "ready", "failed"]
     error: str | None = Field(description="Why the last load failed; an older copy may be ready.")
@@ -48,6 +56,8 @@ class ModelInfo(BaseModel):
 
 
 class ModelList(BaseModel):
+    """Every model in the store."""
+
     models: list[ModelInfo]
 
 
@@ -59,12 +69,16 @@ class Rle(BaseModel):
 
 
 class PresentClass(ColoredClass):
+    """A class that the mask holds, and where."""
+
     pixels: int
     bbox: tuple[int, int, int, int] = Field(description="x, y, width and height.")
     rle: Rle | None = Field(None, description="Unless encoding=array.")
 
 
 class Mask(BaseModel):
+    """The reply to output=mask with format=json."""
+
     model: str
     width: int
     height: int
@@ -73,6 +87,8 @@ class Mask(BaseModel):
 
 
 class Scores(BaseModel):
+    """The reply to output=probabilities or confidence with format=json."""
+
     model: str
     width: int
     height: int
@@ -85,21 +101,29 @@ class Scores(BaseModel):
 
 
 class Region(ColoredClass):
+    """A polygon's class and area."""
+
     pixels: int
 
 
 class Polygon(BaseModel):
+    """A GeoJSON polygon: its outline, then its holes."""
+
     type: Literal["Polygon"]
     coordinates: list[list[tuple[int, int]]]
 
 
 class Feature(BaseModel):
+    """One connected region of one class."""
+
     type: Literal["Feature"]
     geometry: Polygon
     properties: Region
 
 
 class Polygons(BaseModel):
+    """The reply to output=polygons: a GeoJSON feature collection."""
+
     type: Literal["FeatureCollection"]
     model: str
     width: int

@@ -10,20 +10,20 @@ from functools import partial
 import uvicorn
 
 from segserve.api.app import make_app
-from segserve.api.connection import Connection
+from segserve.api.http.connection import Connection
 from segserve.api.metrics import Metrics
 from segserve.api.service import Service
 from segserve.errors import SetupError
 from segserve.models.registry import Registry
 from segserve.models.store import Store
-from segserve.pipeline import rehearse
+from segserve.pipeline.task import warm_up
 from segserve.runtime.session import working_provider
-from segserve.scheduler import Scheduler
+from segserve.scheduling.admission import AdmissionController
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
 _BACKLOG, _ACCEPTS = 2048, 16
-_KEEP_ALIVE = 75  # seconds; longer than proxies keep theirs, so that they close first
+_KEEP_ALIVE = 75  # This many seconds is longer than proxies wait, so that they close first.
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -41,13 +41,13 @@ def _listen(settings: Settings) -> socket.socket:
 def serve(settings: Settings) -> None:
     store, provider = Store.of(settings), working_provider(settings.provider)
     listener = _listen(settings)
-    registry = Registry(store, settings, provider, rehearse)
-    scheduler = Scheduler(
+    registry = Registry(store, settings, provider, warm_up)
+    admission = AdmissionController(
         settings, provider.is_device, lambda: sum(m.network.resident_bytes for m in registry.models)
     )
-    if shortage := scheduler.shortage:
+    if shortage := admission.shortage:
         raise SetupError(shortage)
-    service = Service(settings, registry, scheduler, Metrics(registry, scheduler))
+    service = Service(settings, registry, admission, Metrics(registry, admission))
     config = uvicorn.Config(
         make_app(service),
         http=partial(Connection, settings.timeout),  # type: ignore[arg-type]
@@ -76,7 +76,7 @@ def serve(settings: Settings) -> None:
         "max_memory_mb": round(settings.max_memory_mb),
     }
     log.info("listening on http://%s:%d", host, listener.getsockname()[1], extra={"fields": fields})
-    gc.freeze()  # what the imports made is permanent, and need not be walked again
+    gc.freeze()  # Imported objects are permanent, so the collector need not walk them.
     registry.start()
     try:
         # libuv accepts one connection for each socket and turn of its loop, so in a stampede a
@@ -84,5 +84,5 @@ def serve(settings: Settings) -> None:
         server.run([listener, *(listener.dup() for _ in range(_ACCEPTS - 1))])
     finally:
         registry.stop()
-        scheduler.close()
+        admission.close()
     log.info("stopped")

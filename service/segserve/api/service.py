@@ -1,4 +1,4 @@
-"""What the routes share: the one service, and what is known of the request in hand."""
+"""The state that routes share: the service's, and each request's."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,15 +8,17 @@ from starlette.requests import Request
 
 from segserve.api.metrics import Metrics
 from segserve.models.registry import Registry
-from segserve.scheduler import Scheduler
+from segserve.scheduling.admission import AdmissionController
 from segserve.settings import Settings
 
 
 @dataclass
 class Service:
+    """The long-lived objects that every route shares."""
+
     settings: Settings
     registry: Registry
-    scheduler: Scheduler
+    admission: AdmissionController
     metrics: Metrics
     draining: Callable[[], bool] = lambda: False
 
@@ -32,26 +34,28 @@ class Service:
             return "models are still loading"
         if not self.registry.models:
             return "no model is ready; see /models"
-        return self.why_dead or self.scheduler.shortage
+        return self.why_dead or self.admission.shortage
 
 
 @dataclass
-class Visit:
+class RequestState:
+    """What the middleware and the routes know of one HTTP request."""
+
     service: Service
     id: str
     model: str = ""
-    """Only ever the name of a model in the store, since it labels metrics."""
+    """This labels metrics, so it is never a name that only the client knows."""
     seconds: dict[str, float] = field(default_factory=dict)
     log_id: str | None = None
     """The client's own id, for the protocols that echo one."""
     held: ExitStack = field(default_factory=ExitStack)
-    """Let go once the reply has been sent."""
+    """The request's reservations, which are released once the reply has been sent."""
 
 
-def visit_of(request: Request) -> Visit:
-    visit: Visit = request.scope["segserve"]
-    return visit
+def state_of(request: Request) -> RequestState:
+    state: RequestState = request.scope["segserve"]
+    return state
 
 
 def service_of(request: Request) -> Service:
-    return visit_of(request).service
+    return state_of(request).service

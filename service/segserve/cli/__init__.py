@@ -8,7 +8,7 @@ from segserve import logs
 from segserve.cli import add, aipp, evaluate, export, inspect, segment, serve
 from segserve.cli.arguments import add_settings, settings_from
 from segserve.errors import SegserveError, printable
-from segserve.resources import tune_process
+from segserve.system.allocator import tune_process
 
 _COMMANDS = {
     "serve": serve,

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from segserve.cli.arguments import add_preprocessing, listed, normalize_from, size_from
-from segserve.imaging.transforms import Normalize, Resize
-from segserve.models.intake import Addition, add
+from segserve.imaging.preprocess.transforms import Normalize, Resize
+from segserve.models.install.add import AddRequest, add
 from segserve.settings import Settings
 
 
@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> int:
     size, normalize = size_from(arguments), normalize_from(arguments)
-    wish = Addition(
+    request = AddRequest(
         arguments.source,
         arguments.name,
         arguments.sha256,
@@ -29,5 +29,5 @@ def run(arguments: Namespace, settings: Settings) -> int:
         steps_given=bool(size or normalize),
         labels=tuple(listed(arguments.labels or [])),
     )
-    print(f"added {add(wish, settings)}")
+    print(f"added {add(request, settings)}")
     return 0

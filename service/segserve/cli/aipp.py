@@ -7,13 +7,13 @@ import numpy as np
 
 from segserve.cli.arguments import MODEL_HELP, add_preprocessing, normalize_from, size_from
 from segserve.errors import SetupError
-from segserve.imaging.recipe import Recipe
-from segserve.imaging.transforms import Normalize
+from segserve.imaging.preprocess.preprocessor import Preprocessor
+from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models.manifest import read_manifest
 from segserve.models.model import examine
 from segserve.models.store import Store
 from segserve.runtime import aipp
-from segserve.runtime.port import Port
+from segserve.runtime.input_spec import InputSpec
 from segserve.settings import Settings
 
 
@@ -38,22 +38,24 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if arguments.model:
         folder, name = Store.of(settings).find(arguments.model)
         manifest = read_manifest(folder, name)
-        analysis, recipe = examine(manifest, name)
-        onnx, port = str(manifest.onnx), analysis.port
+        analysis, preprocessor = examine(manifest, name)
+        onnx, spec = str(manifest.onnx), analysis.input
         if normalize:
-            own = next((step for step in recipe.steps if isinstance(step, Normalize)), Normalize())
-            others = tuple(step for step in recipe.steps if not isinstance(step, Normalize))
-            recipe = replace(
-                recipe,
+            own = next(
+                (step for step in preprocessor.steps if isinstance(step, Normalize)), Normalize()
+            )
+            others = tuple(step for step in preprocessor.steps if not isinstance(step, Normalize))
+            preprocessor = replace(
+                preprocessor,
                 steps=(*others, own.model_copy(update=normalize.model_dump(exclude_unset=True))),
             )
     elif arguments.mean and arguments.std and normalize:
-        recipe, onnx, name = Recipe((normalize,)), "model.onnx", "model"
-        port = Port("x", "NCHW", 3, np.dtype(np.float32), 1, (None, None))
+        preprocessor, onnx, name = Preprocessor((normalize,)), "model.onnx", "model"
+        spec = InputSpec("x", "NCHW", 3, np.dtype(np.float32), 1, (None, None))
     else:
         raise SetupError("name a model, or give --mean, --std and --size")
-    if not (size := size or recipe.usual_size):
+    if not (size := size or preprocessor.usual_size):
         raise SetupError("AIPP needs one input size, and nothing here fixes it; give --size WxH")
-    target = aipp.Target(recipe, port, size, arguments.input_format == "YUV420SP")
+    target = aipp.AippTarget(preprocessor, spec, size, arguments.input_format == "YUV420SP")
     print(aipp.config(target, onnx, name, arguments.soc_version))
     return 0

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from segserve.errors import SetupError, explain
 from segserve.geometry import Size, parse_size
-from segserve.imaging.transforms import Normalize
+from segserve.imaging.preprocess.transforms import Normalize
 from segserve.options import Options
 from segserve.settings import SERVER_ONLY, Settings, flag, variable
 

@@ -9,19 +9,20 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from segserve.context import RequestContext
 from segserve.errors import SegserveError, SetupError, printable
 from segserve.formats.writer import Writer
-from segserve.gate import Gate, Job
 from segserve.geometry import Size
-from segserve.imaging.header import looks_like_image
-from segserve.imaging.prediction import Outline
+from segserve.imaging.io.header import looks_like_image
+from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.models.model import Model
 from segserve.options import Options
-from segserve.pipeline import Order, Task
-from segserve.plan import make_plan
-from segserve.progress import Progress
-from segserve.resources import MB, resident_memory
+from segserve.pipeline.plan import make_plan
+from segserve.pipeline.task import SegmentRequest, Task
+from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.settings import Settings
+from segserve.system.allocator import resident_memory
+from segserve.system.limits import MB
 
 T = TypeVar("T")
 
@@ -32,7 +33,9 @@ def images_in(path: Path) -> list[Path]:
         return [path]
     found, seen = [], set()
     for parent, folders, files in os.walk(path, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # a link that leads back
+        if (
+            real := os.path.realpath(parent)
+        ) in seen:  # A link has led back to a folder that was already read.
             files, folders[:] = [], []
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
@@ -41,33 +44,36 @@ def images_in(path: Path) -> list[Path]:
 
 
 class Batch:
+    """Runs image files through one model, and counts those that fail."""
+
     def __init__(self, model: Model, options: Options, settings: Settings) -> None:
         self._model, self._options, self._settings = model, options, settings
-        self._gate = Gate(settings.threads)
-        self._gate.budget = settings.max_memory_mb * MB - resident_memory()
-        self.outline = make_plan(model, Size(64, 64), options, settings).outline
-        """Of a stand-in image, so that a bad option is reported once and not for every file."""
+        self._scheduler = Scheduler(settings.threads)
+        self._scheduler.budget = settings.max_memory_mb * MB - resident_memory()
+        self.spec = make_plan(model, Size(64, 64), options, settings).spec
+        """The result of a stand-in image, so that a bad option is reported once and not per file."""
         self.failures = 0
 
-    def segment(self, path: Path, choose_writer: Callable[[Outline], Writer[T]]) -> T:
+    def segment(self, path: Path, choose_writer: Callable[[ResultSpec], Writer[T]]) -> T:
         task = Task(
-            Order(self._model, path.read_bytes(), self._options, choose_writer), self._settings
+            SegmentRequest(self._model, path.read_bytes(), self._options, choose_writer),
+            self._settings,
         )
-        gate, future = self._gate, Future[T]()
-        job = Job(task.memory_within(gate.budget))
+        scheduler, future = self._scheduler, Future[T]()
+        job = Job(task.memory_within(scheduler.budget))
 
         def claim(size: int) -> None:
-            task.memory_within(gate.budget - size)
+            task.memory_within(scheduler.budget - size)
 
         def work() -> None:
             try:
-                future.set_result(task.run(Progress(gate.has_one, claim=claim)))
+                future.set_result(task.run(RequestContext(scheduler.has_one, claim=claim)))
             except Exception as error:
                 future.set_exception(error)
-            gate.resize(job, 0)
+            scheduler.resize(job, 0)
 
         job.work = work
-        gate.run(job)
+        scheduler.run(job)
         return future.result()
 
     def each(self, paths: Sequence[Path], work: Callable[[Path], T]) -> Iterator[T]:

@@ -12,9 +12,9 @@ from segserve.cli.batch import Batch, images_in
 from segserve.errors import SetupError, printable
 from segserve.formats.writer import Writer
 from segserve.geometry import Size
-from segserve.imaging import prediction, scoring
 from segserve.imaging.arrays import Array
-from segserve.imaging.prediction import Outline
+from segserve.imaging.postprocess import evaluation, prediction
+from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.models.store import open_model
 from segserve.settings import Settings
 
@@ -33,19 +33,19 @@ def configure(parser: ArgumentParser) -> None:
     add_options(parser, _OPTIONS)
 
 
-def _ids(outline: Outline) -> Writer[Array]:
-    return Writer((prediction.label_map(outline),), lambda _, mask: mask, scratch_bytes=12)
+def _ids(spec: ResultSpec) -> Writer[Array]:
+    return Writer((prediction.label_map(spec),), lambda _, mask: mask, scratch_bytes=12)
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
     masks, ignored = _pairs(arguments.images, arguments.masks), arguments.ignore_index
     model = open_model(arguments.model, settings)
     batch, count = Batch(model, options_from(arguments, _OPTIONS), settings), len(model.classes)
-    _ids(batch.outline)
+    _ids(batch.spec)
     seen: set[int] = set()
 
     def compare(image: Path) -> Array:
-        truth = scoring.read_truth(masks[image])
+        truth = evaluation.read_truth(masks[image])
         seen.update(values := np.unique(truth).tolist())
         if strays := [v for v in values if v != ignored and not 0 <= v < count]:
             raise SetupError(
@@ -57,7 +57,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
             raise SetupError(
                 f"it is {Size(*found.shape[::-1])} upright, and its mask {Size(*truth.shape[::-1])}"
             )
-        return scoring.areas(found, truth, count, ignored)
+        return evaluation.areas(found, truth, count, ignored)
 
     totals = sum(batch.each(list(masks), compare), np.zeros((3, count), np.int64))
     if seen == {0, 255}:
@@ -68,7 +68,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         raise SetupError(f"{batch.failures} of {len(masks)} images failed, so there is no score")
     if not totals.any():
         raise SetupError(f"every pixel of the masks is {ignored}, which is ignored")
-    report = {"model": model.name, "images": len(masks)} | scoring.scores(totals, model.classes)
+    report = {"model": model.name, "images": len(masks)} | evaluation.scores(totals, model.classes)
     print(json.dumps(report, indent=2) if arguments.json else _table(report))
     return 0
 

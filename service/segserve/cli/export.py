@@ -7,9 +7,9 @@ from pathlib import Path
 from segserve.cli.arguments import MODEL_HELP
 from segserve.errors import SetupError
 from segserve.geometry import Size
-from segserve.models.export import export
+from segserve.models.install.export import export
 from segserve.models.store import Store
-from segserve.runtime.rewrite import OutputOp
+from segserve.runtime.graph.rewrite import OutputOp
 from segserve.settings import Settings
 
 _OLD_FLAGS: dict[tuple[bool, bool], tuple[OutputOp, str]] = {

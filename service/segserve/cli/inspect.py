@@ -12,8 +12,8 @@ from segserve.errors import ModelError, printable
 from segserve.models.manifest import onnx_files, read_manifest
 from segserve.models.model import load_model
 from segserve.models.store import Store
-from segserve.runtime import anatomy, graph
-from segserve.runtime.analysis import Hints, analyse
+from segserve.runtime.graph import edit, summary
+from segserve.runtime.graph.analysis import Hints, analyse
 from segserve.runtime.session import working_provider
 from segserve.settings import Settings
 
@@ -42,13 +42,13 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 
 def _file(path: Path, with_nodes: bool) -> dict[str, Any]:
-    model = graph.read(path)
-    report = anatomy.describe(model, None, with_nodes)
+    model = edit.read(path)
+    report = summary.describe(model, None, with_nodes)
     try:
         found = analyse(model, Hints())
     except ModelError as error:
         return report | {"serving": None, "problem": str(error)}
-    serving = {"input": found.port.describe(), "classes": found.reader.classes, **found.describe()}
+    serving = {"input": found.input.describe(), "classes": found.output.classes, **found.describe()}
     return report | {"serving": serving, "problem": None}
 
 
@@ -60,7 +60,7 @@ def _folder(model: str, with_nodes: bool, settings: Settings) -> dict[str, Any]:
         if len(files := onnx_files(folder)) != 1:
             raise
         return _file(files[0], with_nodes) | {"problem": str(error)}
-    report = anatomy.describe(graph.read(manifest.onnx), manifest.serve.graph_output, with_nodes)
+    report = summary.describe(edit.read(manifest.onnx), manifest.serve.graph_output, with_nodes)
     try:
         serving = load_model(folder, name, settings, working_provider(settings.provider)).describe()
     except ModelError as error:

@@ -33,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, settings: Settings) -> int:
     options = options_from(arguments, _OPTIONS)
     batch = Batch(open_model(arguments.model, settings), options, settings)
-    suffix = _SUFFIXES[outputs.choose(batch.outline, options).media_type]
+    suffix = _SUFFIXES[outputs.choose(batch.spec, options).media_type]
     targets = _targets(arguments.paths, arguments.out, suffix)
     inputs = {_identity(path) for path in targets if path.exists()}
 
@@ -41,7 +41,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         target = targets[path]
         if target.exists() and _identity(target) in inputs:
             raise SetupError(f"its result would overwrite the input {target}; choose another -o")
-        result = batch.segment(path, lambda outline: outputs.choose(outline, options))
+        result = batch.segment(path, lambda spec: outputs.choose(spec, options))
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(result)
 
@@ -64,7 +64,7 @@ def _targets(paths: list[Path], out: Path, suffix: str) -> dict[Path, Path]:
         for image in images_in(path):
             if not (
                 path in results.parents and results in image.parents
-            ):  # an earlier run's result
+            ):  # An earlier run's results are not inputs.
                 places.setdefault(image, image.relative_to(base))
     shared = os.path.commonpath([image.parent for image in places] or [results])
     names = {

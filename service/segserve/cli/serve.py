@@ -10,7 +10,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    from segserve.api.server import serve  # the other commands start sooner without it
+    from segserve.api.server import serve  # The other commands start sooner without it.
 
     serve(settings)
     return 0

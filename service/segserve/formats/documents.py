@@ -3,41 +3,43 @@
 from collections.abc import Iterator
 from typing import Any
 
+from segserve.context import RequestContext
 from segserve.formats import rle, tensors
 from segserve.imaging.arrays import Array
-from segserve.imaging.prediction import Outline, planes
-from segserve.progress import Progress
+from segserve.imaging.postprocess.prediction import ResultSpec, planes
 
 
-def _heading(outline: Outline) -> dict[str, Any]:
-    return {"model": outline.model, "width": outline.size.width, "height": outline.size.height}
+def _heading(spec: ResultSpec) -> dict[str, Any]:
+    return {"model": spec.model, "width": spec.size.width, "height": spec.size.height}
 
 
-def _present(mask: Array, outline: Outline, progress: Progress) -> Iterator[tuple[int, rle.Runs]]:
+def _present(
+    mask: Array, spec: ResultSpec, context: RequestContext
+) -> Iterator[tuple[int, rle.Runs]]:
     if mask.ndim == 3:
-        for of, plane in planes(mask, outline, progress):
-            yield of.id, rle.runs_by_class(plane, progress)[1]
+        for of, plane in planes(mask, spec, context):
+            yield of.id, rle.runs_by_class(plane, context)[1]
     else:
-        found = rle.runs_by_class(mask, progress)
-        yield from ((class_id, found[class_id]) for class_id in outline.ids if class_id in found)
+        found = rle.runs_by_class(mask, context)
+        yield from ((class_id, found[class_id]) for class_id in spec.ids if class_id in found)
 
 
-def mask_document(mask: Array, outline: Outline, as_array: bool, progress: Progress) -> bytes:
+def mask_document(mask: Array, spec: ResultSpec, as_array: bool, context: RequestContext) -> bytes:
     classes = []
-    for class_id, runs in _present(mask, outline, progress):
-        entry = vars(outline.classes[class_id]) | {"pixels": runs.pixels, "bbox": runs.bbox}
+    for class_id, runs in _present(mask, spec, context):
+        entry = vars(spec.classes[class_id]) | {"pixels": runs.pixels, "bbox": runs.bbox}
         if not as_array:
-            entry["rle"] = {"size": outline.size.shape, "counts": runs.counts()}
+            entry["rle"] = {"size": spec.size.shape, "counts": runs.counts()}
         classes.append(entry)
     rows = {"mask": tensors.numbers(mask)} if as_array else {}
-    return tensors.document({**_heading(outline), "classes": classes, **rows})
+    return tensors.document({**_heading(spec), "classes": classes, **rows})
 
 
-def scores_document(scores: Array, outline: Outline, as_array: bool) -> bytes:
+def scores_document(scores: Array, spec: ResultSpec, as_array: bool) -> bytes:
     return tensors.document(
         {
-            **_heading(outline),
-            "classes": [{"id": i, "name": outline.classes[i].name} for i in outline.ids],
+            **_heading(spec),
+            "classes": [{"id": i, "name": spec.classes[i].name} for i in spec.ids],
             "shape": scores.shape,
             "dtype": "float32",
             "data": tensors.numbers(scores) if as_array else tensors.base64(scores),

@@ -6,10 +6,10 @@ from dataclasses import replace
 from segserve.errors import NO_SCORES, BadOption
 from segserve.formats import documents, png, polygons, tensors
 from segserve.formats.writer import Writer
-from segserve.imaging import paint, prediction
 from segserve.imaging.arrays import Array
-from segserve.imaging.legend import Kind
-from segserve.imaging.prediction import Layer, Outline
+from segserve.imaging.classes import Kind
+from segserve.imaging.postprocess import paint, prediction
+from segserve.imaging.postprocess.prediction import OutputArray, ResultSpec
 from segserve.options import Format, Options, Output
 
 MEDIA_TYPES: dict[Format, str] = {
@@ -20,40 +20,40 @@ MEDIA_TYPES: dict[Format, str] = {
 GEOJSON = "application/geo+json"
 
 
-def _mask(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
-    layer, as_array = prediction.mask(outline), options.encoding == "array"
+def _mask(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
+    layer, as_array = prediction.mask(spec), options.encoding == "array"
     planes = layer.depth[0] if layer.depth else 1
     if form == "json":
-        digits = tensors.id_characters(2 if layer.depth else len(outline.classes))
+        digits = tensors.id_characters(2 if layer.depth else len(spec.classes))
         return Writer(
             (layer,),
-            lambda p, mask: documents.mask_document(mask, outline, as_array, p.progress),
+            lambda p, mask: documents.mask_document(mask, spec, as_array, p.context),
             reply_bytes=planes * digits if as_array else 0,
             scratch_bytes=3,
         )
     if form == "npy":
-        layer = prediction.chosen_mask(outline)
+        layer = prediction.chosen_mask(spec)
         return Writer(
             (layer,), lambda _, mask: tensors.npy(mask), MEDIA_TYPES[form], layer.pixel_bytes
         )
-    joined = outline.chosen or layer.depth
-    layer = prediction.union_mask(outline) if joined else layer
+    joined = spec.chosen or layer.depth
+    layer = prediction.union_mask(spec) if joined else layer
     indexed = options.palette and not joined and layer.pixel_bytes == 1
-    palette = [c.color for c in outline.classes] if indexed else []
+    palette = [c.color for c in spec.classes] if indexed else []
     return Writer(
         (layer,), lambda _, mask: png.encode(mask, palette), MEDIA_TYPES[form], 0, layer.pixel_bytes
     )
 
 
-def _scores(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
+def _scores(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
     every_class = options.output == "probabilities"
     if form == "png":
-        if every_class and len(outline.ids) == 2:
-            outline = replace(outline, chosen=(1,))
-        grey = prediction.grey(outline)
+        if every_class and len(spec.ids) == 2:
+            spec = replace(spec, chosen=(1,))
+        grey = prediction.grey(spec)
         return Writer((grey,), lambda _, values: png.encode(values), MEDIA_TYPES[form], 0, 2)
-    layer = prediction.probabilities(outline) if every_class else prediction.confidence(outline)
-    planes = len(outline.ids) if every_class else 1
+    layer = prediction.probabilities(spec) if every_class else prediction.confidence(spec)
+    planes = len(spec.ids) if every_class else 1
     if form == "npy":
         return Writer(
             (layer,), lambda _, values: tensors.npy(values), MEDIA_TYPES[form], 4 * planes
@@ -61,42 +61,44 @@ def _scores(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
     as_array = options.encoding == "array"
     return Writer(
         (layer,),
-        lambda _, values: documents.scores_document(values, outline, as_array),
+        lambda _, values: documents.scores_document(values, spec, as_array),
         reply_bytes=planes * (tensors.FLOAT_CHARACTERS if as_array else 16 / 3),
     )
 
 
-def _picture(layer: Layer, channels: int, draw: Callable[[Array, Array], Array]) -> Writer[bytes]:
+def _picture(
+    layer: OutputArray, channels: int, draw: Callable[[Array, Array], Array]
+) -> Writer[bytes]:
     return Writer(
         (layer,),
         lambda p, values: png.encode(draw(p.photo, values)),
         MEDIA_TYPES["png"],
-        reply_bytes=channels / 2,  # about what deflate leaves of a photograph
+        reply_bytes=channels / 2,  # Deflate leaves about half of a photograph.
         scratch_bytes=2 * channels,
         needs_photo=True,
     )
 
 
-def _overlay(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
-    return _picture(
-        prediction.mask(outline), 3, lambda photo, ids: paint.overlay(photo, ids, outline)
-    )
+def _overlay(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
+    return _picture(prediction.mask(spec), 3, lambda photo, ids: paint.overlay(photo, ids, spec))
 
 
-def _cutout(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
-    return _picture(prediction.alpha(outline), 4, paint.cutout)
+def _cutout(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
+    return _picture(prediction.alpha(spec), 4, paint.cutout)
 
 
-def _polygons(outline: Outline, options: Options, form: Format) -> Writer[bytes]:
+def _polygons(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
     return Writer(
-        (prediction.mask(outline),),
-        lambda p, mask: polygons.feature_collection(mask, outline, p.progress),
+        (prediction.mask(spec),),
+        lambda p, mask: polygons.feature_collection(mask, spec, p.context),
         GEOJSON,
         scratch_bytes=10,
     )
 
 
-_OUTPUTS: dict[Output, tuple[Callable[[Outline, Options, Format], Writer[bytes]], list[Format]]] = {
+_OUTPUTS: dict[
+    Output, tuple[Callable[[ResultSpec, Options, Format], Writer[bytes]], list[Format]]
+] = {
     "mask": (_mask, ["png", "json", "npy"]),
     "probabilities": (_scores, ["png", "json", "npy"]),
     "confidence": (_scores, ["png", "json", "npy"]),
@@ -112,45 +114,41 @@ def on_offer(kind: Kind) -> list[Output]:
     return [name for name in _OUTPUTS if (name, kind) != ("confidence", Kind.MULTILABEL)]
 
 
-def check(outline: Outline, output: str, with_mask: bool = False) -> None:
+def check(spec: ResultSpec, output: str, with_mask: bool = False) -> None:
     """Refuse what makes no sense in any format."""
-    if output not in on_offer(outline.kind):
-        if outline.kind is Kind.LABELS:
+    if output not in on_offer(spec.kind):
+        if spec.kind is Kind.LABELS:
             raise BadOption(f"output={output} {NO_SCORES}")
         raise BadOption("a multilabel model has no winning class; use output=probabilities")
-    if (
-        outline.threshold is not None
-        and output in ("probabilities", "confidence")
-        and not with_mask
-    ):
+    if spec.threshold is not None and output in ("probabilities", "confidence") and not with_mask:
         raise BadOption(f"threshold decides a mask, and output={output} has none; leave it out")
 
 
-def choose(outline: Outline, options: Options, accepted: Format | None = None) -> Writer[bytes]:
-    """`accepted` is the client's preference, which gives way where it cannot hold the answer."""
-    check(outline, options.output)
+def choose(spec: ResultSpec, options: Options, accepted: Format | None = None) -> Writer[bytes]:
+    """`accepted` is the format that the client prefers; it is used if it can hold the result."""
+    check(spec, options.output)
     build, formats = _OUTPUTS[options.output]
-    usable = [form for form in formats if not _objection(outline, options, form)]
+    usable = [form for form in formats if not _why_unusable(spec, options, form)]
     form = options.format or (accepted if accepted in usable else [*usable, *formats][0])
     assert form
     if form not in formats:
         raise BadOption(f"output={options.output} has no format={form}; use {' or '.join(formats)}")
-    if objection := _objection(outline, options, form):
-        raise BadOption(objection)
-    return build(outline, options, form)
+    if reason := _why_unusable(spec, options, form):
+        raise BadOption(reason)
+    return build(spec, options, form)
 
 
-def _objection(outline: Outline, options: Options, form: Format) -> str | None:
-    output, multilabel = options.output, outline.kind is Kind.MULTILABEL
+def _why_unusable(spec: ResultSpec, options: Options, form: Format) -> str | None:
+    output, multilabel = options.output, spec.kind is Kind.MULTILABEL
     if not options.palette and (output, form) != ("mask", "png"):
         return "palette applies only to output=mask with format=png; leave it out"
     if options.encoding == "array" and (form != "json" or output == "polygons"):
         return "encoding applies only to masks, probabilities and confidence with format=json"
     plane_each = output == "probabilities" or (output == "mask" and multilabel)
-    foreground_of_two = len(outline.classes) == 2 and not outline.chosen and not multilabel
-    if form == "png" and plane_each and len(outline.ids) > 1 and not foreground_of_two:
+    foreground_of_two = len(spec.classes) == 2 and not spec.chosen and not multilabel
+    if form == "png" and plane_each and len(spec.ids) > 1 and not foreground_of_two:
         return (
-            f"a PNG holds one class of output={output} for this model, not {len(outline.ids)}; "
+            f"a PNG holds one class of output={output} for this model, not {len(spec.ids)}; "
             "name one in classes, or use format=json or npy"
         )
     return None

@@ -7,9 +7,9 @@ import numpy as np
 from isal import isal_zlib
 
 from segserve.imaging.arrays import Array
-from segserve.imaging.legend import Color
+from segserve.imaging.classes import Color
 
-_COLOR_TYPES = {1: 0, 3: 2, 4: 6}  # by channel count
+_COLOR_TYPES = {1: 0, 3: 2, 4: 6}  # The keys are channel counts.
 _PALETTE, _FILTER_UP = 3, 2
 _BAND = 1 << 20
 

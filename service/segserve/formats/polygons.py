@@ -11,39 +11,39 @@ import cv2
 import numpy as np
 import orjson
 
+from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
-from segserve.imaging.legend import Class
-from segserve.imaging.prediction import Outline, planes
-from segserve.progress import Progress
+from segserve.imaging.classes import Class
+from segserve.imaging.postprocess.prediction import ResultSpec, planes
 
 _BYTES_PER_CORNER = 400
 # The four pixels around a grid point, as bits.
 _NW, _NE, _SW, _SE = 1, 2, 4, 8
 _CORNERS = np.zeros(256, np.uint8)
 _CORNERS[[1, 2, 4, 8, 7, 11, 13, 14]] = 1
-_CORNERS[[_NW | _SE, _NE | _SW]] = 2  # two pixels that touch only here
+_CORNERS[[_NW | _SE, _NE | _SW]] = 2  # Two pixels touch only at this point.
 
 
-def feature_collection(mask: Array, outline: Outline, progress: Progress) -> bytes:
+def feature_collection(mask: Array, spec: ResultSpec, context: RequestContext) -> bytes:
     features: list[bytes] = []
-    for of, plane in planes(mask, outline, progress):
-        features += map(orjson.dumps, _features(plane, of, progress))
+    for of, plane in planes(mask, spec, context):
+        features += map(orjson.dumps, _features(plane, of, context))
     return orjson.dumps(
         {
             "type": "FeatureCollection",
-            "model": outline.model,
-            "width": outline.size.width,
-            "height": outline.size.height,
+            "model": spec.model,
+            "width": spec.size.width,
+            "height": spec.size.height,
             "units": "pixels, from the top left corner",
             "features": [orjson.Fragment(feature) for feature in features],
         }
     )
 
 
-def _features(plane: Array, of: Class, progress: Progress) -> Iterator[dict[str, Any]]:
+def _features(plane: Array, of: Class, context: RequestContext) -> Iterator[dict[str, Any]]:
     left, top, width, height = cv2.boundingRect(plane)
     inside = np.pad(plane[top : top + height, left : left + width], 1)
-    points, following, regions = _corners(inside, progress)
+    points, following, regions = _corners(inside, context)
     points += (left, top)
     order, starts = _rings(following.tolist())
     # The shoelace formula, for every ring at once: outlines are positive and holes negative.
@@ -53,9 +53,9 @@ def _features(plane: Array, of: Class, progress: Progress) -> Iterator[dict[str,
 
     rings_of: dict[int, list[int]] = defaultdict(list)
     for ring, region in enumerate(regions[order[starts[:-1]]].tolist()):
-        rings_of[region].append(ring)  # found from the top, so an outline precedes its holes
+        rings_of[region].append(ring)  # Rings are found from the top, so outlines come first.
     for rings in rings_of.values():
-        progress.checkpoint()
+        context.check_cancelled()
         coordinates = [[*path[starts[r] : starts[r + 1]], path[starts[r]]] for r in rings]
         pixels = sum(areas[ring] for ring in rings)
         yield {
@@ -65,11 +65,11 @@ def _features(plane: Array, of: Class, progress: Progress) -> Iterator[dict[str,
         }
 
 
-def _corners(inside: Array, progress: Progress) -> tuple[Array, Array, Array]:
+def _corners(inside: Array, context: RequestContext) -> tuple[Array, Array, Array]:
     """Every corner of a padded 0/1 image: its x and y, the next one on its ring, and its region."""
     codes = cv2.filter2D(inside, -1, np.array([[_NW, _NE], [_SW, _SE]]), anchor=(0, 0))[:-1, :-1]
     counts: Array = cv2.LUT(codes, _CORNERS)
-    progress.claim(_BYTES_PER_CORNER * int(counts.sum()))
+    context.claim(_BYTES_PER_CORNER * int(counts.sum()))
     y, x = np.nonzero(counts)
     y, x = np.repeat(y, counts[y, x]), np.repeat(x, counts[y, x])
     code = codes[y, x]

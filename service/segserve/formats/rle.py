@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
-from segserve.progress import Progress
 
 _BYTES_PER_RUN = 200
 
@@ -50,11 +50,11 @@ class Runs:
         return characters[characters > 0].tobytes().decode()
 
 
-def runs_by_class(labels: Array, progress: Progress) -> dict[int, Runs]:
+def runs_by_class(labels: Array, context: RequestContext) -> dict[int, Runs]:
     """The classes that are present."""
     flat = cv2.transpose(labels).ravel()
     changes = flat[1:] != flat[:-1]
-    progress.claim(_BYTES_PER_RUN * int(np.count_nonzero(changes)))
+    context.claim(_BYTES_PER_RUN * int(np.count_nonzero(changes)))
     edges = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(flat)]])
     ids = flat[edges[:-1]]
     order = np.argsort(ids, kind="stable")

@@ -10,7 +10,7 @@ import pybase64
 
 from segserve.imaging.arrays import Array
 
-FLOAT_CHARACTERS = 14  # the most that a float32 probability takes in a list, on average
+FLOAT_CHARACTERS = 14  # A list of float32 probabilities averages no more than this.
 _BAND = 1 << 20
 
 

@@ -4,32 +4,34 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from segserve.imaging.prediction import Layer, Prediction
+from segserve.imaging.postprocess.prediction import OutputArray, Prediction
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 @dataclass(frozen=True)
 class Writer(Generic[T_co]):
-    layers: tuple[Layer, ...]
+    """The arrays that an output needs, the function that encodes them, and its cost."""
+
+    arrays: tuple[OutputArray, ...]
     write: Callable[..., T_co]
-    """Takes the `Prediction`, then an array for each layer."""
+    """Takes the `Prediction`, then the values of each of `arrays`."""
     media_type: str = "application/json"
     reply_bytes: float = 0
-    """For each pixel. Zero where only the mask's shapes decide it."""
+    """The reply's size for each pixel; zero where it depends on the shapes in the mask."""
     scratch_bytes: float = 0
-    """For each pixel, beside the layers and the reply."""
+    """The bytes for each pixel that encoding needs, beside the arrays and the reply."""
     needs_photo: bool = False
     headers: dict[str, str] = field(default_factory=dict)
     """What a protocol says of the reply outside its body. `write` may add to them."""
 
     @property
     def memory_bytes(self) -> float:
-        """For each pixel. A reply is held twice while its parts are joined."""
-        layers = sum(layer.pixel_bytes for layer in self.layers)
-        return layers + self.scratch_bytes + 2 * self.reply_bytes
+        """The peak for each pixel. A reply is held twice while its parts are joined."""
+        arrays = sum(array.pixel_bytes for array in self.arrays)
+        return arrays + self.scratch_bytes + 2 * self.reply_bytes
 
     def __call__(self, prediction: Prediction) -> T_co:
-        arrays = prediction.gather(*self.layers)
-        with prediction.progress.stage("encode"):
+        arrays = prediction.gather(*self.arrays)
+        with prediction.context.timed("encode"):
             return self.write(prediction, *arrays)

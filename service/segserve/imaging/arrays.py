@@ -25,7 +25,7 @@ def argmax(scores: Array) -> Array:
 
 def softmax(logits: Array) -> Array:
     values: Array = logits - logits.max(axis=0)
-    # exp() crawls where its result would be subnormal.
+    # exp() is very slow where its result would be subnormal.
     np.exp(np.maximum(values, -60, out=values), out=values)
     values /= values.sum(axis=0)
     return values

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from segserve.errors import ModelError, explain, quoted, suggest
-from segserve.imaging.transforms import AddMultiLabelAuxiliaryCategory, LoadImages, Sides
-from segserve.models.deploy import Deploy, parse_deploy
-from segserve.models.yaml_file import read_yaml, write_yaml
-from segserve.runtime.analysis import Scores
+from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategory, LoadImages, Sides
+from segserve.models.configs.deploy import Deploy, parse_deploy
+from segserve.models.configs.yaml_file import read_yaml, write_yaml
+from segserve.runtime.graph.analysis import Scores
 from segserve.runtime.providers import PROVIDERS
 
 DEPLOY_FILES = ("deploy.yaml", "deploy.yml", "inference.yml", "inference.yaml")
@@ -69,6 +69,8 @@ class Serve(BaseModel):
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a model folder says: its ONNX file and its configs."""
+
     onnx: Path
     deploy: Deploy
     serve: Serve
@@ -157,7 +159,7 @@ def parse_serve(content: Any) -> Serve:
 
 def find_onnx(folder: Path, deploy: Deploy) -> Path:
     files = onnx_files(folder)
-    named = PureWindowsPath(deploy.model).name  # it splits at either slash
+    named = PureWindowsPath(deploy.model).name  # A Windows path splits at either slash.
     if found := [path for path in files if path.name == named or len(files) == 1]:
         return found[0]
     if files:

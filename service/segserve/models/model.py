@@ -10,12 +10,12 @@ from typing import Any
 from segserve.errors import ModelError
 from segserve.formats.outputs import on_offer
 from segserve.geometry import Size
-from segserve.imaging.legend import Class, make_classes
-from segserve.imaging.recipe import Affine, Recipe
-from segserve.imaging.transforms import Normalize
+from segserve.imaging.classes import Class, make_classes
+from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
+from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models.manifest import Manifest, about, read_manifest
-from segserve.runtime import graph
-from segserve.runtime.analysis import Analysis, Hints, analyse, with_folded_normalize
+from segserve.runtime.graph import edit
+from segserve.runtime.graph.analysis import Analysis, Hints, analyse, with_folded_normalize
 from segserve.runtime.network import Network
 from segserve.runtime.providers import Provider
 from segserve.settings import Settings
@@ -25,41 +25,49 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Model:
+    """A network on its provider, with its preprocessing and classes."""
+
     name: str
     manifest: Manifest
     sha256: str
-    recipe: Recipe
+    preprocessor: Preprocessor
     classes: tuple[Class, ...]
     network: Network
     findings: dict[str, Any]
     """What the graph turned out to be, and what was done about it."""
 
     def describe(self) -> dict[str, Any]:
-        network, port, serve = self.network, self.network.port, self.manifest.serve
-        transforms = [step.describe() for step in self.recipe.steps]
-        free = Recipe(self.recipe.steps, port.channels)
-        if any(port.fixed) and (free.usual_size or (None, None)) != port.fixed:
-            transforms.append({"type": "StretchToGraph", "target_size": list(port.fixed)})
+        network, spec, serve = self.network, self.network.input, self.manifest.serve
+        transforms = [step.describe() for step in self.preprocessor.steps]
+        free = Preprocessor(self.preprocessor.steps, spec.channels)
+        if any(spec.fixed) and (free.usual_size or (None, None)) != spec.fixed:
+            transforms.append({"type": "StretchToGraph", "target_size": list(spec.fixed)})
         return {
             "provider": network.provider.name,
             "provider_options": network.options,
             "cpu_nodes": network.cpu_nodes,
             "sha256": self.sha256,
-            "input": port.describe() | {"channel_order": "bgr" if self.recipe.bgr else "rgb"},
+            "input": spec.describe() | {"channel_order": "bgr" if self.preprocessor.bgr else "rgb"},
             "classes": [vars(item) for item in self.classes],
             "transforms": transforms,
             "tile": serve.tile and list(serve.tile),
-            "outputs": on_offer(network.reader.kind),
+            "outputs": on_offer(network.output.kind),
             **self.findings,
             "description": serve.description,
             "license": serve.license,
         }
 
 
-def examine(manifest: Manifest, name: str, cut_resize: bool = True) -> tuple[Analysis, Recipe]:
+def examine(
+    manifest: Manifest, name: str, cut_resize: bool = True
+) -> tuple[Analysis, Preprocessor]:
     """Read a folder's graph, and fit its transforms to it."""
     steps, serve = manifest.deploy.steps, manifest.serve
-    sizes = [Recipe(steps).network_size(Size(640, 480)), manifest.deploy.input_size, serve.tile]
+    sizes = [
+        Preprocessor(steps).network_size(Size(640, 480)),
+        manifest.deploy.input_size,
+        serve.tile,
+    ]
     hints = Hints(
         serve.graph_output,
         manifest.scores,
@@ -68,18 +76,18 @@ def examine(manifest: Manifest, name: str, cut_resize: bool = True) -> tuple[Ana
         lambda channels: Affine.of(steps, channels),
     )
     with about(name):
-        analysis = analyse(graph.read(manifest.onnx), hints, cut_resize)
-        port = analysis.port
-        for step in steps if port.channels == 1 else ():
+        analysis = analyse(edit.read(manifest.onnx), hints, cut_resize)
+        spec = analysis.input
+        for step in steps if spec.channels == 1 else ():
             if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
                 raise ModelError("the graph takes one channel; give Normalize one mean and one std")
-    return analysis, Recipe(steps, port.channels, manifest.bgr, port.fixed)
+    return analysis, Preprocessor(steps, spec.channels, manifest.bgr, spec.fixed)
 
 
 def load_model(folder: Path, name: str, settings: Settings, provider: Provider) -> Model:
     manifest = read_manifest(folder, name)
-    analysis, recipe = examine(manifest, name)
-    serve, count, notes = manifest.serve, analysis.reader.classes, list(analysis.notes)
+    analysis, preprocessor = examine(manifest, name)
+    serve, count, notes = manifest.serve, analysis.output.classes, list(analysis.notes)
     labels = serve.labels
     if len(labels) == 1 and count == 2:
         labels = ("background", *labels)
@@ -92,14 +100,14 @@ def load_model(folder: Path, name: str, settings: Settings, provider: Provider) 
         notes.append("deploy.yaml lists no transforms, so Normalize with 0.5 and 0.5 is assumed")
     if settings.preprocess == "graph":
         try:
-            analysis = with_folded_normalize(analysis, recipe.normalize)
+            analysis = with_folded_normalize(analysis, preprocessor.normalize)
         except ModelError as error:
             notes.append(f"normalising on the host, since doing it in the graph failed: {error}")
 
     limit = settings.max_network_megapixels * 1e6
-    usual, side = recipe.usual_size, math.isqrt(int(limit))
+    usual, side = preprocessor.usual_size, math.isqrt(int(limit))
     if serve.tile or (usual and usual.pixels > limit):
-        usual = None  # it will not be run whole, so it is not warmed up whole
+        usual = None  # It will be tiled, so a warm-up at this size would be wasted.
     with about(name):
         largest = usual or Size(side, side)
         network = Network(
@@ -111,5 +119,11 @@ def load_model(folder: Path, name: str, settings: Settings, provider: Provider) 
         log.warning("%s: %s", name, note)
     classes = make_classes(count, labels, serve.colors)
     return Model(
-        name, manifest, sha256, recipe, classes, network, analysis.describe() | {"notes": notes}
+        name,
+        manifest,
+        sha256,
+        preprocessor,
+        classes,
+        network,
+        analysis.describe() | {"notes": notes},
     )

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from segserve.errors import BadOption, ModelError, NotReady, UnknownModel, printable, quoted
-from segserve.imaging.transforms import Normalize
+from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models.model import Model, load_model
 from segserve.models.store import Fingerprint, Store, fingerprint
-from segserve.resources import trim_heap
 from segserve.runtime.providers import Provider
 from segserve.settings import Settings
+from segserve.system.allocator import trim_heap
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
@@ -22,6 +22,8 @@ _POLL_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Entry:
+    """One folder of the store: its model, if it has loaded, and its last error."""
+
     name: str
     model: Model | None = None
     error: str | None = None
@@ -45,9 +47,9 @@ class Registry:
         store: Store,
         settings: Settings,
         provider: Provider,
-        rehearse: Callable[[Model, Settings], None],
+        warm_up: Callable[[Model, Settings], None],
     ) -> None:
-        self._rehearse = rehearse
+        self._warm_up = warm_up
         self._store, self._settings, self._provider = store, settings, provider
         self._seen: dict[str, Fingerprint | None] = {}
         self._stopping = threading.Event()
@@ -131,7 +133,7 @@ class Registry:
             if old.model:
                 _refuse_cut_config(old.model, model)
             _tidy()
-            self._rehearse(model, self._settings)
+            self._warm_up(model, self._settings)
         except Exception as error:  # no folder may take the others down
             known = isinstance(error, ModelError | OSError)
             log.error("model %s failed to load: %s", old.name, error, exc_info=not known)
@@ -147,9 +149,9 @@ class Registry:
 def _refuse_cut_config(old: Model, new: Model) -> None:
     """Half a deploy.yaml can be valid YAML. Its sign is a list that stops short of Normalize."""
     before, after = (
-        [] if m.manifest.deploy.assumed else [*map(type, m.recipe.steps)] for m in (old, new)
+        [] if m.manifest.deploy.assumed else [*map(type, m.preprocessor.steps)] for m in (old, new)
     )
-    folded = new.network.port.takes_pixels and new.sha256 != old.sha256
+    folded = new.network.input.takes_pixels and new.sha256 != old.sha256
     if before[: len(after)] == after and Normalize in before[len(after) :] and not folded:
         raise ModelError(
             f"{new.name}/deploy.yaml now ends before its Normalize, so it looks half copied; copy it "

@@ -34,6 +34,8 @@ def is_model(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class Store:
+    """A folder of model folders, or one model folder by itself."""
+
     root: Path
     default: str | None = None
 
@@ -87,7 +89,7 @@ def fingerprint(folder: Path) -> Fingerprint:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         for name in files:
-            with suppress(OSError):  # a dangling link, or a file that has just gone
+            with suppress(OSError):  # The link may dangle, or the file may have just gone.
                 if not name.startswith("."):
                     info = os.stat(path := os.path.join(parent, name))
                     found.add((path, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))

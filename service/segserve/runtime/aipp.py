@@ -7,9 +7,9 @@ import numpy as np
 
 from segserve.errors import SetupError, printable
 from segserve.geometry import Size
-from segserve.imaging.moves import Pad
-from segserve.imaging.recipe import Recipe
-from segserve.runtime.port import Port
+from segserve.imaging.preprocess.geometry_ops import Pad
+from segserve.imaging.preprocess.preprocessor import Preprocessor
+from segserve.runtime.input_spec import InputSpec
 
 _MOST_SIDE, _MOST_FP16 = 4096, 65504
 _DVPP_STRIDE = 16
@@ -20,20 +20,22 @@ Fields = dict[str, object]
 
 
 @dataclass(frozen=True)
-class Target:
-    recipe: Recipe
-    port: Port
+class AippTarget:
+    """The model, input size and pixel source that an AIPP config is written for."""
+
+    preprocessor: Preprocessor
+    input: InputSpec
     size: Size
     dvpp: bool
 
 
-def config(target: Target, onnx: str, name: str, soc_version: str | None) -> str:
+def config(target: AippTarget, onnx: str, name: str, soc_version: str | None) -> str:
     _check(target)
-    size, port = target.size, target.port
+    size, spec = target.size, target.input
     fields = (
         {"aipp_mode": "static"}
         | (_dvpp if target.dvpp else _opencv)(target)
-        | _normalize(target.recipe)
+        | _normalize(target.preprocessor)
     )
     command = [
         "atc",
@@ -41,7 +43,7 @@ def config(target: Target, onnx: str, name: str, soc_version: str | None) -> str
         "--framework=5",
         f"--output={name}",
         "--input_format=NCHW",
-        f"--input_shape={port.name}:{port.batch or 1},{port.channels},{size.height},{size.width}",
+        f"--input_shape={spec.name}:{spec.batch or 1},{spec.channels},{size.height},{size.width}",
         "--insert_op_conf=aipp.cfg",
     ]
     soc = shlex.quote(soc_version) if soc_version else "<SOC_VERSION>"
@@ -59,55 +61,55 @@ def config(target: Target, onnx: str, name: str, soc_version: str | None) -> str
     return "\n".join([*(f"# {printable(text)}" for text in comments), "aipp_op {", *lines, "}"])
 
 
-def _check(target: Target) -> None:
-    port, size = target.port, target.size
-    for step in target.recipe.steps:
-        if any(isinstance(move, Pad) for move in step.plan(size)):
+def _check(target: AippTarget) -> None:
+    spec, size = target.input, target.size
+    for step in target.preprocessor.steps:
+        if any(isinstance(op, Pad) for op in step.plan(size)):
             raise SetupError(
                 f"AIPP cannot do {type(step).__name__}: it pads at most 32 pixels a side, after normalising. "
                 "Pad on the host, and ask for the rest with --mean, --std and --size and no model"
             )
-    if port.takes_pixels:
+    if spec.takes_pixels:
         raise SetupError(
             "this graph takes uint8 and normalises by itself, so AIPP would do it twice; "
             "use the unfolded model"
         )
-    if port.layout != "NCHW":
+    if spec.layout != "NCHW":
         raise SetupError(
             "this graph takes NHWC, and AIPP feeds an ONNX model NCHW; export it as NCHW"
         )
-    if port.fitted(size) != size:
-        raise SetupError(f"the graph fixes its input at {port.fitted(size)}, not {size}")
+    if spec.fitted(size) != size:
+        raise SetupError(f"the graph fixes its input at {spec.fitted(size)}, not {size}")
     if max(size) > _MOST_SIDE:
         raise SetupError(f"AIPP takes at most {_MOST_SIDE} pixels a side, not {size}")
     if target.dvpp and (size.width % 2 or size.height % 2):
         raise SetupError(f"YUV420SP needs an even width and height, not {size}; use RGB888")
-    if target.dvpp and port.channels == 1:
+    if target.dvpp and spec.channels == 1:
         raise SetupError("YUV420SP is for three-channel models; leave --input-format out")
 
 
-def _feed(target: Target, fields: Fields) -> str:
+def _feed(target: AippTarget, fields: Fields) -> str:
     if target.dvpp:
         return (
             f"Feed NV12 from DVPP (JPEGD, then VPC to {target.size}), "
             f"with a width stride of {fields['src_image_size_w']}."
         )
-    order = "grey" if target.port.channels == 1 else "BGR, as cv2.imread gives it"
+    order = "grey" if target.input.channels == 1 else "BGR, as cv2.imread gives it"
     return f"Feed uint8 HWC from OpenCV, resized to {target.size}, in {order}."
 
 
-def _opencv(target: Target) -> Fields:
-    grey = target.port.channels == 1
+def _opencv(target: AippTarget) -> Fields:
+    grey = target.input.channels == 1
     return {
         "input_format": "YUV400_U8" if grey else "RGB888_U8",
         "src_image_size_w": target.size.width,
         "src_image_size_h": target.size.height,
         "csc_switch": False,
-        "rbuv_swap_switch": not (grey or target.recipe.bgr),
+        "rbuv_swap_switch": not (grey or target.preprocessor.bgr),
     }
 
 
-def _dvpp(target: Target) -> Fields:
+def _dvpp(target: AippTarget) -> Fields:
     width, height = target.size
     stride = -(-width // _DVPP_STRIDE) * _DVPP_STRIDE
     fields: Fields = {
@@ -115,23 +117,23 @@ def _dvpp(target: Target) -> Fields:
         "src_image_size_w": stride,
         "src_image_size_h": height,
     }
-    if stride != width:  # DVPP pads its rows, and the padding must not reach the network
+    if stride != width:  # DVPP pads its rows, and the padding must not reach the network.
         fields |= {"crop": True, "load_start_pos_w": 0, "load_start_pos_h": 0}
         fields |= {"crop_size_w": width, "crop_size_h": height}
     # Here the swap would exchange U and V, so the matrix orders the channels. Zeros are written
     # too, since an entry that is left out takes a default that is not zero.
     fields |= {"csc_switch": True, "rbuv_swap_switch": False}
-    rows = _YUV_TO_RGB[:: -1 if target.recipe.bgr else 1]
+    rows = _YUV_TO_RGB[:: -1 if target.preprocessor.bgr else 1]
     fields |= {
         f"matrix_r{r}c{c}": value for r, row in enumerate(rows) for c, value in enumerate(row)
     }
     return fields | {f"input_bias_{index}": bias for index, bias in enumerate(_YUV_BIAS)}
 
 
-def _normalize(recipe: Recipe) -> Fields:
+def _normalize(preprocessor: Preprocessor) -> Fields:
     """AIPP computes (pixel - mean - min) * var_reci. Its mean is an integer, so min takes ours."""
-    scale = recipe.normalize.scale
-    least = np.round(-recipe.normalize.offset / scale, 9) + 0.0
+    scale = preprocessor.normalize.scale
+    least = np.round(-preprocessor.normalize.offset / scale, 9) + 0.0
     if least.min() < 0 or least.max() > 255:
         raise SetupError(
             "AIPP cannot do this Normalize: min_chn is 255 * mean, so mean must be from 0 to 1"

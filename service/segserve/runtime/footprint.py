@@ -12,9 +12,10 @@ from onnx import helper
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.imaging.recipe import Affine
-from segserve.runtime import graph, session
-from segserve.runtime.analysis import Analysis
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.runtime import session
+from segserve.runtime.graph import edit
+from segserve.runtime.graph.analysis import Analysis
 
 # The arena rounds up and fragments, and kernels have scratch buffers of their own.
 _OVERHEAD = 1.6
@@ -23,6 +24,8 @@ _UNMEASURED = 1000  # bytes a pixel
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
+    """The memory that a graph's tensors need, as a function of the input size."""
+
     terms: Array
     """For each node, the bytes then alive: constant, a pixel, and a pixel squared."""
     cells: float
@@ -33,34 +36,34 @@ class Footprint:
 
 
 def measure(analysis: Analysis) -> Footprint:
-    body, port, small = analysis.model.graph, analysis.port, analysis.probe
+    body, spec, small = analysis.model.graph, analysis.input, analysis.probe
     nodes = [node for node in body.node if node.op_type != "Constant"]
     born = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    last_used = {name: index for index, node in enumerate(nodes) for name in graph.reads(node)}
+    last_used = {name: index for index, node in enumerate(nodes) for name in edit.reads(node)}
 
-    gauge = graph.ending_at(analysis.model, [value.name for value in body.output])
+    gauge = edit.ending_at(analysis.model, [value.name for value in body.output])
     del gauge.graph.output[:]
     for name in born:
         gauge.graph.node.append(helper.make_node("Size", [name], [f"segserve.size.{name}"]))
         gauge.graph.output.add(name=f"segserve.size.{name}")
 
     def sizes(size: Size) -> Array:
-        tensor = port.tensor(port.test_card(size), Affine.of((), port.channels))
-        return 4.0 * np.maximum(1, run({port.name: tensor}))
+        tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
+        return 4.0 * np.maximum(1, run({spec.name: tensor}))
 
     try:
         run = session.trial(gauge)
         first = sizes(small)
-    except ModelError:  # Size takes no sequence
-        return Footprint(np.array([[0, _UNMEASURED, 0]]), 4 * analysis.reader.classes)
+    except ModelError:  # The Size operator refuses a graph that has sequences.
+        return Footprint(np.array([[0, _UNMEASURED, 0]]), 4 * analysis.output.classes)
     powers = np.ones(len(first), int)
-    large = port.fitted(Size(2 * small.width, 2 * small.height))
+    large = spec.fitted(Size(2 * small.width, 2 * small.height))
     if small != large and large.pixels <= 512 * 512:
         try:
             growth = np.log(sizes(large) / first) / np.log(large.pixels / small.pixels)
             powers = np.clip(np.rint(growth), 0, 2).astype(int)
         except ModelError:
-            pass  # it runs at few sizes, so growth hardly matters
+            pass  # The graph runs at few sizes, so growth hardly matters.
 
     terms = np.zeros((len(nodes), 3))
     for (name, start), size, power in zip(born.items(), first, powers, strict=True):

@@ -10,24 +10,27 @@ from typing import Any
 
 import onnxruntime as ort
 
+from segserve.context import RequestContext
 from segserve.errors import ModelError, OverLimit, UnsupportedSize
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.imaging.recipe import Affine
-from segserve.imaging.windows import Cells
-from segserve.progress import Progress
-from segserve.resources import MB, trim_heap
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.imaging.tiling import RawOutput
 from segserve.runtime import footprint, providers, session
-from segserve.runtime.analysis import Analysis
+from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.providers import Provider
 from segserve.runtime.session import Session
+from segserve.system.allocator import trim_heap
+from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
-_WORTH_THREADS = 0.02  # seconds; a shorter run loses more in waking threads than it gains
+_WORTH_THREADS = 0.02  # A run of fewer seconds loses more in waking threads than it gains.
 _DEVICE_WORKSPACE = 2048 * MB
 
 
 class Network:
+    """A graph's onnxruntime sessions, with the specs of its input and output."""
+
     def __init__(
         self,
         analysis: Analysis,
@@ -38,7 +41,7 @@ class Network:
         largest: Size,
     ) -> None:
         """`usual` is the input size where it never changes; `largest` the most that is allowed."""
-        self.port, self.reader, self.provider = analysis.port, analysis.reader, provider
+        self.input, self.output, self.provider = analysis.input, analysis.output, provider
         self.footprint = footprint.measure(analysis)
         self.device_error: str | None = None
         """Set once the device fails even at the input that it ran at load."""
@@ -56,32 +59,36 @@ class Network:
             model = analysis.model.SerializeToString()
         arena = _DEVICE_WORKSPACE + 2 * (len(model) + self.footprint.peak(largest))
         self.options = providers.options_for(provider, overrides, arena)
-        self._narrow = self._wide = session.open_session(model, provider, self.options, 1)
-        self.cpu_nodes = session.nodes_on_cpu(self._narrow) if provider.is_device else None
+        self._one_thread = self._all_threads = session.open_session(
+            model, provider, self.options, 1
+        )
+        self.cpu_nodes = session.nodes_on_cpu(self._one_thread) if provider.is_device else None
 
-        seconds = min(self._warm_up(self._narrow) for _ in range(2))
+        seconds = min(self._warm_up(self._one_thread) for _ in range(2))
         if threads > 1 and not provider.is_device and (usual is None or seconds > _WORTH_THREADS):
             # A session's thread count is fixed. Under load one thread a request is fastest, but
             # a request that is alone should have every core.
-            self._wide = session.open_session(model, provider, self.options, threads)
-            self._warm_up(self._wide)
-        self.resident_bytes = len(model) * (3 if self._wide is not self._narrow else 2) + 8 * MB
+            self._all_threads = session.open_session(model, provider, self.options, threads)
+            self._warm_up(self._all_threads)
+        self.resident_bytes = (
+            len(model) * (3 if self._all_threads is not self._one_thread else 2) + 8 * MB
+        )
 
     def _warm_up(self, on: Session) -> float:
         size = self._known_size
-        tensor = self.port.tensor(self.port.test_card(size), Affine.of((), self.port.channels))
+        tensor = self.input.tensor(self.input.test_image(size), Affine.of((), self.input.channels))
         start = perf_counter()
         try:
-            on.run(None, {self.port.name: tensor})
-        except Exception as error:  # onnxruntime's errors share no base
+            on.run(None, {self.input.name: tensor})
+        except Exception as error:  # onnxruntime's errors share no base class.
             raise ModelError(
                 f"the network cannot run its {size} input on {self.provider.name} "
                 f"({session.cause(error)}); check the sizes in deploy.yaml, and provider_options"
             ) from None
         return perf_counter() - start
 
-    def run(self, tensor: Array, progress: Progress) -> Cells:
-        size, options = self.port.size_of(tensor), ort.RunOptions()
+    def run(self, tensor: Array, context: RequestContext) -> RawOutput:
+        size, options = self.input.size_of(tensor), ort.RunOptions()
         options.log_severity_level = 4
         if size != self._last_size:
             # Blocks that fitted one size only fragment the arena and the heap for the next.
@@ -90,25 +97,25 @@ class Network:
             self._most_pixels = max(self._most_pixels, size.pixels)
             if (
                 size.pixels > 0.3 * self._most_pixels
-            ):  # a trim costs time, and only these set the peak
+            ):  # A trim costs time, and only large inputs set the peak.
                 trim_heap()
         with self._turn:
             new = size not in self._shapes
             self._admit_shape(size)
-            progress.interrupt = lambda: setattr(options, "terminate", True)
+            context.interrupt = lambda: setattr(options, "terminate", True)
             try:
-                progress.checkpoint()
-                chosen = self._wide if progress.alone() else self._narrow
-                outputs = chosen.run(None, {self.port.name: tensor}, options)
+                context.check_cancelled()
+                chosen = self._all_threads if context.alone() else self._one_thread
+                outputs = chosen.run(None, {self.input.name: tensor}, options)
             except Exception as error:
-                progress.checkpoint()
+                context.check_cancelled()
                 if new:
                     self._shapes.discard(size)
-                raise self._blame(size, session.cause(error)) from None
+                raise self._classify_error(size, session.cause(error)) from None
             finally:
-                progress.interrupt = None
+                context.interrupt = None
         self.device_error = None
-        return self.reader.read(outputs)
+        return self.output.read(outputs)
 
     def _admit_shape(self, size: Size) -> None:
         most = self.provider.max_shapes
@@ -122,11 +129,11 @@ class Network:
             log.info("%s compiles input size %s", self.provider.name, size)
             self._shapes.add(size)
 
-    def _blame(self, size: Size, cause: str) -> Exception:
+    def _classify_error(self, size: Size, cause: str) -> Exception:
         """Tell a size that the network cannot take from a device that has stopped working."""
         if self.provider.is_device:
             try:
-                self._warm_up(self._narrow)
+                self._warm_up(self._one_thread)
             except ModelError:
                 self.device_error = f"the {self.provider.name} device has failed: {cause}"
                 return ModelError(self.device_error)

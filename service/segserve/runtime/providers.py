@@ -14,6 +14,8 @@ _WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-cann", "onnxruntime-op
 
 @dataclass(frozen=True)
 class Provider:
+    """An onnxruntime execution provider, with the options that keep its masks exact."""
+
     name: str
     ort_name: str
     requirement: str

@@ -11,13 +11,13 @@ from onnx import TensorProto, helper, numpy_helper
 
 from segserve.errors import ModelError, SetupError
 from segserve.imaging.arrays import Array
-from segserve.resources import trim_heap
 from segserve.runtime import providers
-from segserve.runtime.graph import IR_VERSION, OPSET, Graph
+from segserve.runtime.graph.edit import IR_VERSION, OPSET, Graph
 from segserve.runtime.providers import CANN, CPU, Provider
+from segserve.system.allocator import trim_heap
 
 Session: TypeAlias = ort.InferenceSession
-_FATAL_ONLY = 4  # errors reach us as exceptions; onnxruntime need not print them as well
+_FATAL_ONLY = 4  # Errors reach us as exceptions, so onnxruntime need not print them.
 SHRINK = ("memory.enable_memory_arena_shrinkage", "cpu:0")
 
 
@@ -42,7 +42,7 @@ def _share_one_arena() -> None:
     memory = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
-    same_as_requested = 1  # regions that double are slowly touched all over, and so stay resident
+    same_as_requested = 1  # Regions that double in size end up wholly resident.
     ort.create_and_register_allocator(
         memory, ort.OrtArenaCfg({"arena_extend_strategy": same_as_requested})
     )
@@ -56,7 +56,7 @@ def open_session(
     options.add_session_config_entry("session.use_env_allocators", "1")
     # Weights stay out of the arena, where they would pin regions that could be given back.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    options.enable_mem_pattern = False  # it is kept for every shape ever seen
+    options.enable_mem_pattern = False  # A pattern would be kept for every shape ever seen.
     if provider.is_device:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if provider is CANN:
@@ -67,7 +67,7 @@ def open_session(
         session = Session(
             model, options, [(provider.ort_name, provider_options)], enable_fallback=0
         )
-    except Exception as error:  # onnxruntime's errors share no base
+    except Exception as error:  # onnxruntime's errors share no base class.
         raise ModelError(
             f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}"
         ) from None
@@ -84,10 +84,10 @@ def nodes_on_cpu(session: Session) -> int:
 def trial(model: Graph) -> Callable[[dict[str, Array]], list[Array]]:
     """A graph as written, on the CPU, for examining it. Its memory goes when it does."""
     options = _options(1)
-    # Its own arena stays on: glibc cannot reuse aligned blocks that small ones lie between.
+    # The session keeps its own arena, since glibc cannot reuse aligned blocks between small ones.
     options.enable_mem_pattern = False
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order written, Size first
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # This keeps the written order.
     try:
         session = Session(model.SerializeToString(), options, [CPU.ort_name])
     except Exception as error:
@@ -136,15 +136,15 @@ def working_provider(name: str) -> Provider:
 
 
 @cache
-def _broom() -> tuple[Session, dict[str, Array]]:
+def _shrink_session() -> tuple[Session, dict[str, Array]]:
     model, feed = _tiny_convolution()
     return open_session(model, CPU, {}, 1), feed
 
 
 def release_idle_memory() -> None:
     """Give back what the arena and the heap keep for the next request."""
-    session, feed = _broom()
+    session, feed = _shrink_session()
     run = ort.RunOptions()
-    run.add_run_config_entry(*SHRINK)  # an arena can be shrunk only at the end of a run
+    run.add_run_config_entry(*SHRINK)  # An arena can be shrunk only at the end of a run.
     session.run(None, feed, run)
     trim_heap()

@@ -8,28 +8,33 @@ from pydantic import BaseModel, ConfigDict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from segserve.api import bodies, reference
-from segserve.api.exchange import answer, model_for
+from segserve.api import openapi
+from segserve.api.http import bodies
+from segserve.api.inference import answer, model_for
 from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
-from segserve.api.service import Visit, service_of
+from segserve.api.service import RequestState, service_of
 from segserve.errors import BadOption
 from segserve.formats import tensors
 from segserve.formats.writer import Writer
-from segserve.imaging import prediction
 from segserve.imaging.arrays import Array
-from segserve.imaging.prediction import Outline, Prediction
+from segserve.imaging.postprocess import prediction
+from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.options import Options
-from segserve.pipeline import Order
+from segserve.pipeline.task import SegmentRequest
 
 router = APIRouter(tags=["FastDeploy"])
 
 
 class FastDeployData(BaseModel):
+    """The image file, in base64."""
+
     image: str
 
 
 class FastDeployRequest(BaseModel):
+    """What FastDeploy's client sends."""
+
     model_config = ConfigDict(extra="forbid")
 
     data: FastDeployData
@@ -43,42 +48,44 @@ class FastDeployReply(BaseModel):
 
 
 class FastDeployError(BaseModel):
+    """An error as FastDeploy's server gives it."""
+
     detail: str | list[dict[str, Any]]
 
 
 @router.post(
     "/fd/{name:path}",
     summary="Segment an image",
-    responses=reference.replies(reference.ref(FastDeployReply), FastDeployError),
-    openapi_extra=reference.takes(FastDeployRequest, {"data": {"image": reference.TINY_PNG}}),
+    responses=openapi.replies(openapi.ref(FastDeployReply), FastDeployError),
+    openapi_extra=openapi.takes(FastDeployRequest, {"data": {"image": openapi.TINY_PNG}}),
 )
 async def predict(request: Request, name: str) -> Response:
     """A name that is no model's reaches the default model, or the only one."""
     registry = service_of(request).registry
     model = model_for(request, name if name in registry.entries else registry.default or name)
 
-    def read(body: bytes) -> Order[bytes]:
+    def read(body: bytes) -> SegmentRequest[bytes]:
         given = bodies.validated(FastDeployRequest, bodies.json_object(body))
-        return Order(model, bodies.from_base64(given.data.image), Options(), _writer)
+        return SegmentRequest(model, bodies.from_base64(given.data.image), Options(), _writer)
 
     return await answer(request, read)
 
 
-def _writer(outline: Outline) -> Writer[bytes]:
-    if len(outline.classes) > 256:
+def _writer(spec: ResultSpec) -> Writer[bytes]:
+    if len(spec.classes) > 256:
         raise BadOption("FastDeploy's result holds at most 256 classes; use /segment")
 
     def write(_: Prediction, mask: Array) -> bytes:
-        # JSON inside a JSON string. Numbers need no escaping, so only the keys have any.
+        # The result is JSON inside a JSON string. Only its keys need escaping.
         rest = rb",\"score_map\":[],\"shape\":[%d,%d],\"contain_score_map\":false}" % mask.shape
         start = rb'{"result":"{\"label_map\":'
         return b"".join(chain([start], tensors.numbers(mask.ravel()), [rest, b'"}']))
 
-    digits = tensors.id_characters(len(outline.classes))
-    return Writer((prediction.label_map(outline),), write, reply_bytes=digits)
+    digits = tensors.id_characters(len(spec.classes))
+    return Writer((prediction.label_map(spec),), write, reply_bytes=digits)
 
 
-def _error(problem: Problem, visit: Visit) -> Response:
+def _error(problem: Problem, state: RequestState) -> Response:
     return problem.reply({"detail": problem.fields or problem.detail})
 
 

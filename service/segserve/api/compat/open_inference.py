@@ -7,12 +7,13 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from segserve.api import bodies, reference, upload
+from segserve.api import openapi
 from segserve.api.compat import open_inference_tensors as wire
-from segserve.api.exchange import answer, model_for
+from segserve.api.http import bodies, upload
+from segserve.api.inference import answer, model_for
 from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
-from segserve.api.service import Visit, service_of
+from segserve.api.service import RequestState, service_of
 from segserve.errors import Malformed, UnknownModel, quoted
 from segserve.models.model import Model
 from segserve.models.registry import Entry
@@ -20,9 +21,9 @@ from segserve.models.registry import Entry
 _OBJECT = {"type": "object"}
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 _MODEL, _VERSION = "/models/{name}", "/models/{name}/versions/{version}"
-_INFER = reference.takes(wire.InferRequest, wire.EXAMPLE, binary=True)
-_RESULT = reference.replies(_OBJECT, wire.InferError, binary=True)
-_STATE = reference.replies(_OBJECT, _OBJECT)
+_INFER = openapi.takes(wire.InferRequest, wire.EXAMPLE, binary=True)
+_RESULT = openapi.replies(_OBJECT, wire.InferError, binary=True)
+_STATE = openapi.replies(_OBJECT, _OBJECT)
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"], responses=_STATE)
 
 
@@ -42,13 +43,13 @@ def _state(content: dict[str, Any], good: bool) -> Response:
     return JSONResponse(content, 200 if good else 400)
 
 
-@router.get("/health/live", summary="Liveness", openapi_extra=reference.NO_KEY)
+@router.get("/health/live", summary="Liveness", openapi_extra=openapi.NO_KEY)
 async def v2_live(request: Request) -> Response:
     live = not service_of(request).why_dead
     return _state({"live": live}, live)
 
 
-@router.get("/health/ready", summary="Readiness", openapi_extra=reference.NO_KEY)
+@router.get("/health/ready", summary="Readiness", openapi_extra=openapi.NO_KEY)
 async def v2_ready(request: Request) -> Response:
     ready = not service_of(request).why_unready
     return _state({"ready": ready}, ready)
@@ -105,13 +106,13 @@ async def model_config(request: Request, name: str) -> Response:
 async def infer(request: Request, name: str) -> Response:
     """The options of /segment go in `parameters`. The binary tensor extension works both ways."""
     model, length = _model(request, name), request.headers.get(wire.JSON_LENGTH)
-    return await answer(request, lambda body: wire.order(model, body, length))
+    return await answer(request, lambda body: wire.read_request(model, body, length))
 
 
 @router.post(
     "/repository/index",
     summary="Every model and its state",
-    responses=reference.replies({"type": "array"}, _OBJECT),
+    responses=openapi.replies({"type": "array"}, _OBJECT),
 )
 async def repository_index(request: Request) -> Response:
     service = service_of(request)
@@ -142,7 +143,7 @@ async def load_or_unload() -> Response:
     return JSONResponse({"error": cure}, 400)
 
 
-def _error(problem: Problem, visit: Visit) -> Response:
+def _error(problem: Problem, state: RequestState) -> Response:
     return problem.reply({"error": problem.detail})
 
 

@@ -5,18 +5,18 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from segserve.api import bodies
-from segserve.api.reference import TINY_PNG
+from segserve.api.http import bodies
+from segserve.api.openapi import TINY_PNG
 from segserve.errors import BadOption, Malformed, quoted
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer
-from segserve.imaging import prediction
 from segserve.imaging.arrays import Array, id_type
-from segserve.imaging.legend import Kind
-from segserve.imaging.prediction import Outline, Prediction
+from segserve.imaging.classes import Kind
+from segserve.imaging.postprocess import prediction
+from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.models.model import Model
 from segserve.options import Options
-from segserve.pipeline import Order
+from segserve.pipeline.task import SegmentRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 EXAMPLE = {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [TINY_PNG]}]}
@@ -28,11 +28,13 @@ _LAYERS = {
     "confidence": prediction.confidence,
 }
 _TYPES = {"uint8": "UINT8", "uint16": "UINT16", "float32": "FP32"}
-# What clients add by themselves, beside sequence_*.
+# Clients add these parameters unasked, as they do those that start with sequence_.
 _NOT_OPTIONS = ("binary_data_output", "priority", "timeout", "content_type", "headers")
 
 
 class InferInput(BaseModel):
+    """The one input tensor, which holds an image file."""
+
     name: Literal["image"]
     shape: list[Literal[1]] = Field(min_length=1, max_length=2)
     datatype: Literal["BYTES"]
@@ -41,11 +43,15 @@ class InferInput(BaseModel):
 
 
 class InferOutput(BaseModel):
+    """An output tensor that the client asks for."""
+
     name: Name
     parameters: Json | None = None
 
 
 class InferRequest(BaseModel):
+    """The JSON of an infer request."""
+
     id: str | None = Field(None, max_length=1024)
     parameters: Json | None = None
     inputs: tuple[InferInput]
@@ -53,11 +59,13 @@ class InferRequest(BaseModel):
 
 
 class InferError(BaseModel):
+    """An error as the protocol gives it."""
+
     error: str
 
 
 def signature(model: Model) -> tuple[list[Json], list[Json]]:
-    kind, count = model.network.reader.kind, len(model.classes)
+    kind, count = model.network.output.kind, len(model.classes)
     shapes: dict[str, tuple[str, list[int]]] = {
         "mask": ("UINT8", [-1, -1, -1])
         if kind is Kind.MULTILABEL
@@ -72,9 +80,11 @@ def signature(model: Model) -> tuple[list[Json], list[Json]]:
     )
 
 
-def order(model: Model, body: bytes, json_length: str | None) -> Order[bytes]:
-    if json_length == "0":  # the whole body is the one input
-        return Order(model, body, Options(), lambda outline: _writer(outline, {"mask": True}, None))
+def read_request(model: Model, body: bytes, json_length: str | None) -> SegmentRequest[bytes]:
+    if json_length == "0":  # The whole body is the one input.
+        return SegmentRequest(
+            model, body, Options(), lambda spec: _writer(spec, {"mask": True}, None)
+        )
     length = len(body) if json_length is None else _number(json_length, JSON_LENGTH, len(body))
     given = bodies.validated(InferRequest, bodies.json_object(body[:length]))
     parameters = given.parameters or {}
@@ -93,7 +103,7 @@ def order(model: Model, body: bytes, json_length: str | None) -> Order[bytes]:
     }
     wanted = wanted or {options.output: binary}
     image = _image(given.inputs[0], body, length)
-    return Order(model, image, options, lambda outline: _writer(outline, wanted, given.id))
+    return SegmentRequest(model, image, options, lambda spec: _writer(spec, wanted, given.id))
 
 
 def _number(value: object, name: str, most: int) -> int:
@@ -119,11 +129,11 @@ def _image(tensor: InferInput, body: bytes, start: int) -> bytes:
     return body[start + 4 :]
 
 
-def _writer(outline: Outline, wanted: dict[str, bool], request_id: str | None) -> Writer[bytes]:
+def _writer(spec: ResultSpec, wanted: dict[str, bool], request_id: str | None) -> Writer[bytes]:
     """`wanted` says of each output whether it goes as binary."""
     for name in wanted:
-        outputs.check(outline, name, with_mask="mask" in wanted)
-    layers = tuple(_LAYERS[name](outline) for name in wanted)
+        outputs.check(spec, name, with_mask="mask" in wanted)
+    layers = tuple(_LAYERS[name](spec) for name in wanted)
 
     headers: dict[str, str] = {}
 
@@ -137,7 +147,7 @@ def _writer(outline: Outline, wanted: dict[str, bool], request_id: str | None) -
             else:
                 item["data"] = tensors.numbers(array.ravel())
             listed.append(item)
-        about = {"model_name": outline.model, "model_version": "1", "id": request_id or ""}
+        about = {"model_name": spec.model, "model_version": "1", "id": request_id or ""}
         text = tensors.document(about | {"outputs": listed})
         if raw:
             headers[JSON_LENGTH] = str(len(text))
@@ -145,7 +155,7 @@ def _writer(outline: Outline, wanted: dict[str, bool], request_id: str | None) -
 
     size = 0.0
     for layer, binary in zip(layers, wanted.values(), strict=True):
-        ids = tensors.id_characters(256 if outline.chosen else len(outline.classes))
+        ids = tensors.id_characters(256 if spec.chosen else len(spec.classes))
         characters = tensors.FLOAT_CHARACTERS if layer.dtype == np.float32 else ids
         size += layer.pixel_bytes * (1 if binary else characters / layer.dtype.itemsize)
     media_type = "application/octet-stream" if any(wanted.values()) else "application/json"

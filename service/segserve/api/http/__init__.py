@@ -1,0 +1,1 @@
+"""HTTP plumbing: connections, middleware, streams and bodies."""

@@ -1,0 +1,68 @@
+"""Adds to uvicorn's connection the limits that it lacks: on headers, and on stalled clients."""
+
+import asyncio
+import re
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from segserve.api.http.upload import STALL_SECONDS
+
+_MOST_HEADER_BYTES = 1 << 16
+_H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
+
+
+class Connection(HttpToolsProtocol):
+    """An HTTP/1.1 connection that is dropped if its headers are too long or it stalls."""
+
+    def __init__(self, timeout: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._timeout = timeout
+        self._header_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def _abort_after(self, seconds: float) -> None:
+        self._timer = self._timer or self.loop.call_later(seconds, self.transport.abort)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._abort_after(min(self._timeout, STALL_SECONDS))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._header_bytes > _MOST_HEADER_BYTES:  # trailers count too
+            self.transport.abort()
+            return
+        self._header_bytes += len(data)
+        if self.cycle is None or self.cycle.response_complete:  # A request's headers come next.
+            self._abort_after(min(self._timeout, STALL_SECONDS))
+            # Java's client offers HTTP/2 unasked, and the parser would then skip the body.
+            if offer := _H2C.search(data, 0, data.find(b"\r\n\r\n") + 2):
+                data = data[: offer.start()] + data[offer.end() :]
+        super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        self._cancel_timer()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def pause_writing(self) -> None:
+        # Closing waits for the buffer to empty, which it never does for a client that will not read.
+        self._abort_after(self._timeout)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._cancel_timer()
+        super().resume_writing()

@@ -1,0 +1,65 @@
+"""A request's body, read into memory within the limits."""
+
+import asyncio
+import io
+import zlib
+from collections.abc import Callable
+
+from starlette.requests import Request
+
+from segserve.errors import ClientGone, Malformed, OverLimit, StalledUpload, quoted
+from segserve.system.limits import MB
+
+STALL_SECONDS = 20
+
+
+def check_size(size: int, limit_mb: float, subject: str = "the upload") -> None:
+    if size > limit_mb * MB:
+        raise OverLimit(
+            "upload_too_large",
+            f"{subject} is over the limit of {limit_mb:g} MB (max_upload_mb); send a smaller file",
+        )
+
+
+async def receive(
+    request: Request, limit_mb: float, timeout: float, hold: Callable[[int], None]
+) -> io.BytesIO:
+    """`hold` is told the size so far, and may refuse it."""
+    body, loop = io.BytesIO(), asyncio.get_running_loop()
+    deadline, pause = loop.time() + timeout, min(timeout, STALL_SECONDS)
+    while True:
+        try:
+            async with asyncio.timeout_at(min(deadline, loop.time() + pause)):
+                message = await request.receive()
+        except TimeoutError:
+            raise StalledUpload(
+                f"the upload stalled after {body.tell()} bytes; it may take {timeout:g} s (timeout), "
+                f"with no pause over {pause:g} s"
+            ) from None
+        if message["type"] == "http.disconnect":
+            raise ClientGone("the client left during its upload")
+        size = body.tell() + len(message["body"])
+        check_size(size, limit_mb)
+        hold(size)
+        body.write(message["body"])
+        if not message.get("more_body"):
+            return body
+
+
+def inflate(data: bytes, encoding: str, limit_mb: float, hold: Callable[[int], None]) -> bytes:
+    """Undo a Content-Encoding, a megabyte at a time."""
+    if encoding not in ("gzip", "deflate"):
+        raise Malformed(
+            f"Content-Encoding {quoted(encoding)} is not read; use gzip, deflate or none"
+        )
+    inflater, body, source = zlib.decompressobj(32 + zlib.MAX_WBITS), io.BytesIO(), io.BytesIO(data)
+    try:
+        while not inflater.eof:
+            packed = inflater.unconsumed_tail or source.read(MB)
+            if not body.write(inflater.decompress(packed, MB)) and not packed:
+                raise zlib.error("it is cut short")
+            check_size(body.tell(), limit_mb, "the inflated upload")
+            hold(len(data) + body.tell())
+    except zlib.error as error:
+        raise Malformed(f"the body is not valid {encoding} ({error}); send it whole") from None
+    return body.getvalue()

@@ -1,0 +1,1 @@
+"""segserve's own routes."""

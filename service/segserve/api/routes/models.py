@@ -1,0 +1,33 @@
+"""GET /models."""
+
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request
+
+from segserve.api import openapi
+from segserve.api.schemas import ModelInfo, ModelList
+from segserve.api.service import service_of
+
+router = APIRouter(tags=["segserve"])
+
+
+# These are not async, since describing thousands of classes would block the event loop.
+@router.get(
+    "/models",
+    summary="List the models",
+    response_model=ModelList,
+    openapi_extra=openapi.problems(401),
+)
+def list_models(request: Request) -> dict[str, Any]:
+    return {"models": [entry.describe() for entry in service_of(request).registry.entries.values()]}
+
+
+@router.get(
+    "/models/{name:path}",
+    summary="Describe a model",
+    response_model=ModelInfo,
+    responses=openapi.problems(401, 404, 422)["responses"],
+)
+def describe_model(request: Request, name: str) -> dict[str, Any]:
+    return service_of(request).registry.entry(name).describe()

@@ -1,0 +1,86 @@
+"""Image files to upright 8-bit pixels, the same that PaddleSeg's cv2.imread gives."""
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from segserve.imaging.arrays import Array
+from segserve.imaging.io.header import Header, damaged, open_image, orientation_of
+
+_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code
+
+
+def decoding_bytes(header: Header) -> int:
+    """The most memory that `decode` holds at once."""
+    if header.format == "JPEG":
+        per_pixel = 11 if header.progressive else 7 if header.orientation > 1 else 4
+    else:
+        per_pixel = 11 if header.format in ("PNG", "BMP") else 20
+    return per_pixel * header.stored.pixels
+
+
+def decode(data: bytes, header: Header, grey: bool = False) -> Array:
+    """(height, width, 3) in RGB, or (height, width, 1)."""
+    orientation = header.orientation
+    if header.format == "PNG" and orientation == 1 and any(m in data for m in _PNG_METADATA):
+        orientation = _late_orientation(data)
+    # OpenCV multiplies a TIFF's colours by its alpha, and lacks the newer formats in some builds.
+    plain_tiff = header.format == "TIFF" and not header.mode.endswith(("A", "a", "X"))
+    plain_tiff &= header.compression not in ("zstd", "lzma", "webp")
+    if header.format == "JPEG" and header.mode != "CMYK":
+        pixels = _jpeg(data, header, grey)
+    elif header.format in ("JPEG", "PNG", "BMP") or plain_tiff:
+        pixels = _with_opencv(data, header, grey)
+    else:
+        pixels = _with_pillow(data, header, grey)
+    if orientation > 4:
+        pixels = cv2.transpose(pixels)
+    if orientation in _FLIPS:
+        pixels = cv2.flip(pixels, _FLIPS[orientation], pixels)
+    return pixels.reshape(*pixels.shape[:2], -1)
+
+
+def _jpeg(data: bytes, header: Header, grey: bool) -> Array:
+    """simplejpeg gives the same pixels as OpenCV, and is faster."""
+    try:
+        pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB")
+    except ValueError as error:
+        if "premature end" in str(error).lower():
+            raise damaged("JPEG", error) from None
+        # simplejpeg also refuses harmless flaws that cameras write, and rare chroma layouts.
+        return _with_opencv(data, header, grey)
+    return pixels
+
+
+def _with_opencv(data: bytes, header: Header, grey: bool) -> Array:
+    flags = (cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
+    try:
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error as error:
+        raise damaged(header.format, error.err) from None
+    if pixels is None or pixels.shape[:2] != header.stored.shape:
+        raise damaged(header.format, "its pixels cannot be decoded")
+    return pixels if grey else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
+
+
+def _with_pillow(data: bytes, header: Header, grey: bool) -> Array:
+    try:
+        image = open_image(data, header.format)
+        if image.mode.startswith("I;16"):  # convert() would clip 16-bit samples.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        pixels = np.array(image.convert("RGB"))
+    except Exception as error:  # Pillow's plugins raise a dozen types.
+        raise damaged(header.format, error) from None
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if grey else pixels
+
+
+def _late_orientation(data: bytes) -> int:
+    """A PNG may keep its metadata behind the pixels, where the header does not reach."""
+    image = open_image(data, "PNG")
+    try:
+        image.load()
+    except Exception as error:
+        raise damaged("PNG", error) from None
+    return orientation_of(image)

@@ -1,0 +1,1 @@
+"""From an image's pixels to the network's input."""

@@ -1,0 +1,112 @@
+"""The two things that transforms do to geometry, each with its own inverse."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.resampler import Resampler1D
+from segserve.imaging.scores import PIECE
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A resize of the whole image."""
+
+    before: Size
+    after: Size
+    interpolation: int = cv2.INTER_LINEAR
+    on_bytes: bool = False
+
+    @property
+    def _in_bands(self) -> bool:
+        return self.interpolation == cv2.INTER_LINEAR and self.after.height < self.before.height
+
+    @property
+    def floats_held(self) -> int:
+        """How many floats `apply` holds at once, for each channel."""
+        whole = not (self.on_bytes or self._in_bands)
+        return self.after.pixels + (self.before.pixels if whole else 0)
+
+    def apply(self, image: Array) -> Array:
+        if self._in_bands and not self.on_bytes:
+            return self._shrink(image)
+        image = image.astype(np.uint8 if self.on_bytes else np.float32, copy=False)
+        resized = cv2.resize(image, self.after, interpolation=self.interpolation)
+        return resized.reshape(*self.after.shape, -1)
+
+    def _shrink(self, image: Array) -> Array:
+        """cv2.resize on float32, casting only the rows that it would read, a few at a time."""
+        rows, channels = Resampler1D.linear(self.before.height, self.after.height), image.shape[2]
+        result = np.empty((self.after.height, self.after.width * channels), np.float32)
+        step = max(1, PIECE // (2 * rows.taps * self.before.width * channels))
+        indices = rows.indices
+        for top in range(0, len(rows), step):
+            band = slice(top, top + step)
+            picked = image.take(indices[band].ravel(), axis=0).astype(np.float32, copy=False)
+            narrow = cv2.resize(picked, (self.after.width, len(picked)))
+            pairs = narrow.reshape(-1, rows.taps, result.shape[1])
+            np.matmul(rows.weights[band, None], pairs, out=result[band, None])
+        return result.reshape(*self.after.shape, channels)
+
+    def undo(self, side: int, nearest: bool) -> Resampler1D:
+        return (Resampler1D.nearest if nearest else Resampler1D.linear)(
+            self.after[side], self.before[side]
+        )
+
+    def carry(self, position: float, side: int) -> float:
+        return position * self.after[side] / self.before[side]
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Places the image on a larger canvas of one colour."""
+
+    before: Size
+    after: Size
+    fill: tuple[float, ...] = (0,)
+    offset: tuple[int, int] = (0, 0)  # left, top
+    on_bytes: bool = False
+
+    @property
+    def floats_held(self) -> int:
+        return self.after.pixels
+
+    def apply(self, image: Array) -> Array:
+        fill = np.clip(np.rint(self.fill), 0, 255) if self.on_bytes else np.array(self.fill)
+        shape = (*self.after.shape, image.shape[2])
+        padded = np.empty(shape, np.uint8 if self.on_bytes else np.float32)
+        padded[0] = fill
+        padded[1:] = padded[0]
+        left, top = self.offset
+        padded[top : top + self.before.height, left : left + self.before.width] = image
+        return padded
+
+    def undo(self, side: int, nearest: bool) -> Resampler1D:
+        return Resampler1D.pick(np.arange(self.before[side]) + self.offset[side], self.after[side])
+
+    def carry(self, position: float, side: int) -> float:
+        return position + self.offset[side]
+
+
+GeometryOp = Stretch | Pad
+"""Images are (height, width, channels). `side` indexes a Size: 0 is the width."""
+
+
+def size_after(source: Size, ops: tuple[GeometryOp, ...]) -> Size:
+    return ops[-1].after if ops else source
+
+
+def padding_only(source: Size, ops: tuple[GeometryOp, ...]) -> Pad:
+    """Where the image lies in the network's input: undoing this alone gives `size=model`."""
+    after = size_after(source, ops)
+    starts, lengths = [], []
+    for side in (0, 1):
+        start, stop = 0.0, float(source[side])
+        for op in ops:
+            start, stop = op.carry(start, side), op.carry(stop, side)
+        starts.append(min(round(start), after[side] - 1))
+        lengths.append(max(1, round(stop) - starts[-1]))
+    return Pad(Size(*lengths), after, offset=(starts[0], starts[1]))

@@ -1,0 +1,94 @@
+"""A model's transforms as a whole, fitted to its graph.
+
+Normalize is affine and every resize is a weighted mean, so the two commute. Geometry is
+therefore done in pixel units, and Normalize once at the end, on the host or in the graph.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, Stretch, size_after
+from segserve.imaging.preprocess.transforms import LoadImages, Normalize, Transform
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """value = pixel * scale + offset, for each channel."""
+
+    scale: Array
+    offset: Array
+
+    @staticmethod
+    def of(steps: tuple[Transform, ...], channels: int) -> "Affine":
+        scale, offset = np.ones(channels), np.zeros(channels)
+        for step in steps:
+            if isinstance(step, Normalize):
+                mean, std = np.array(step.mean[:channels]), np.array(step.std[:channels])
+                scale, offset = scale / 255 / std, (offset / 255 - mean) / std
+        return Affine(scale, offset)
+
+    def to_pixels(self, values: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(((np.array(values[: len(self.scale)]) - self.offset) / self.scale).tolist())
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """A model's transforms, with the channels and the fixed sides of its graph."""
+
+    steps: tuple[Transform, ...]
+    channels: int = 3
+    bgr: bool = False
+    fixed: tuple[int | None, int | None] = (None, None)
+    """The width and the height that the graph insists on."""
+
+    @cached_property
+    def normalize(self) -> Affine:
+        return Affine.of(self.steps, self.channels)
+
+    @cached_property
+    def resizes(self) -> bool:
+        return any(isinstance(m, Stretch) for step in self.steps for m in step.plan(Size(64, 64)))
+
+    @cached_property
+    def usual_size(self) -> Size | None:
+        """The network's input size, where no image changes it."""
+        sizes = {self.network_size(size) for size in (Size(3, 2), Size(700, 9000), Size(9000, 700))}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def network_size(self, source: Size) -> Size:
+        return size_after(source, self.ops(source))
+
+    def ops(self, size: Size) -> tuple[GeometryOp, ...]:
+        """Everything that happens to an image of this size on its way to the network."""
+        ops: list[GeometryOp] = []
+        on_bytes = False
+        for index, step in enumerate(self.steps):
+            if isinstance(step, LoadImages | Normalize):
+                on_bytes = isinstance(step, LoadImages)
+            for planned in step.plan(size):
+                for op in self._fit(planned, index) if isinstance(planned, Pad) else [planned]:
+                    ops.append(replace(op, on_bytes=True) if on_bytes else op)
+                    size = op.after
+        ops.append(Stretch(size, size.fitted(self.fixed), on_bytes=on_bytes))
+        return tuple(op for op in ops if op.before != op.after)
+
+    def _fit(self, pad: Pad, index: int) -> list[GeometryOp]:
+        pad = replace(pad, fill=Affine.of(self.steps[:index], self.channels).to_pixels(pad.fill))
+        if pad.before.fits(pad.after):
+            return [pad]
+        if not any(self.fixed):
+            return []
+        shrunk = pad.before.scaled(min(a / b for a, b in zip(pad.after, pad.before, strict=True)))
+        return [Stretch(pad.before, shrunk), replace(pad, before=shrunk)]
+
+    def apply(self, image: Array, ops: tuple[GeometryOp, ...]) -> Array:
+        """An RGB or grey image to (channels, height, width) in the model's order, in pixel units."""
+        swap = slice(None, None, -1 if self.bgr else 1)
+        for op in ops:
+            in_rgb = replace(op, fill=op.fill[swap]) if isinstance(op, Pad) else op
+            image = in_rgb.apply(image)
+        return image.transpose(2, 0, 1)[swap]

@@ -1,0 +1,249 @@
+"""Which runs of the network an image needs, and how their outputs add up to one result.
+
+An augmentation is a scaled or mirrored copy of the network's input, covered by a grid of
+windows. The ordinary request has one, with one window. Weights are separable, so all of it
+folds into the resampling tables, and a region of the result is yielded, and then forgotten,
+as soon as the last window over it has run.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import pairwise, product
+
+import numpy as np
+
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess.geometry_ops import GeometryOp
+from segserve.imaging.resampler import Alignment, Resampler1D
+from segserve.imaging.scores import LazyResize, ScoreRegion
+
+
+@dataclass(frozen=True)
+class Upsample:
+    """One axis of the network's own last Resize, which postprocessing takes over."""
+
+    pixels: int
+    alignment: Alignment
+    scale: float | None = None
+
+
+@dataclass(frozen=True)
+class RawOutput:
+    """What one run gives: (channels, height, width), and the Resize that was cut, for each axis."""
+
+    values: Array
+    upsample: tuple[Upsample, Upsample] | tuple[None, None] = (None, None)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The size of the sliding window, its step, and whether overlaps favour tile centres."""
+
+    tile: Size
+    stride: Size
+    smooth: bool
+
+
+@dataclass(frozen=True)
+class AxisWindows:
+    """The sliding windows along one axis of one augmentation."""
+
+    canvas: int
+    length: int
+    mirrored: bool
+    window: int
+    stride: int
+    smooth: bool
+    fed: int
+    """The side that the network is given: the window's, unless the graph is fixed."""
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return [*range(0, self.length - self.window, self.stride), self.length - self.window]
+
+    @cached_property
+    def _profile(self) -> Array:
+        if not self.smooth:
+            return np.ones(self.window)
+        # The weight falls steeply at the rim, where a network lacks context, but never to zero.
+        return np.sin(np.pi * (np.arange(self.window) + 0.5) / self.window) ** 4
+
+    @cached_property
+    def _coverage(self) -> Array:
+        total = np.zeros(self.length)
+        for start in self.starts:
+            total[start : start + self.window] += self._profile
+        return total
+
+    @cached_property
+    def _from_canvas(self) -> Resampler1D:
+        return Resampler1D.linear(self.canvas, self.length)[:: -1 if self.mirrored else 1]
+
+    def read(self, start: int) -> Resampler1D:
+        """From the canvas to the network's input."""
+        window = self._from_canvas[start : start + self.window]
+        return (
+            window
+            if self.fed == self.window
+            else Resampler1D.linear(self.window, self.fed).after(window)
+        )
+
+    def to_canvas(self) -> Resampler1D:
+        mirror = Resampler1D.identity(self.length)[:: -1 if self.mirrored else 1]
+        return Resampler1D.linear(self.length, self.canvas).after(mirror)
+
+    def share(self, start: int, reach: slice, part: float) -> Resampler1D:
+        """From one window to a span of the augmented image, with that window's share as weights."""
+        place = np.arange(reach.start, reach.stop)
+        inside = np.clip(place - start, 0, self.window - 1)
+        weights = (inside == place - start) * self._profile[inside] / self._coverage[place]
+        return Resampler1D(inside, (part * weights[:, None]).astype(np.float32), self.window)
+
+
+Window = tuple[AxisWindows, int]
+Augmentation = tuple[AxisWindows, AxisWindows]  # across, down
+
+
+def make_augmentations(
+    canvas: Size, scales: tuple[float, ...], flip: str, tiling: Tiling | None,
+    fixed: tuple[int | None, int | None],
+) -> tuple[Augmentation, ...]:  # fmt: skip
+    across = (False, True) if flip in ("horizontal", "both") else (False,)
+    down = (False, True) if flip in ("vertical", "both") else (False,)
+    augmentations = []
+    for scale, *mirrored in product(scales, across, down):
+        size = Size(*(max(1, int(side * scale + 0.5)) for side in canvas))
+        grid = tiling or Tiling(size, size, smooth=False)
+        window = Size(*map(min, size, grid.tile))
+        fed = window.fitted(fixed)
+        x, y = (
+            AxisWindows(
+                canvas[s],
+                size[s],
+                bool(mirrored[s]),
+                window[s],
+                grid.stride[s],
+                grid.smooth,
+                fed[s],
+            )
+            for s in (0, 1)
+        )
+        augmentations.append((x, y))
+    return tuple(augmentations)
+
+
+class _Side:
+    """One axis of the result, cut into spans where the first augmentation's windows end."""
+
+    def __init__(
+        self, axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, nearest: bool
+    ) -> None:
+        self._nearest = nearest
+        # The weights of the rows also take the mean over the augmentations.
+        self._part = 1 / len(axes) if side else 1
+        self._undo: dict[AxisWindows, Resampler1D] = {}
+        for windows in axes:
+            undo = windows.to_canvas()
+            for op in reversed(ops):
+                undo = op.undo(side, nearest).after(undo)
+            self._undo[windows] = undo
+        extents = {(t, start): self._extent(t, start) for t in self._undo for start in t.starts}
+        cuts = {end for start in axes[0].starts for end in extents[axes[0], start]}
+        self.spans = [slice(*pair) for pair in pairwise(sorted(cuts))]
+        begins, ends = np.array([(span.start, span.stop) for span in self.spans]).T
+        self.covered = {
+            window: np.flatnonzero((begins < stop) & (ends > start)).tolist()
+            for window, (start, stop) in extents.items()
+        }
+        self.position = {window: start for window, (start, _) in extents.items()}
+        self.depth = Counter((t, span) for (t, _), spans in self.covered.items() for span in spans)
+        self.tables = lru_cache(maxsize=256)(self._tables)
+
+    def _extent(self, windows: AxisWindows, start: int) -> tuple[int, int]:
+        undo = self._undo[windows]
+        hit = np.flatnonzero(
+            (undo.first + undo.taps > start) & (undo.first < start + windows.window)
+        )
+        return (int(hit[0]), int(hit[-1]) + 1) if len(hit) else (0, 0)
+
+    def _tables(
+        self, window: Window, cells: int, upsample: Upsample | None
+    ) -> dict[int, Resampler1D]:
+        """From a run's cells to each span that it covers."""
+        windows, start = window
+        resize = Resampler1D.nearest if self._nearest else Resampler1D.linear
+        inner = Resampler1D.identity(cells)
+        if upsample:
+            inner = Resampler1D.linear(cells, upsample.pixels, upsample.alignment, upsample.scale)
+        for length in (windows.fed, windows.window):
+            if length != len(inner):
+                inner = resize(len(inner), length).after(inner)
+        tables = {}
+        for span in self.covered[window]:
+            undo = self._undo[windows][self.spans[span]]
+            share = windows.share(start, undo.reach, self._part)
+            tables[span] = undo.trimmed().after(share).after(inner)
+        return tables
+
+
+# Cameras repeat their sizes, and building tables costs as much as using them.
+_cached_side = lru_cache(maxsize=16)(_Side)
+
+
+def count_runs(augmentations: tuple[Augmentation, ...]) -> int:
+    return sum(len(across.starts) * len(down.starts) for across, down in augmentations)
+
+
+def windows_held(augmentations: tuple[Augmentation, ...]) -> float:
+    """About how many runs' outputs are held at once, waiting for the windows that overlap them."""
+    held = 0.0
+    for across, down in augmentations:
+        overlap = sum(range(down.window - down.stride, 0, -down.stride)) / down.window
+        rows = 0 if len(down.starts) == 1 else overlap + (len(augmentations) > 1)
+        held += len(across.starts) * rows + min(3, math.prod(len(t.starts) for t in (across, down)))
+    return held
+
+
+def sliding_window(
+    canvas: Array,
+    augmentations: tuple[Augmentation, ...],
+    ops: tuple[GeometryOp, ...],
+    network: Callable[[Array], RawOutput],
+    nearest: bool,
+) -> Iterator[ScoreRegion]:
+    """Run every window, and yield the result's scores by region, with `ops` undone."""
+    xs = _cached_side(tuple(augmentation[0] for augmentation in augmentations), ops, 0, nearest)
+    ys = _cached_side(tuple(augmentation[1] for augmentation in augmentations), ops, 1, nearest)
+    runs = [
+        ((x, left), (y, top)) for x, y in augmentations for top in y.starts for left in x.starts
+    ]
+    # The last row can overlap the one before almost wholly, so the two run side by side.
+    last_rows = max(ys.position.values()) - augmentations[0][1].stride
+    runs.sort(key=lambda run: (min(ys.position[run[1]], last_rows), xs.position[run[0]]))
+
+    waiting: dict[tuple[int, int], list[LazyResize]] = defaultdict(list)
+
+    def run(across: Window, down: Window) -> Iterator[ScoreRegion]:
+        planes = LazyResize(canvas, down[0].read(down[1]), across[0].read(across[1])).values()
+        cells = network(planes)
+        values = cells.values
+        rows = ys.tables(down, values.shape[1], cells.upsample[1])
+        columns = xs.tables(across, values.shape[2], cells.upsample[0])
+        for row, column in product(rows, columns):
+            terms = waiting[row, column]
+            term = LazyResize(values, rows[row], columns[column])
+            if len(terms) + 1 == sum(
+                xs.depth[x, column] * ys.depth[y, row] for x, y in augmentations
+            ):
+                del waiting[row, column]
+                yield ScoreRegion((*terms, term), ys.spans[row].start, xs.spans[column].start)
+            else:
+                part = term.trimmed()
+                terms.append(LazyResize(part.cells.copy(), part.rows, part.columns))
+
+    for across, down in runs:
+        yield from run(across, down)

@@ -1,0 +1,1 @@
+"""Readers of the config files that exporters write."""

@@ -1,0 +1,64 @@
+"""YAML as exporters and editors write it. It never runs code."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from segserve.errors import ModelError
+
+_MOST_VALUES = 500_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML, plus the tuples that yaml.dump writes."""
+
+
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"]
+)
+
+
+def read_yaml(path: Path, words: str = "") -> Any:
+    """`words` names a top-level key whose values stay text, as `no` or `007` must in labels."""
+    try:
+        # Given bytes, PyYAML honours a BOM by itself.
+        loader = _Loader(path.read_bytes())
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _refuse_bombs(root)
+        for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+            if key.value == words and isinstance(value, yaml.SequenceNode):
+                for item in value.value:
+                    if isinstance(item, yaml.ScalarNode):
+                        item.tag = "tag:yaml.org,2002:str"
+        return loader.construct_document(root)
+    except yaml.reader.ReaderError as error:
+        raise ModelError(
+            f"is not UTF-8 text (at byte {error.position}); save it as UTF-8"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ModelError(f"is not valid YAML{line}: {error.problem}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot be read: {error}") from None
+
+
+def _refuse_bombs(root: yaml.Node) -> None:
+    """A few nested aliases can stand for billions of values."""
+    todo = [root]
+    for _ in range(_MOST_VALUES):
+        if not todo:
+            return
+        node = todo.pop()
+        if isinstance(node, yaml.MappingNode):
+            todo += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            todo += node.value
+    raise ModelError("expands to too many values; remove its nested aliases")
+
+
+def write_yaml(path: Path, content: Any) -> None:
+    text = yaml.safe_dump(content, allow_unicode=True, sort_keys=False, default_flow_style=None)
+    path.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Writing model folders, for `segserve add` and `segserve export`."""

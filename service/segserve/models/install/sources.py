@@ -1,0 +1,123 @@
+"""Where a model may come from: a URL, the Hugging Face hub, an archive."""
+
+import hashlib
+import lzma
+import os
+import re
+import shutil
+import tarfile
+import zipfile
+import zlib
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO
+from urllib.parse import quote, unquote
+from urllib.request import Request, urlopen
+
+from tqdm import tqdm
+
+from segserve.errors import SetupError, quoted
+
+_ARCHIVE_ENDS = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
+
+
+def is_remote(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://", "hf:"))
+
+
+def name_for(source: str) -> str:
+    """The file's name without its endings; for model.onnx, its folder's."""
+    path = PurePosixPath(
+        unquote(re.split("[?#]", source)[0])
+        if is_remote(source)
+        else Path(os.path.abspath(source)).as_posix()
+    )
+    while path.suffix.lower() in (*_ARCHIVE_ENDS, ".onnx"):
+        path = path.with_suffix("")
+    generic = path.name in ("model", "inference") and not os.path.isdir(source)
+    return (generic and path.parent.name) or path.name
+
+
+def download(source: str, folder: Path) -> Path:
+    try:
+        request = (
+            _hub_request(source[3:])
+            if source.lower().startswith("hf:")
+            else Request(quote(source, "%/:=&?~#+!$,;'@()*[]"))
+        )
+        with (
+            urlopen(request, timeout=60) as reply,
+            (path := folder / "download").open("wb") as file,
+        ):
+            total = reply.length
+            with tqdm.wrapattr(reply, "read", total, desc="download") as counted:
+                shutil.copyfileobj(counted, file)
+            if total not in (None, file.tell()):
+                raise OSError(f"it ended after {file.tell()} of {total} bytes")
+    except (OSError, HTTPException, ValueError) as error:
+        # The message leaves out the query, which may hold a signature.
+        raise SetupError(f"cannot download {quoted(source.partition('?')[0])}: {error}") from None
+    return path
+
+
+def _hub_request(place: str) -> Request:
+    parts = place.strip("/").split("/", 2)
+    if len(parts) < 3:
+        raise ValueError("write it as hf:OWNER/REPO/FILE")
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    request = Request(hub + quote("/{}/{}/resolve/main/{}".format(*parts)))
+    if token := os.environ.get("HF_TOKEN"):
+        request.add_unredirected_header("Authorization", f"Bearer {token}")
+    return request
+
+
+def check_sha256(path: Path, expected: str) -> None:
+    if path.is_dir():
+        raise SetupError("--sha256 checks a file or a download, and this source is a folder")
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if found != expected.strip().lower():
+        raise SetupError(f"the file's sha256 is {found}, not {quoted(expected)}; nothing was added")
+
+
+def unpack(path: Path, folder: Path) -> bool:
+    """Returns whether the file is an archive. Only plain files come out, all under `folder`."""
+    with path.open("rb") as file:
+        is_zip = file.read(4) == b"PK\x03\x04"
+    try:
+        if is_zip:
+            with zipfile.ZipFile(path) as zipped:
+                for entry in zipped.infolist():
+                    if not entry.filename.endswith(("/", "\\")):
+                        _write(zipped.open(entry), entry.filename, entry.file_size, folder)
+        elif tarfile.is_tarfile(path):
+            with tarfile.open(path) as tar:
+                for member in tar:
+                    if not member.isdir():
+                        content = tar.extractfile(member) if member.isfile() else None
+                        _write(content, member.name, member.size, folder)
+    except (
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        RuntimeError,
+        OSError,
+    ) as error:
+        raise SetupError(f"the archive cannot be unpacked ({error}); get it again, whole") from None
+    return folder.exists()
+
+
+def _write(content: IO[bytes] | None, name: str, size: int, folder: Path) -> None:
+    member = PureWindowsPath(name)  # A Windows path splits at either slash.
+    if content is None or member.anchor or ".." in member.parts:
+        raise SetupError(
+            f"the archive's member {quoted(name)} is a link, or leaves its folder; nothing was added"
+        )
+    target = folder.joinpath(*member.parts)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if size > shutil.disk_usage(folder).free:
+        raise SetupError(f"the archive's member {quoted(name)} is larger than the free disk space")
+    with content, target.open("wb") as file:
+        shutil.copyfileobj(content, file)

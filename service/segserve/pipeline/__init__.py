@@ -1,0 +1,1 @@
+"""What a request does: plan, decode, segment and encode."""

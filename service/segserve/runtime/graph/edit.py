@@ -1,0 +1,160 @@
+"""Reading ONNX files, and the small operations that every rewrite is made of."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+
+from segserve.errors import ModelError, quoted, suggest
+from segserve.imaging.arrays import Array
+
+Graph = ModelProto
+IR_VERSION, OPSET = 8, 13  # Every supported onnxruntime loads these, unlike onnx's defaults.
+EXPORT = "python tools/export.py --config CONFIG --model_path model.pdparams"
+REEXPORT_FIXED = (
+    f"export it again with a fixed size ({EXPORT} --input_shape 1 3 H W), then convert that"
+)
+
+
+def read(path: Path) -> Graph:
+    """The whole model in memory, external weights included."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if not start:
+            raise ModelError(f"{path.name} is empty; copy or convert it again")
+        if start.startswith(b"version https://git-lfs"):
+            raise ModelError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
+        # In a Kubernetes volume the files are links, and the weights lie beside the target.
+        model = onnx.load(path.resolve(), format="protobuf")
+    except ModelError:
+        raise
+    except Exception as error:  # OSError, protobuf's DecodeError, onnx's ValidationError
+        raise ModelError(
+            f"{path.name} cannot be read as ONNX ({error}); copy it again in full, with any "
+            "weight files that belong to it"
+        ) from None
+    if not (model.graph.output and model.opset_import):
+        raise ModelError(f"{path.name} is cut short or is not ONNX; copy it again in full")
+    return model
+
+
+def copy(path: Path, target: Path) -> None:
+    """The file, and the weight files that it names."""
+    read(path)  # This refuses a weight file outside the folder.
+    body = onnx.load(path, format="protobuf", load_external_data=False).graph
+    shutil.copyfile(path, target)
+    for name in {e.value for t in tensors(body) for e in t.external_data if e.key == "location"}:
+        (target.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path.resolve().parent / name, target.parent / name)
+
+
+def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
+    """paddle2onnx keeps weights in Constant nodes, and other exporters in initializers."""
+    return [
+        *graph.initializer,
+        *(a.t for node in graph.node for a in node.attribute if a.HasField("t")),
+    ]
+
+
+def refuse_known_faults(model: Graph) -> None:
+    """Refuse what converters are known to get wrong while they report success."""
+    for node in model.graph.node:
+        if node.op_type in ("AveragePool", "MaxPool"):
+            sizes = [*attribute(node, "kernel_shape", []), *attribute(node, "strides", [])]
+            if any(size <= 0 for size in sizes):
+                raise ModelError(
+                    f"a pooling kernel or stride is not positive ({sizes}): paddle2onnx writes "
+                    f"this for adaptive pooling with a dynamic input; {REEXPORT_FIXED}"
+                )
+
+
+def real_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
+    """Old graphs list their weights among the inputs."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def output_named(graph: GraphProto, name: str | None) -> str:
+    names: list[str] = [value.name for value in graph.output]
+    if name is not None and name not in names:
+        raise ModelError(f"graph_output {quoted(name)} is not in the graph; {suggest(name, names)}")
+    return name or names[0]
+
+
+def attribute(node: NodeProto, name: str, default: Any) -> Any:
+    found = next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+    return found.decode() if isinstance(found, bytes) else found
+
+
+def producers(graph: GraphProto) -> dict[str, NodeProto]:
+    return {name: node for node in graph.node for name in node.output}
+
+
+def constant(graph: GraphProto, name: str) -> Array | None:
+    made_by = producers(graph)
+    while (node := made_by.get(name)) and node.op_type in ("Identity", "Cast", "Reshape"):
+        name = node.input[0]
+    if node:
+        value = attribute(node, "value", None) if node.op_type == "Constant" else None
+    else:
+        value = next((tensor for tensor in graph.initializer if tensor.name == name), None)
+    return None if value is None else numpy_helper.to_array(value)
+
+
+def reads(node: NodeProto) -> Iterator[str]:
+    """The tensors that a node needs, those used inside its If or Loop bodies too."""
+    yield from filter(None, node.input)
+    for item in node.attribute:
+        for body in (item.g, *item.graphs):
+            yield from (value.name for value in body.output)
+            for inner in body.node:
+                yield from reads(inner)
+
+
+def ending_at(model: Graph, tensors: Iterable[str]) -> Graph:
+    """A copy whose outputs are these tensors, without whatever they do not need."""
+    graph, wanted = model.graph, list(tensors)
+    made_by = producers(graph)
+    needed: set[str] = set()
+    todo = list(wanted)
+    while todo:
+        if (name := todo.pop()) not in needed:
+            needed.add(name)
+            todo += reads(made_by[name]) if name in made_by else []
+
+    copy = ModelProto(ir_version=max(4, model.ir_version))  # From IR 4, weights need not be inputs.
+    copy.opset_import.extend(model.opset_import)
+    copy.functions.extend(model.functions)
+    copy.graph.name = graph.name or "graph"
+    copy.graph.input.extend(v for v in real_inputs(graph) if v.name in needed)
+    copy.graph.initializer.extend(t for t in graph.initializer if t.name in needed)
+    copy.graph.node.extend(node for node in graph.node if needed.intersection(node.output))
+    for name in wanted:
+        # The tensor may be an input or a constant, which not every provider can return.
+        copy.graph.output.add(name=append(copy, "Identity", [name]))
+    return copy
+
+
+def fresh_name(model: Graph, hint: str) -> str:
+    graph = model.graph
+    taken = {name for node in graph.node for name in node.output}
+    taken |= {value.name for value in (*graph.input, *graph.initializer)}
+    names = (f"segserve.{hint}.{number}" for number in range(len(taken) + 1))
+    return next(name for name in names if name not in taken)
+
+
+def append(model: Graph, op: str, inputs: list[str], **attributes: Any) -> str:
+    """Add a node, and return the name of its output."""
+    name = fresh_name(model, op)
+    model.graph.node.append(helper.make_node(op, inputs, [name], **attributes))
+    return name
+
+
+def add_constant(model: Graph, value: Array) -> str:
+    name = fresh_name(model, "constant")
+    model.graph.initializer.append(numpy_helper.from_array(value, name))
+    return name

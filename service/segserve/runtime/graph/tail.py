@@ -1,0 +1,111 @@
+"""Finding what an exporter put after the logits, by walking back from the output.
+
+Networks have Softmax and Resize inside them too, so only an unbroken chain counts.
+"""
+
+from dataclasses import dataclass, replace
+
+from onnx import GraphProto, NodeProto
+
+from segserve.imaging.resampler import Alignment
+from segserve.runtime.graph import edit
+
+_ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
+_RESHAPES = ("Squeeze", "Unsqueeze", "Reshape")
+_RESIZES = ("Resize", "Upsample")
+_NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0}
+_ALIGNMENTS: dict[str, Alignment] = {
+    "half_pixel": "half_pixel",
+    "pytorch_half_pixel": "half_pixel",
+    "align_corners": "align_corners",
+    "asymmetric": "asymmetric",
+}
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The nodes between `source` and the output, first to last, with the tensor that each takes."""
+
+    output: str
+    links: tuple[tuple[str, NodeProto], ...] = ()
+    alignment: Alignment | None = None
+    """Set where the first node is a bilinear Resize."""
+
+    @property
+    def source(self) -> str:
+        return self.links[0][0] if self.links else self.output
+
+    @property
+    def ops(self) -> list[str]:
+        return [node.op_type for _, node in self.links]
+
+    @property
+    def activation(self) -> str | None:
+        return next((op for op in self.ops if op in _ACTIVATIONS), None)
+
+    @property
+    def side_inputs(self) -> list[str]:
+        """The target of the Resize comes first."""
+        names = [n for through, node in self.links for n in node.input[::-1] if n and n != through]
+        return list(dict.fromkeys(names))
+
+    def after(self, op: str) -> "Tail":
+        """What remains of the tail if the graph keeps everything up to this operator."""
+        return replace(self, links=self.links[self.ops.index(op) + 1 :], alignment=None)
+
+    def without_resize(self) -> "Tail":
+        return self.after(self.ops[0]) if self.alignment else self
+
+
+def find_tail(body: GraphProto, output: str, opset: int) -> Tail:
+    made_by = edit.producers(body)
+    links: list[tuple[str, NodeProto]] = []
+    name, alignment = output, None
+    while not alignment and (node := made_by.get(name)):
+        seen = {later.op_type for _, later in links}
+        alignment = _bilinear(node, opset)
+        source = node.input[0] if alignment else _passes(body, node, seen)
+        if source is None:
+            break
+        links.insert(0, (source, node))
+        name = source
+    tail = Tail(output, tuple(links), alignment)
+    return tail if alignment or tail.activation or "ArgMax" in tail.ops else Tail(output)
+
+
+def _passes(body: GraphProto, node: NodeProto, seen: set[str]) -> str | None:
+    """The input to follow, if the node can belong to a tail that already holds `seen`."""
+    op = node.op_type
+    activated = not seen.isdisjoint(_ACTIVATIONS)
+    if op in _NEUTRAL:
+        for index in (1, 0) if op in ("Mul", "Add") else (1,):
+            value = edit.constant(body, node.input[index])
+            if value is not None and value.size == 1 and value.item() == _NEUTRAL[op]:
+                return str(node.input[1 - index])
+    elif (
+        op in ("Identity", "Cast", "Transpose")
+        or (op in _ACTIVATIONS and not activated)
+        or (op in ("ArgMax", *_RESHAPES) and not activated and "ArgMax" not in seen)
+    ):
+        return str(node.input[0])
+    return None
+
+
+def _bilinear(node: NodeProto, opset: int) -> Alignment | None:
+    if node.op_type not in _RESIZES or edit.attribute(node, "mode", "") != "linear":
+        return None
+    if len(node.input) < 2 or edit.attribute(node, "antialias", 0):
+        return None
+    default = "half_pixel" if opset > 10 else "asymmetric"
+    return _ALIGNMENTS.get(edit.attribute(node, "coordinate_transformation_mode", default))
+
+
+def ends_in(body: GraphProto, name: str, op: str) -> NodeProto | None:
+    """The node of this type whose values reach the tensor only moved about, or resized."""
+    made_by = edit.producers(body)
+    while (node := made_by.get(name)) and node.op_type != op:
+        source = node.input[0] if node.op_type in _RESIZES else _passes(body, node, set())
+        if source is None or node.op_type in ("ArgMax", *_ACTIVATIONS):
+            return None
+        name = source
+    return node

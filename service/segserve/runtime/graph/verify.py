@@ -1,0 +1,80 @@
+"""Checks of a rewritten graph against the original."""
+
+import numpy as np
+from onnx import ModelProto, helper, numpy_helper
+
+from segserve.errors import ModelError
+from segserve.imaging.arrays import Array, argmax, clipped_log, sigmoid, softmax
+from segserve.imaging.resampler import Resampler1D
+from segserve.imaging.scores import LazyResize
+from segserve.runtime import output_spec, session
+from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph.tail import Tail
+from segserve.runtime.input_spec import Layout
+
+_CHANNELS = 5
+_ACTIVATIONS = {
+    "Softmax": softmax,
+    "LogSoftmax": lambda values: clipped_log(softmax(values)),
+    "Sigmoid": sigmoid,
+}
+
+
+def same_scores(ours: Array, theirs: Array) -> None:
+    if ours.shape != theirs.shape:
+        raise ModelError(f"the result has shape {ours.shape}, and the original's {theirs.shape}")
+    gap = float(np.abs(ours.astype(np.float32) - theirs).max())
+    if not gap <= 5e-3 * max(1.0, float(np.abs(theirs).max())):
+        raise ModelError(f"scores differ from the original's by up to {gap:.3g}")
+
+
+def same_labels(ours: Array, theirs: Array) -> None:
+    agreement = float(np.mean(ours == theirs)) if ours.shape == theirs.shape else 0
+    if agreement < 0.998:
+        raise ModelError(f"only {agreement:.1%} of labels equal the original's")
+
+
+def check_tail(model: Graph, tail: Tail, outputs: list[Array], layout: Layout) -> None:
+    """Run the original's own tail nodes, and compare with what we do in their place.
+
+    The nodes before the cut are untouched, so the tail is all that can differ. It is fed random
+    scores, since a test image may give one class everywhere, and only a few channels, since
+    all of them at full size are the memory that the cut exists to save.
+    """
+    cells, *sides = outputs
+    sides = [side.copy() for side in sides]
+    shape, axis = list(cells.shape), 1 if layout == "NCHW" else 3
+    if len(shape) == 4 and shape[axis] > _CHANNELS:
+        if tail.alignment and sides[0].dtype.kind == "i" and len(sides[0]) == 4:
+            sides[0][axis] += _CHANNELS - shape[axis]
+        shape[axis] = _CHANNELS
+    scores = np.random.default_rng(0).random(shape, np.float32) * 8
+    scores = (scores - 4 if cells.dtype.kind == "f" else scores).astype(cells.dtype)
+
+    piece = ModelProto(ir_version=max(4, model.ir_version))
+    piece.opset_import.extend(model.opset_import)
+    kind = helper.np_dtype_to_tensor_dtype(scores.dtype)
+    piece.graph.name = "tail"
+    piece.graph.input.append(helper.make_tensor_value_info(tail.source, kind, None))
+    piece.graph.initializer.extend(map(numpy_helper.from_array, sides, tail.side_inputs))
+    piece.graph.node.extend(node for _, node in tail.links)
+    piece.graph.output.add(name=tail.output)
+    theirs = session.trial(piece)({tail.source: scores})[0]
+
+    ours = output_spec.planes(scores, layout).astype(np.float32)
+    if tail.alignment:
+        across, down = (
+            Resampler1D.linear(length, step.pixels, step.alignment, step.scale)
+            for length, step in zip(
+                ours.shape[:0:-1],
+                output_spec.upsample(ours, sides[0], layout, tail.alignment),
+                strict=True,
+            )
+        )
+        ours = LazyResize(ours, down, across).values()
+    if tail.activation:
+        ours = _ACTIVATIONS[tail.activation](ours)
+    compare = same_labels if "ArgMax" in tail.ops else same_scores
+    ours = argmax(ours)[None] if "ArgMax" in tail.ops else ours
+    first = output_spec.planes(theirs, "NCHW")
+    compare(ours, first if first.shape == ours.shape else output_spec.planes(theirs, "NHWC"))

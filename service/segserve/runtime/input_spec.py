@@ -1,0 +1,138 @@
+"""A graph's image input, and how pixels are laid out for it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from segserve.errors import ModelError
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.runtime.graph import edit
+from segserve.runtime.graph.edit import Graph
+
+Layout = Literal["NCHW", "NHWC"]
+_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """The name, layout, type and fixed sides of the image tensor that a graph takes."""
+
+    name: str
+    layout: Layout
+    channels: int
+    dtype: np.dtype[Any]
+    batch: int | None
+    fixed: tuple[int | None, int | None]
+    """Width and height, where the graph insists on them."""
+
+    @property
+    def takes_pixels(self) -> bool:
+        return bool(self.dtype == np.uint8)
+
+    @property
+    def shape(self) -> list[int | None]:
+        width, height = self.fixed
+        if self.layout == "NCHW":
+            return [self.batch, self.channels, height, width]
+        return [self.batch, height, width, self.channels]
+
+    def describe(self) -> dict[str, Any]:
+        about = {"name": self.name, "layout": self.layout, "dtype": self.dtype.name}
+        return about | {"channels": self.channels, "width": self.fixed[0], "height": self.fixed[1]}
+
+    def fitted(self, size: Size) -> Size:
+        return size.fitted(self.fixed)
+
+    def size_of(self, tensor: Array) -> Size:
+        height, width = tensor.shape[2:] if self.layout == "NCHW" else tensor.shape[1:3]
+        return Size(width, height)
+
+    def tensor(self, planes: Array, normalize: Affine) -> Array:
+        """From (channels, height, width) in pixel units to what the graph takes."""
+        if not self.takes_pixels:
+            scale, offset = (
+                a.astype(np.float32)[:, None, None] for a in (normalize.scale, normalize.offset)
+            )
+            planes = planes.astype(np.float32, order="C")
+            planes *= scale
+            planes += offset
+        elif planes.dtype != np.uint8:
+            planes = np.rint(np.clip(planes, 0, 255))
+        laid_out = planes if self.layout == "NCHW" else planes.transpose(1, 2, 0)
+        batch: Array = np.broadcast_to(laid_out, (self.batch or 1, *laid_out.shape))
+        return np.ascontiguousarray(batch, self.dtype)
+
+    def test_image(self, size: Size) -> Array:
+        """Repeatable pixels with both large shapes and fine detail."""
+        rng = np.random.default_rng(0)
+        blocks = rng.integers(0, 224, (self.channels, 6, 6), np.uint8)
+        rows, columns = (np.arange(side) * 6 // side for side in size.shape)
+        pixels: Array = blocks[:, rows][:, :, columns]
+        pixels += rng.integers(0, 32, pixels.shape, np.uint8)
+        return pixels
+
+
+def possible_inputs(model: Graph) -> list[InputSpec]:
+    """The readings of the input that its declared shape allows, likeliest first."""
+    inputs = edit.real_inputs(model.graph)
+    if len(inputs) != 1:
+        names = ", ".join(value.name for value in inputs) or "none"
+        raise ModelError(
+            f"the graph's inputs are {names}, but segserve feeds one image; export a model that "
+            "needs no trimap or state"
+        )
+    name, tensor = inputs[0].name, inputs[0].type.tensor_type
+    dims = [d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim] or [None] * 4
+    specs = []
+    if len(dims) == 4 and tensor.elem_type in _TYPES:
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+        first = InputSpec(name, "NCHW", dims[1] or 0, dtype, dims[0], (dims[3], dims[2]))
+        last = InputSpec(name, "NHWC", dims[3] or 0, dtype, dims[0], (dims[2], dims[1]))
+        specs = [spec for spec in (first, last) if spec.channels in (1, 3)]
+        if not specs and not (first.channels and not any(first.fixed)):
+            specs = [
+                replace(p, channels=c) for c in (3, 1) for p in (first, last) if not p.channels
+            ]
+    if not specs:
+        raise ModelError(
+            f"the graph's input is {TensorProto.DataType.Name(tensor.elem_type).lower()} "
+            f"{[d or -1 for d in dims]}; segserve feeds float or uint8 images of 1 or 3 channels, "
+            "as NCHW or NHWC"
+        )
+    return specs
+
+
+def with_input(model: Graph, spec: InputSpec) -> None:
+    """Declare the input anew."""
+    shape = [size or axis for size, axis in zip(spec.shape, spec.layout, strict=True)]
+    kind = helper.np_dtype_to_tensor_dtype(spec.dtype)
+    del model.graph.input[:]
+    model.graph.input.append(helper.make_tensor_value_info(spec.name, kind, shape))
+
+
+def fold_normalize(model: Graph, spec: InputSpec, normalize: Affine) -> InputSpec:
+    """Make the graph take uint8 NHWC, and cast, transpose and normalise it by itself."""
+    body = len(model.graph.node)
+    pixels = edit.fresh_name(model, "image")
+    shape = (-1, 1, 1) if spec.layout == "NCHW" else (-1,)
+    scale, offset = (
+        edit.add_constant(model, values.astype(np.float32).reshape(shape))
+        for values in (normalize.scale, normalize.offset)
+    )
+    # The Cast comes first, since not every provider transposes uint8.
+    value = edit.append(model, "Cast", [pixels], to=TensorProto.FLOAT)
+    if spec.layout == "NCHW":
+        value = edit.append(model, "Transpose", [value], perm=[0, 3, 1, 2])
+    value = edit.append(model, "Add", [edit.append(model, "Mul", [value, scale]), offset])
+    kind = helper.np_dtype_to_tensor_dtype(spec.dtype)
+    model.graph.node.append(helper.make_node("Cast", [value], [spec.name], to=kind))
+    head = {node.output[0] for node in model.graph.node[body:]}
+    model.graph.node.sort(key=lambda node: node.output[0] not in head)
+
+    folded = replace(spec, name=pixels, layout="NHWC", dtype=np.dtype(np.uint8))
+    with_input(model, folded)
+    return folded

@@ -1,0 +1,88 @@
+"""A graph's output: its layout, what its values mean, and reading it as class planes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from segserve.errors import ModelError
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array, id_type
+from segserve.imaging.classes import Kind
+from segserve.imaging.resampler import Alignment
+from segserve.imaging.tiling import RawOutput, Upsample
+from segserve.runtime.input_spec import InputSpec, Layout
+
+
+def layout_of(output: Array, spec: InputSpec, size: Size) -> Layout:
+    """Where an output keeps its channels: the other two axes are the image's, evenly scaled."""
+    if output.ndim != 4:
+        return "NCHW"
+    _, a, b, c = output.shape
+    first, last = (abs(math.log(h / size.height * size.width / w)) for h, w in ((b, c), (a, b)))
+    if abs(first - last) < 1e-9:
+        return spec.layout
+    return "NHWC" if last < first and (spec.layout == "NHWC" or last < 0.1) else "NCHW"
+
+
+def planes(output: Array, layout: Layout) -> Array:
+    """The first image of a batch, as (channels, height, width)."""
+    if output.ndim == 4:
+        first: Array = output[0]
+        return first if layout == "NCHW" else first.transpose(2, 0, 1)
+    if output.ndim in (2, 3):
+        return output.reshape(-1, *output.shape[-2:])[:1]
+    raise ModelError(f"the graph's output has shape {list(output.shape)}, which is not an image")
+
+
+def upsample(
+    values: Array, target: Array, layout: Layout, alignment: Alignment
+) -> tuple[Upsample, Upsample]:
+    """A Resize's `sizes` or `scales`, for the width and then the height."""
+    if len(target) != 4:
+        raise ModelError("the last Resize does not name all four axes")
+    pairs = zip(values.shape[:0:-1], target[[3, 2] if layout == "NCHW" else [2, 1]], strict=True)
+    across, down = (
+        Upsample(int(goal), alignment)
+        if target.dtype.kind == "i"
+        else Upsample(int(np.float32(cells) * goal), alignment, float(goal))
+        for cells, goal in pairs
+    )
+    return across, down
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """What a graph's output holds, and how to turn it into a `RawOutput`."""
+
+    kind: Kind
+    classes: int
+    layout: Layout
+    alignment: Alignment | None = None
+    """Set where the last Resize was cut; the second output is then its target."""
+    to_logits: Callable[[Array], Array] | None = None
+
+    def read(self, outputs: list[Array]) -> RawOutput:
+        values = planes(outputs[0], self.layout)
+        if self.kind is Kind.LABELS:
+            return RawOutput(self._labels(values))
+        values = np.ascontiguousarray(values, np.float32)
+        if self.to_logits:
+            values = self.to_logits(values)
+        if len(values) != self.classes and (len(values), self.classes) != (1, 2):
+            raise ModelError(f"the graph gave {len(values)} channels, after {self.classes} at load")
+        if self.kind is Kind.BINARY_LOGIT and len(values) == 2:
+            values = values[1:] - values[:1]  # A softmax over two is the sigmoid of this.
+        if not self.alignment:
+            return RawOutput(values)
+        return RawOutput(values, upsample(values, outputs[1], self.layout, self.alignment))
+
+    def _labels(self, values: Array) -> Array:
+        low, high = int(values.min()), int(values.max())
+        if low < 0 or high >= self.classes:
+            raise ModelError(
+                f"the graph gave ids from {low} to {high}, but the model has {self.classes} "
+                "classes; list every class under labels in serve.yaml"
+            )
+        return values.astype(id_type(self.classes))

@@ -1,0 +1,1 @@
+"""When work runs: CPU slots, the memory budget and admission."""

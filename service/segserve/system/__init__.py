@@ -1,0 +1,1 @@
+"""What the operating system allows this process, and how the process keeps to it."""

@@ -8,7 +8,7 @@ serve: .venv/serve.done
 	$(BIN)/segserve serve model_store
 
 test: .venv/test.done
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/lint.done
 	$(BIN)/ruff check .

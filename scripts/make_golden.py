@@ -91,7 +91,7 @@ def train(net: paddle.nn.Layer) -> None:
 
 
 class WithTail(paddle.nn.Layer):
-    """A small network to export."""
+    """A network with the softmax or argmax that an export adds."""
 
     def __init__(self, net: paddle.nn.Layer, tail: str, dtype: str) -> None:
         super().__init__()

@@ -9,11 +9,10 @@ from onnx import TensorProto, helper
 import segserve
 from parts import dense, graphs
 from parts.graphs import NORMALIZE, UNSCALED, Net, many_classes, resize
+from parts.inside import loaded
 from parts.pictures import BLUE, RED, clouds, encode, flag, flat
 from parts.server import refused
-from segserve.models.store import open_model
 from segserve.runtime.graph import repair
-from segserve.settings import Settings
 
 IMAGE, STEPS = clouds(150, 110), [resize(64, 48), NORMALIZE]
 TAILS = {
@@ -36,7 +35,7 @@ def body(opset=13):
 
 
 def described(folder, **settings):
-    return open_model(str(folder), Settings.read(**settings)).describe()
+    return loaded(folder, **settings).describe()
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +192,20 @@ def test_size_that_the_network_cannot_run_is_named(tmp_path, serve):
     server = serve(net.save(tmp_path))
     refused(server.segment(encode(flat(RED, 97, 61))), 422, "unsupported_size", "97x61")
     assert server.result(encode(flat(RED, 96, 64))).shape == (64, 96)
+
+
+def test_image_that_gives_nan_gets_an_error_and_not_a_blank_mask(tmp_path):
+    net = Net().mix()
+    model = segserve.load(net.then("Div", net.node("ReduceMax", "x")).save(tmp_path, [UNSCALED]))
+    assert (model.segment(flat(BLUE)).mask == 2).all()
+    with pytest.raises(segserve.SegserveError, match="NaN"):
+        model.segment(flat((0, 0, 0)))
+
+
+def test_class_that_is_masked_with_minus_infinity_never_wins(tmp_path):
+    folder = Net().mix(bias=[-np.inf, 0, 0]).save(tmp_path, STEPS)
+    result = segserve.load(folder).segment(flat((255, 0, 99)), output="probabilities")
+    assert (result.mask == 2).all() and result.probabilities[0].max() < 1e-9
 
 
 def test_bad_conversion_fails_alone_with_the_cure(server):

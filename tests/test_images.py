@@ -10,7 +10,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from parts.pictures import RED, clouds, encode, flag, flat
+from parts import PORTRAIT
+from parts.pictures import RED, clouds, encode, flag, flat, png_chunk
 from parts.server import refused
 
 PHOTO = clouds(96, 64)
@@ -162,13 +163,42 @@ def test_samples_that_a_model_cannot_take_are_named(server, array, options, word
     refused(server.segment(tiff(array, **options), "rgb"), 422, "unsupported_image", words)
 
 
-def test_png_that_claims_1600_megapixels_is_refused_from_its_header(server):
+def test_png_that_claims_1600_megapixels_is_refused_from_its_header(serve):
+    server = serve(PORTRAIT)
     file = bytearray(encode(flat(RED)))
     file[16:24] = struct.pack(">II", 40_000, 40_000)
     file[29:33] = struct.pack(">I", zlib.crc32(file[12:29]))
-    before = server.peak_mb
+    before = server.reset_peak()
     refused(server.segment(bytes(file), "portrait"), 413, "image_too_large", "40000x40000", "128")
     assert server.peak_mb - before < 20
+
+
+@pytest.mark.parametrize("form", ["JPEG", "GIF", "PNG"])
+def test_header_followed_by_zeros_is_refused_without_reading_them_all(server, form):
+    # This is what a download leaves that was given its full size and then stopped.
+    file = encode(flat(RED), form)[: 33 if form == "PNG" else 20] + bytes(20 << 20)
+    refused(server.segment(file, "rgb"), 422, "damaged_image", "no ")
+
+
+def test_jpeg_with_endless_scans_is_refused(server):
+    file = encode(flat(RED), "JPEG", progressive=True)
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    endless = file[:-2] + 1000 * last_scan + file[-2:]
+    refused(server.segment(endless, "rgb"), 422, "unsupported_image", "scans")
+
+
+@pytest.mark.parametrize("kind", ["eXIf", "ImageMagick", "XMP"])
+def test_png_is_turned_by_metadata_behind_its_pixels(server, kind):
+    (image, ids), exif = flag(), Image.Exif()
+    exif[274] = 6
+    text = f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n".encode()
+    late = {
+        "eXIf": png_chunk(b"eXIf", exif.tobytes()[6:]),
+        "ImageMagick": png_chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(text)),
+        "XMP": png_chunk(b"iTXt", b'XML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="6"/>'),
+    }
+    file = encode(np.ascontiguousarray(STORED[6](image)))
+    assert np.array_equal(server.result(file[:-12] + late[kind] + file[-12:], "rgb"), ids)
 
 
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (1, 5000), (5000, 1)])

@@ -1,11 +1,14 @@
 """segserve.load."""
 
+import pickle
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import segserve
 from parts import GOLDEN
+from segserve.errors import Busy
 
 PHOTO, MODEL = GOLDEN / "images/chelsea.png", GOLDEN / "models/fixed_resize"
 
@@ -45,6 +48,15 @@ def test_mistakes_raise_one_error_type(model):
     ):
         with pytest.raises(segserve.SegserveError):
             model.segment(image, **options)
+
+
+def test_errors_and_results_can_cross_to_another_process(model):
+    with pytest.raises(segserve.SegserveError) as caught:
+        segserve.load(MODEL, max_megapixels=0.1).segment(PHOTO)
+    for error in (caught.value, Busy("later", 7)):
+        twin = pickle.loads(pickle.dumps(error))
+        assert (type(twin), str(twin), vars(twin)) == (type(error), str(error), vars(error))
+    assert pickle.loads(pickle.dumps(model.segment(PHOTO))).mask.shape == (300, 451)
 
 
 def test_settings_come_from_the_environment_and_from_arguments(monkeypatch):

@@ -1,13 +1,15 @@
 """Starting, reloading and stopping."""
 
 import hashlib
+import json
 import shutil
+import signal
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from parts import graphs
@@ -89,6 +91,58 @@ def test_old_model_serves_through_a_slow_reload(tmp_path, serve):
         assert answer[0, 0] == 2 and server.get("/readyz").status_code == 200
 
 
+def test_edit_that_would_fail_every_request_leaves_the_old_model(tmp_path, serve):
+    edits = {
+        "stride": (saying(1), {"tile": 512, "stride": 8}, "repeat too much work"),
+        "resize": (saying(1), {"transforms": [resize(4000, 4000), NORMALIZE]}, "4000x4000"),
+        "labels": (graphs.labels_only(), {"labels": ["red", "green"]}, "list every class"),
+    }
+    for name in edits:
+        saying(2).save(tmp_path / name)
+    server = serve(tmp_path)
+    for name, (net, config, _) in edits.items():
+        net.save(tmp_path / name, **config)
+    for name, (_, _, words) in edits.items():
+        assert words in wait_for(lambda name=name: server.model(name)["error"])
+        assert server.result(FILE, name)[0, 0] == 2
+
+
+def test_graph_that_never_returns_holds_up_no_other_model_nor_the_stop(tmp_path, serve):
+    graphs.endless().save(tmp_path / "a")
+    saying(1).save(tmp_path / "b")
+    server = serve(tmp_path, "--threads", 1)
+    assert server.get("/readyz").status_code == 200 and server.result(FILE, "b")[0, 0] == 1
+    assert server.model("a")["state"] == "loading"
+    server.process.terminate()
+    assert server.process.wait(30) == 0
+
+
+def test_graph_that_never_returns_fails_at_the_timeout_and_can_be_replaced(tmp_path, serve):
+    server = serve(graphs.endless().save(tmp_path / "a"), "--timeout", 1)
+    assert "endless loop" in server.model("a")["error"]
+    saying(1).save(tmp_path / "a")
+    wait_for(lambda: server.get("/readyz").status_code == 200)
+
+
+def test_load_that_failed_for_lack_of_memory_is_tried_again(tmp_path, serve):
+    saying(0).save(tmp_path / "store/a")
+    server = serve(tmp_path / "store", "--threads", 1)
+    process = psutil.Process(server.process.pid)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + (40 << 20), -1))
+    saying(1).save(tmp_path / "b", [resize(2000, 2000), NORMALIZE]).rename(tmp_path / "store/b")
+    wait_for(lambda: "model b failed" in server.log)
+    process.rlimit(psutil.RLIMIT_AS, (-1, -1))
+    wait_for(lambda: server.model("b")["state"] == "ready")
+
+
+def test_emoji_as_json_escapes_it_is_a_label_and_half_of_one_fails_its_model_alone(tmp_path, serve):
+    for name, label in (("whole", "cat \U0001f431"), ("half", "cat \ud83d")):
+        folder = saying(0).save(tmp_path / name)
+        (folder / "serve.yaml").write_text(json.dumps({"labels": ["a", "b", label]}))
+    half, whole = serve(tmp_path).get("/models").json()["models"]
+    assert whole["classes"][2]["name"] == "cat \U0001f431" and "escape" in half["error"]
+
+
 def test_model_is_warmed_up_at_its_own_size_before_it_is_ready(tmp_path, serve):
     multiples_of_16 = Net().shrink(16).then("Resize", "", [1.0, 1.0, 16.0, 16.0]).then("Add", "x")
     server = serve(multiples_of_16.save(tmp_path / "road", [resize(97, 61), NORMALIZE]))
@@ -123,14 +177,20 @@ def test_without_watch_nothing_is_reloaded(tmp_path, serve):
     assert fixed.result(FILE)[0, 0] == 0
 
 
-def test_sigterm_fails_readiness_and_finishes_what_was_admitted(tmp_path, serve):
-    server = serve(saying(0).save(tmp_path), "--drain-seconds", 2)
+def test_sigterm_fails_readiness_and_serves_on_while_it_drains(tmp_path, serve):
+    server = serve(saying(0).save(tmp_path), "--drain-seconds", 600)
+    server.process.terminate()
+    wait_for(lambda: "shutting down" in server.get("/readyz").text)
+    assert server.get("/readyz").status_code == 503 and server.segment(FILE).status_code == 200
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(30) == 0
+
+
+def test_sigterm_closes_the_port_and_finishes_what_was_admitted(tmp_path, serve):
+    server = serve(saying(0).save(tmp_path))
     with server.begin("/segment", len(FILE), FILE[:10]) as admitted:
         wait_for(lambda: server.metric("segserve_reserved_bytes"))
         server.process.terminate()
-        time.sleep(0.3)
-        refused(server.get("/readyz"), 503, "model_not_ready", "shutting down")
-        assert server.segment(FILE).status_code == 200
 
         def closed():
             with socket.socket() as probe:

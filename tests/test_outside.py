@@ -9,11 +9,10 @@ from PIL import Image, ImageOps
 import segserve
 from parts import GOLDEN, PORTRAIT, dense
 from parts.graphs import Net
+from parts.inside import pixels_of, source_of
 from parts.pictures import agreement, clouds
 from parts.server import cli
 from segserve.errors import DamagedImage, ModelError, NotAnImage
-from segserve.imaging.io.decode import decode
-from segserve.imaging.io.header import read_header
 
 pytestmark = pytest.mark.outside
 PHOTOS = (PORTRAIT / "astronaut.jpg", GOLDEN / "images/chelsea.png")
@@ -79,14 +78,14 @@ def test_every_ordinary_image_is_upright_and_right_and_cut_ones_are_refused(outs
             file.parent.name == "pngsuite" and file.name.startswith("x")
         ):
             with pytest.raises((DamagedImage, NotAnImage)):
-                decode(data, read_header(data))
+                pixels_of(data)
             continue
         upright = ImageOps.exif_transpose(Image.open(file))
         if upright.mode.startswith("I"):
             wanted = np.array(upright)[..., None] / 257
         else:
             wanted = np.array(upright.convert("RGBA"), int)[..., :3]
-        pixels = decode(data, read_header(data))
+        pixels = pixels_of(data)
         assert pixels.shape == (upright.height, upright.width, 3), file
         assert np.abs(pixels - wanted).max() <= 3, file
 
@@ -94,10 +93,10 @@ def test_every_ordinary_image_is_upright_and_right_and_cut_ones_are_refused(outs
 @pytest.mark.parametrize("name", ["arrow.heic", "zPug_3.heic", "hopper.heif"])
 def test_cut_heic_is_refused_and_trailing_data_is_not(outside, name):
     data = (outside / "images/heic" / name).read_bytes()
-    assert read_header(data + b"a phone's own trailer") == read_header(data)
+    assert source_of(data + b"a phone's own trailer").header == source_of(data).header
     for cut in (data[: len(data) // 2], data[:-1]):
         with pytest.raises(DamagedImage):
-            decode(cut, read_header(cut))
+            pixels_of(cut)
 
 
 @pytest.mark.tools

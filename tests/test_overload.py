@@ -7,8 +7,7 @@ import socket
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import psutil
@@ -18,7 +17,6 @@ from parts import graphs
 from parts.graphs import Net
 from parts.pictures import RED, clouds, encode, flat
 from parts.server import Server, cli, refused, wait_for
-from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.system.limits import MB
 
 SMALL, ENDLESS = encode(flat(RED)), encode(flat(RED, 2000, 2000))
@@ -151,25 +149,54 @@ def test_stalled_uploads_do_not_lock_others_out(store, serve):
 def test_burst_stays_within_the_memory_limit(store, serve):
     server = serve(store, "--max-memory-mb", 600, "--threads", 8, "--max-queue", 8)
     photo = encode(clouds(1400, 1400, cell=100), "BMP")
-    with ThreadPoolExecutor(40) as clients:
-        statuses = set(clients.map(lambda _: server.segment(photo, "rgb").status_code, range(80)))
-    assert statuses == {200, 503}
+    # Every request is begun before any is finished, so the queue must overflow on any machine.
+    with ExitStack() as stack, ThreadPoolExecutor(40) as clients:
+        begun = [
+            stack.enter_context(server.begin("/segment?model=rgb", len(photo))) for _ in range(40)
+        ]
+
+        def finish(connection):
+            connection.sendall(photo)
+            return connection.recv(12)[-3:]
+
+        assert set(clients.map(finish, begun)) == {b"200", b"503"}
     too_big = encode(np.zeros((10_000, 10_000), np.uint8))
     refused(server.segment(too_big, "rgb"), 413, "memory_limit", "max_memory_mb")
     assert server.peak_mb < 600
 
 
-def test_small_jobs_pass_one_that_waits_for_memory_but_cannot_starve_it():
-    scheduler, done = Scheduler(slots=9), []
-    scheduler.budget = 100
-    jobs = {"first": Job(50), "big": Job(80), "small": Job(15), "another": Job(15)}
-    for name, job in jobs.items():
-        job.work = partial(done.append, name)
-        scheduler.run(job)
-    assert done == ["first", "small"]
-    scheduler.resize(jobs["first"], 0)
-    wait_for(lambda: len(done) > 2 and not scheduler.running)
-    assert done[2:] == ["big"]
+@pytest.mark.parametrize(("kilobytes", "status"), [(60, 200), (65, 400)])
+def test_headers_may_take_64_kilobytes(strict, kilobytes, status):
+    assert strict.get("/models", headers={"x-a": "a" * (kilobytes << 10)}).status_code == status
+    assert strict.get("/models", params={"a": "a" * 40_000}).status_code == 200
+    both = strict.get("/models", params={"a": "a" * 40_000}, headers={"x-a": "a" * 40_000})
+    assert both.status_code == 400 and "64 KB" in both.text
+
+
+def test_unread_reply_and_a_request_that_waits_for_it_do_not_hold_up_a_photo(tmp_path, serve):
+    folder = Net().mix().save(tmp_path, [graphs.resize(64, 64), graphs.NORMALIZE])
+    server = serve(folder, "--threads", 1, "--max-memory-mb", 500)
+    photo, huge = (encode(flat(RED, *size), "JPEG") for size in ((4000, 3000), (7000, 5500)))
+    with server.begin("/segment?output=probabilities&format=npy", len(photo), photo) as unread:
+        assert unread.recv(12) == b"HTTP/1.1 200"
+        with server.begin("/segment", len(huge), huge) as waiting:
+            wait_for(lambda: server.metric("segserve_queue_depth"))
+            assert server.segment(photo).status_code == 200
+            assert server.metric("segserve_queue_depth") == 1
+            unread.close()
+            assert waiting.recv(12) == b"HTTP/1.1 200"
+
+
+def test_open_connection_is_served_when_no_file_can_be_opened(store, serve):
+    server = serve(store, "--no-watch")
+    assert server.get("/livez").status_code == 200
+    process = psutil.Process(server.process.pid)
+    usual = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, usual[1]))
+    assert server.segment(SMALL, "rgb").status_code == 200
+    refused(server.get("/docs"), 503, "busy", "files")
+    process.rlimit(psutil.RLIMIT_NOFILE, usual)
+    assert server.get("/docs").status_code == 200
 
 
 def test_endless_trailers_are_cut_off(strict):

@@ -10,12 +10,9 @@ from PIL import Image
 import segserve
 from parts import GOLDEN
 from parts.graphs import Net
+from parts.inside import loaded, pixels_of
 from parts.pictures import agreement, decode
 from segserve.geometry import Size
-from segserve.imaging.io.decode import decode as decode_pixels
-from segserve.imaging.io.header import read_header
-from segserve.models.store import open_model
-from segserve.settings import Settings
 
 EXPECTED = GOLDEN / "expected"
 MASKS = [(p.parent.name, p.name.split(".")[0]) for p in sorted(EXPECTED.glob("*/*.predict.png"))]
@@ -78,8 +75,8 @@ def test_overlay_and_palette_match_paddleseg(server):
 def test_network_is_fed_paddlesegs_tensor(tmp_path, case):
     channels = case["channels"]
     Net((1, channels, None, None)).mix(np.ones((3, channels))).save(tmp_path, case["transforms"])
-    model, data = open_model(str(tmp_path), Settings.read()), (GOLDEN / case["image"]).read_bytes()
-    pixels = decode_pixels(data, read_header(data), grey=channels == 1)
+    model, data = loaded(tmp_path), (GOLDEN / case["image"]).read_bytes()
+    pixels = pixels_of(data, grey=channels == 1)
     planes = model.preprocessor.apply(pixels, model.preprocessor.ops(Size(*pixels.shape[1::-1])))
     tensor = model.network.input.tensor(planes, model.preprocessor.normalize)[0]
     wanted = np.load(GOLDEN / f"transforms/{case['name']}.npz")["tensor"]

@@ -13,14 +13,10 @@ from parts.graphs import Net, built_for
 from parts.pictures import RED, encode, flag, flat
 from parts.server import cli, refused, wait_for
 from segserve.api.app import make_app
-from segserve.api.metrics import Metrics
-from segserve.api.service import Service
+from segserve.api.server import make_service
 from segserve.errors import ModelError
-from segserve.models.registry import Registry
 from segserve.models.store import Store
-from segserve.pipeline.task import warm_up
 from segserve.runtime import providers, session
-from segserve.scheduling.admission import AdmissionController
 from segserve.settings import Settings
 
 DEVICES = {"cuda": "/dev/nvidiactl", "cann": "/dev/davinci_manager"}
@@ -56,7 +52,7 @@ def test_two_onnxruntime_wheels_are_refused(tmp_path):
 def test_session_that_onnxruntime_moved_to_the_cpu_is_an_error():
     absent = providers.CANN if built_for("cuda") else providers.CUDA
     with pytest.raises(ModelError, match=absent.ort_name):
-        session.open_session(Net().mix().model().SerializeToString(), absent, {}, 1)
+        session.open_session(Net().mix().model().SerializeToString(), {}, absent, {}, 1)
 
 
 def test_serve_yaml_overrides_our_exact_defaults():
@@ -78,15 +74,11 @@ def on_device(tmp_path):
     """The app under CANN's rules, with the CPU standing in for the NPU."""
     stand_in = replace(providers.CPU, name="cann", max_shapes=3)
     settings = Settings.read(watch=False)
-    registry = Registry(Store(Net().mix().save(tmp_path / "road")), settings, stand_in, warm_up)
-    registry.start()
-    wait_for(lambda: registry.scanned)
-    scheduler = AdmissionController(settings, True, lambda: 0)
-    yield (
-        TestClient(make_app(Service(settings, registry, scheduler, Metrics(registry, scheduler)))),
-        registry,
-    )
-    scheduler.close()
+    service = make_service(Store(Net().mix().save(tmp_path / "road")), settings, stand_in)
+    service.registry.start()
+    wait_for(lambda: service.registry.scanned)
+    yield TestClient(make_app(service)), service.registry
+    service.registry.stop()
 
 
 def test_compiled_shapes_are_bounded_and_cpu_nodes_counted(on_device):
@@ -104,7 +96,7 @@ def test_device_that_fails_for_good_fails_liveness(on_device):
     network = registry.get("road").network
     fails_always = Net().then("Reshape", [7]).model().SerializeToString()
     network._one_thread = network._all_threads = session.open_session(
-        fails_always, providers.CPU, {}, 1
+        fails_always, {}, providers.CPU, {}, 1
     )
     assert client.get("/livez").status_code == 200
     refused(client.post("/segment", content=encode(flat(RED))), 500, "model_failed")

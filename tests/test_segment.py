@@ -244,3 +244,9 @@ def test_any_options_give_a_result_or_a_4xx(server, model, options):
     body = json.dumps({"image": b64(FILE), "model": model} | options)
     reply = server.post("/segment", content=body, headers={"content-type": "application/json"})
     assert reply.status_code in (200, 404, 422), reply.text
+
+
+def test_classes_in_the_query_and_in_a_json_list_add_up(server):
+    body = {"image": b64(encode(flag()[0])), "classes": [2], "format": "json"}
+    reply = server.post("/segment?model=rgb&classes=1", json=body)
+    assert [item["id"] for item in reply.json()["classes"]] == [1, 2]

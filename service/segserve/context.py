@@ -1,43 +1,144 @@
-"""What one piece of work shares with whoever runs it: timings, cancellation and resources."""
+"""What running work may ask of the scheduler: cancellation, memory, its CPU slot and timings."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from time import perf_counter
+from time import monotonic, perf_counter
+from typing import Self, TypeVar
 
-from segserve.errors import SegserveError
+from segserve.errors import Cancelled, DeadlinePassed, SegserveError
+from segserve.scheduling.scheduler import Job, Scheduler
+from segserve.system.limits import MB
 
+T = TypeVar("T")
 STAGES = ("queue", "decode", "preprocess", "infer", "postprocess", "encode")
+_LEAST_RESERVATION = 2 * MB  # Many small reservations then cost few calls to the scheduler.
+_TIME_SLICE = 0.25  # Long work keeps a CPU slot that others wait for this many seconds at a time.
 
 
-@dataclass
 class RequestContext:
-    """The defaults suit work that has the machine to itself."""
+    """One request's or one model load's hold on the process. Closing it releases everything.
 
-    alone: Callable[[], bool] = lambda: True
-    """Whether the network may take every core."""
-    yield_slot: Callable[[], None] = lambda: None
-    """Called between the runs of long work, so that others get a turn."""
-    claim: Callable[[int], None] = lambda _: None
-    """Asks for bytes that the plan could not foresee, since they depend on the mask."""
-    interrupt: Callable[[], None] | None = None
-    """Set by the network while it runs."""
+    Any thread may call `cancel`. The other methods are for the thread that does the work.
+    """
 
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
-    _cancelled: SegserveError | None = None
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.job = scheduler, Job()
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.call_began: float | None = None
+        """When the `call_within` that is under way began."""
+        self._unused = 0
+        self._slice_began: float | None = None
+        self._interrupts: list[Callable[[], None]] = []
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.scheduler.close(self.job)
 
     def cancel(self, reason: SegserveError) -> None:
-        self._cancelled = reason
-        if interrupt := self.interrupt:
-            interrupt()
+        self.scheduler.cancel(self.job, reason)
+        with self._lock:
+            for interrupt in self._interrupts:
+                interrupt()
 
     def check_cancelled(self) -> None:
-        if self._cancelled:
-            # A fresh error: the stored one would tie this frame's arrays into a cycle.
-            raise type(self._cancelled)(*self._cancelled.args)
+        self.job.check()
 
     @contextmanager
-    def timed(self, name: str) -> Iterator[None]:
+    def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """Have `cancel` call this function, for work that cannot check by itself."""
+        with self._lock:
+            self._interrupts.append(interrupt)
+        try:
+            self.check_cancelled()
+            yield
+        finally:
+            with self._lock:
+                self._interrupts.remove(interrupt)
+
+    def call_within(self, seconds: float | None, function: Callable[[], T]) -> T:
+        """Call a function that may never return, and cancel the work if it takes too long.
+
+        It runs on another thread, so that this one can also be stopped by Ctrl-C.
+        """
+        pool = ThreadPoolExecutor(1, "trial")
+        future = pool.submit(function)
+        reason: SegserveError = Cancelled("the command was stopped")
+        self.call_began = monotonic() if seconds else None
+        try:
+            if not wait([future], seconds).done:
+                reason = DeadlinePassed(
+                    f"one run of the network took over {seconds:g} s (timeout); check that the "
+                    "graph has no endless loop, or raise the timeout"
+                )
+                raise reason
+            return future.result()
+        finally:
+            self.call_began = None
+            if not future.done():
+                self.cancel(reason)
+            pool.shutdown(wait=False)
+
+    @property
+    def reservable(self) -> float:
+        """The most that `reserve` could be given, if all other work ended."""
+        return self.scheduler.capacity - self.job.held + self._unused - _LEAST_RESERVATION
+
+    def reserve(self, size: int) -> None:
+        """Add bytes to those that the work holds. This waits for them, and raises if it cannot help."""
+        if size > self._unused:
+            more = max(size - self._unused, _LEAST_RESERVATION)
+            if not self.scheduler.try_reserve(self.job, more):
+                self._wait_for(more)
+            self._unused += more
+            self.scheduler.memory.make_room()
+        self._unused -= size
+
+    def release(self, size: int) -> None:
+        """Say that reserved bytes are not in use. They stay with this work, for its next `reserve`."""
+        self._unused += size
+
+    @contextmanager
+    def reserving(self, size: int) -> Iterator[None]:
+        self.reserve(size)
+        try:
+            yield
+        finally:
+            self.release(size)
+
+    def keep_only(self, size: int) -> None:
+        """Give all but these bytes back to other work."""
+        self._unused = 0
+        self.scheduler.shrink(self.job, size)
+
+    def make_resident(self, owner: object, size: int) -> None:
+        """End a load: in place of what it reserved, these bytes count while `owner` is alive."""
+        self._unused = 0
+        self.scheduler.make_resident(self.job, owner, size)
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other work wants a core, so that the network may take them all."""
+        return self.scheduler.running <= 1 and not self.scheduler.waiting
+
+    def yield_slot(self) -> None:
+        """Call this between the parts of long work, so that waiting requests get the CPU slot."""
+        self._slice_began = self._slice_began or monotonic()
+        if self.scheduler.waiting and monotonic() - self._slice_began > _TIME_SLICE:
+            self._wait_for(0)
+            self._slice_began = monotonic()
+
+    def _wait_for(self, size: int) -> None:
+        with self.timed("queue"):
+            self.scheduler.acquire(self.job, size).result()
+        self.check_cancelled()
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
         """Time a stage, less the stages inside it."""
         self.check_cancelled()
         start, counted = perf_counter(), sum(self.seconds.values())
@@ -45,4 +146,4 @@ class RequestContext:
             yield
         finally:
             inside = sum(self.seconds.values()) - counted
-            self.seconds[name] += perf_counter() - start - inside
+            self.seconds[stage] += perf_counter() - start - inside

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,6 +16,14 @@ class SegserveError(Exception):
     """The root of every error that segserve raises on purpose."""
 
     code = "internal_error"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the class with `args`, which fails where __init__ takes others.
+        return _restore, (type(self), self.args), self.__dict__
+
+
+def _restore(kind: type[SegserveError], args: tuple[Any, ...]) -> SegserveError:
+    return kind.__new__(kind, *args)
 
 
 class SetupError(SegserveError):
@@ -88,7 +97,7 @@ class Busy(SegserveError):
 
     code = "busy"
 
-    def __init__(self, message: str, retry_after: int) -> None:
+    def __init__(self, message: str, retry_after: int = 1) -> None:
         super().__init__(message)
         self.retry_after = retry_after
 
@@ -103,6 +112,10 @@ class DeadlinePassed(SegserveError):
     """The request was not done within the timeout."""
 
     code = "deadline_exceeded"
+
+
+class Cancelled(SegserveError):
+    """The process is stopping, or the work's result is no longer wanted."""
 
 
 class ClientGone(SegserveError):

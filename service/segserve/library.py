@@ -1,34 +1,32 @@
-"""segserve from Python, through the same pipeline as HTTP."""
+"""segserve from Python, through the same pipeline and scheduler as HTTP."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
-import orjson
 
 from segserve.context import RequestContext
-from segserve.errors import UnsupportedImage
+from segserve.errors import Busy, UnsupportedImage
 from segserve.formats import outputs, polygons
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-from segserve.imaging.postprocess import paint, prediction
+from segserve.imaging.io.sources import Image
+from segserve.imaging.postprocess import prediction
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.models.model import Model
 from segserve.models.store import open_model
-from segserve.options import Options
-from segserve.pipeline.task import SegmentRequest, Task
+from segserve.options import Options, Output
+from segserve.pipeline.task import SegmentRequest, SegmentTask
+from segserve.runtime.session import working_provider
+from segserve.scheduling.memory import MemoryBudget
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
-
-_SECOND_LAYER = {
-    "probabilities": prediction.probabilities,
-    "confidence": prediction.confidence,
-    "cutout": prediction.alpha,
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +46,8 @@ class Result:
 class Segmenter:
     """A loaded model. Threads may share it."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._model, self._settings = model, settings
+    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler) -> None:
+        self._model, self._settings, self._scheduler = model, settings, scheduler
 
     @property
     def classes(self) -> tuple[Class, ...]:
@@ -62,58 +60,59 @@ class Segmenter:
         )
         parsed.require_arrays()
         request = SegmentRequest(
-            self._model, _source(image), parsed, lambda spec: _writer(spec, parsed)
+            self._model, _image(image), parsed, lambda spec: _writer(spec, parsed.output)
         )
-        task = Task(request, self._settings)
-        task.memory_within(self._settings.max_memory_mb * MB)
-        return task.run(RequestContext())
+        while True:
+            # Busy means that an earlier call needed this one's memory, so this one starts again.
+            with suppress(Busy), RequestContext(self._scheduler) as context:
+                return self._scheduler.run(
+                    SegmentTask(lambda: request, self._settings, context)
+                ).value
 
 
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
     """Load a model folder, or a name in the store. Settings override SEGSERVE_* variables."""
     chosen = Settings.read(**settings)
-    return Segmenter(open_model(os.fspath(folder), chosen), chosen)
+    provider = working_provider(chosen.provider)
+    scheduler = _scheduler(chosen.threads + provider.is_device, chosen.max_memory_mb)
+    return Segmenter(open_model(os.fspath(folder), chosen, provider, scheduler), chosen, scheduler)
 
 
-def _source(image: str | os.PathLike[str] | bytes | Array) -> bytes | Array:
+@cache
+def _scheduler(slots: int, max_memory_mb: float) -> Scheduler:
+    """Models that are loaded with the same limits share them."""
+    return Scheduler(slots, MemoryBudget.of_library(max_memory_mb * MB))
+
+
+def _image(image: object) -> Image:
     if isinstance(image, str | os.PathLike):
-        return Path(image).read_bytes()
+        return Path(image)
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
-    if not isinstance(array := image, np.ndarray):
+    if not isinstance(image, np.ndarray):
         raise UnsupportedImage(
             f"a {type(image).__name__} is no image; pass a path, bytes or a uint8 RGB array"
         )
-    if (
-        array.dtype != np.uint8
-        or not array.size
-        or array.ndim < 2
-        or array.shape[2:] not in ((), (1,), (3,), (4,))
-    ):
-        raise UnsupportedImage(
-            f"the array is {array.dtype} {array.shape}; pass uint8 RGB as (height, width, 3)"
-        )
-    if array.shape[2:] in ((), (1,)):
-        return cv2.cvtColor(array, cv2.COLOR_GRAY2RGB)
-    return np.ascontiguousarray(array[..., :3])
+    return image
 
 
-def _writer(spec: ResultSpec, options: Options) -> Writer[Result]:
-    outputs.check(spec, options.output)
-    output = options.output
-    first = prediction.chosen_mask if output == "mask" else prediction.mask
-    second = [_SECOND_LAYER[output](spec)] if output in _SECOND_LAYER else []
+def _writer(spec: ResultSpec, name: Output) -> Writer[Result]:
+    outputs.check(spec, name)
+    output = outputs.OUTPUTS[name]
+    makers = [output.array] if name == "mask" else dict.fromkeys([prediction.mask, output.array])
 
-    def write(done: Prediction, mask: Array, *values: Array) -> Result:
-        extra: dict[str, Any] = {output: values[0]} if values else {}
-        if done.photo is not None:
-            photo = done.photo
-            extra[output] = (
-                paint.cutout(photo, values[0]) if values else paint.overlay(photo, mask, spec)
-            )
-        elif output == "polygons":
-            extra[output] = orjson.loads(polygons.feature_collection(mask, spec, done.context))
-        return Result(mask, tuple(spec.classes[i] for i in spec.ids), **extra)
+    def write(done: Prediction, *arrays: Array) -> Result:
+        value: Any = arrays[-1]
+        if output.draw and done.photo is not None:
+            value = output.draw(done.photo, value, spec)
+        elif name == "polygons":
+            value = polygons.feature_collection(value, spec, done.context)
+        classes = tuple(spec.classes[i] for i in spec.ids)
+        return Result(classes=classes, **{"mask": arrays[0], name: value})
 
-    shows_photo = output in ("overlay", "cutout")
-    return Writer((first(spec), *second), write, scratch_bytes=4, needs_photo=shows_photo)
+    return Writer(
+        tuple(make(spec) for make in makers),
+        write,
+        scratch_bytes=polygons.BYTES_PER_PIXEL if name == "polygons" else output.channels,
+        needs_photo=bool(output.draw),
+    )

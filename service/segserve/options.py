@@ -14,6 +14,11 @@ Scale = Annotated[float, Field(gt=0, le=2)]
 _LISTS = ("classes", "scales")
 
 
+def _items(value: object) -> list[str]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [str(item).strip() for item in items]
+
+
 class Options(BaseModel):
     """The options of one request, validated."""
 
@@ -62,8 +67,7 @@ class Options(BaseModel):
     @field_validator("classes", "scales", mode="before")
     @classmethod
     def _commas(cls, value: object) -> object:
-        items = value if isinstance(value, list | tuple) else str(value).split(",")
-        return [str(item).strip() for item in items]
+        return _items(value)
 
     @field_validator("tile", mode="before")
     @classmethod
@@ -90,8 +94,9 @@ class Options(BaseModel):
             if name in cls.model_fields and (value is None or value == ""):
                 continue
             earlier = given.get(name, value)
-            if name in _LISTS and isinstance(earlier, str) and earlier != value:
-                value = f"{earlier},{value}"
+            if name in _LISTS:
+                before, now = _items(earlier), _items(value)
+                value = now if before == now else before + now
             elif earlier != value and str(earlier) != str(value):
                 raise BadOption(
                     f"{quoted(name)} is given as both {quoted(earlier)} and {quoted(value)}; "

@@ -112,6 +112,29 @@ def slow(layers=60):
     return net.mix(np.eye(16)[:2])
 
 
+def endless():
+    """A graph that never returns."""
+    names = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "v": TensorProto.FLOAT}
+    inputs = [
+        helper.make_tensor_value_info(n, t, None if n == "v" else []) for n, t in names.items()
+    ]
+    outputs = [helper.make_tensor_value_info(f"{n}2", names[n], None) for n in ("go", "v")]
+    nodes = [helper.make_node("Identity", ["go"], ["go2"]), helper.make_node("Neg", ["v"], ["v2"])]
+    net = Net()
+    net.last = net.node(
+        "Loop", 2**62, True, "x", body=helper.make_graph(nodes, "b", inputs, outputs)
+    )
+    return net.mix()
+
+
+def heavy(megabytes):
+    """Large weights, and little work."""
+    net, rng = Net().then("GlobalAveragePool").mix(np.ones((512, 3))), np.random.default_rng(0)
+    for _ in range(megabytes):
+        net.mix(rng.random((512, 512)) / 256)
+    return net.mix(np.zeros((3, 512))).then("Add", "x")
+
+
 def bad_adaptive_pool():
     """What paddle2onnx 1.3.1 writes for a 2x2 adaptive pool with a dynamic input."""
     return Net().mix().then("AveragePool", kernel_shape=[-1, -1], strides=[0, 0])

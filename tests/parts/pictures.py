@@ -2,6 +2,7 @@
 
 import base64
 import io
+import zlib
 
 import cv2
 import numpy as np
@@ -20,6 +21,15 @@ def encode(pixels, form="PNG", **options):
 
 def decode(data):
     return np.array(Image.open(io.BytesIO(data)))
+
+
+def png_chunk(name, data):
+    return len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4)
+
+
+def noise(width, height, channels=3, dtype=np.uint8):
+    shape = (height, width, channels)
+    return np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
 def b64(data):

@@ -25,7 +25,9 @@ def _command(arguments):
 def _environment(extra):
     # With an accelerator's wheel installed and no device, `auto` is rightly an error.
     inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith("SEGSERVE_")
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("SEGSERVE_", "PYTHONDONTWRITEBYTECODE"))
     }
     return inherited | {"SEGSERVE_PROVIDER": "cpu"} | (extra or {})
 
@@ -78,6 +80,10 @@ class Server:
     def peak_mb(self):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+    def reset_peak(self):
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return self.peak_mb
 
     @property
     def cpu_seconds(self):

@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from segserve.models.registry import Registry
-from segserve.scheduling.admission import AdmissionController
+from segserve.scheduling.scheduler import Scheduler
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
@@ -15,8 +15,8 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 class Metrics(Collector):
     """The server's Prometheus counters, and gauges that are read at each scrape."""
 
-    def __init__(self, models: Registry, admission: AdmissionController) -> None:
-        self._models, self._admission = models, admission
+    def __init__(self, models: Registry, scheduler: Scheduler) -> None:
+        self._models, self._scheduler = models, scheduler
         self._all = prometheus.CollectorRegistry()
         self._all.register(self)
         prometheus.ProcessCollector(registry=self._all)
@@ -50,12 +50,20 @@ class Metrics(Collector):
             self._stages.labels(model, stage).observe(seconds)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        admission = self._admission
+        scheduler = self._scheduler
         for name, meaning, value in (
-            ("queue_depth", "Requests waiting for a core.", admission.queued),
-            ("requests_running", "Requests on a core.", admission.scheduler.running),
-            ("workers", "Requests that can be on a core at once.", admission.scheduler.slots),
-            ("reserved_bytes", "Memory set aside for admitted requests.", admission.reserved),
+            (
+                "queue_depth",
+                "Requests waiting for a core.",
+                scheduler.unfinished - scheduler.running,
+            ),
+            ("requests_running", "Requests on a core.", scheduler.running),
+            ("workers", "Requests that can be on a core at once.", scheduler.slots),
+            (
+                "reserved_bytes",
+                "Memory set aside for requests and loads.",
+                scheduler.memory.reserved,
+            ),
         ):
             yield GaugeMetricFamily(f"segserve_{name}", meaning, value)
         states = GaugeMetricFamily(

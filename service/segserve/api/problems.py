@@ -8,7 +8,7 @@ import orjson
 from pydantic import ValidationError
 from starlette.responses import Response
 
-from segserve.errors import BadOption, Busy, SegserveError, quoted
+from segserve.errors import BadOption, Busy, SegserveError, printable, quoted
 
 PROBLEM_JSON = "application/problem+json"
 CODES = {
@@ -71,7 +71,7 @@ class Problem:
         if status == 503:
             headers["Retry-After"] = str(error.retry_after if isinstance(error, Busy) else 2)
         fields = error.fields if isinstance(error, InvalidBody) else []
-        return Problem(status, error.code, str(error), headers, fields)
+        return Problem(status, error.code, printable(str(error)), headers, fields)
 
     def reply(self, content: Any, media_type: str = "application/json") -> Response:
         return Response(orjson.dumps(content), self.status, self.headers, media_type)

@@ -16,9 +16,11 @@ from segserve.api.service import Service
 from segserve.errors import SetupError
 from segserve.models.registry import Registry
 from segserve.models.store import Store
-from segserve.pipeline.task import warm_up
+from segserve.pipeline.warmup import warm_up
+from segserve.runtime.providers import Provider
 from segserve.runtime.session import working_provider
 from segserve.scheduling.admission import AdmissionController
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,16 +40,19 @@ def _listen(settings: Settings) -> socket.socket:
         ) from None
 
 
+def make_service(store: Store, settings: Settings, provider: Provider) -> Service:
+    scheduler = Scheduler.of_process(settings, provider.is_device)
+    registry = Registry(store, settings, provider, scheduler, warm_up)
+    admission = AdmissionController(scheduler, settings)
+    return Service(settings, registry, scheduler, admission, Metrics(registry, scheduler))
+
+
 def serve(settings: Settings) -> None:
     store, provider = Store.of(settings), working_provider(settings.provider)
-    listener = _listen(settings)
-    registry = Registry(store, settings, provider, warm_up)
-    admission = AdmissionController(
-        settings, provider.is_device, lambda: sum(m.network.resident_bytes for m in registry.models)
-    )
-    if shortage := admission.shortage:
+    listener, service = _listen(settings), make_service(store, settings, provider)
+    if shortage := service.admission.shortage:
         raise SetupError(shortage)
-    service = Service(settings, registry, admission, Metrics(registry, admission))
+    registry = service.registry
     config = uvicorn.Config(
         make_app(service),
         http=partial(Connection, settings.timeout),  # type: ignore[arg-type]
@@ -84,5 +89,4 @@ def serve(settings: Settings) -> None:
         server.run([listener, *(listener.dup() for _ in range(_ACCEPTS - 1))])
     finally:
         registry.stop()
-        admission.close()
     log.info("stopped")

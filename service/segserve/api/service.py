@@ -9,6 +9,7 @@ from starlette.requests import Request
 from segserve.api.metrics import Metrics
 from segserve.models.registry import Registry
 from segserve.scheduling.admission import AdmissionController
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 
@@ -18,6 +19,7 @@ class Service:
 
     settings: Settings
     registry: Registry
+    scheduler: Scheduler
     admission: AdmissionController
     metrics: Metrics
     draining: Callable[[], bool] = lambda: False

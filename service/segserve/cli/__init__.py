@@ -1,7 +1,11 @@
 """The command line: one file for each command. Results go to stdout, and all else to stderr."""
 
 import argparse
+import os
+import signal
 import sys
+import threading
+from contextlib import suppress
 from importlib.metadata import version
 
 from segserve import logs
@@ -10,6 +14,7 @@ from segserve.cli.arguments import add_settings, settings_from
 from segserve.errors import SegserveError, printable
 from segserve.system.allocator import tune_process
 
+_EXIT_SECONDS = 5
 _COMMANDS = {
     "serve": serve,
     "segment": segment,
@@ -37,6 +42,24 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     arguments = make_parser().parse_args()
+    # An exception lets a stopped command remove what it was writing.
+    for number in (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ():
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    status = 1
+    try:
+        status = _run(arguments)
+        return status
+    finally:
+        # An operator that never returns cannot be interrupted, and Python would wait for its thread.
+        last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        last_resort.daemon = True
+        with suppress(RuntimeError, OSError):
+            sys.stdout.flush()
+            last_resort.start()
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         settings = settings_from(arguments)
         logs.configure(settings)

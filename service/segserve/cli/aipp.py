@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from segserve.cli.arguments import MODEL_HELP, add_preprocessing, normalize_from, size_from
+from segserve.context import RequestContext
 from segserve.errors import SetupError
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize
@@ -14,6 +15,7 @@ from segserve.models.model import examine
 from segserve.models.store import Store
 from segserve.runtime import aipp
 from segserve.runtime.input_spec import InputSpec
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 
@@ -38,7 +40,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if arguments.model:
         folder, name = Store.of(settings).find(arguments.model)
         manifest = read_manifest(folder, name)
-        analysis, preprocessor = examine(manifest, name)
+        with RequestContext(Scheduler.of_process(settings)) as context:
+            analysis, preprocessor = examine(manifest, name, settings, context)
         onnx, spec = str(manifest.onnx), analysis.input
         if normalize:
             own = next(

@@ -2,27 +2,28 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from tqdm import tqdm
 
 from segserve.context import RequestContext
-from segserve.errors import SegserveError, SetupError, printable
+from segserve.errors import Busy, Cancelled, SegserveError, SetupError, printable
 from segserve.formats.writer import Writer
 from segserve.geometry import Size
 from segserve.imaging.io.header import looks_like_image
 from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.models.model import Model
+from segserve.models.store import open_model
 from segserve.options import Options
 from segserve.pipeline.plan import make_plan
-from segserve.pipeline.task import SegmentRequest, Task
-from segserve.scheduling.scheduler import Job, Scheduler
+from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
+from segserve.runtime.session import working_provider
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
-from segserve.system.allocator import resident_memory
-from segserve.system.limits import MB
 
 T = TypeVar("T")
 
@@ -46,54 +47,53 @@ def images_in(path: Path) -> list[Path]:
 class Batch:
     """Runs image files through one model, and counts those that fail."""
 
-    def __init__(self, model: Model, options: Options, settings: Settings) -> None:
-        self._model, self._options, self._settings = model, options, settings
-        self._scheduler = Scheduler(settings.threads)
-        self._scheduler.budget = settings.max_memory_mb * MB - resident_memory()
-        self.spec = make_plan(model, Size(64, 64), options, settings).spec
+    def __init__(self, model: str | None, options: Options, settings: Settings) -> None:
+        provider = working_provider(settings.provider)
+        self._scheduler = Scheduler.of_process(settings, provider.is_device)
+        self._options, self._settings = options, settings
+        self.model = open_model(model, settings, provider, self._scheduler)
+        self.spec = make_plan(self.model, Size(64, 64), options, settings).spec
         """The result of a stand-in image, so that a bad option is reported once and not per file."""
         self.failures = 0
 
-    def segment(self, path: Path, choose_writer: Callable[[ResultSpec], Writer[T]]) -> T:
-        task = Task(
-            SegmentRequest(self._model, path.read_bytes(), self._options, choose_writer),
-            self._settings,
-        )
-        scheduler, future = self._scheduler, Future[T]()
-        job = Job(task.memory_within(scheduler.budget))
-
-        def claim(size: int) -> None:
-            task.memory_within(scheduler.budget - size)
-
-        def work() -> None:
-            try:
-                future.set_result(task.run(RequestContext(scheduler.has_one, claim=claim)))
-            except Exception as error:
-                future.set_exception(error)
-            scheduler.resize(job, 0)
-
-        job.work = work
-        scheduler.run(job)
-        return future.result()
-
-    def each(self, paths: Sequence[Path], work: Callable[[Path], T]) -> Iterator[T]:
-        """Report a file that fails, and go on."""
+    def each(
+        self, paths: Sequence[Path], choose_writer: Callable[[Path, ResultSpec], Writer[T]]
+    ) -> Iterator[T]:
+        """Yield each file's result as it is done. A file that fails is reported, and the rest go on."""
         if not paths:
             raise SetupError("there are no images there")
-
-        def attempt(path: Path) -> T | str:
-            try:
-                return work(path)
-            except (SegserveError, OSError) as error:
-                return printable(f"{path}: {getattr(error, 'strerror', None) or error}")
-
-        pool = ThreadPoolExecutor(self._settings.threads)
+        todo = deque(paths)
+        under_way: dict[Future[Outcome[T]], tuple[Path, RequestContext]] = {}
         try:
-            for result in tqdm(pool.map(attempt, paths), total=len(paths), unit="image"):
-                if isinstance(result, str):
-                    self.failures += 1
-                    tqdm.write(result, sys.stderr)
-                else:
-                    yield result
+            with tqdm(total=len(paths), unit="image") as progress:
+                while todo or under_way:
+                    # One file waits, so that a worker that finishes has the next at hand.
+                    while todo and len(under_way) <= self._scheduler.slots:
+                        path, context = todo.popleft(), RequestContext(self._scheduler)
+                        future = self._submit(path, partial(choose_writer, path), context)
+                        under_way[future] = path, context
+                    for future in wait(under_way, return_when=FIRST_COMPLETED).done:
+                        path, context = under_way.pop(future)
+                        try:
+                            with context:
+                                yield future.result().value
+                        except Busy:  # An earlier file needed this one's memory.
+                            todo.appendleft(path)
+                            wait(under_way, timeout=1, return_when=FIRST_COMPLETED)
+                            continue
+                        except (SegserveError, OSError) as error:
+                            self._report(path, error)
+                        progress.update()
         finally:
-            pool.shutdown(cancel_futures=True)
+            for _, context in under_way.values():
+                context.cancel(Cancelled("the command was stopped"))
+
+    def _submit(
+        self, path: Path, choose_writer: Callable[[ResultSpec], Writer[T]], context: RequestContext
+    ) -> Future[Outcome[T]]:
+        request = SegmentRequest(self.model, path, self._options, choose_writer)
+        return self._scheduler.submit(SegmentTask(lambda: request, self._settings, context))
+
+    def _report(self, path: Path, error: Exception) -> None:
+        self.failures += 1
+        tqdm.write(printable(f"{path}: {getattr(error, 'strerror', None) or error}"), sys.stderr)

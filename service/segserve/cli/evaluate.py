@@ -11,13 +11,12 @@ from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch, images_in
 from segserve.errors import SetupError, printable
 from segserve.formats.writer import Writer
-from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.postprocess import evaluation, prediction
-from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.models.store import open_model
+from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.settings import Settings
 
+_SCORING_BYTES = 20  # A true mask and its comparison take this much for each pixel.
 _OPTIONS = ("threshold", "tile", "stride", "blend", "flip", "scales")
 
 
@@ -33,33 +32,27 @@ def configure(parser: ArgumentParser) -> None:
     add_options(parser, _OPTIONS)
 
 
-def _ids(spec: ResultSpec) -> Writer[Array]:
-    return Writer((prediction.label_map(spec),), lambda _, mask: mask, scratch_bytes=12)
-
-
 def run(arguments: Namespace, settings: Settings) -> int:
     masks, ignored = _pairs(arguments.images, arguments.masks), arguments.ignore_index
-    model = open_model(arguments.model, settings)
-    batch, count = Batch(model, options_from(arguments, _OPTIONS), settings), len(model.classes)
-    _ids(batch.spec)
+    batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
+    model, count = batch.model, len(batch.model.classes)
+    prediction.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
     seen: set[int] = set()
 
-    def compare(image: Path) -> Array:
-        truth = evaluation.read_truth(masks[image])
-        seen.update(values := np.unique(truth).tolist())
-        if strays := [v for v in values if v != ignored and not 0 <= v < count]:
-            raise SetupError(
-                f"its mask holds the ids {strays[:8]}, but the model's run from 0 to {count - 1}; "
-                "map them to the training ids, or name one with --ignore-index"
-            )
-        found = batch.segment(image, _ids)
-        if found.shape != truth.shape:
-            raise SetupError(
-                f"it is {Size(*found.shape[::-1])} upright, and its mask {Size(*truth.shape[::-1])}"
-            )
-        return evaluation.areas(found, truth, count, ignored)
+    def scorer(image: Path, spec: ResultSpec) -> Writer[Array]:
+        def compare(_: Prediction, found: Array) -> Array:
+            truth = evaluation.read_truth(masks[image], spec.size)
+            seen.update(values := np.unique(truth).tolist())
+            if strays := [v for v in values if v != ignored and not 0 <= v < count]:
+                raise SetupError(
+                    f"its mask holds the ids {strays[:8]}, but the model's run from 0 to "
+                    f"{count - 1}; map them to the training ids, or name one with --ignore-index"
+                )
+            return evaluation.areas(found, truth, count, ignored)
 
-    totals = sum(batch.each(list(masks), compare), np.zeros((3, count), np.int64))
+        return Writer((prediction.label_map(spec),), compare, scratch_bytes=_SCORING_BYTES)
+
+    totals = sum(batch.each(list(masks), scorer), np.zeros((3, count), np.int64))
     if seen == {0, 255}:
         raise SetupError(
             "the masks hold only 0 and 255, so they are pictures, not ids; save 255 as 1"

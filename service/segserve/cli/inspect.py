@@ -8,13 +8,15 @@ from typing import Any
 import orjson
 
 from segserve.cli.arguments import MODEL_HELP
+from segserve.context import RequestContext
 from segserve.errors import ModelError, printable
 from segserve.models.manifest import onnx_files, read_manifest
-from segserve.models.model import load_model
-from segserve.models.store import Store
-from segserve.runtime.graph import edit, summary
+from segserve.models.model import open_graph
+from segserve.models.store import Store, open_model
+from segserve.runtime.graph import summary
 from segserve.runtime.graph.analysis import Hints, analyse
 from segserve.runtime.session import working_provider
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 
@@ -29,11 +31,11 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, settings: Settings) -> int:
     path = Path(arguments.model)
     bare = path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
-    report = (
-        _file(path, arguments.nodes)
-        if bare
-        else _folder(arguments.model, arguments.nodes, settings)
-    )
+    scheduler = Scheduler.of_process(settings)
+    if bare:
+        report = _file(path, arguments.nodes, settings, scheduler)
+    else:
+        report = _folder(arguments.model, arguments.nodes, settings, scheduler)
     if arguments.json:
         print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
     else:
@@ -41,31 +43,36 @@ def run(arguments: Namespace, settings: Settings) -> int:
     return 0
 
 
-def _file(path: Path, with_nodes: bool) -> dict[str, Any]:
-    model = edit.read(path)
-    report = summary.describe(model, None, with_nodes)
-    try:
-        found = analyse(model, Hints())
-    except ModelError as error:
-        return report | {"serving": None, "problem": str(error)}
+def _file(path: Path, with_nodes: bool, settings: Settings, scheduler: Scheduler) -> dict[str, Any]:
+    with RequestContext(scheduler) as context:
+        graph, trials = open_graph(path, settings, context)
+        report = summary.describe(graph, None, with_nodes)
+        try:
+            found = analyse(graph, Hints(), trials)
+        except ModelError as error:
+            return report | {"serving": None, "problem": str(error)}
     serving = {"input": found.input.describe(), "classes": found.output.classes, **found.describe()}
     return report | {"serving": serving, "problem": None}
 
 
-def _folder(model: str, with_nodes: bool, settings: Settings) -> dict[str, Any]:
+def _folder(
+    model: str, with_nodes: bool, settings: Settings, scheduler: Scheduler
+) -> dict[str, Any]:
     folder, name = Store.of(settings).find(model)
     try:
         manifest = read_manifest(folder, name)
     except ModelError as error:
         if len(files := onnx_files(folder)) != 1:
             raise
-        return _file(files[0], with_nodes) | {"problem": str(error)}
-    report = summary.describe(edit.read(manifest.onnx), manifest.serve.graph_output, with_nodes)
+        return _file(files[0], with_nodes, settings, scheduler) | {"problem": str(error)}
+    with RequestContext(scheduler) as context:
+        graph = open_graph(manifest.onnx, settings, context)[0]
+    report = summary.describe(graph, manifest.serve.graph_output, with_nodes)
     try:
-        serving = load_model(folder, name, settings, working_provider(settings.provider)).describe()
+        loaded = open_model(model, settings, working_provider(settings.provider), scheduler)
     except ModelError as error:
         return report | {"serving": None, "problem": str(error)}
-    return report | {"serving": serving, "problem": None}
+    return report | {"serving": loaded.describe(), "problem": None}
 
 
 def _lines(report: dict[str, Any], indent: str = "") -> Iterator[str]:

@@ -10,9 +10,11 @@ from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch, images_in
 from segserve.errors import SetupError
 from segserve.formats import outputs
-from segserve.models.store import open_model
+from segserve.formats.writer import Writer
+from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.options import Options
 from segserve.settings import Settings
+from segserve.system.files import whole_file
 
 _OPTIONS = [name for name in Options.model_fields if name != "model"]
 _SUFFIXES = {media: f".{form}" for form, media in outputs.MEDIA_TYPES.items()} | {
@@ -32,20 +34,23 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> int:
     options = options_from(arguments, _OPTIONS)
-    batch = Batch(open_model(arguments.model, settings), options, settings)
+    batch = Batch(arguments.model, options, settings)
     suffix = _SUFFIXES[outputs.choose(batch.spec, options).media_type]
     targets = _targets(arguments.paths, arguments.out, suffix)
     inputs = {_identity(path) for path in targets if path.exists()}
 
-    def write(path: Path) -> None:
-        target = targets[path]
+    def to_file(path: Path, spec: ResultSpec) -> Writer[None]:
+        target, encoder = targets[path], outputs.choose(spec, options)
         if target.exists() and _identity(target) in inputs:
             raise SetupError(f"its result would overwrite the input {target}; choose another -o")
-        result = batch.segment(path, lambda spec: outputs.choose(spec, options))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(result)
 
-    written = len(list(batch.each(list(targets), write)))
+        def save(content: bytes) -> None:
+            with whole_file(target) as partial:
+                partial.write_bytes(content)
+
+        return encoder.then(save)
+
+    written = sum(1 for _ in batch.each(list(targets), to_file))
     print(f"{written} written to {arguments.out}, {batch.failures} failed", file=sys.stderr)
     return 1 if batch.failures else 0
 

@@ -1,11 +1,11 @@
-"""The outputs of /segment: which formats and options each takes, and its writer."""
+"""Every output: the array that it is made from, its formats and options, and its writer."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from segserve.errors import NO_SCORES, BadOption
 from segserve.formats import documents, png, polygons, tensors
-from segserve.formats.writer import Writer
+from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
 from segserve.imaging.postprocess import paint, prediction
@@ -18,100 +18,107 @@ MEDIA_TYPES: dict[Format, str] = {
     "npy": "application/x-npy",
 }
 GEOJSON = "application/geo+json"
+_PNG = MEDIA_TYPES["png"]
 
 
-def _mask(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
-    layer, as_array = prediction.mask(spec), options.encoding == "array"
-    planes = layer.depth[0] if layer.depth else 1
-    if form == "json":
-        digits = tensors.id_characters(2 if layer.depth else len(spec.classes))
-        return Writer(
-            (layer,),
-            lambda p, mask: documents.mask_document(mask, spec, as_array, p.context),
-            reply_bytes=planes * digits if as_array else 0,
-            scratch_bytes=3,
-        )
-    if form == "npy":
-        layer = prediction.chosen_mask(spec)
-        return Writer(
-            (layer,), lambda _, mask: tensors.npy(mask), MEDIA_TYPES[form], layer.pixel_bytes
-        )
-    joined = spec.chosen or layer.depth
-    layer = prediction.union_mask(spec) if joined else layer
-    indexed = options.palette and not joined and layer.pixel_bytes == 1
+@dataclass(frozen=True)
+class OutputType:
+    """How an output is made, for HTTP, the command line, Python and the protocols alike."""
+
+    array: Callable[[ResultSpec], OutputArray]
+    writers: dict[Format, Callable[[ResultSpec, Options], Writer[bytes]]]
+    """By format, with the default first."""
+    draw: Callable[[Array, Array, ResultSpec], Array] | None = None
+    """For a picture: makes it from the photo and the array."""
+    channels: int = 0
+    """The picture's channels."""
+
+
+def _npy(spec: ResultSpec, options: Options) -> Writer[bytes]:
+    array = OUTPUTS[options.output].array(spec)
+    return encoder(
+        (array,),
+        lambda _, values: tensors.npy(values),
+        media_type=MEDIA_TYPES["npy"],
+        reply_bytes=array.pixel_bytes,
+    )
+
+
+def _mask_png(spec: ResultSpec, options: Options) -> Writer[bytes]:
+    joined = spec.chosen or spec.kind is Kind.MULTILABEL
+    array = prediction.union_mask(spec) if joined else prediction.mask(spec)
+    indexed = options.palette and not joined and array.pixel_bytes == 1
     palette = [c.color for c in spec.classes] if indexed else []
-    return Writer(
-        (layer,), lambda _, mask: png.encode(mask, palette), MEDIA_TYPES[form], 0, layer.pixel_bytes
+    return encoder((array,), lambda _, mask: png.encode(mask, palette), media_type=_PNG)
+
+
+def _mask_json(spec: ResultSpec, options: Options) -> Writer[bytes]:
+    array, as_array = prediction.mask(spec), options.encoding == "array"
+    digits = array.planes * tensors.id_characters(2 if array.depth else len(spec.classes))
+    return encoder(
+        (array,),
+        lambda done, mask: documents.mask_document(mask, spec, as_array, done.context),
+        reply_bytes=digits if as_array else 0,
+        scratch_bytes=3,
     )
 
 
-def _scores(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
-    every_class = options.output == "probabilities"
-    if form == "png":
-        if every_class and len(spec.ids) == 2:
-            spec = replace(spec, chosen=(1,))
-        grey = prediction.grey(spec)
-        return Writer((grey,), lambda _, values: png.encode(values), MEDIA_TYPES[form], 0, 2)
-    layer = prediction.probabilities(spec) if every_class else prediction.confidence(spec)
-    planes = len(spec.ids) if every_class else 1
-    if form == "npy":
-        return Writer(
-            (layer,), lambda _, values: tensors.npy(values), MEDIA_TYPES[form], 4 * planes
-        )
-    as_array = options.encoding == "array"
-    return Writer(
-        (layer,),
+def _scores_png(spec: ResultSpec, options: Options) -> Writer[bytes]:
+    if options.output == "probabilities" and len(spec.ids) == 2:
+        spec = replace(spec, chosen=(1,))
+    return encoder((prediction.grey(spec),), lambda _, grey: png.encode(grey), media_type=_PNG)
+
+
+def _scores_json(spec: ResultSpec, options: Options) -> Writer[bytes]:
+    array, as_array = OUTPUTS[options.output].array(spec), options.encoding == "array"
+    return encoder(
+        (array,),
         lambda _, values: documents.scores_document(values, spec, as_array),
-        reply_bytes=planes * (tensors.FLOAT_CHARACTERS if as_array else 16 / 3),
+        reply_bytes=array.planes * (tensors.FLOAT_CHARACTERS if as_array else 16 / 3),
     )
 
 
-def _picture(
-    layer: OutputArray, channels: int, draw: Callable[[Array, Array], Array]
-) -> Writer[bytes]:
-    return Writer(
-        (layer,),
-        lambda p, values: png.encode(draw(p.photo, values)),
-        MEDIA_TYPES["png"],
-        reply_bytes=channels / 2,  # Deflate leaves about half of a photograph.
-        scratch_bytes=2 * channels,
+def _picture(spec: ResultSpec, options: Options) -> Writer[bytes]:
+    output = OUTPUTS[options.output]
+    draw = output.draw
+    assert draw
+    return encoder(
+        (output.array(spec),),
+        lambda done, values: png.encode(draw(done.photo, values, spec)),
+        media_type=_PNG,
+        reply_bytes=output.channels / 2,  # Deflate leaves about half of a photograph.
+        scratch_bytes=output.channels,
         needs_photo=True,
     )
 
 
-def _overlay(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
-    return _picture(prediction.mask(spec), 3, lambda photo, ids: paint.overlay(photo, ids, spec))
-
-
-def _cutout(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
-    return _picture(prediction.alpha(spec), 4, paint.cutout)
-
-
-def _polygons(spec: ResultSpec, options: Options, form: Format) -> Writer[bytes]:
-    return Writer(
-        (prediction.mask(spec),),
-        lambda p, mask: polygons.feature_collection(mask, spec, p.context),
-        GEOJSON,
-        scratch_bytes=10,
+def _polygons(spec: ResultSpec, options: Options) -> Writer[bytes]:
+    return encoder(
+        (OUTPUTS[options.output].array(spec),),
+        lambda done, mask: polygons.geojson(mask, spec, done.context),
+        media_type=GEOJSON,
+        scratch_bytes=polygons.BYTES_PER_PIXEL,
     )
 
 
-_OUTPUTS: dict[
-    Output, tuple[Callable[[ResultSpec, Options, Format], Writer[bytes]], list[Format]]
-] = {
-    "mask": (_mask, ["png", "json", "npy"]),
-    "probabilities": (_scores, ["png", "json", "npy"]),
-    "confidence": (_scores, ["png", "json", "npy"]),
-    "overlay": (_overlay, ["png"]),
-    "cutout": (_cutout, ["png"]),
-    "polygons": (_polygons, ["json"]),
+OUTPUTS: dict[Output, OutputType] = {
+    "mask": OutputType(prediction.chosen_mask, {"png": _mask_png, "json": _mask_json, "npy": _npy}),
+    "probabilities": OutputType(
+        prediction.probabilities, {"png": _scores_png, "json": _scores_json, "npy": _npy}
+    ),
+    "confidence": OutputType(
+        prediction.confidence, {"png": _scores_png, "json": _scores_json, "npy": _npy}
+    ),
+    "overlay": OutputType(prediction.mask, {"png": _picture}, paint.overlay, channels=3),
+    "cutout": OutputType(prediction.alpha, {"png": _picture}, paint.cutout, channels=4),
+    "polygons": OutputType(prediction.mask, {"json": _polygons}),
 }
 
 
 def on_offer(kind: Kind) -> list[Output]:
     if kind is Kind.LABELS:
         return ["mask", "overlay", "polygons"]
-    return [name for name in _OUTPUTS if (name, kind) != ("confidence", Kind.MULTILABEL)]
+    return [name for name in OUTPUTS if (name, kind) != ("confidence", Kind.MULTILABEL)]
 
 
 def check(spec: ResultSpec, output: str, with_mask: bool = False) -> None:
@@ -127,7 +134,7 @@ def check(spec: ResultSpec, output: str, with_mask: bool = False) -> None:
 def choose(spec: ResultSpec, options: Options, accepted: Format | None = None) -> Writer[bytes]:
     """`accepted` is the format that the client prefers; it is used if it can hold the result."""
     check(spec, options.output)
-    build, formats = _OUTPUTS[options.output]
+    formats = OUTPUTS[options.output].writers
     usable = [form for form in formats if not _why_unusable(spec, options, form)]
     form = options.format or (accepted if accepted in usable else [*usable, *formats][0])
     assert form
@@ -135,7 +142,7 @@ def choose(spec: ResultSpec, options: Options, accepted: Format | None = None) -
         raise BadOption(f"output={options.output} has no format={form}; use {' or '.join(formats)}")
     if reason := _why_unusable(spec, options, form):
         raise BadOption(reason)
-    return build(spec, options, form)
+    return formats[form](spec, options)
 
 
 def _why_unusable(spec: ResultSpec, options: Options, form: Format) -> str | None:

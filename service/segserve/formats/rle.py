@@ -1,5 +1,7 @@
 """COCO's compressed run-length encoding: runs go down the columns and start with zeros."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import cv2
@@ -50,15 +52,16 @@ class Runs:
         return characters[characters > 0].tobytes().decode()
 
 
-def runs_by_class(labels: Array, context: RequestContext) -> dict[int, Runs]:
-    """The classes that are present."""
+@contextmanager
+def runs_by_class(labels: Array, context: RequestContext) -> Iterator[dict[int, Runs]]:
+    """The classes that are present. The memory to encode their runs is reserved for the block."""
     flat = cv2.transpose(labels).ravel()
     changes = flat[1:] != flat[:-1]
-    context.claim(_BYTES_PER_RUN * int(np.count_nonzero(changes)))
-    edges = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(flat)]])
-    ids = flat[edges[:-1]]
-    order = np.argsort(ids, kind="stable")
-    return {
-        int(ids[own[0]]): Runs(edges[own], edges[own + 1], *labels.shape)
-        for own in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
-    }
+    with context.reserving(_BYTES_PER_RUN * int(np.count_nonzero(changes))):
+        edges = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(flat)]])
+        ids = flat[edges[:-1]]
+        order = np.argsort(ids, kind="stable")
+        yield {
+            int(ids[own[0]]): Runs(edges[own], edges[own + 1], *labels.shape)
+            for own in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
+        }

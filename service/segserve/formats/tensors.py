@@ -1,23 +1,28 @@
-"""Arrays as .npy files and as JSON, with no Python for each number."""
+"""Arrays as .npy files and as JSON, in parts, with no Python for each number."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import orjson
 import pybase64
 
+from segserve.formats.writer import Part
 from segserve.imaging.arrays import Array
 
 FLOAT_CHARACTERS = 14  # A list of float32 probabilities averages no more than this.
-_BAND = 1 << 20
+_BAND = 3 << 16  # This many values make one part. For base64 it must be a multiple of 3.
 
 
-def npy(array: Array) -> bytes:
+def raw(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def npy(array: Array) -> Iterator[Part]:
     file = io.BytesIO()
     np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
-    return b"".join([file.getvalue(), array.data])
+    yield from (file.getvalue(), raw(array))
 
 
 def id_characters(count: int) -> int:
@@ -39,32 +44,37 @@ def numbers(array: Array) -> Iterator[bytes]:
     yield b"]"
 
 
-def base64(data: bytes | Array) -> Iterator[bytes]:
+def base64(parts: Iterable[Part]) -> Iterator[bytes]:
     """A JSON string."""
     yield b'"'
-    yield pybase64.b64encode(
-        data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data
-    )
-    yield b'"'
+    rest = b""
+    for part in parts:
+        for start in range(0, len(part), _BAND):
+            data = rest + part[start : start + _BAND]
+            whole = len(data) - len(data) % 3
+            yield pybase64.b64encode(data[:whole])
+            rest = data[whole:]
+    yield pybase64.b64encode(rest) + b'"'
 
 
-def document(value: Any) -> bytes:
-    """JSON, where `value` may hold the iterators above. Their text is copied only once."""
-    return b"".join(_parts(value))
+def items(values: Iterable[Any]) -> Iterator[bytes]:
+    """A JSON list, of values that are made one at a time."""
+    yield b"["
+    for index, value in enumerate(values):
+        if index:
+            yield b","
+        yield from document(value)
+    yield b"]"
 
 
-def _parts(value: Any) -> Iterator[bytes]:
+def document(value: Any) -> Iterator[bytes]:
+    """JSON. A dict may hold the iterators above, whose parts are passed on as they are."""
     if isinstance(value, Iterator):
         yield from value
-    elif isinstance(value, dict) and value:
+    elif isinstance(value, dict) and any(isinstance(v, Iterator | dict) for v in value.values()):
         for index, (key, item) in enumerate(value.items()):
             yield (b"," if index else b"{") + orjson.dumps(key) + b":"
-            yield from _parts(item)
+            yield from document(item)
         yield b"}"
-    elif isinstance(value, list) and value:
-        for index, item in enumerate(value):
-            yield b"," if index else b"["
-            yield from _parts(item)
-        yield b"]"
     else:
         yield orjson.dumps(value)

@@ -5,12 +5,13 @@ is a weighted sum of a few neighbouring cells, which are the samples of the sour
 """
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from segserve.imaging.arrays import Array
+from segserve.system.cache import cached
 
 Alignment = Literal["half_pixel", "align_corners", "asymmetric"]
 
@@ -38,7 +39,7 @@ class Resampler1D:
         return Resampler1D.pick(np.minimum(position.astype(np.intp), cells - 1), cells)
 
     @staticmethod
-    @lru_cache(maxsize=32)
+    @cached(lambda table: table.nbytes)
     def linear(
         cells: int, pixels: int, alignment: Alignment = "half_pixel", scale: float | None = None
     ) -> "Resampler1D":
@@ -63,6 +64,10 @@ class Resampler1D:
         if part.indices(len(self)) == (0, len(self), 1):
             return self
         return Resampler1D(self.first[part], self.weights[part], self.cells)
+
+    @property
+    def nbytes(self) -> int:
+        return self.first.nbytes + self.weights.nbytes
 
     @property
     def taps(self) -> int:

@@ -7,19 +7,24 @@ as soon as the last window over it has run.
 """
 
 import math
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
 from itertools import pairwise, product
 
 import numpy as np
 
+from segserve.errors import BadOption
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.geometry_ops import GeometryOp
 from segserve.imaging.resampler import Alignment, Resampler1D
 from segserve.imaging.scores import LazyResize, ScoreRegion
+from segserve.system.cache import cached
+
+_MIN_TILE = 8
+_MAX_OVERLAP = 8  # This many windows may cover one pixel, along one side.
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,23 @@ class Tiling:
     stride: Size
     smooth: bool
 
+    @staticmethod
+    def checked(tile: Size, stride: Size | None, smooth: bool = False) -> "Tiling":
+        """The rules for a tile and its stride, wherever they are given."""
+        if min(tile) < _MIN_TILE:
+            raise BadOption(
+                f"tile {tile} is too small to be worth a run; use at least {_MIN_TILE} a side"
+            )
+        stride = stride or Size(*(side * 3 // 4 for side in tile))
+        if not stride.fits(tile):
+            raise BadOption(f"stride {stride} is larger than tile {tile}, and would skip pixels")
+        least = Size(*(side // _MAX_OVERLAP for side in tile))
+        if not least.fits(stride):
+            raise BadOption(
+                f"stride {stride} would repeat too much work; for tile {tile} use at least {least}"
+            )
+        return Tiling(tile, stride, smooth)
+
 
 @dataclass(frozen=True)
 class AxisWindows:
@@ -61,25 +83,27 @@ class AxisWindows:
     fed: int
     """The side that the network is given: the window's, unless the graph is fixed."""
 
-    @cached_property
+    @property
     def starts(self) -> list[int]:
         return [*range(0, self.length - self.window, self.stride), self.length - self.window]
 
-    @cached_property
+    @property
+    @cached(lambda weights: weights.nbytes)
     def _profile(self) -> Array:
         if not self.smooth:
             return np.ones(self.window)
         # The weight falls steeply at the rim, where a network lacks context, but never to zero.
         return np.sin(np.pi * (np.arange(self.window) + 0.5) / self.window) ** 4
 
-    @cached_property
+    @property
+    @cached(lambda weights: weights.nbytes)
     def _coverage(self) -> Array:
-        total = np.zeros(self.length)
+        total, profile = np.zeros(self.length), self._profile
         for start in self.starts:
-            total[start : start + self.window] += self._profile
+            total[start : start + self.window] += profile
         return total
 
-    @cached_property
+    @property
     def _from_canvas(self) -> Resampler1D:
         return Resampler1D.linear(self.canvas, self.length)[:: -1 if self.mirrored else 1]
 
@@ -161,7 +185,17 @@ class _Side:
         }
         self.position = {window: start for window, (start, _) in extents.items()}
         self.depth = Counter((t, span) for (t, _), spans in self.covered.items() for span in spans)
-        self.tables = lru_cache(maxsize=256)(self._tables)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self._undo.values()) + 1024 * len(self.covered)
+
+    def tables(
+        self, window: Window, cells: int, upsample: Upsample | None
+    ) -> dict[int, Resampler1D]:
+        """From a run's cells to each span that it covers."""
+        # The reference is weak, so that a cached table does not keep a dropped side alive.
+        return _cached_tables(weakref.ref(self), window, cells, upsample)
 
     def _extent(self, windows: AxisWindows, start: int) -> tuple[int, int]:
         undo = self._undo[windows]
@@ -170,10 +204,9 @@ class _Side:
         )
         return (int(hit[0]), int(hit[-1]) + 1) if len(hit) else (0, 0)
 
-    def _tables(
+    def build_tables(
         self, window: Window, cells: int, upsample: Upsample | None
     ) -> dict[int, Resampler1D]:
-        """From a run's cells to each span that it covers."""
         windows, start = window
         resize = Resampler1D.nearest if self._nearest else Resampler1D.linear
         inner = Resampler1D.identity(cells)
@@ -191,7 +224,20 @@ class _Side:
 
 
 # Cameras repeat their sizes, and building tables costs as much as using them.
-_cached_side = lru_cache(maxsize=16)(_Side)
+@cached(lambda side: side.nbytes)
+def _cached_side(
+    axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, nearest: bool
+) -> _Side:
+    return _Side(axes, ops, side, nearest)
+
+
+@cached(lambda tables: sum(table.nbytes + 1024 for table in tables.values()))
+def _cached_tables(
+    side: weakref.ref[_Side], window: Window, cells: int, upsample: Upsample | None
+) -> dict[int, Resampler1D]:
+    alive = side()
+    assert alive
+    return alive.build_tables(window, cells, upsample)
 
 
 def count_runs(augmentations: tuple[Augmentation, ...]) -> int:

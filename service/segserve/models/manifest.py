@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from segserve.errors import ModelError, explain, quoted, suggest
+from segserve.errors import BadOption, ModelError, explain, quoted, suggest
 from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategory, LoadImages, Sides
+from segserve.imaging.tiling import Tiling
 from segserve.models.configs.deploy import Deploy, parse_deploy
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.runtime.graph.analysis import Scores
@@ -61,9 +62,14 @@ class Serve(BaseModel):
         return {names[name.lower()]: options for name, options in value.items()}
 
     @model_validator(mode="after")
-    def _stride_within_tile(self) -> "Serve":
-        if self.stride and not (self.tile and self.stride.fits(self.tile)):
+    def _usable_tiles(self) -> "Serve":
+        if self.stride and not self.tile:
             raise ValueError("stride needs a tile at least as large, or pixels would be skipped")
+        if self.tile:
+            try:
+                Tiling.checked(self.tile, self.stride)
+            except BadOption as error:
+                raise ValueError(str(error)) from None
         return self
 
 

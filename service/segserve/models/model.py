@@ -7,20 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segserve.errors import ModelError
+from segserve.context import RequestContext
+from segserve.errors import DeadlinePassed, ModelError, OverLimit
 from segserve.formats.outputs import on_offer
 from segserve.geometry import Size
 from segserve.imaging.classes import Class, make_classes
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models.manifest import Manifest, about, read_manifest
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import files
 from segserve.runtime.graph.analysis import Analysis, Hints, analyse, with_folded_normalize
+from segserve.runtime.graph.edit import Graph
 from segserve.runtime.network import Network
 from segserve.runtime.providers import Provider
+from segserve.runtime.trials import Trials
 from segserve.settings import Settings
+from segserve.system.allocator import mapping_large_blocks, release_idle_memory
 
 log = logging.getLogger(__name__)
+_ALWAYS_TRIED = 4.2e6  # A low limit on requests must not keep a graph of this size from loading.
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,17 @@ class Model:
         }
 
 
+def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple[Graph, Trials]:
+    model, weights = files.read_apart(path, context)
+    return model, Trials(weights, context, settings.timeout)
+
+
 def examine(
-    manifest: Manifest, name: str, cut_resize: bool = True
+    manifest: Manifest,
+    name: str,
+    settings: Settings,
+    context: RequestContext,
+    cut_resize: bool = True,
 ) -> tuple[Analysis, Preprocessor]:
     """Read a folder's graph, and fit its transforms to it."""
     steps, serve = manifest.deploy.steps, manifest.serve
@@ -73,10 +87,12 @@ def examine(
         manifest.scores,
         len(serve.labels) or None,
         [size for size in sizes if size],
+        max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
         lambda channels: Affine.of(steps, channels),
     )
     with about(name):
-        analysis = analyse(edit.read(manifest.onnx), hints, cut_resize)
+        graph, trials = open_graph(manifest.onnx, settings, context)
+        analysis = analyse(graph, hints, trials, cut_resize)
         spec = analysis.input
         for step in steps if spec.channels == 1 else ():
             if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
@@ -84,9 +100,25 @@ def examine(
     return analysis, Preprocessor(steps, spec.channels, manifest.bgr, spec.fixed)
 
 
-def load_model(folder: Path, name: str, settings: Settings, provider: Provider) -> Model:
+def load_model(
+    folder: Path, name: str, settings: Settings, provider: Provider, context: RequestContext
+) -> Model:
+    """The load reserves its peak through `context`, and the model then counts until it is dropped."""
+    with mapping_large_blocks():
+        try:
+            model = _load(folder, name, settings, provider, context)
+        except (OverLimit, DeadlinePassed) as error:
+            raise ModelError(f"{name}: it cannot be loaded, since {error}") from None
+    release_idle_memory()
+    context.make_resident(model.network, model.network.resident_bytes)
+    return model
+
+
+def _load(
+    folder: Path, name: str, settings: Settings, provider: Provider, context: RequestContext
+) -> Model:
     manifest = read_manifest(folder, name)
-    analysis, preprocessor = examine(manifest, name)
+    analysis, preprocessor = examine(manifest, name, settings, context)
     serve, count, notes = manifest.serve, analysis.output.classes, list(analysis.notes)
     labels = serve.labels
     if len(labels) == 1 and count == 2:

@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from segserve.errors import SetupError, UnknownModel, quoted
+from segserve.context import RequestContext
+from segserve.errors import Busy, SetupError, UnknownModel, quoted
 from segserve.models.manifest import DEPLOY_FILES, first_file, onnx_files
 from segserve.models.model import Model, load_model
-from segserve.runtime.session import working_provider
+from segserve.runtime.providers import Provider
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 LOCAL = Path("model_store")
@@ -78,9 +80,14 @@ class Store:
         return folders[name], name
 
 
-def open_model(model: str | None, settings: Settings) -> Model:
+def open_model(
+    model: str | None, settings: Settings, provider: Provider, scheduler: Scheduler
+) -> Model:
     folder, name = Store.of(settings).find(model)
-    return load_model(folder, name, settings, working_provider(settings.provider))
+    while True:
+        # Busy means that earlier work needed this load's memory, so the load starts again.
+        with suppress(Busy), RequestContext(scheduler) as context:
+            return load_model(folder, name, settings, provider, context)
 
 
 def fingerprint(folder: Path) -> Fingerprint:

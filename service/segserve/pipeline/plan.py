@@ -16,8 +16,6 @@ from segserve.settings import Settings
 from segserve.system.limits import MB
 
 AUTO_TILE = 1024
-MIN_TILE = 8
-MAX_OVERLAP = 8  # This many windows may cover one pixel, along one side.
 MAX_RUNS = 20_000
 _SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
 
@@ -85,7 +83,7 @@ def _tiling(model: Model, source: Size, options: Options, settings: Settings) ->
     tile = serve.tile if options.tile is None else options.tile
     stride = options.stride or (serve.stride if options.tile is None else None)
     if isinstance(tile, Size):
-        return _checked(tile, stride, options.blend == "smooth")
+        return Tiling.checked(tile, stride, options.blend == "smooth")
     automatic = tile is None and not any(preprocessor.fixed) and not preprocessor.resizes
     if options.stride or (options.blend == "smooth" and not automatic):
         raise BadOption(
@@ -94,24 +92,8 @@ def _tiling(model: Model, source: Size, options: Options, settings: Settings) ->
     limit = settings.max_network_megapixels * 1e6
     if automatic and preprocessor.network_size(source).pixels * max(options.scales) ** 2 > limit:
         side = max(32, min(AUTO_TILE, math.isqrt(int(limit)) // 32 * 32))
-        return _checked(Size(side, side), None, options.blend != "mean")
+        return Tiling.checked(Size(side, side), None, options.blend != "mean")
     return None
-
-
-def _checked(tile: Size, stride: Size | None, smooth: bool) -> Tiling:
-    if min(tile) < MIN_TILE:
-        raise BadOption(
-            f"tile {tile} is too small to be worth a run; use at least {MIN_TILE} a side"
-        )
-    stride = stride or Size(*(side * 3 // 4 for side in tile))
-    if not stride.fits(tile):
-        raise BadOption(f"stride {stride} is larger than tile {tile}, and would skip pixels")
-    least = Size(*(side // MAX_OVERLAP for side in tile))
-    if not least.fits(stride):
-        raise BadOption(
-            f"stride {stride} would repeat too much work; for tile {tile} use at least {least}"
-        )
-    return Tiling(tile, stride, smooth)
 
 
 def _check_network(

@@ -1,30 +1,26 @@
 """The one way in, for every protocol and command: plan, decode, segment, encode."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Generic, TypeVar
 
 import cv2
-import numpy as np
-import simplejpeg
 
 from segserve.context import RequestContext
-from segserve.errors import OverLimit, SegserveError
-from segserve.formats import outputs
+from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
-from segserve.geometry import Size
 from segserve.imaging import tiling
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
-from segserve.imaging.io.decode import decode, decoding_bytes
-from segserve.imaging.io.header import read_header
+from segserve.imaging.io.sources import Image, Source, open_source
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.imaging.scores import ScoreRegion
 from segserve.imaging.tiling import RawOutput
 from segserve.models.model import Model
 from segserve.options import Options
 from segserve.pipeline.plan import Plan, make_plan
+from segserve.scheduling.scheduler import Job
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
@@ -36,69 +32,90 @@ class SegmentRequest(Generic[T]):
     """What to segment, with which model and options, and how to write the result."""
 
     model: Model
-    image: bytes | Array
-    """A file, or upright RGB pixels."""
+    image: Image
     options: Options
     choose_writer: Callable[[ResultSpec], Writer[T]]
 
 
-class Task(Generic[T]):
-    """A request that has been planned and is within the limits."""
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """A finished request. It holds neither the image nor the model."""
 
-    def __init__(self, request: SegmentRequest[T], settings: Settings) -> None:
-        self._request, self._settings = request, settings
-        image = request.image
-        self._header = read_header(image) if isinstance(image, bytes) else None
-        self._prepare(self._header.size if self._header else Size(*image.shape[1::-1]))  # type: ignore[union-attr]
+    value: T
+    media_type: str
+    headers: dict[str, str]
+    tiled: bool
 
-    def _prepare(self, source: Size) -> None:
-        request = self._request
-        self.plan = make_plan(request.model, source, request.options, self._settings)
-        self.writer = request.choose_writer(self.plan.spec)
+
+class SegmentTask(Generic[T]):
+    """One request, as the scheduler runs it. `read` is called while it is planned."""
+
+    def __init__(
+        self,
+        read: Callable[[], SegmentRequest[T]],
+        settings: Settings,
+        context: RequestContext,
+        max_reply_mb: float | None = None,
+    ) -> None:
+        self._read, self._settings, self._context = read, settings, context
+        self._max_reply_mb = max_reply_mb
+        self._planned: tuple[Source, Plan, Writer[T], float] | None = None
 
     @property
-    def reply_bytes(self) -> int:
-        return int(self.writer.reply_bytes * self.plan.spec.size.pixels)
+    def job(self) -> Job:
+        return self._context.job
 
-    def memory_within(self, available: float) -> int:
-        """The most bytes held at once. More than is available is refused."""
-        plan = self.plan
-        written = int(self.writer.memory_bytes * plan.spec.size.pixels)
-        working = 4 * plan.source.pixels + plan.memory + written
-        needed = max(working, decoding_bytes(self._header) if self._header else 0)
-        if needed > available:
-            raise memory_refusal(needed, available)
-        return needed
-
-    def run(self, context: RequestContext) -> T:
+    def plan(self) -> int:
+        """Apply every limit, having read only the image's header. Returns the peak of `run`."""
+        context = self._context
         with context.timed("decode"):
-            pixels = self._pixels(grey=self.plan.model.preprocessor.channels == 1)
-            if (
-                pixels.shape[:2] != self.plan.source.shape
-            ):  # A PNG's orientation may follow its pixels.
-                self._prepare(Size(*pixels.shape[1::-1]))
-            photo = self._photo(pixels) if self.writer.needs_photo else None
+            request = self._read()
+            source = open_source(request.image, context)
+            plan = make_plan(request.model, source.size, request.options, self._settings)
+            writer = request.choose_writer(plan.spec)
+        pixels = plan.spec.size.pixels
+        self._check_reply(writer.reply_bytes * pixels, "would be about")
+        context.keep_only(source.stored_bytes)
+        self._planned = source, plan, writer, perf_counter()
+        # A grey model's photo is decoded a second time, in colour, beside the grey pixels.
+        decoding = source.decoding_bytes + source.size.pixels * writer.needs_photo
+        working = 4 * source.size.pixels + plan.memory + int(writer.memory_bytes * pixels)
+        return max(decoding, working)
+
+    def run(self) -> Outcome[T]:
+        assert self._planned
+        (source, plan, writer, queued), self._planned, context = self._planned, None, self._context
+        context.seconds["queue"] += perf_counter() - queued
+        with context.timed("decode"):
+            pixels = source.read(grey=plan.model.preprocessor.channels == 1)
+            photo = _photo(source, pixels, plan) if writer.needs_photo else None
         with context.timed("preprocess"):
-            canvas = self.plan.model.preprocessor.apply(pixels, self.plan.ops)
-        regions = _segment(self.plan, canvas, context)
-        del pixels, canvas  # This frees a large image as soon as the network is done with it.
-        return self.writer(Prediction(self.plan.spec, regions, photo, context))
+            canvas = plan.model.preprocessor.apply(pixels, plan.ops)
+        regions = _segment(plan, canvas, context)
+        del (
+            source,
+            pixels,
+            canvas,
+        )  # This frees a large image as soon as the network is done with it.
+        value = writer(Prediction(plan.spec, regions, photo, context))
+        if isinstance(value, bytes):
+            self._check_reply(len(value), "is")
+            context.keep_only(len(value))
+        return Outcome(value, writer.media_type, writer.headers, plan.tiled)
 
-    def _pixels(self, grey: bool) -> Array:
-        image = self._request.image
-        if isinstance(image, bytes):
-            assert self._header
-            return decode(image, self._header, grey)
-        return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None] if grey else image
+    def _check_reply(self, size: float, verb: str) -> None:
+        if (limit := self._max_reply_mb) and size > limit * MB:
+            raise OverLimit(
+                "reply_too_large",
+                f"the reply {verb} {size / MB:.4g} MB, over the limit of {limit:g} MB "
+                "(max_response_mb); ask for fewer classes, size=model or a PNG",
+            )
 
-    def _photo(self, pixels: Array) -> Array:
-        photo = pixels if pixels.shape[2] == 3 else self._pixels(grey=False)
-        size = self.plan.spec.size
-        return (
-            photo
-            if size == self.plan.source
-            else cv2.resize(photo, size, interpolation=cv2.INTER_AREA)
-        )
+
+def _photo(source: Source, pixels: Array, plan: Plan) -> Array:
+    photo = pixels if pixels.shape[2] == 3 else source.read(grey=False)
+    size = plan.spec.size
+    return photo if size == source.size else cv2.resize(photo, size, interpolation=cv2.INTER_AREA)
 
 
 def _segment(plan: Plan, canvas: Array, context: RequestContext) -> Iterator[ScoreRegion]:
@@ -116,27 +133,3 @@ def _segment(plan: Plan, canvas: Array, context: RequestContext) -> Iterator[Sco
     return tiling.sliding_window(
         canvas, plan.augmentations, plan.undo, run, nearest=plan.spec.kind is Kind.LABELS
     )
-
-
-def memory_refusal(needed: float, available: float) -> OverLimit:
-    return OverLimit(
-        "memory_limit",
-        f"this needs about {needed / MB:.0f} MB of memory, and {max(0, available) / MB:.0f} MB is the "
-        "most that max_memory_mb leaves for it; send a smaller image, or use tile, size=model or "
-        "fewer classes",
-    )
-
-
-def warm_up(model: Model, settings: Settings) -> None:
-    """Run a made-up photo, so that the first real one finds its code and its memory ready."""
-    if model.network.provider.is_device:
-        return  # another input size would be compiled or planned, and kept
-    fixed_cost = model.preprocessor.usual_size and not model.manifest.serve.tile
-    photo = simplejpeg.encode_jpeg(
-        np.zeros((1080, 1920, 3) if fixed_cost else (128, 192, 3), np.uint8)
-    )
-    with suppress(SegserveError):  # the limits, or the network, may refuse this size
-        request = SegmentRequest(
-            model, photo, Options(), lambda spec: outputs.choose(spec, Options())
-        )
-        Task(request, settings).run(RequestContext())

@@ -7,19 +7,19 @@ pixels, or with their square, as attention does. The peak is the largest set ali
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import helper
+from onnx import GraphProto, helper
 
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime import session
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.analysis import Analysis
 
 # The arena rounds up and fragments, and kernels have scratch buffers of their own.
 _OVERHEAD = 1.6
-_UNMEASURED = 1000  # bytes a pixel
+_BLOCK = 16  # onnxruntime's convolutions round their channels up to a multiple of at most this.
+_UNMEASURED = 1000  # A graph that cannot be measured counts this many bytes for each pixel.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,17 @@ class Footprint:
 
     def peak(self, size: Size) -> int:
         return int(_OVERHEAD * (self.terms @ float(size.pixels) ** np.arange(3)).max())
+
+
+def _convolved_channels(body: GraphProto) -> dict[str, int]:
+    """The channels of each convolution's output."""
+    weights = {tensor.name: tensor for tensor in body.initializer}
+    weights |= {n.output[0]: n.attribute[0].t for n in body.node if n.op_type == "Constant"}
+    return {
+        node.output[0]: weights[node.input[1]].dims[0]
+        for node in body.node
+        if node.op_type == "Conv" and node.input[1] in weights and weights[node.input[1]].dims
+    }
 
 
 def measure(analysis: Analysis) -> Footprint:
@@ -52,7 +63,7 @@ def measure(analysis: Analysis) -> Footprint:
         return 4.0 * np.maximum(1, run({spec.name: tensor}))
 
     try:
-        run = session.trial(gauge)
+        run = analysis.trials.open(gauge)
         first = sizes(small)
     except ModelError:  # The Size operator refuses a graph that has sequences.
         return Footprint(np.array([[0, _UNMEASURED, 0]]), 4 * analysis.output.classes)
@@ -65,7 +76,10 @@ def measure(analysis: Analysis) -> Footprint:
         except ModelError:
             pass  # The graph runs at few sizes, so growth hardly matters.
 
-    terms = np.zeros((len(nodes), 3))
+    terms, convolved = np.zeros((len(nodes), 3)), _convolved_channels(body)
     for (name, start), size, power in zip(born.items(), first, powers, strict=True):
         terms[start : last_used.get(name, len(nodes)) + 1, power] += size / small.pixels**power
+        if (channels := convolved.get(name, 0)) % _BLOCK:
+            padded = size / channels * (channels // _BLOCK + 1) * _BLOCK
+            terms[start, power] += padded / _OVERHEAD / small.pixels**power
     return Footprint(terms, first[list(born).index(body.output[0].name)] / small.pixels)

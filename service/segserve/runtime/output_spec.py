@@ -52,6 +52,18 @@ def upsample(
     return across, down
 
 
+def _finite(values: Array) -> Array:
+    """An infinite score, such as a masked class has, becomes a large one that can be blended."""
+    if np.isfinite(np.vdot(values, values)):  # No other test of every value is as fast.
+        return values
+    if np.isnan(values).any():
+        raise ModelError(
+            "the network gave NaN for this image, so it has no mask; a blank image can do that to "
+            "a graph that divides by the image's range, and so can float16 weights"
+        )
+    return np.clip(values.astype(np.float32), -1e30, 1e30)
+
+
 @dataclass(frozen=True)
 class OutputSpec:
     """What a graph's output holds, and how to turn it into a `RawOutput`."""
@@ -66,8 +78,8 @@ class OutputSpec:
     def read(self, outputs: list[Array]) -> RawOutput:
         values = planes(outputs[0], self.layout)
         if self.kind is Kind.LABELS:
-            return RawOutput(self._labels(values))
-        values = np.ascontiguousarray(values, np.float32)
+            return RawOutput(self._labels(_finite(values) if values.dtype.kind == "f" else values))
+        values = _finite(np.ascontiguousarray(values, np.float32))
         if self.to_logits:
             values = self.to_logits(values)
         if len(values) != self.classes and (len(values), self.classes) != (1, 2):

@@ -1,7 +1,6 @@
-"""The one place where onnxruntime sessions are made."""
+"""Making onnxruntime sessions, running them, and reading their errors."""
 
 import re
-from collections.abc import Callable
 from functools import cache
 from typing import TypeAlias
 
@@ -9,16 +8,18 @@ import numpy as np
 import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
-from segserve.errors import ModelError, SetupError
+from segserve.context import RequestContext
+from segserve.errors import ModelError, OverLimit, SetupError
 from segserve.imaging.arrays import Array
 from segserve.runtime import providers
-from segserve.runtime.graph.edit import IR_VERSION, OPSET, Graph
+from segserve.runtime.graph.edit import IR_VERSION, OPSET
+from segserve.runtime.graph.files import Weights
 from segserve.runtime.providers import CANN, CPU, Provider
-from segserve.system.allocator import trim_heap
+from segserve.system.allocator import register_arena
 
 Session: TypeAlias = ort.InferenceSession
 _FATAL_ONLY = 4  # Errors reach us as exceptions, so onnxruntime need not print them.
-SHRINK = ("memory.enable_memory_arena_shrinkage", "cpu:0")
+_NO_MEMORY = re.compile("allocate memory|available memory|bad_alloc|out of memory", re.IGNORECASE)
 
 
 def cause(error: Exception) -> str:
@@ -27,12 +28,27 @@ def cause(error: Exception) -> str:
     return re.sub(r"/\S+\.(cc|h|cu):\d+ (\S+ )?\S*\(.*?\)( const)? ", "", text)[:400].rstrip(". ")
 
 
-def _options(threads: int) -> ort.SessionOptions:
+def failure(error: Exception, message: str) -> ModelError | OverLimit:
+    """A shortage of memory may pass, so it must not be taken for a fault of the graph."""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return OverLimit(
+            "memory_limit", "onnxruntime ran out of memory; use a smaller tile, or add memory"
+        )
+    return ModelError(message)
+
+
+def session_options(threads: int, weights: Weights) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # Left alone, onnxruntime counts the host's cores, pins threads to them and spins while idle.
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_mem_pattern = False  # A pattern would be kept for every shape ever seen.
+    if weights:
+        buffers = list(weights.values())
+        options.add_external_initializers_from_files_in_memory(
+            list(weights), buffers, list(map(len, buffers))
+        )
     return options
 
 
@@ -46,17 +62,26 @@ def _share_one_arena() -> None:
     ort.create_and_register_allocator(
         memory, ort.OrtArenaCfg({"arena_extend_strategy": same_as_requested})
     )
+    model, feed = _tiny_convolution()
+    options = session_options(1, {})
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    tiny = Session(model, options, [CPU.ort_name])
+    # An arena can be shrunk only at the end of a run.
+    register_arena(lambda: tiny.run(None, feed, _run_options(shrink=True)))
 
 
 def open_session(
-    model: bytes, provider: Provider, provider_options: dict[str, str], threads: int
+    model: bytes,
+    weights: Weights,
+    provider: Provider,
+    provider_options: dict[str, str],
+    threads: int,
 ) -> Session:
     _share_one_arena()
-    options = _options(threads)
+    options = session_options(threads, weights)
     options.add_session_config_entry("session.use_env_allocators", "1")
     # Weights stay out of the arena, where they would pin regions that could be given back.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    options.enable_mem_pattern = False  # A pattern would be kept for every shape ever seen.
     if provider.is_device:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if provider is CANN:
@@ -68,8 +93,8 @@ def open_session(
             model, options, [(provider.ort_name, provider_options)], enable_fallback=0
         )
     except Exception as error:  # onnxruntime's errors share no base class.
-        raise ModelError(
-            f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}"
+        raise failure(
+            error, f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}"
         ) from None
     if session.get_providers()[0] != provider.ort_name:
         raise ModelError(f"onnxruntime could not load the libraries of {provider.ort_name}")
@@ -81,27 +106,25 @@ def nodes_on_cpu(session: Session) -> int:
     return sum(len(part.get_nodes()) for part in parts if part.ep_name == CPU.ort_name)
 
 
-def trial(model: Graph) -> Callable[[dict[str, Array]], list[Array]]:
-    """A graph as written, on the CPU, for examining it. Its memory goes when it does."""
-    options = _options(1)
-    # The session keeps its own arena, since glibc cannot reuse aligned blocks between small ones.
-    options.enable_mem_pattern = False
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # This keeps the written order.
-    try:
-        session = Session(model.SerializeToString(), options, [CPU.ort_name])
-    except Exception as error:
-        raise ModelError(
-            f"onnxruntime cannot load the graph: {cause(error)}; convert it again, at opset 13"
-        ) from None
+def _run_options(shrink: bool) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    if shrink:
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
 
-    def run(feed: dict[str, Array]) -> list[Array]:
+
+def run(
+    session: Session, feed: dict[str, Array], context: RequestContext, shrink: bool = False
+) -> list[Array]:
+    """Run until done or cancelled. `shrink` gives the arena's unused regions back afterwards."""
+    options = _run_options(shrink)
+    with context.interruptible(lambda: setattr(options, "terminate", True)):
         try:
-            return list(session.run(None, feed))
-        except Exception as error:
-            raise ModelError(cause(error)) from None
-
-    return run
+            return list(session.run(None, feed, options))
+        except Exception as error:  # onnxruntime's errors share no base class.
+            context.check_cancelled()
+            raise failure(error, cause(error)) from None
 
 
 def _tiny_convolution() -> tuple[bytes, dict[str, Array]]:
@@ -121,7 +144,7 @@ def working_provider(name: str) -> Provider:
     if provider.is_device:
         model, feed = _tiny_convolution()
         try:
-            session = open_session(model, provider, provider.defaults, 1)
+            session = open_session(model, {}, provider, provider.defaults, 1)
             # A missing cuDNN shows only at the first Conv. On CANN a run here would fix the
             # precision for the process before any model has had its say.
             if not provider.process_wide:
@@ -133,18 +156,3 @@ def working_provider(name: str) -> Provider:
                 "To use the CPU, pass --provider cpu"
             ) from None
     return provider
-
-
-@cache
-def _shrink_session() -> tuple[Session, dict[str, Array]]:
-    model, feed = _tiny_convolution()
-    return open_session(model, CPU, {}, 1), feed
-
-
-def release_idle_memory() -> None:
-    """Give back what the arena and the heap keep for the next request."""
-    session, feed = _shrink_session()
-    run = ort.RunOptions()
-    run.add_run_config_entry(*SHRINK)  # An arena can be shrunk only at the end of a run.
-    session.run(None, feed, run)
-    trim_heap()

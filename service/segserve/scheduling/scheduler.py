@@ -1,125 +1,293 @@
-"""Turns on the cores, given to the longest waiting work whose memory fits.
+"""CPU slots and memory for every piece of work: over HTTP, on the command line and from Python."""
 
-A thread that finishes a job goes straight on to the next. Waking another one for it would leave
-the core idle and its cache cold, which costs a small model about a twelfth of its throughput.
-"""
-
+import copy
 import itertools
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
+from segserve.errors import Busy, SegserveError
+from segserve.scheduling.memory import MemoryBudget, memory_refusal
+from segserve.settings import Settings
+from segserve.system.limits import MB
+
+T = TypeVar("T", covariant=True)
 _ARRIVALS = itertools.count()
+_MOST_THREADS = 20_000  # Callers bound their own jobs, and a thread starts only when none is idle.
 
 
 @dataclass(eq=False)
 class Job:
-    """A piece of work in the scheduler."""
+    """The scheduler's record of one request or one model load. Only the scheduler changes it."""
 
-    needs: int = 0
-    work: Callable[[], None] | None = None
-    """Until it starts. It must not raise."""
-    holds: int = 0
-    running: bool = False
-    dropped: bool = False
+    held: int = 0
+    wanted: int = 0
+    """The further bytes that it is waiting for."""
+    wants_slot: bool = False
+    error: SegserveError | None = None
+    """Why it must stop, once it has been cancelled or refused."""
+    step: Callable[[], list["Job"]] | None = None
+    """What a worker does when the wait ends. It must not raise, and returns the jobs that it woke."""
+    resumed: Future[None] | None = None
+    """Set in place of `step` where the caller is itself waiting."""
+    closed: bool = False
     arrival: int = field(default_factory=lambda: next(_ARRIVALS))
-    resumed: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        if self.error:
+            # The stored error would tie the caller's frames, and their arrays, into a cycle.
+            raise copy.copy(self.error)
+
+
+class Task(Protocol[T]):
+    """Work in two steps. Planning needs no CPU slot, so a refusal does not wait in the queue."""
+
+    @property
+    def job(self) -> Job: ...
+
+    def plan(self) -> int:
+        """Return the further bytes that `run` needs."""
+
+    def run(self) -> T: ...
 
 
 class Scheduler:
-    """FIFO scheduler: a job starts when a CPU slot is free and its memory fits."""
+    """FIFO scheduler: a job starts when a CPU slot is free and its memory fits.
 
-    def __init__(self, slots: int) -> None:
-        self.slots = slots
-        self.budget = 0.0
-        """Bytes that all jobs together may hold."""
-        self.running = self.reserved = 0
-        self.waiting: list[Job] = []
-        self._holders: set[Job] = set()
+    A job that fits overtakes one that waits for memory, until the jobs that overtook are all that
+    is in the earlier one's way. So no core idles behind a slow client, and large jobs do not starve.
+    """
+
+    def __init__(self, slots: int, memory: MemoryBudget) -> None:
+        self.slots, self.memory = slots, memory
+        self._waiting: list[Job] = []
+        self._running: set[Job] = set()
+        self._submitted: set[Job] = set()
         self._lock = threading.Lock()
+        self._pool = ThreadPoolExecutor(_MOST_THREADS, "request")
 
-    def has_one(self) -> bool:
-        return self.running == 1 and not self.waiting
+    @staticmethod
+    def of_process(settings: Settings, on_device: bool = False) -> "Scheduler":
+        # The spare slot keeps a device fed while every core decodes or encodes.
+        memory = MemoryBudget.of_process(settings.max_memory_mb * MB)
+        return Scheduler(settings.threads + on_device, memory)
 
-    def run(self, job: Job) -> None:
-        """Work on this thread if there is a turn; else return, and leave the job in the queue."""
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def unfinished(self) -> int:
+        """The submitted tasks that are being planned, are waiting or are running."""
+        return len(self._submitted)
+
+    @property
+    def capacity(self) -> float:
         with self._lock:
-            self.waiting.append(job)
-            called = self._call()
-        self._drive(called)
+            return self.memory.capacity
 
-    def yield_slot(self, job: Job) -> None:
-        """From inside a job: go to the back of the queue, keeping the memory."""
+    def submit(self, task: Task[T]) -> Future[T]:
+        """Run a task on a worker thread. Its job holds its memory until `close`."""
+        future: Future[T] = _uncancellable()
         with self._lock:
-            self._leave(job)
-            job.resumed.clear()
-            self.waiting.append(job)
-            self._start(self._call())
-        job.resumed.wait()
+            self._submitted.add(task.job)
+        task.job.step = partial(self._plan_step, task, future)
+        self._wake([task.job])
+        return future
 
-    def drop(self, job: Job) -> None:
-        """Let a cancelled job through with no turn, to reach its checkpoint and end."""
+    def run(self, task: Task[T], slot: bool = True) -> T:
+        """Run a task on the caller's thread. Its job holds its slot and memory until `close`."""
+        self.acquire(task.job, task.plan(), slot).result()
+        task.job.check()
+        self.memory.make_room()
+        return task.run()
+
+    def try_reserve(self, job: Job, size: int) -> bool:
+        """Add to a job's memory, if that much is free."""
         with self._lock:
-            job.dropped = True
-            self._start(self._call())
+            if fits := size <= self.memory.free:
+                self._hold(job, job.held + size)
+            return fits
 
-    def resize(self, job: Job, size: int) -> bool:
-        """Change what a job holds, unless that would pass the budget."""
+    def acquire(self, job: Job, size: int, slot: bool | None = None) -> Future[None]:
+        """Join the back of the queue for more memory, giving up any slot for the wait.
+
+        The job comes back with a slot if it had one, unless `slot` says otherwise. The wait also
+        ends if the job is cancelled or refused, so call `Job.check` afterwards.
+        """
+        job.resumed = resumed = _uncancellable()
+        self._wake(self._enqueue(job, size, job in self._running if slot is None else slot))
+        return resumed
+
+    def shrink(self, job: Job, size: int) -> None:
+        """Release all but `size` bytes of a job's memory."""
         with self._lock:
-            if size > job.holds and self.reserved + size - job.holds > self.budget:
-                return False
-            self._hold(job, size)
-            self._start(self._call())
-            return True
+            self._hold(job, min(size, job.held))
+            woken = self._dispatch()
+        self._wake(woken)
 
-    def _drive(self, called: list[Job]) -> None:
-        while called:
-            job, *others = called
-            self._start(others)
-            work, job.work = job.work, None
-            assert work
-            work()
-            del work  # and with it the image
-            with self._lock:
-                self._leave(job)
-                called = self._call()
+    def make_resident(self, job: Job, owner: object, size: int) -> None:
+        """Exchange a load's memory for that of its result, which counts while `owner` is alive."""
+        with self._lock:
+            self._hold(job, 0)
+            self.memory.add_resident(owner, size)
+            woken = self._dispatch()
+        self._wake(woken)
 
-    def _start(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            threading.Thread(target=self._drive, args=([job],), name="request").start()
+    def cancel(self, job: Job, reason: SegserveError) -> None:
+        with self._lock:
+            job.error = job.error or reason
+            woken = self._dispatch()
+        self._wake(woken)
 
-    def _leave(self, job: Job) -> None:
-        self.running -= job.running
-        job.running = False
+    def close(self, job: Job) -> None:
+        """Release all that a job holds: now, or when the worker that has it is done."""
+        with self._lock:
+            job.closed = True
+            if job not in self._submitted:
+                self._release(job)
+            woken = self._dispatch()
+        self._wake(woken)
+
+    def _plan_step(self, task: Task[Any], future: Future[Any]) -> list[Job]:
+        try:
+            task.job.check()
+            size = task.plan()
+        except BaseException as error:
+            return self._finish(task.job, future, error)
+        task.job.step = partial(self._run_step, task, future)
+        return self._enqueue(task.job, size, slot=True)
+
+    def _run_step(self, task: Task[Any], future: Future[Any]) -> list[Job]:
+        try:
+            task.job.check()
+            self.memory.make_room()
+            result = task.run()
+        except BaseException as error:
+            return self._finish(task.job, future, error)
+        return self._finish(task.job, future, result)
+
+    def _finish(self, job: Job, future: Future[Any], outcome: object) -> list[Job]:
+        if isinstance(outcome, SegserveError):
+            outcome.__traceback__ = outcome.__context__ = None  # Their frames hold the arrays.
+        with self._lock:
+            self._submitted.remove(job)
+            self._running.discard(job)
+            if job.closed:
+                self._release(job)
+            woken = self._dispatch()
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+        return woken
+
+    def _enqueue(self, job: Job, size: int, slot: bool) -> list[Job]:
+        with self._lock:
+            self._running.discard(job)
+            job.wanted, job.wants_slot = size, slot
+            self._waiting.append(job)
+            return self._dispatch()
 
     def _hold(self, job: Job, size: int) -> None:
-        self.reserved += size - job.holds
-        job.holds = job.needs = size
-        (self._holders.add if size else self._holders.discard)(job)
+        self.memory.reserved += size - job.held
+        job.held = size
 
-    def _call(self) -> list[Job]:
-        """Hand out the free turns. Returns the jobs that now need a thread."""
-        called, blocked = [], None
-        for job in list(self.waiting):
-            if not job.dropped:
-                if self.running >= self.slots:
-                    continue
-                if not (job.holds or self._fits(job, blocked)):
-                    blocked = blocked or job
-                    continue
-                self._hold(job, job.needs)
-                self.running += 1
-                job.running = True
-            self.waiting.remove(job)
-            job.resumed.set()
-            called += [job] if job.work else []
-        return called
+    def _release(self, job: Job) -> None:
+        self._hold(job, 0)
+        self._running.discard(job)
+        if job in self._waiting:
+            self._waiting.remove(job)
 
-    def _fits(self, job: Job, blocked: Job | None) -> bool:
-        if self.reserved and self.reserved + job.needs > self.budget:
-            return False
-        if not blocked:
-            return True
-        # A job may pass one that waits for memory, but never take what that one will need.
-        passed = sum(other.holds for other in self._holders if other.arrival > blocked.arrival)
-        return passed + job.needs + blocked.needs <= self.budget
+    def _dispatch(self) -> list[Job]:
+        """Take from the queue every job that can start, or that must stop."""
+        if not self._waiting:
+            return []
+        woken, capacity, overtaking = [], self.memory.capacity, True
+        for job in list(self._waiting):
+            if not job.error and job.wanted and job.held + job.wanted > capacity:
+                job.error = memory_refusal(job.held + job.wanted, capacity)
+            if not job.error:
+                free = capacity - self.memory.reserved
+                if job.wants_slot and self.running >= self.slots:
+                    continue
+                if job.wanted and not (overtaking and job.wanted <= free):
+                    later = sum(
+                        other.held for other in self._running if other.arrival > job.arrival
+                    )
+                    overtaking &= job.wanted > free + later
+                    continue
+                self._hold(job, job.held + job.wanted)
+                if job.wants_slot:
+                    self._running.add(job)
+            self._waiting.remove(job)
+            woken.append(job)
+        return woken + self._break_deadlock(capacity)
+
+    def _break_deadlock(self, capacity: float) -> list[Job]:
+        """Refuse the youngest jobs, while every waiting one needs memory that another of them holds."""
+        refused = []
+        while self._waiting:
+            left = capacity - sum(job.held for job in self._waiting)
+            if any(job.wanted <= max(0, left) for job in self._waiting):
+                break
+            youngest = max((job for job in self._waiting if job.held), key=lambda job: job.arrival)
+            youngest.error = Busy("other requests hold the memory that this one needs")
+            self._waiting.remove(youngest)
+            refused.append(youngest)
+        return refused
+
+    def _wake(self, jobs: Iterable[Job], on_worker: bool = False) -> None:
+        """Resume these jobs, or start their steps.
+
+        A worker keeps one step for itself. Waking another thread for it would leave the core idle
+        and its cache cold, which costs a small model about a twelfth of its throughput.
+        """
+        todo, own = deque(jobs), None
+        while todo or own:
+            if own and not todo:
+                todo, own = deque(_take_step(own)), None
+            elif not (job := todo.popleft()).step:
+                assert job.resumed
+                job.resumed.set_result(None)
+            elif job.error:  # Its step ends at once, so it needs no thread of its own.
+                todo += _take_step(job)
+            elif on_worker and not own:
+                own = job
+            elif not self._start_worker(job):
+                job.error = Busy("the system has no thread to spare")
+                todo.append(job)
+
+    def _start_worker(self, job: Job) -> bool:
+        # A pool that fails to start a thread still queues the call, so the job must be claimed.
+        claim = threading.Lock()
+
+        def work() -> None:
+            if claim.acquire(False):
+                self._wake([job], on_worker=True)
+
+        try:
+            self._pool.submit(work)
+        except (RuntimeError, MemoryError):
+            return not claim.acquire(False)
+        return True
+
+
+def _take_step(job: Job) -> list[Job]:
+    step, job.step = job.step, None
+    assert step
+    return step()
+
+
+def _uncancellable() -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future

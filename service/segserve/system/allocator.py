@@ -1,7 +1,11 @@
 """The process's heap: how large it is, how it is tuned, and giving it back."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import cv2
 import psutil
@@ -10,11 +14,48 @@ from threadpoolctl import threadpool_limits
 from segserve.system.limits import MB
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_PROCESS = psutil.Process()
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # These are mallopt's parameters.
+_LARGEST_HEAP_BLOCK = 16 * MB
+_arenas: list[Callable[[], None]] = []
+_loads: list[object] = []
+_tuned = False
 
 
 def resident_memory() -> int:
-    return int(_PROCESS.memory_info().rss)
+    return int(_process(os.getpid()).memory_info().rss)
+
+
+@cache
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
+
+
+def register_arena(shrink: Callable[[], None]) -> None:
+    """Have `release_idle_memory` call this, for a library that keeps freed blocks of its own."""
+    _arenas.append(shrink)
+
+
+def release_idle_memory() -> None:
+    """Give back what the arenas and the heap keep for the next request."""
+    for shrink in _arenas:
+        shrink()
+    trim_heap()
+
+
+@contextmanager
+def mapping_large_blocks() -> Iterator[None]:
+    """For a model load, whose copies of the weights would leave holes in the heap twice their size."""
+    if not (_GLIBC and _tuned):
+        yield
+        return
+    _loads.append(None)
+    _GLIBC.mallopt(_MMAP_THRESHOLD, MB // 4)
+    try:
+        yield
+    finally:
+        _loads.pop()
+        if not _loads:
+            _GLIBC.mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
 
 
 def trim_heap() -> None:
@@ -25,6 +66,8 @@ def trim_heap() -> None:
 
 def tune_process() -> None:
     """Process-wide choices, made by our commands and never by `segserve.load`."""
+    global _tuned
+    _tuned = True
     # Requests are the unit of parallel work; pools inside OpenCV and BLAS would only compete.
     cv2.setNumThreads(1)
     threadpool_limits(1)
@@ -33,7 +76,6 @@ def tune_process() -> None:
     if _GLIBC:
         # With one heap that keeps image-sized blocks, the next request reuses them with no page
         # faults, and idle threads do not each hold a heap of their own.
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        _GLIBC.mallopt(arena_max, 1)
-        _GLIBC.mallopt(mmap_threshold, 16 * MB)
-        _GLIBC.mallopt(trim_threshold, 64 * MB)
+        _GLIBC.mallopt(_ARENA_MAX, 1)
+        _GLIBC.mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 64 * MB)

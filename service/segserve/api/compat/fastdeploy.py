@@ -1,5 +1,6 @@
 """FastDeploy's simple serving."""
 
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -16,7 +17,7 @@ from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState, service_of
 from segserve.errors import BadOption
 from segserve.formats import tensors
-from segserve.formats.writer import Writer
+from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.postprocess import prediction
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
@@ -75,14 +76,14 @@ def _writer(spec: ResultSpec) -> Writer[bytes]:
     if len(spec.classes) > 256:
         raise BadOption("FastDeploy's result holds at most 256 classes; use /segment")
 
-    def write(_: Prediction, mask: Array) -> bytes:
+    def write(_: Prediction, mask: Array) -> Iterator[bytes]:
         # The result is JSON inside a JSON string. Only its keys need escaping.
         rest = rb",\"score_map\":[],\"shape\":[%d,%d],\"contain_score_map\":false}" % mask.shape
         start = rb'{"result":"{\"label_map\":'
-        return b"".join(chain([start], tensors.numbers(mask.ravel()), [rest, b'"}']))
+        return chain([start], tensors.numbers(mask.ravel()), [rest, b'"}'])
 
     digits = tensors.id_characters(len(spec.classes))
-    return Writer((prediction.label_map(spec),), write, reply_bytes=digits)
+    return encoder((prediction.label_map(spec),), write, reply_bytes=digits)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

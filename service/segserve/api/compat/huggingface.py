@@ -1,5 +1,6 @@
 """Hugging Face's image-segmentation task, as InferenceClient calls it."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from fastapi import APIRouter
@@ -15,7 +16,7 @@ from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState
 from segserve.errors import BadOption
 from segserve.formats import png, tensors
-from segserve.formats.writer import Writer
+from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
 from segserve.imaging.postprocess import prediction
@@ -81,15 +82,13 @@ async def image_segmentation(request: Request, name: str) -> Response:
 
 
 def _writer(spec: ResultSpec) -> Writer[bytes]:
-    def write(done: Prediction, mask: Array) -> bytes:
-        return tensors.document(
-            [
-                {"label": of.name, "mask": tensors.base64(png.encode(plane * 255)), "score": None}
-                for of, plane in prediction.planes(mask, spec, done.context)
-            ]
+    def write(done: Prediction, mask: Array) -> Iterator[bytes]:
+        return tensors.items(
+            {"label": of.name, "mask": tensors.base64(png.encode(plane * 255)), "score": None}
+            for of, plane in prediction.planes(mask, spec, done.context)
         )
 
-    return Writer((prediction.mask(spec),), write, scratch_bytes=3)
+    return encoder((prediction.mask(spec),), write, scratch_bytes=3)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

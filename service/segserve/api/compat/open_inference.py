@@ -117,7 +117,7 @@ async def infer(request: Request, name: str) -> Response:
 async def repository_index(request: Request) -> Response:
     service = service_of(request)
 
-    def short(size: int) -> None:
+    async def short(size: int) -> None:
         if size > 4096:
             raise Malformed('the body is too long; send none, or {"ready": true}')
 

@@ -1,6 +1,7 @@
 """The Open Inference Protocol's infer request and reply, in JSON and as binary tensors."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -9,24 +10,18 @@ from segserve.api.http import bodies
 from segserve.api.openapi import TINY_PNG
 from segserve.errors import BadOption, Malformed, quoted
 from segserve.formats import outputs, tensors
-from segserve.formats.writer import Writer
+from segserve.formats.writer import Part, Writer, encoder
 from segserve.imaging.arrays import Array, id_type
 from segserve.imaging.classes import Kind
-from segserve.imaging.postprocess import prediction
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.models.model import Model
-from segserve.options import Options
+from segserve.options import Options, Output
 from segserve.pipeline.task import SegmentRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 EXAMPLE = {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [TINY_PNG]}]}
 Name = Literal["mask", "probabilities", "confidence"]
 Json = dict[str, Any]
-_LAYERS = {
-    "mask": prediction.chosen_mask,
-    "probabilities": prediction.probabilities,
-    "confidence": prediction.confidence,
-}
 _TYPES = {"uint8": "UINT8", "uint16": "UINT16", "float32": "FP32"}
 # Clients add these parameters unasked, as they do those that start with sequence_.
 _NOT_OPTIONS = ("binary_data_output", "priority", "timeout", "content_type", "headers")
@@ -94,10 +89,10 @@ def read_request(model: Model, body: bytes, json_length: str | None) -> SegmentR
         if name not in _NOT_OPTIONS and not name.startswith("sequence_")
     )
     options.require_arrays()
-    if options.output not in _LAYERS:
+    if options.output not in get_args(Name):
         raise BadOption(f"output={options.output} is not a tensor; use /segment for it")
     binary = parameters.get("binary_data_output") is True
-    wanted: dict[str, bool] = {
+    wanted: dict[Output, bool] = {
         item.name: (item.parameters or {}).get("binary_data", binary) is True
         for item in given.outputs or ()
     }
@@ -129,34 +124,36 @@ def _image(tensor: InferInput, body: bytes, start: int) -> bytes:
     return body[start + 4 :]
 
 
-def _writer(spec: ResultSpec, wanted: dict[str, bool], request_id: str | None) -> Writer[bytes]:
+def _writer(spec: ResultSpec, wanted: dict[Output, bool], request_id: str | None) -> Writer[bytes]:
     """`wanted` says of each output whether it goes as binary."""
     for name in wanted:
         outputs.check(spec, name, with_mask="mask" in wanted)
-    layers = tuple(_LAYERS[name](spec) for name in wanted)
-
+    planned = tuple(outputs.OUTPUTS[name].array(spec) for name in wanted)
     headers: dict[str, str] = {}
 
-    def write(_: Prediction, *arrays: Array) -> bytes:
+    def write(_: Prediction, *arrays: Array) -> Iterator[Part]:
         listed, raw = [], []
         for (name, binary), array in zip(wanted.items(), arrays, strict=True):
             item: Json = {"name": name, "datatype": _TYPES[array.dtype.name], "shape": array.shape}
             if binary:
                 item["parameters"] = {"binary_data_size": array.nbytes}
-                raw.append(array.data)
+                raw.append(tensors.raw(array))
             else:
                 item["data"] = tensors.numbers(array.ravel())
             listed.append(item)
         about = {"model_name": spec.model, "model_version": "1", "id": request_id or ""}
-        text = tensors.document(about | {"outputs": listed})
+        length = 0
+        for text in tensors.document({**about, "outputs": tensors.items(listed)}):
+            length += len(text)
+            yield text
         if raw:
-            headers[JSON_LENGTH] = str(len(text))
-        return b"".join([text, *raw])
+            headers[JSON_LENGTH] = str(length)
+        yield from raw
 
     size = 0.0
-    for layer, binary in zip(layers, wanted.values(), strict=True):
+    for array, binary in zip(planned, wanted.values(), strict=True):
         ids = tensors.id_characters(256 if spec.chosen else len(spec.classes))
-        characters = tensors.FLOAT_CHARACTERS if layer.dtype == np.float32 else ids
-        size += layer.pixel_bytes * (1 if binary else characters / layer.dtype.itemsize)
+        characters = tensors.FLOAT_CHARACTERS if array.dtype == np.float32 else ids
+        size += array.pixel_bytes if binary else array.planes * characters
     media_type = "application/octet-stream" if any(wanted.values()) else "application/json"
-    return Writer(layers, write, media_type, size, headers=headers)
+    return encoder(planned, write, media_type=media_type, reply_bytes=size, headers=headers)

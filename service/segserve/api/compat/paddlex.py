@@ -1,6 +1,7 @@
 """PaddleX 3's semantic segmentation pipeline."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState, service_of, state_of
 from segserve.errors import BadOption, NotReady
 from segserve.formats import tensors
-from segserve.formats.writer import Writer
+from segserve.formats.writer import Writer, encoder
 from segserve.geometry import MAX_SIDE
 from segserve.imaging.arrays import Array
 from segserve.imaging.postprocess import paint, prediction
@@ -125,16 +126,16 @@ def _writer(spec: ResultSpec, visualize: bool, envelope: dict[str, Any]) -> Writ
     if visualize and max(spec.size) > _LONGEST_JPEG:
         raise BadOption(f"a JPEG holds {_LONGEST_JPEG} pixels a side; set visualize to false")
 
-    def write(_: Prediction, mask: Array) -> bytes:
+    def write(_: Prediction, mask: Array) -> Iterator[bytes]:
         result = {"labelMap": tensors.numbers(mask.ravel()), "size": mask.shape}
         if visualize:
             jpeg = simplejpeg.encode_jpeg(paint.colored(mask, spec), 75, colorsubsampling="420")
-            result["image"] = tensors.base64(jpeg)
+            result["image"] = tensors.base64([jpeg])
         return tensors.document(envelope | {"result": result})
 
     digits = tensors.id_characters(len(spec.classes))
-    return Writer(
-        (prediction.label_map(spec),), write, reply_bytes=digits, scratch_bytes=5 * visualize
+    return encoder(
+        (prediction.label_map(spec),), write, reply_bytes=digits, scratch_bytes=12 * visualize
     )
 
 

@@ -47,6 +47,12 @@ def form_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
     return found
 
 
+def wide_text_bytes(body: bytes) -> int:
+    """The further memory that a JSON body needs if it is not ASCII: Python may widen its text."""
+    is_json = body[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+    return 6 * len(body) if is_json and (b"\\u" in body or not body.isascii()) else 0
+
+
 def json_object(body: bytes) -> dict[str, Any]:
     # A parsed list takes twenty times its size in text, and no valid request has a long one.
     if len(body) > _MOST_VALUES and sum(map(body.count, b",[")) > _MOST_VALUES:

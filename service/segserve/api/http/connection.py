@@ -18,7 +18,7 @@ class Connection(HttpToolsProtocol):
     def __init__(self, timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._timeout = timeout
-        self._header_bytes = 0
+        self._header_bytes = self._unparsed_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def _abort_after(self, seconds: float) -> None:
@@ -38,10 +38,11 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._header_bytes > _MOST_HEADER_BYTES:  # trailers count too
+        # The parser keeps a header or a trailer to itself until its line ends.
+        if self._unparsed_bytes > _MOST_HEADER_BYTES:
             self.transport.abort()
             return
-        self._header_bytes += len(data)
+        self._unparsed_bytes += len(data)
         if self.cycle is None or self.cycle.response_complete:  # A request's headers come next.
             self._abort_after(min(self._timeout, STALL_SECONDS))
             # Java's client offers HTTP/2 unasked, and the parser would then skip the body.
@@ -49,13 +50,31 @@ class Connection(HttpToolsProtocol):
                 data = data[: offer.start()] + data[offer.end() :]
         super().data_received(data)
 
+    def on_url(self, url: bytes) -> None:
+        self._header_bytes += len(url)
+        super().on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._header_bytes += len(name) + len(value) + len(b": \r\n")
+        super().on_header(name, value)
+
     def on_headers_complete(self) -> None:
-        self._header_bytes = 0
+        if self._header_bytes > _MOST_HEADER_BYTES:
+            raise OverflowError  # This stops the parser, and uvicorn calls send_400_response.
+        self._unparsed_bytes = 0
         self._cancel_timer()
         super().on_headers_complete()
 
-    def on_body(self, body: bytes) -> None:
+    def on_message_complete(self) -> None:
         self._header_bytes = 0
+        super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        too_long = self._header_bytes > _MOST_HEADER_BYTES
+        super().send_400_response("The URL and the headers are over 64 KB." if too_long else msg)
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed_bytes = 0
         super().on_body(body)
 
     def pause_writing(self) -> None:

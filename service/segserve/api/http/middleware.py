@@ -1,5 +1,6 @@
 """What happens around every request: its id, the API key, errors, the log line and metrics."""
 
+import errno
 import hmac
 import logging
 import re
@@ -17,10 +18,16 @@ from segserve.api.problems import HttpError, Problem, as_rfc_9457
 from segserve.api.protocol import Protocol
 from segserve.api.routes import health, page
 from segserve.api.service import RequestState, Service
-from segserve.errors import ClientGone, SegserveError
+from segserve.errors import Busy, ClientGone, SegserveError
 
 log = logging.getLogger(__name__)
 _PLAIN_ID = re.compile(r"[\w.:@=+/-]{1,128}", re.ASCII)
+
+
+def _is_shortage(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return isinstance(error, MemoryError) or "can't start new thread" in str(error)
 
 
 class RequestMiddleware:
@@ -60,7 +67,10 @@ class RequestMiddleware:
             # Its traceback holds the upload and the arrays, in a cycle with the future.
             error.__traceback__ = error.__context__ = None
             return Problem.of(error)
-        except Exception:
+        except Exception as error:
+            if _is_shortage(error):
+                log.warning("the system is short of resources: %r", error)
+                return Problem.of(Busy("the system is short of memory, threads or files"))
             log.exception("unexpected error", extra={"fields": {"request_id": state.id}})
             return Problem.of(SegserveError(f"a fault in segserve; its log has request {state.id}"))
         return None

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 
@@ -22,9 +22,9 @@ def check_size(size: int, limit_mb: float, subject: str = "the upload") -> None:
 
 
 async def receive(
-    request: Request, limit_mb: float, timeout: float, hold: Callable[[int], None]
+    request: Request, limit_mb: float, timeout: float, hold: Callable[[int], Awaitable[None]]
 ) -> io.BytesIO:
-    """`hold` is told the size so far, and may refuse it."""
+    """`hold` is told the size so far, and may refuse it or wait for the memory."""
     body, loop = io.BytesIO(), asyncio.get_running_loop()
     deadline, pause = loop.time() + timeout, min(timeout, STALL_SECONDS)
     while True:
@@ -40,14 +40,14 @@ async def receive(
             raise ClientGone("the client left during its upload")
         size = body.tell() + len(message["body"])
         check_size(size, limit_mb)
-        hold(size)
+        await hold(size)
         body.write(message["body"])
         if not message.get("more_body"):
             return body
 
 
-def inflate(data: bytes, encoding: str, limit_mb: float, hold: Callable[[int], None]) -> bytes:
-    """Undo a Content-Encoding, a megabyte at a time."""
+def inflate(data: bytes, encoding: str, limit_mb: float, reserve: Callable[[int], None]) -> bytes:
+    """Undo a Content-Encoding, a megabyte at a time. `reserve` is told the size of each part."""
     if encoding not in ("gzip", "deflate"):
         raise Malformed(
             f"Content-Encoding {quoted(encoding)} is not read; use gzip, deflate or none"
@@ -56,10 +56,11 @@ def inflate(data: bytes, encoding: str, limit_mb: float, hold: Callable[[int], N
     try:
         while not inflater.eof:
             packed = inflater.unconsumed_tail or source.read(MB)
-            if not body.write(inflater.decompress(packed, MB)) and not packed:
+            part = inflater.decompress(packed, MB)
+            reserve(len(part))
+            if not body.write(part) and not packed:
                 raise zlib.error("it is cut short")
             check_size(body.tell(), limit_mb, "the inflated upload")
-            hold(len(data) + body.tell())
     except zlib.error as error:
         raise Malformed(f"the body is not valid {encoding} ({error}); send it whole") from None
     return body.getvalue()

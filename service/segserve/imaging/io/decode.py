@@ -1,31 +1,37 @@
 """Image files to upright 8-bit pixels, the same that PaddleSeg's cv2.imread gives."""
 
+import io
+
 import cv2
 import numpy as np
 import simplejpeg
 from PIL import Image
 
 from segserve.imaging.arrays import Array
-from segserve.imaging.io.header import Header, damaged, open_image, orientation_of
+from segserve.imaging.io.header import Header, decoding, open_image
+from segserve.imaging.io.metered import damaged
 
-_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code
 
 
-def decoding_bytes(header: Header) -> int:
-    """The most memory that `decode` holds at once."""
-    if header.format == "JPEG":
-        per_pixel = 11 if header.progressive else 7 if header.orientation > 1 else 4
-    else:
-        per_pixel = 11 if header.format in ("PNG", "BMP") else 20
-    return per_pixel * header.stored.pixels
+# These are the bytes for each pixel, in one pass and in several, in each format's worst case.
+_DECODING_BYTES = {"JPEG": (7, 15), "PNG": (8, 36), "BMP": (7, 7)}
+_OTHER_FORMATS = 26
+_TILE_BYTES = 16
+
+
+def decoding_bytes(header: Header, file_bytes: int) -> int:
+    """The most memory that `decode` holds at once, which may include two copies of the file."""
+    per_pixel = _DECODING_BYTES.get(header.format, (_OTHER_FORMATS,) * 2)[header.multipass]
+    copies = 0 if header.format == "JPEG" else 2 * file_bytes
+    return per_pixel * header.stored.pixels + _TILE_BYTES * header.block_pixels + copies
 
 
 def decode(data: bytes, header: Header, grey: bool = False) -> Array:
     """(height, width, 3) in RGB, or (height, width, 1)."""
     orientation = header.orientation
-    if header.format == "PNG" and orientation == 1 and any(m in data for m in _PNG_METADATA):
-        orientation = _late_orientation(data)
+    if header.spans:
+        data = b"".join(memoryview(data)[span] for span in header.spans)
     # OpenCV multiplies a TIFF's colours by its alpha, and lacks the newer formats in some builds.
     plain_tiff = header.format == "TIFF" and not header.mode.endswith(("A", "a", "X"))
     plain_tiff &= header.compression not in ("zstd", "lzma", "webp")
@@ -66,21 +72,10 @@ def _with_opencv(data: bytes, header: Header, grey: bool) -> Array:
 
 
 def _with_pillow(data: bytes, header: Header, grey: bool) -> Array:
-    try:
-        image = open_image(data, header.format)
+    with decoding(header.format):
+        image = open_image(io.BytesIO(data), header.format)
         if image.mode.startswith("I;16"):  # convert() would clip 16-bit samples.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        pixels = np.array(image.convert("RGB"))
-    except Exception as error:  # Pillow's plugins raise a dozen types.
-        raise damaged(header.format, error) from None
+        image = image.convert("RGB")  # Rebinding frees the decoder and its copies of the pixels.
+        pixels = np.array(image)
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if grey else pixels
-
-
-def _late_orientation(data: bytes) -> int:
-    """A PNG may keep its metadata behind the pixels, where the header does not reach."""
-    image = open_image(data, "PNG")
-    try:
-        image.load()
-    except Exception as error:
-        raise damaged("PNG", error) from None
-    return orientation_of(image)

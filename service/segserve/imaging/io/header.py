@@ -1,18 +1,26 @@
 """What an image file says of itself, read before any pixel is decoded."""
 
 import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pi_heif
-from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import ImageFileDirectory_v2
+from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin
 
-from segserve.errors import DamagedImage, NotAnImage, OverLimit, UnsupportedImage
+from segserve.context import RequestContext
+from segserve.errors import NotAnImage, OverLimit, SegserveError, UnsupportedImage
 from segserve.geometry import Size
+from segserve.imaging.io import png_chunks, tiff_tags
+from segserve.imaging.io.metered import MeteredFile, damaged
+from segserve.system.limits import MB
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
-_Tag = ExifTags.Base
+_MOST_SCANS = 500  # Each scan visits every pixel, however short it is. Encoders write about ten.
+_WEBP_CANVASES = 32 * MB  # libwebp allocates two as it opens a file; larger ones stay untouched.
 
 Image.init()
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -20,14 +28,19 @@ pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=Fa
 
 @dataclass(frozen=True)
 class Header:
-    """An image file's format, size and orientation."""
+    """An image file's format, size and orientation, and what decides the cost of decoding it."""
 
     format: str
     mode: str
     stored: Size
     orientation: int
-    progressive: bool
     compression: str | None
+    multipass: bool = False
+    """Whether the decoder keeps more than one copy: for a JPEG's scans, or a PNG's animation."""
+    block_pixels: int = 0
+    """The pixels in a TIFF's tile, which may be far larger than its image."""
+    spans: tuple[slice, ...] = ()
+    """The parts of the file to decode, where others must be left out."""
 
     @property
     def size(self) -> Size:
@@ -35,23 +48,42 @@ class Header:
         return Size(*self.stored.shape) if self.orientation > 4 else self.stored
 
 
-def read_header(data: bytes) -> Header:
-    name = _format_of(data)
-    if name == "TIFF":
-        _check_samples(data)
-    if name == "HEIF":
+class _FirstGifFrame(GifImagePlugin.GifImageFile):
+    """Pillow would allocate a canvas for the second frame while it reads the header."""
+
+    disposal_method: Any = property(lambda _: 0, lambda *_: None)
+
+
+class _LazyJpeg(JpegImagePlugin.JpegImageFile):
+    """Pillow would parse the EXIF as it opens the file, before its cost has been checked."""
+
+    def getexif(self) -> Image.Exif:
+        return Image.Exif()
+
+
+_OPENERS: dict[str, Any] = {"GIF": _FirstGifFrame, "JPEG": _LazyJpeg}
+
+
+def read_header(data: bytes, context: RequestContext) -> Header:
+    """This reserves the memory that it takes, and stops if the work is cancelled."""
+    name, details = _format_of(data), dict[str, Any]()
+    if name == "PNG":
+        layout = png_chunks.scan(data, context)
+        data, details = layout.metadata, {"multipass": layout.animated, "spans": layout.spans}
+    elif name == "TIFF":
+        with decoding(name):
+            details = {"block_pixels": tiff_tags.check(data, context)}
+    elif name == "HEIF":
         _check_length(data)
-    image = open_image(data, name)
+    elif name == "WEBP":
+        context.reserve(_WEBP_CANVASES)
+    image = open_image(file := MeteredFile(data, name, context), name)
+    if name == "JPEG":
+        details = {"multipass": _has_several_scans(data, file.tell(), image)}
     # Both TIFF readers turn the image themselves, and Pillow reports the turned size.
-    orientation = 1 if name == "TIFF" else orientation_of(image)
-    return Header(
-        name,
-        image.mode,
-        Size(*image.size),
-        orientation,
-        "progressive" in image.info,
-        image.info.get("compression"),
-    )
+    orientation = 1 if name == "TIFF" else _orientation(image, context)
+    size, compression = Size(*image.size), image.info.get("compression")
+    return Header(name, image.mode, size, orientation, compression, **details)
 
 
 def looks_like_image(path: Path) -> bool:
@@ -75,28 +107,54 @@ def _format_of(data: bytes) -> str:
     raise NotAnImage(f"{what}; send a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF")
 
 
-def open_image(data: bytes, name: str) -> Image.Image:
-    # Image.open would call a cut file "not an image", and apply Pillow's pixel limit for ours.
+@contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Report whatever a library raises about a file's bytes as damage to the file."""
     try:
-        return Image.OPEN[name][0](io.BytesIO(data), "")
+        yield
+    except (SegserveError, MemoryError):
+        raise
     except Image.DecompressionBombError as error:
         raise OverLimit("image_too_large", f"{error} Send a smaller image.") from None
     except Exception as error:  # Pillow's plugins raise a dozen types.
         raise damaged(name, error) from None
 
 
-def damaged(name: str, cause: object) -> DamagedImage:
-    return DamagedImage(f"the {name} file is damaged or cut short ({cause}); send the whole file")
+def open_image(file: io.BytesIO, name: str) -> Image.Image:
+    # Image.open would call a cut file "not an image", and apply Pillow's pixel limit for ours.
+    with decoding(name):
+        image: Image.Image = _OPENERS.get(name, Image.OPEN[name][0])(file, "")
+    return image
 
 
-def orientation_of(image: Image.Image) -> int:
+def _orientation(image: Image.Image, context: RequestContext) -> int:
     try:
+        # ImageMagick writes a PNG's EXIF as text: three lines of heading, then hexadecimal.
+        profile = image.info.get("Raw profile type exif", "").split("\n", 3)[-1]
+        exif = image.info.get("exif") or bytes.fromhex(profile)
+        if exif:
+            tiff_tags.reserve_directory(re.sub(rb"^(Exif\0\0)+", b"", exif), context)
         # The PNG plugin's own getexif decodes the whole image.
-        read = Image.Image.getexif if image.format == "PNG" else type(image).getexif
-        value = read(image).get(_Tag.Orientation)
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     except Exception:  # Broken metadata does not spoil the pixels.
+        context.check_cancelled()
         return 1
     return int(value) if value and value in range(1, 9) else 1
+
+
+def _has_several_scans(data: bytes, first_scan: int, image: Image.Image) -> bool:
+    """`first_scan` is where the first scan's data starts."""
+    marker = data.rfind(b"\xff\xda", 0, first_scan)
+    components = int.from_bytes(data[marker + 4 : marker + 5])
+    if "progressive" not in image.info and components >= len(image.getbands()):
+        return False
+    end = data.find(b"\xff\xd9", first_scan)
+    scans = 1 + data.count(b"\xff\xda", first_scan, len(data) if end < 0 else end)
+    if scans > _MOST_SCANS:
+        raise UnsupportedImage(
+            f"the JPEG has {scans} scans, and the most is {_MOST_SCANS}; save it again"
+        )
+    return True
 
 
 def _check_length(data: bytes) -> None:
@@ -107,33 +165,3 @@ def _check_length(data: bytes) -> None:
         start += int.from_bytes(data[start + 8 : start + 16]) if size == 1 else size
         if box == b"mdat" and start > len(data):
             raise damaged("HEIF", f"it has {len(data)} of {start} bytes")
-
-
-def _check_samples(data: bytes) -> None:
-    """Refuse the TIFFs that decoders read as something else without a word."""
-    try:
-        big = data[2] == 43  # BigTIFF has a longer header.
-        tags, file = ImageFileDirectory_v2(data[: 16 if big else 8]), io.BytesIO(data)
-        file.seek(tags.next)
-        tags.load(file)
-        bands, colors = (
-            int(tags.get(_Tag.SamplesPerPixel, 1)),
-            tags.get(_Tag.PhotometricInterpretation),
-        )
-        bits, formats, extra = (
-            set(value) if isinstance(value := tags.get(tag, default), tuple) else {value}
-            for tag, default in (
-                (_Tag.BitsPerSample, 1),
-                (_Tag.SampleFormat, 1),
-                (_Tag.ExtraSamples, 0),
-            )
-        )
-    except Exception as error:
-        raise damaged("TIFF", error) from None
-    cure = "convert it to RGB or grey with 8 or 16 unsigned bits"
-    if formats != {1} or not bits <= {1, 2, 4, 8, 16}:
-        kind = "floating-point" if 3 in formats else "signed" if 2 in formats else "unsigned"
-        raise UnsupportedImage(f"the TIFF has {max(bits)}-bit {kind} samples; {cure}")
-    grey, has_alpha = colors in (0, 1), extra <= {1, 2}
-    if bands > (1 if grey else 4 if colors == 5 else 3) + has_alpha and (grey or bands > 4):
-        raise UnsupportedImage(f"the TIFF has {bands} bands that are not RGB or grey; {cure}")

@@ -8,7 +8,6 @@ all: [5, 0, 4] and [0, 5, 4] blend to class 2.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from segserve.imaging.arrays import Array, argmax
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import PIECE, LazyResize
+from segserve.system.cache import cached
 
 _LONGEST_RUN = 64
 
@@ -56,7 +56,7 @@ class _Runs:
     weights: Array  # (runs, length, taps)
 
 
-@lru_cache(maxsize=16)
+@cached(lambda runs: 2 * (runs.pixels.nbytes + runs.weights.nbytes))  # The key is as large again.
 def _runs(axis: Resampler1D) -> _Runs:
     starts = np.flatnonzero(np.diff(axis.first, prepend=-1))
     lengths = np.diff(starts, append=len(axis))

@@ -7,14 +7,17 @@ import numpy as np
 from PIL import Image
 
 from segserve.errors import DamagedImage, UnsupportedImage
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 
 
-def read_truth(path: Path) -> Array:
+def read_truth(path: Path, size: Size) -> Array:
     """Class ids from a palette or grey file."""
     try:
         with Image.open(path) as image:
+            if image.size != size:
+                raise UnsupportedImage(f"it is {size} upright, and its mask {Size(*image.size)}")
             ids = np.array(image)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise DamagedImage(f"its mask {path} cannot be read ({error})") from None

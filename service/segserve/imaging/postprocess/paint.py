@@ -28,7 +28,7 @@ def overlay(photo: Array, mask: Array, spec: ResultSpec) -> Array:
     return result
 
 
-def cutout(photo: Array, alpha: Array) -> Array:
+def cutout(photo: Array, alpha: Array, spec: ResultSpec) -> Array:
     result = cv2.cvtColor(photo, cv2.COLOR_RGB2RGBA)
     result[..., 3] = alpha
     return result

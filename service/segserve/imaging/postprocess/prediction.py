@@ -46,8 +46,12 @@ class OutputArray:
     dense: bool = False
 
     @property
+    def planes(self) -> int:
+        return self.depth[0] if self.depth else 1
+
+    @property
     def pixel_bytes(self) -> int:
-        return self.dtype.itemsize * (self.depth[0] if self.depth else 1)
+        return self.dtype.itemsize * self.planes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,17 @@ _MOST_VALUES = 500_000
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML, plus the tuples that yaml.dump writes."""
+    """Safe YAML, plus the tuples that yaml.dump writes and the escapes that json.dumps writes."""
+
+    def construct_scalar(self, node: Any) -> str:
+        # JSON spells an emoji as two \u escapes, which PyYAML leaves as two surrogates.
+        try:
+            return super().construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise ModelError(
+                f"line {node.start_mark.line + 1} has half of a \\u escape pair; write the "
+                "character itself"
+            ) from None
 
 
 _Loader.add_constructor(

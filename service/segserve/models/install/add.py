@@ -22,7 +22,8 @@ from segserve.models.manifest import (
     write_serve,
 )
 from segserve.models.store import LOCAL, is_model
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import edit, files
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def add(request: AddRequest, settings: Settings) -> Path:
     if not request.force:
         staging.refuse_existing(store / name, "replace it with --force, or choose another --name")
     with (
-        staging.staged(store / name, settings, request.force) as folder,
+        staging.staged(store / name, settings, Scheduler.of_process(settings)) as folder,
         TemporaryDirectory(dir=folder.parent) as scratch,
     ):
         path = Path(request.source)
@@ -122,7 +123,7 @@ def _fill(folder: Path, path: Path, name: str, request: AddRequest) -> None:
     if path.is_dir() and not onnx_files(path) and (program := paddle_graph(path)):
         paddle.convert(program, folder / "model.onnx")
     else:
-        edit.copy(find_onnx(path, deploy) if path.is_dir() else path, folder / "model.onnx")
+        files.copy(find_onnx(path, deploy) if path.is_dir() else path, folder / "model.onnx")
 
 
 def _belongs(onnx: Path) -> bool:

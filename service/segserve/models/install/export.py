@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from segserve.context import RequestContext
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
@@ -12,6 +13,7 @@ from segserve.models.manifest import about, read_manifest, write_serve
 from segserve.models.model import examine
 from segserve.runtime.graph import rewrite
 from segserve.runtime.graph.rewrite import OutputOp, Shape
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 
@@ -25,14 +27,18 @@ def export(
 ) -> dict[str, Any]:
     """Returns what the new deploy.yaml says of the graph."""
     staging.refuse_existing(target, "choose a new or empty folder")
-    manifest = read_manifest(*source)
-    analysis, preprocessor = examine(manifest, source[1], cut_resize=False)
-    op, kind = op or rewrite.default_op(analysis), analysis.output.kind
-    with staging.staged(target, settings) as folder:
+    manifest, scheduler = read_manifest(*source), Scheduler.of_process(settings)
+    with (
+        staging.staged(target, settings, scheduler) as folder,
+        RequestContext(scheduler) as context,
+    ):
+        analysis, preprocessor = examine(manifest, source[1], settings, context, cut_resize=False)
+        op, kind = op or rewrite.default_op(analysis), analysis.output.kind
         with about(source[1]):
             spec = rewrite.write(
                 analysis, op, shape, preprocessor.normalize, fold, folder / "model.onnx"
             )
+        del analysis  # The copy is loaded next, and the source's weights must be gone by then.
         facts = {
             "input_shape": [side or -1 for side in spec.shape],
             "output_op": "argmax" if "argmax" in op else op,

@@ -1,5 +1,6 @@
 """What a graph is, learnt by running it: its input, where its logits are, and what they mean."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,12 +12,13 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array, clipped_log, logit
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime import output_spec, session
+from segserve.runtime import output_spec
 from segserve.runtime.graph import edit, verify
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.tail import Tail, ends_in, find_tail
 from segserve.runtime.input_spec import InputSpec, Layout, fold_normalize, possible_inputs
 from segserve.runtime.output_spec import OutputSpec
+from segserve.runtime.trials import Trials
 
 Scores = Literal["logits", "probabilities", "multilabel"]
 _SMALL = Size(192, 128)
@@ -32,6 +34,7 @@ class Hints:
     scores: Scores | None = None
     classes: int | None = None
     sizes: Sequence[Size] = ()
+    most_pixels: float = math.inf
     normalize: Callable[[int], Affine] = lambda channels: Affine.of((), channels)
 
 
@@ -40,6 +43,8 @@ class Analysis:
     """A graph as it will be served."""
 
     model: Graph
+    trials: Trials
+    """Runs the graph, and holds its large weights."""
     input: InputSpec
     output: OutputSpec
     tail: Tail
@@ -59,7 +64,7 @@ def opset_of(model: Graph) -> int:
     return next((int(o.version) for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
 
 
-def analyse(model: Graph, hints: Hints, cut_resize: bool = True) -> Analysis:
+def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
     edit.refuse_known_faults(model)
     output = edit.output_named(model.graph, hints.output)
     tail = find_tail(model.graph, output, opset_of(model))
@@ -72,21 +77,24 @@ def analyse(model: Graph, hints: Hints, cut_resize: bool = True) -> Analysis:
     notes: list[str] = []
     for tail in tails:
         try:
-            return replace(_examine(model, tail, hints), notes=tuple(notes))
+            return replace(_examine(model, tail, hints, trials), notes=tuple(notes))
         except ModelError as error:
             notes.append(f"kept {tail.ops[0]} in the graph, since a cut before it failed: {error}")
-    return replace(_examine(model, Tail(output), hints), notes=tuple(notes))
+    return replace(_examine(model, Tail(output), hints, trials), notes=tuple(notes))
 
 
 def _is_float(element_type: int) -> bool:
     return element_type in (0, 1, 10, 11)  # undeclared, float, float16, double
 
 
-def _probe(model: Graph, hints: Hints) -> tuple[InputSpec, Size, list[Array]]:
+def _probe(model: Graph, hints: Hints, trials: Trials) -> tuple[InputSpec, Size, list[Array]]:
     """Run on the first input that the graph takes, small where it may be."""
-    run, failures = session.trial(model), []
+    run, failures = trials.open(model), []
     for spec in possible_inputs(model):
         for size in dict.fromkeys(map(spec.fitted, (_SMALL, *hints.sizes, *_COMMON))):
+            if size.pixels > hints.most_pixels and size != _SMALL:
+                failures.append(f"{size}: it is over max_network_megapixels")
+                continue
             tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
             try:
                 return spec, size, run({spec.name: tensor})
@@ -95,8 +103,10 @@ def _probe(model: Graph, hints: Hints) -> tuple[InputSpec, Size, list[Array]]:
     raise ModelError(f"the graph fails on a test image of {failures[0]}; {edit.REEXPORT_FIXED}")
 
 
-def _examine(model: Graph, tail: Tail, hints: Hints) -> Analysis:
-    spec, size, outputs = _probe(edit.ending_at(model, [tail.source, *tail.side_inputs]), hints)
+def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis:
+    spec, size, outputs = _probe(
+        edit.ending_at(model, [tail.source, *tail.side_inputs]), hints, trials
+    )
     layout = output_spec.layout_of(outputs[0], spec, size)
     values = output_spec.planes(outputs[0], layout)
     if min(values.shape[1:]) == 1 < min(size) and not tail.alignment:
@@ -116,23 +126,22 @@ def _examine(model: Graph, tail: Tail, hints: Hints) -> Analysis:
                 f"the graph's output is {values.dtype} {list(outputs[0].shape)}, which is neither "
                 "labels nor float scores; name another with graph_output in serve.yaml"
             )
-        count = hints.classes or _label_count(model, tail.source, values, hints)
+        count = _label_count(model, tail.source, values, hints, trials)
         read = OutputSpec(Kind.LABELS, count, layout)
     elif tail.activation == "Sigmoid" and (
         hints.scores == "probabilities" or (single and not hints.scores)
     ):
-        return _examine(
-            model, tail.after("Sigmoid"), hints
-        )  # Probabilities are resized as they are.
+        # Probabilities are resized as they are.
+        return _examine(model, tail.after("Sigmoid"), hints, trials)
     else:
         read = _scores_spec(model, tail, values, hints.scores, layout)
         if read.to_logits and tail.alignment:  # A logarithm does not commute with the Resize.
-            return _examine(model, tail.without_resize(), hints)
+            return _examine(model, tail.without_resize(), hints, trials)
     if tail.links:
-        verify.check_tail(model, tail, outputs, layout)
+        verify.check_tail(model, tail, outputs, layout, trials)
     kept = [tail.source, *tail.side_inputs[: bool(tail.alignment)]]
     return Analysis(
-        edit.ending_at(model, kept), spec, read, tail, size, outputs[0].ndim, len(values)
+        edit.ending_at(model, kept), trials, spec, read, tail, size, outputs[0].ndim, len(values)
     )
 
 
@@ -162,14 +171,15 @@ def _scores_spec(
     )
 
 
-def _label_count(model: Graph, output: str, labels: Array, hints: Hints) -> int:
-    """For a graph whose scores are out of reach: its ArgMax's width, else all that a byte holds."""
-    if labels.dtype == bool:
-        return 2
-    if node := ends_in(model.graph, output, "ArgMax"):
+def _label_count(model: Graph, output: str, labels: Array, hints: Hints, trials: Trials) -> int:
+    """The class count of a graph whose scores are out of reach."""
+    known = 2 if labels.dtype == bool else 0
+    if not known and (node := ends_in(model.graph, output, "ArgMax")):
         measured = edit.ending_at(model, [node.input[0]])
         measured.graph.output[0].name = edit.append(measured, "Shape", [node.input[0]])
-        return max(2, int(_probe(measured, hints)[2][0][edit.attribute(node, "axis", 0)]))
+        known = max(2, int(_probe(measured, hints, trials)[2][0][edit.attribute(node, "axis", 0)]))
+    if hints.classes or known:
+        return max(hints.classes or 0, known)
     return min(MAX_CLASSES, max(256, 1 << int(labels.max()).bit_length()))
 
 
@@ -181,7 +191,7 @@ def with_folded_normalize(analysis: Analysis, normalize: Affine) -> Analysis:
     folded = replace(analysis, model=model, input=fold_normalize(model, analysis.input, normalize))
     card = analysis.input.test_image(analysis.probe)
     ours, theirs = (
-        session.trial(a.model)({a.input.name: a.input.tensor(card, normalize)})[0]
+        a.trials.open(a.model)({a.input.name: a.input.tensor(card, normalize)})[0]
         for a in (folded, analysis)
     )
     (verify.same_labels if analysis.output.kind is Kind.LABELS else verify.same_scores)(

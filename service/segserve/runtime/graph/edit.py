@@ -1,55 +1,27 @@
-"""Reading ONNX files, and the small operations that every rewrite is made of."""
+"""The small queries and edits that every analysis and rewrite of a graph is made of."""
 
-import shutil
+import math
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from segserve.errors import ModelError, quoted, suggest
 from segserve.imaging.arrays import Array
 
 Graph = ModelProto
 IR_VERSION, OPSET = 8, 13  # Every supported onnxruntime loads these, unlike onnx's defaults.
+_ITEM_BYTES: dict[int, int] = {
+    TensorProto.INT8: 1,
+    TensorProto.UINT8: 1,
+    TensorProto.INT64: 8,
+    TensorProto.DOUBLE: 8,
+}
 EXPORT = "python tools/export.py --config CONFIG --model_path model.pdparams"
 REEXPORT_FIXED = (
     f"export it again with a fixed size ({EXPORT} --input_shape 1 3 H W), then convert that"
 )
-
-
-def read(path: Path) -> Graph:
-    """The whole model in memory, external weights included."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-        if not start:
-            raise ModelError(f"{path.name} is empty; copy or convert it again")
-        if start.startswith(b"version https://git-lfs"):
-            raise ModelError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
-        # In a Kubernetes volume the files are links, and the weights lie beside the target.
-        model = onnx.load(path.resolve(), format="protobuf")
-    except ModelError:
-        raise
-    except Exception as error:  # OSError, protobuf's DecodeError, onnx's ValidationError
-        raise ModelError(
-            f"{path.name} cannot be read as ONNX ({error}); copy it again in full, with any "
-            "weight files that belong to it"
-        ) from None
-    if not (model.graph.output and model.opset_import):
-        raise ModelError(f"{path.name} is cut short or is not ONNX; copy it again in full")
-    return model
-
-
-def copy(path: Path, target: Path) -> None:
-    """The file, and the weight files that it names."""
-    read(path)  # This refuses a weight file outside the folder.
-    body = onnx.load(path, format="protobuf", load_external_data=False).graph
-    shutil.copyfile(path, target)
-    for name in {e.value for t in tensors(body) for e in t.external_data if e.key == "location"}:
-        (target.parent / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path.resolve().parent / name, target.parent / name)
 
 
 def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
@@ -58,6 +30,14 @@ def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
         *graph.initializer,
         *(a.t for node in graph.node for a in node.attribute if a.HasField("t")),
     ]
+
+
+def weight_bytes(model: Graph) -> int:
+    """What the weights take in a session, where the CPU widens float16 to float32."""
+    return sum(
+        math.prod(max(0, side) for side in tensor.dims) * _ITEM_BYTES.get(tensor.data_type, 4)
+        for tensor in tensors(model.graph)
+    )
 
 
 def refuse_known_faults(model: Graph) -> None:

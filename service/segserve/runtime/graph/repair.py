@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import edit, files
 from segserve.runtime.graph.edit import Graph
 
 
 def mend(path: Path) -> Graph:
     """Rewrite the file, if it needs it. Returns what it now holds."""
-    model, rounds = edit.read(path), 0
+    model, rounds = files.read(path), 0
     while _lift_scalars(model):  # Each round lets shape inference reach further.
         rounds += 1
     if rounds:

@@ -13,8 +13,8 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array, argmax, sigmoid, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime import output_spec, session
-from segserve.runtime.graph import edit, verify
+from segserve.runtime import output_spec
+from segserve.runtime.graph import edit, files, verify
 from segserve.runtime.graph.analysis import Analysis, opset_of
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
@@ -41,6 +41,8 @@ def write(
     model.graph.output[0].name = _add_tail(model, source, op)
     results = _compare(model, spec, source, op, normalize)
     _declare_output(model, spec, results)
+    files.embed(model, source.trials.weights)
+    source.trials.context.reserve(edit.weight_bytes(model))  # The checker makes two more copies.
     try:
         onnx.checker.check_model(model)
     except onnx.checker.ValidationError as error:
@@ -116,7 +118,7 @@ def _compare(
     free = edit.ending_at(source.model, [source.model.graph.output[0].name])
     with_input(free, replace(source.input, batch=None, fixed=(None, None)))
     try:
-        ours, theirs = session.trial(model), session.trial(free)
+        ours, theirs = source.trials.open(model), source.trials.open(free)
     except ModelError:  # The source loads, so only the new shape can be at fault.
         raise ModelError(
             f"the size {source.probe} is built into this network; {edit.REEXPORT_FIXED}"

@@ -7,10 +7,11 @@ from segserve.errors import ModelError
 from segserve.imaging.arrays import Array, argmax, clipped_log, sigmoid, softmax
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize
-from segserve.runtime import output_spec, session
+from segserve.runtime import output_spec
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.tail import Tail
 from segserve.runtime.input_spec import Layout
+from segserve.runtime.trials import Trials
 
 _CHANNELS = 5
 _ACTIVATIONS = {
@@ -34,7 +35,9 @@ def same_labels(ours: Array, theirs: Array) -> None:
         raise ModelError(f"only {agreement:.1%} of labels equal the original's")
 
 
-def check_tail(model: Graph, tail: Tail, outputs: list[Array], layout: Layout) -> None:
+def check_tail(
+    model: Graph, tail: Tail, outputs: list[Array], layout: Layout, trials: Trials
+) -> None:
     """Run the original's own tail nodes, and compare with what we do in their place.
 
     The nodes before the cut are untouched, so the tail is all that can differ. It is fed random
@@ -59,7 +62,7 @@ def check_tail(model: Graph, tail: Tail, outputs: list[Array], layout: Layout) -
     piece.graph.initializer.extend(map(numpy_helper.from_array, sides, tail.side_inputs))
     piece.graph.node.extend(node for _, node in tail.links)
     piece.graph.output.add(name=tail.output)
-    theirs = session.trial(piece)({tail.source: scores})[0]
+    theirs = trials.open(piece)({tail.source: scores})[0]
 
     ours = output_spec.planes(scores, layout).astype(np.float32)
     if tail.alignment:

@@ -1,0 +1,65 @@
+"""A PNG's chunks: those that describe its pixels, and those that no decoder should see.
+
+A few kilobytes of compressed text can inflate to gigabytes, in Pillow and in libpng alike.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+from segserve.context import RequestContext
+from segserve.imaging.io.metered import MOST_READS, damaged
+from segserve.system.limits import MB
+
+_SIGNATURE = 8
+_TEXT = (b"tEXt", b"zTXt", b"iTXt")
+_EXIF_KEYWORDS = (b"Raw profile type exif\0", b"XML:com.adobe.xmp\0", b"exif\0")
+_INFLATED_TEXT = 8 * MB  # Pillow stops at a megabyte, and holds it as bytes and as wide text.
+_EMPTY_IDAT = bytes(4) + b"IDAT" + zlib.crc32(b"IDAT").to_bytes(4)
+_MOST_SPANS = 1000
+
+
+@dataclass(frozen=True)
+class PngLayout:
+    """What `scan` finds."""
+
+    metadata: bytes
+    """A PNG with no pixels, but with the size and the orientation, wherever the file had them."""
+    spans: tuple[slice, ...]
+    """The file without its text; empty if it has none."""
+    animated: bool
+
+
+def scan(data: bytes, context: RequestContext) -> PngLayout:
+    metadata: dict[bytes, slice] = {}
+    spans: list[slice] = []
+    start, kept_from, animated = _SIGNATURE, 0, False
+    for count in range(MOST_READS):
+        name, end = (
+            data[start + 4 : start + 8],
+            start + 12 + int.from_bytes(data[start : start + 4]),
+        )
+        if end > len(data) or name == b"IEND":
+            break
+        if not name.isalpha() or len(spans) > _MOST_SPANS:
+            raise damaged("PNG", f"there is no valid chunk at byte {start}")
+        if name in _TEXT:
+            spans += [slice(kept_from, start)] if kept_from < start else []
+            kept_from = end
+            for keyword in _EXIF_KEYWORDS:
+                if data.startswith(keyword, start + 8):
+                    metadata[keyword] = slice(start, end)
+        elif name in (b"IHDR", b"eXIf"):
+            metadata.setdefault(name, slice(start, end))
+        animated |= name == b"acTL"
+        if count % 4096 == 4095:
+            context.check_cancelled()
+        start = end
+    else:
+        raise damaged("PNG", f"it has over {MOST_READS} chunks")
+    if len(metadata) > 1:
+        context.reserve(sum(_INFLATED_TEXT + 2 * (s.stop - s.start) for s in metadata.values()))
+    return PngLayout(
+        b"".join([data[:_SIGNATURE], *(data[part] for part in metadata.values()), _EMPTY_IDAT]),
+        (*spans, slice(kept_from, None)) if spans else (),
+        animated,
+    )

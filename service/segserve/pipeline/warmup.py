@@ -1,0 +1,51 @@
+"""A default request at load: it proves that a model can serve, and readies its code and memory."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from segserve.context import RequestContext
+from segserve.errors import BadOption, ModelError, OverLimit, UnsupportedSize
+from segserve.formats import outputs
+from segserve.geometry import Size
+from segserve.models.model import Model
+from segserve.options import Options
+from segserve.pipeline.task import SegmentRequest, SegmentTask
+from segserve.settings import Settings
+
+
+def warm_up(model: Model, settings: Settings, context: RequestContext) -> None:
+    """Raises unless a request with no options succeeds, for a photo of some size."""
+    # A device may compile for minutes, and the trials have shown that the graph returns.
+    timeout = None if model.network.provider.is_device else settings.timeout
+    refusals = []
+    for size in _photo_sizes(model):
+        try:
+            return context.call_within(timeout, partial(_request, model, size, settings, context))
+        except (BadOption, OverLimit, UnsupportedSize) as error:
+            refusals.append(f"a request for a {size} photo fails: {error}")
+        except ModelError as error:
+            raise ModelError(f"{model.name}: {error}") from None
+    raise ModelError(f"{model.name}: {refusals[0]}")
+
+
+def _photo_sizes(model: Model) -> Iterator[Size]:
+    """A usual photo first. The others are for limits, and networks, that refuse its size."""
+    if model.preprocessor.usual_size and not model.manifest.serve.tile:
+        yield Size(1920, 1080)
+    yield model.network.known_size
+    yield from (Size(512, 512), Size(64, 64))
+
+
+def _request(model: Model, size: Size, settings: Settings, context: RequestContext) -> None:
+    # Many colours bring out many classes, so that a list of labels that is too short shows.
+    colours = np.random.default_rng(0).integers(0, 256, (9, 16, 3), np.uint8)
+    with context.reserving(4 * size.pixels):
+        photo = simplejpeg.encode_jpeg(cv2.resize(colours, size))
+    request = SegmentRequest(model, photo, Options(), lambda spec: outputs.choose(spec, Options()))
+    task = SegmentTask(lambda: request, settings, context)
+    # A load takes no CPU slot, since a graph that never returns would keep it from requests.
+    context.scheduler.run(task, slot=False)

@@ -1,0 +1,144 @@
+"""Reading ONNX files, and keeping their weights apart from the graph."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, numpy_helper
+from onnx.external_data_helper import set_external_data
+
+from segserve.context import RequestContext
+from segserve.errors import ModelError
+from segserve.runtime.graph import edit
+from segserve.runtime.graph.edit import Graph
+
+Weights = dict[str, bytes]
+"""A graph's external data, held in memory, by location."""
+_LEAST_APART = 4096  # Smaller tensors stay in the graph, where shape inference can read them.
+_GRAPH_FIELD = 7
+# While onnxruntime loads a graph it holds over two copies of the weights, beside ours.
+_LOAD_COPIES, _LOAD_NODE_BYTES = 3.4, 24 << 10
+
+
+def read(path: Path) -> Graph:
+    """The whole model in memory, external weights included."""
+    model = _parse(path)
+    _load_external(model, path)
+    return model
+
+
+def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
+    """The graph and its large weights, so that copies of the graph cost little.
+
+    This reserves what it takes to open one session on them.
+    """
+    with _reading(path):
+        stored = path.stat().st_size
+    with context.reserving(2 * stored):
+        model = _parse(path)
+    size = max(stored, edit.weight_bytes(model))
+    context.reserve(int(_LOAD_COPIES * size) + _LOAD_NODE_BYTES * len(model.graph.node))
+    _load_external(model, path)
+    weights: Weights = {}
+    for tensor in edit.tensors(model.graph):
+        set_apart(tensor, weights)
+    # A message keeps the memory of the fields that were cleared, and a copy of it does not.
+    return ModelProto.FromString(model.SerializeToString()), weights
+
+
+def set_apart(tensor: TensorProto, weights: Weights) -> None:
+    """Move a large tensor's values into `weights`."""
+    if len(tensor.float_data) >= _LEAST_APART:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    if len(data := tensor.raw_data) >= _LEAST_APART:
+        weights[location := f"weight{len(weights)}"] = data
+        set_external_data(tensor, location)
+        tensor.ClearField("raw_data")
+
+
+def location_of(tensor: TensorProto) -> str | None:
+    """The external file that holds a tensor's values, if one does."""
+    return next((entry.value for entry in tensor.external_data if entry.key == "location"), None)
+
+
+def embed(model: Graph, weights: Weights) -> None:
+    """Put the weights back into the graph."""
+    for tensor in edit.tensors(model.graph):
+        if location := location_of(tensor):
+            tensor.raw_data = weights[location]
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+
+def copy(path: Path, target: Path) -> None:
+    """Copy the file, and the weight files that it names."""
+    model = _parse(path)
+    names = set(filter(None, map(location_of, edit.tensors(model.graph))))
+    _load_external(model, path)  # This refuses a weight file outside the folder.
+    shutil.copyfile(path, target)
+    for name in names:
+        (target.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path.resolve().parent / name, target.parent / name)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
+        raise ModelError(
+            f"{path.name} cannot be read as ONNX ({error}); copy it again in full, with any "
+            "weight files that belong to it"
+        ) from None
+
+
+def _load_external(model: Graph, path: Path) -> None:
+    with _reading(path):
+        # In a Kubernetes volume the files are links, and the weights lie beside the target.
+        onnx.load_external_data_for_model(model, str(path.resolve().parent))
+
+
+def _parse(path: Path) -> Graph:
+    """protobuf holds the GIL as it parses, so it gets one tensor at a time and probes go on."""
+    model = ModelProto()
+    with _reading(path):
+        data = path.read_bytes()
+        if not data:
+            raise ModelError(f"{path.name} is empty; copy or convert it again")
+        if data.startswith(b"version https://git-lfs"):
+            raise ModelError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
+        for number, field, content in _fields(memoryview(data)):
+            if number == _GRAPH_FIELD:
+                for _, part, _ in _fields(content):
+                    model.graph.MergeFromString(bytes(part))
+            else:
+                model.MergeFromString(bytes(field))
+    if not (model.graph.output and model.opset_import):
+        raise ModelError(f"{path.name} is cut short or is not ONNX; copy it again in full")
+    return model
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Each field's number, its bytes and its content. A model or graph has only two wire types."""
+    start = 0
+    while start < len(message):
+        key, content = _varint(message, start)
+        value, end = _varint(message, content)
+        if key & 7 == 2:
+            content, end = end, end + value
+        if end > len(message):
+            raise ValueError("it is cut short")
+        yield key >> 3, message[start:end], message[content:end]
+        start = end
+
+
+def _varint(data: memoryview, start: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise ValueError("it is cut short")

@@ -1,0 +1,25 @@
+"""segserve's own steps, for the tests that compare one of them with an oracle."""
+
+from segserve.context import RequestContext
+from segserve.imaging.io.sources import open_source
+from segserve.models.store import open_model
+from segserve.runtime.providers import CPU
+from segserve.scheduling.memory import MemoryBudget
+from segserve.scheduling.scheduler import Scheduler
+from segserve.settings import Settings
+
+
+def _unlimited():
+    return Scheduler(1, MemoryBudget(2**40, 0))
+
+
+def loaded(folder, **settings):
+    return open_model(str(folder), Settings.read(**settings), CPU, _unlimited())
+
+
+def source_of(data):
+    return open_source(data, RequestContext(_unlimited()))
+
+
+def pixels_of(data, grey=False):
+    return source_of(data).read(grey)

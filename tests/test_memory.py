@@ -1,0 +1,219 @@
+"""What work reserves, against what it is measured to take."""
+
+import io
+import json
+import struct
+import subprocess
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import tifffile
+from PIL import Image
+
+from parts import PORTRAIT, ROOT, graphs
+from parts.graphs import NORMALIZE, Net, many_classes, resize
+from parts.pictures import RED, clouds, encode, flat, noise, png_chunk
+from parts.server import wait_for
+from segserve.imaging.resampler import Resampler1D
+from segserve.system import cache
+
+SLACK_MB = 8  # The budget sets more than this aside for code and stacks that are paged in.
+SIDE = 2000
+
+
+def gauge(*cases):
+    done = subprocess.run(
+        [sys.executable, "-m", "parts.gauge"],
+        input=json.dumps(cases, default=str),
+        cwd=ROOT / "tests",
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def over_budget(results):
+    """The cases that took more than they reserved, or reserved so much that they would starve."""
+    return {
+        name: result
+        for name, result in results.items()
+        if not result["used"] - SLACK_MB <= result["reserved"] <= 4 * result["used"] + 80
+    }
+
+
+def measure_requests(folder, cases):
+    """`cases` gives each name a model, a file's bytes, options, and the protocol."""
+    listed = []
+    for index, (model, file, options, via) in enumerate(cases.values()):
+        (image := folder / f"{index}.image").write_bytes(file)
+        listed.append({"model": model, "image": image, "options": options, "via": via})
+    return dict(zip(cases, gauge(*listed), strict=True))
+
+
+def turned():
+    exif = Image.Exif()
+    exif[274] = 6
+    return exif
+
+
+def tiff(array, **options):
+    tifffile.imwrite(file := io.BytesIO(), array, **options)
+    return file.getvalue()
+
+
+def test_worst_file_of_each_format_takes_no_more_than_it_reserves(tmp_path):
+    photo, deep = Image.fromarray(clouds(SIDE, SIDE, cell=50)), noise(SIDE, SIDE, 4, np.uint16)
+    clear, frames = photo.convert("RGBA"), {"save_all": True, "append_images": [photo.rotate(180)]}
+    clear.putalpha(photo.getchannel(0))
+    plain = Image.new("RGBA", photo.size, "red")
+    animation = {"save_all": True, "append_images": [Image.new("RGBA", photo.size)]}
+    files = {
+        "JPEG": encode(photo, "JPEG", exif=turned()),
+        "JPEG, CMYK": encode(photo.convert("CMYK"), "JPEG", exif=turned()),
+        "JPEG, progressive CMYK": encode(photo.convert("CMYK"), "JPEG", progressive=True),
+        "PNG": encode(plain, exif=turned()),
+        "PNG, 16 bits": cv2.imencode(".png", deep // 65535)[1].tobytes(),
+        "PNG, animated": encode(plain, disposal=1, **animation),
+        "BMP": encode(photo, "BMP"),
+        "GIF": encode(photo.convert("L"), "GIF", disposal=2, transparency=0, **frames),
+        "WebP": encode(plain, "WEBP", lossless=True, method=0, exif=turned()),
+        "WebP, animated": encode(plain, "WEBP", lossless=True, method=0, **animation),
+        "AVIF": encode(clear, "AVIF", speed=10, subsampling="4:4:4", exif=turned()),
+        "TIFF, one strip": tiff(deep[..., :3] // 65535, compression="zlib", rowsperstrip=SIDE),
+        "TIFF, alpha": tiff(deep // 65535, compression="zlib", rowsperstrip=SIDE),
+        "TIFF, huge tile": tiff(flat(RED), compression="zlib", tile=(4096, 4096)),
+    }
+    model = Net().mix().save(tmp_path / "m", [resize(8, 8), NORMALIZE])
+    cases = {name: (model, file, {"size": "model"}, "http") for name, file in files.items()}
+    results = measure_requests(tmp_path, cases)
+    assert not any(result["error"] for result in results.values()) and not over_budget(results)
+
+
+def test_small_file_that_claims_much_takes_no_more_than_it_reserves(tmp_path):
+    png, size = encode(flat(RED)), struct.pack("<HH", 13_000, 13_000)
+    bomb = png_chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(1_000_000)))
+    animated = encode(
+        flat(RED), save_all=True, append_images=[Image.new("RGB", (32, 24))], disposal=1
+    )
+    overlapping = b"II*\0\x08\0\0\0\x88\x13"  # These 5000 tags each claim the whole directory.
+    overlapping += b"".join(struct.pack("<HHII", tag, 7, 60_000, 8) for tag in range(5000)) + bytes(
+        4
+    )
+    files = {
+        "GIF": b"GIF89a"
+        + size
+        + b"\x80"
+        + bytes(8)
+        + b"!\xf9\x04\x08\0\0\0\0,\0\0\0\0"
+        + size
+        + b"\0\x02\x02D\x01\0;",
+        "animated PNG": png[:8]
+        + png_chunk(b"IHDR", struct.pack(">II", 13_000, 13_000) + png[24:29])
+        + animated[33:],
+        "PNG text": png[:33] + 300 * bomb + png[33:],
+        "TIFF tags": overlapping,
+        "EXIF tags": b"\xff\xd8\xff\xe1"
+        + (len(overlapping) + 8).to_bytes(2)
+        + b"Exif\0\0"
+        + overlapping
+        + encode(flat(RED), "JPEG")[20:],
+    }
+    model = Net().mix().save(tmp_path / "m")
+    results = measure_requests(tmp_path, {n: (model, f, {}, "http") for n, f in files.items()})
+    errors = ["image_too_large", "image_too_large", None, "damaged_image", None]
+    assert [result["error"] for result in results.values()] == errors
+    assert max(result["used"] for result in results.values()) < SLACK_MB
+
+
+def test_every_output_of_a_noisy_mask_takes_no_more_than_it_reserves(tmp_path):
+    small, large = encode(noise(400, 400), "BMP"), encode(noise(1600, 1500), "BMP")
+    one, two = (many_classes(count).save(tmp_path / str(count)) for count in (1, 2))
+    many = many_classes(19).save(tmp_path / "many")
+    coarse = many_classes(19).save(tmp_path / "coarse", [resize(400, 400), NORMALIZE])
+    multi = many_classes(5).save(tmp_path / "multi", scores="multilabel")
+    cubic = many_classes(2).save(tmp_path / "cubic", [resize(64, 64, interp="CUBIC"), NORMALIZE])
+    deep = graphs.slow(2).save(tmp_path / "deep")
+    cases = {
+        "mask": (two, large, {}, "http"),
+        "one channel": (one, large, {}, "http"),
+        "cubic resize": (cubic, large, {}, "http"),
+        "activations": (deep, large, {}, "http"),
+        "tiles": (many, large, {"tile": 256, "stride": 128}, "http"),
+        "flips and scales": (coarse, large, {"flip": "both", "scales": "1,2"}, "http"),
+        "RLE": (two, large, {"format": "json"}, "http"),
+        "RLE, multilabel": (multi, encode(noise(800, 800), "BMP"), {"format": "json"}, "http"),
+        "array": (coarse, large, {"format": "json", "encoding": "array"}, "http"),
+        "npy": (two, large, {"output": "probabilities", "format": "npy"}, "http"),
+        "base64": (two, large, {"output": "probabilities", "format": "json"}, "http"),
+        "numbers": (two, large, {"output": "confidence", "encoding": "array"}, "http"),
+        "overlay": (cubic, large, {"output": "overlay"}, "http"),
+        "cutout": (cubic, large, {"output": "cutout"}, "http"),
+        "polygons, many": (many, small, {"output": "polygons"}, "http"),
+        "polygons, long": (two, encode(noise(800, 800), "BMP"), {"output": "polygons"}, "http"),
+        "Python, polygons": (many, small, {"output": "polygons"}, "python"),
+        "Python, cutout": (cubic, large, {"output": "cutout"}, "python"),
+        "Hugging Face": (coarse, large, {}, "hf"),
+        "PaddleX": (coarse, large, {}, "paddlex"),
+        "Open Inference": (two, large, {"output": "confidence"}, "v2"),
+    }
+    results = measure_requests(tmp_path, cases)
+    assert not any(result["error"] for result in results.values()) and not over_budget(results)
+
+
+def test_load_reserves_its_peak_and_a_model_counts_for_what_it_keeps(tmp_path):
+    cases = {
+        "the first, which also starts onnxruntime": {"model": Net().mix().save(tmp_path / "a")},
+        "portrait": {"model": PORTRAIT},
+        "many nodes": {"model": graphs.slow(200).save(tmp_path / "b", [resize(8, 8), NORMALIZE])},
+        "heavy": {"model": graphs.heavy(40).save(tmp_path / "c")},
+        "two sessions": {"model": graphs.heavy(40).save(tmp_path / "d"), "threads": 2},
+    }
+    results = dict(list(zip(cases, gauge(*cases.values()), strict=True))[1:])
+    assert not over_budget(results)
+    for result in results.values():
+        assert result["kept"] - SLACK_MB <= result["resident"] <= 1.5 * result["kept"] + 4, results
+
+
+def test_python_keeps_to_its_limit_with_many_threads(tmp_path):
+    program = """
+import re, sys
+from concurrent.futures import ThreadPoolExecutor
+import segserve
+model = segserve.load(sys.argv[1], max_memory_mb=300, threads=4)
+def attempt(job):
+    try:
+        model.segment(job[0], output=job[1])
+    except segserve.SegserveError as error:
+        return error.code
+print(list(ThreadPoolExecutor(6).map(attempt, [(sys.argv[2], "polygons"), *[(sys.argv[2], "mask")] * 5])))
+print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+"""
+    (image := tmp_path / "noise.bmp").write_bytes(encode(noise(500, 500), "BMP"))
+    command = [sys.executable, "-c", program, many_classes(19).save(tmp_path / "m"), image]
+    errors, peak = subprocess.check_output(command, text=True).splitlines()
+    assert errors == str(["memory_limit", *[None] * 5]) and int(peak) < 300 << 10
+
+
+def test_many_small_models_leave_room_for_a_photo_and_a_large_one_is_refused(tmp_path, serve):
+    for index in range(20):
+        (tmp_path / str(index)).symlink_to(PORTRAIT)
+    graphs.heavy(60).save(tmp_path / "large")
+    server = serve(tmp_path, "--threads", 1, "--max-memory-mb", 350)
+    assert "max_memory_mb" in wait_for(lambda: server.model("large")["error"])
+    photo = encode(flat(RED, 4000, 3000), "JPEG")
+    with ThreadPoolExecutor(3) as clients:
+        assert {r.status_code for r in clients.map(server.segment, [photo] * 3, "012")} == {200}
+    assert server.peak_mb < 350
+
+
+def test_cache_of_tables_is_bounded_in_bytes():
+    tables = [Resampler1D.linear(100, side) for side in range(60_000, 60_040)]
+    kept = [
+        table for table in tables if any(table is value for value, _ in cache._entries.values())
+    ]
+    assert tables[-1] is Resampler1D.linear(100, 60_039)
+    assert sum(table.first.nbytes + table.weights.nbytes for table in kept) <= cache.CACHE_BYTES

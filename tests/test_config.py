@@ -16,7 +16,7 @@ from segserve.geometry import Size
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import TRANSFORMS
 from segserve.models.configs.deploy import parse_deploy
-from segserve.models.manifest import Serve, parse_serve
+from segserve.models.configs.serve import Serve, parse_serve
 
 CLEAN = """Deploy:
   model: model.pdmodel

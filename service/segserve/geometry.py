@@ -35,6 +35,22 @@ class Size(NamedTuple):
         return f"{self.width}x{self.height}"
 
 
+class SizeRule(NamedTuple):
+    """The sides that a network runs: multiples of a number, and those slightly below or above one."""
+
+    multiple: int = 1
+    below: int = 0
+    above: int = 0
+
+    def padded(self, size: Size) -> Size:
+        """The nearest size that runs and holds this one."""
+        return Size(*(side if self._runs(side) else side + -side % self.multiple for side in size))
+
+    def _runs(self, side: int) -> bool:
+        past = side % self.multiple
+        return (past <= self.above and side > past) or self.multiple - past <= self.below
+
+
 def parse_size(value: object) -> Size:
     """Read 512, "512", "640x480" or [640, 480]."""
     sides = value if isinstance(value, list | tuple) else str(value).lower().split("x")

@@ -31,6 +31,7 @@ class ModelInput(BaseModel):
     channel_order: Literal["rgb", "bgr"]
     width: int | None = Field(description="Null where the graph takes any.")
     height: int | None
+    multiple: int = Field(description="A free side is padded to a multiple of this.")
 
 
 class ModelInfo(BaseModel):
@@ -43,6 +44,7 @@ class ModelInfo(BaseModel):
     provider_options: dict[str, str] = {}
     cpu_nodes: int | None = Field(None, description="Nodes that an accelerator left to the CPU.")
     sha256: str | None = Field(None, description="Of the ONNX file.")
+    config: str | None = Field(None, description="The file that gave the preprocessing.")
     input: ModelInput | None = None
     classes: list[ColoredClass] = []
     transforms: list[dict[str, Any]] = []

@@ -46,6 +46,12 @@ def logit(probabilities: Array) -> Array:
     return values
 
 
+def min_max(values: Array) -> Array:
+    """The least value becomes 0 and the greatest 1, unless they are equal."""
+    low, high = values.min(), values.max()
+    return (values - low) / (high - low) if high > low else values
+
+
 def to_byte(fractions: Array) -> Array:
     values: Array = (fractions * 255 + 0.5).astype(np.uint8)
     return values

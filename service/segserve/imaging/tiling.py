@@ -12,11 +12,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, product
+from typing import Literal
 
 import numpy as np
 
 from segserve.errors import BadOption
-from segserve.geometry import Size
+from segserve.geometry import Size, SizeRule
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.geometry_ops import GeometryOp
 from segserve.imaging.resampler import Alignment, Resampler1D
@@ -81,7 +82,9 @@ class AxisWindows:
     stride: int
     smooth: bool
     fed: int
-    """The side that the network is given: the window's, unless the graph is fixed."""
+    """The side that the network is given."""
+    padded: bool
+    """Whether a window reaches `fed` by mirroring its end. For a fixed side it is stretched."""
 
     @property
     def starts(self) -> list[int]:
@@ -110,11 +113,12 @@ class AxisWindows:
     def read(self, start: int) -> Resampler1D:
         """From the canvas to the network's input."""
         window = self._from_canvas[start : start + self.window]
-        return (
-            window
-            if self.fed == self.window
-            else Resampler1D.linear(self.window, self.fed).after(window)
-        )
+        if self.fed == self.window:
+            return window
+        if self.padded:
+            mirrored = np.pad(np.arange(self.window), (0, self.fed - self.window), "reflect")
+            return Resampler1D.pick(mirrored, self.window).after(window)
+        return Resampler1D.linear(self.window, self.fed).after(window)
 
     def to_canvas(self) -> Resampler1D:
         mirror = Resampler1D.identity(self.length)[:: -1 if self.mirrored else 1]
@@ -128,13 +132,16 @@ class AxisWindows:
         return Resampler1D(inside, (part * weights[:, None]).astype(np.float32), self.window)
 
 
+WayBack = Literal["stepwise", "nearest", "single"]
+"""How an output reaches the result's size: each op undone bilinearly or by nearest, or, where there
+is one window and no padding, by a single bilinear resize."""
 Window = tuple[AxisWindows, int]
 Augmentation = tuple[AxisWindows, AxisWindows]  # across, down
 
 
 def make_augmentations(
     canvas: Size, scales: tuple[float, ...], flip: str, tiling: Tiling | None,
-    fixed: tuple[int | None, int | None],
+    fixed: tuple[int | None, int | None], rule: SizeRule,
 ) -> tuple[Augmentation, ...]:  # fmt: skip
     across = (False, True) if flip in ("horizontal", "both") else (False,)
     down = (False, True) if flip in ("vertical", "both") else (False,)
@@ -143,7 +150,7 @@ def make_augmentations(
         size = Size(*(max(1, int(side * scale + 0.5)) for side in canvas))
         grid = tiling or Tiling(size, size, smooth=False)
         window = Size(*map(min, size, grid.tile))
-        fed = window.fitted(fixed)
+        fed = rule.padded(window).fitted(fixed)
         x, y = (
             AxisWindows(
                 canvas[s],
@@ -153,6 +160,7 @@ def make_augmentations(
                 grid.stride[s],
                 grid.smooth,
                 fed[s],
+                padded=not fixed[s] and fed[s] != window[s],
             )
             for s in (0, 1)
         )
@@ -164,9 +172,10 @@ class _Side:
     """One axis of the result, cut into spans where the first augmentation's windows end."""
 
     def __init__(
-        self, axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, nearest: bool
+        self, axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, way: WayBack
     ) -> None:
-        self._nearest = nearest
+        nearest = way == "nearest"
+        self._nearest, self._single_resize = nearest, way == "single"
         # The weights of the rows also take the mean over the augmentations.
         self._part = 1 / len(axes) if side else 1
         self._undo: dict[AxisWindows, Resampler1D] = {}
@@ -212,9 +221,16 @@ class _Side:
         inner = Resampler1D.identity(cells)
         if upsample:
             inner = Resampler1D.linear(cells, upsample.pixels, upsample.alignment, upsample.scale)
-        for length in (windows.fed, windows.window):
-            if length != len(inner):
-                inner = resize(len(inner), length).after(inner)
+        if self._single_resize and not windows.padded:
+            upright = inner[:: -1 if windows.mirrored else 1]
+            whole = Resampler1D.linear(len(inner), self.spans[0].stop).after(upright)
+            return {0: Resampler1D(whole.first, whole.weights * np.float32(self._part), cells)}
+        if windows.fed != len(inner):
+            inner = resize(len(inner), windows.fed).after(inner)
+        if windows.padded:
+            inner = inner[: windows.window]
+        elif windows.window != len(inner):
+            inner = resize(len(inner), windows.window).after(inner)
         tables = {}
         for span in self.covered[window]:
             undo = self._undo[windows][self.spans[span]]
@@ -226,9 +242,9 @@ class _Side:
 # Cameras repeat their sizes, and building tables costs as much as using them.
 @cached(lambda side: side.nbytes)
 def _cached_side(
-    axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, nearest: bool
+    axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, way: WayBack
 ) -> _Side:
-    return _Side(axes, ops, side, nearest)
+    return _Side(axes, ops, side, way)
 
 
 @cached(lambda tables: sum(table.nbytes + 1024 for table in tables.values()))
@@ -259,11 +275,11 @@ def sliding_window(
     augmentations: tuple[Augmentation, ...],
     ops: tuple[GeometryOp, ...],
     network: Callable[[Array], RawOutput],
-    nearest: bool,
+    way: WayBack,
 ) -> Iterator[ScoreRegion]:
     """Run every window, and yield the result's scores by region, with `ops` undone."""
-    xs = _cached_side(tuple(augmentation[0] for augmentation in augmentations), ops, 0, nearest)
-    ys = _cached_side(tuple(augmentation[1] for augmentation in augmentations), ops, 1, nearest)
+    xs = _cached_side(tuple(augmentation[0] for augmentation in augmentations), ops, 0, way)
+    ys = _cached_side(tuple(augmentation[1] for augmentation in augmentations), ops, 1, way)
     runs = [
         ((x, left), (y, top)) for x, y in augmentations for top in y.starts for left in x.starts
     ]

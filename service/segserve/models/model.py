@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,18 @@ from segserve.context import RequestContext
 from segserve.errors import DeadlinePassed, ModelError, OverLimit
 from segserve.formats.outputs import on_offer
 from segserve.geometry import Size
-from segserve.imaging.classes import Class, make_classes
+from segserve.imaging.arrays import sigmoid
+from segserve.imaging.classes import Class, Kind, make_classes
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize
+from segserve.imaging.resampler import Alignment
+from segserve.models.configs.config import Postprocess
 from segserve.models.manifest import Manifest, about, read_manifest
-from segserve.runtime.graph import files
+from segserve.runtime.graph import files, queries
 from segserve.runtime.graph.analysis import Analysis, Hints, analyse, with_folded_normalize
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.network import Network
+from segserve.runtime.output_spec import OutputSpec
 from segserve.runtime.providers import Provider
 from segserve.runtime.trials import Trials
 from segserve.settings import Settings
@@ -52,6 +56,7 @@ class Model:
             "provider_options": network.options,
             "cpu_nodes": network.cpu_nodes,
             "sha256": self.sha256,
+            "config": self.manifest.config.source,
             "input": spec.describe() | {"channel_order": "bgr" if self.preprocessor.bgr else "rgb"},
             "classes": [vars(item) for item in self.classes],
             "transforms": transforms,
@@ -76,28 +81,53 @@ def examine(
     cut_resize: bool = True,
 ) -> tuple[Analysis, Preprocessor]:
     """Read a folder's graph, and fit its transforms to it."""
-    steps, serve = manifest.deploy.steps, manifest.serve
-    sizes = [
-        Preprocessor(steps).network_size(Size(640, 480)),
-        manifest.deploy.input_size,
-        serve.tile,
-    ]
+    config, serve = manifest.config, manifest.serve
+    steps, postprocess = config.steps, config.postprocess
+    sizes = [Preprocessor(steps).network_size(Size(640, 480)), config.input_size, serve.tile]
     hints = Hints(
         serve.graph_output,
         manifest.scores,
-        len(serve.labels) or None,
+        len(manifest.labels) or None,
         [size for size in sizes if size],
         max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
         lambda channels: Affine.of(steps, channels),
+        postprocess.threshold,
     )
     with about(name):
         graph, trials = open_graph(manifest.onnx, settings, context)
-        analysis = analyse(graph, hints, trials, cut_resize)
+        if postprocess.mask_queries:
+            queries.append_class_scores(graph, postprocess.mask_queries.size)
+        analysis = analyse(graph, hints, trials, cut_resize and not postprocess.min_max)
+        if postprocess.min_max and (analysis.channels > 1 or analysis.output.kind is Kind.LABELS):
+            raise ModelError(
+                "min_max, which the background removers' presets set, needs one channel of scores, "
+                "and this graph gives classes; use another preset"
+            )
         spec = analysis.input
         for step in steps if spec.channels == 1 else ():
             if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
                 raise ModelError("the graph takes one channel; give Normalize one mean and one std")
-    return analysis, Preprocessor(steps, spec.channels, manifest.bgr, spec.fixed)
+    alignment: Alignment = "align_corners" if postprocess.align_corners else "half_pixel"
+    return analysis, Preprocessor(steps, spec.channels, manifest.bgr, spec.fixed, alignment)
+
+
+def _postprocessed(output: OutputSpec, postprocess: Postprocess) -> OutputSpec:
+    if postprocess.min_max and output.kind is Kind.BINARY_LOGIT:
+        output = replace(output, kind=Kind.PROBABILITY, convert=sigmoid)
+    return replace(output, threshold=postprocess.threshold or output.threshold)
+
+
+def _classes(manifest: Manifest, name: str, count: int) -> tuple[Class, ...]:
+    labels, colors = manifest.labels, manifest.serve.colors
+    if len(labels) == 1 and count == 2:
+        labels = ("background", *labels)
+    if (labels and len(labels) != count) or len(colors) > max(count, 256):
+        source = "serve.yaml" if manifest.serve.labels or not labels else manifest.config.source
+        raise ModelError(
+            f"{name}/{source}: the graph has {count} classes, but there are {len(labels)} labels "
+            f"and {len(colors)} colors; in serve.yaml give one for each class, background included"
+        )
+    return make_classes(count, labels, colors)
 
 
 def load_model(
@@ -119,17 +149,11 @@ def _load(
 ) -> Model:
     manifest = read_manifest(folder, name)
     analysis, preprocessor = examine(manifest, name, settings, context)
-    serve, count, notes = manifest.serve, analysis.output.classes, list(analysis.notes)
-    labels = serve.labels
-    if len(labels) == 1 and count == 2:
-        labels = ("background", *labels)
-    if (labels and len(labels) != count) or len(serve.colors) > max(count, 256):
-        raise ModelError(
-            f"{name}/serve.yaml: the graph has {count} classes, but there are {len(labels)} labels "
-            f"and {len(serve.colors)} colors; give one for each class, background included"
-        )
-    if manifest.deploy.assumed:
-        notes.append("deploy.yaml lists no transforms, so Normalize with 0.5 and 0.5 is assumed")
+    serve, notes = manifest.serve, [*manifest.config.notes, *analysis.notes]
+    classes = _classes(manifest, name, analysis.output.classes)
+    analysis = replace(
+        analysis, output=_postprocessed(analysis.output, manifest.config.postprocess)
+    )
     if settings.preprocess == "graph":
         try:
             analysis = with_folded_normalize(analysis, preprocessor.normalize)
@@ -141,6 +165,7 @@ def _load(
     if serve.tile or (usual and usual.pixels > limit):
         usual = None  # It will be tiled, so a warm-up at this size would be wasted.
     with about(name):
+        usual = usual and analysis.input.fed(usual)
         largest = usual or Size(side, side)
         network = Network(
             analysis, provider, serve.provider_options, settings.threads, usual, largest
@@ -149,7 +174,6 @@ def _load(
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     for note in notes:
         log.warning("%s: %s", name, note)
-    classes = make_classes(count, labels, serve.colors)
     return Model(
         name,
         manifest,

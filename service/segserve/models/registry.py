@@ -239,7 +239,7 @@ def _failed(old: Entry, files: Fingerprint, error: Exception) -> Entry:
 def _refuse_cut_config(old: Model, new: Model) -> None:
     """Half a deploy.yaml can be valid YAML. Its sign is a list that stops short of Normalize."""
     before, after = (
-        [] if m.manifest.deploy.assumed else [*map(type, m.preprocessor.steps)] for m in (old, new)
+        [] if m.manifest.config.assumed else [*map(type, m.preprocessor.steps)] for m in (old, new)
     )
     folded = new.network.input.takes_pixels and new.sha256 != old.sha256
     if before[: len(after)] == after and Normalize in before[len(after) :] and not folded:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segserve.context import RequestContext
 from segserve.errors import Busy, SetupError, UnknownModel, quoted
-from segserve.models.manifest import DEPLOY_FILES, first_file, onnx_files
+from segserve.models.manifest import config_file, onnx_files
 from segserve.models.model import Model, load_model
 from segserve.runtime.providers import Provider
 from segserve.scheduling.scheduler import Scheduler
@@ -31,7 +31,7 @@ def name_of(folder: Path) -> str:
 
 
 def is_model(folder: Path) -> bool:
-    return bool(first_file(folder, DEPLOY_FILES) or onnx_files(folder))
+    return bool(config_file(folder) or onnx_files(folder))
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Store:
             p for p in sorted(self.root.iterdir()) if p.is_dir() and not p.name.startswith(".")
         ]
         # A stray .onnx beside model folders does not make the store itself a model.
-        if first_file(self.root, DEPLOY_FILES) or (onnx_files(self.root) and not folders):
+        if config_file(self.root) or (onnx_files(self.root) and not folders):
             return {self.default or name_of(self.root): self.root}
         return {name_of(p): p for p in folders if p.name not in ("lost+found", "__MACOSX")}
 

@@ -8,8 +8,8 @@ from segserve.geometry import MAX_SIDE, Size
 from segserve.imaging import tiling
 from segserve.imaging.classes import Kind, select, with_unknown
 from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.imaging.preprocess.geometry_ops import GeometryOp, padding_only, size_after
-from segserve.imaging.tiling import Augmentation, Tiling
+from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, padding_only, size_after
+from segserve.imaging.tiling import Augmentation, Tiling, WayBack
 from segserve.models.model import Model
 from segserve.options import Options
 from segserve.settings import Settings
@@ -29,6 +29,7 @@ class Plan:
     ops: tuple[GeometryOp, ...]
     augmentations: tuple[Augmentation, ...]
     undo: tuple[GeometryOp, ...]
+    way_back: WayBack
     tiled: bool
     spec: ResultSpec
 
@@ -37,7 +38,10 @@ class Plan:
         """The bytes that preprocessing, the network and postprocessing need."""
         footprint, channels = self.model.network.footprint, self.model.preprocessor.channels
         fed = max((Size(x.fed, y.fed) for x, y in self.augmentations), key=lambda size: size.pixels)
-        floats = 2 * max((op.floats_held for op in self.ops), default=0) + 3 * fed.pixels
+        padded = any(x.padded or y.padded for x, y in self.augmentations)
+        floats = (
+            2 * max((op.floats_held for op in self.ops), default=0) + (3 + 2 * padded) * fed.pixels
+        )
         cells = footprint.cells * fed.pixels * tiling.windows_held(self.augmentations)
         scratch = min(_SCRATCH, 16 * len(self.spec.classes) * self.spec.size.pixels)
         return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
@@ -58,7 +62,7 @@ def make_plan(model: Model, source: Size, options: Options, settings: Settings) 
     ops = () if grid else preprocessor.ops(source)
     canvas = size_after(source, ops)
     augmentations = tiling.make_augmentations(
-        canvas, options.scales, options.flip, grid, preprocessor.fixed
+        canvas, options.scales, options.flip, grid, preprocessor.fixed, model.network.input.sizes
     )
     _check_network(augmentations, bool(grid), settings)
     for op in ops:
@@ -66,7 +70,10 @@ def make_plan(model: Model, source: Size, options: Options, settings: Settings) 
 
     undo = (padding_only(source, ops),) if options.size == "model" else ops
     spec = _result_spec(model, undo[0].before if undo else source, options)
-    return Plan(model, source, ops, augmentations, undo, bool(grid), spec)
+    only_resized = not grid and not any(isinstance(op, Pad) for op in undo)
+    single = only_resized and model.manifest.config.postprocess.single_resize
+    way_back: WayBack = "nearest" if kind is Kind.LABELS else "single" if single else "stepwise"
+    return Plan(model, source, ops, augmentations, undo, way_back, bool(grid), spec)
 
 
 def _check_size(subject: str, size: Size, settings: Settings) -> None:
@@ -90,7 +97,13 @@ def _tiling(model: Model, source: Size, options: Options, settings: Settings) ->
             f"{'stride' if options.stride else 'blend'} applies only with tile; add a tile size"
         )
     limit = settings.max_network_megapixels * 1e6
-    if automatic and preprocessor.network_size(source).pixels * max(options.scales) ** 2 > limit:
+    if (
+        automatic
+        and model.network.input.fed(
+            preprocessor.network_size(source).scaled(max(options.scales))
+        ).pixels
+        > limit
+    ):
         side = max(32, min(AUTO_TILE, math.isqrt(int(limit)) // 32 * 32))
         return Tiling.checked(Size(side, side), None, options.blend != "mean")
     return None
@@ -116,9 +129,11 @@ def _check_network(
 
 def _result_spec(model: Model, size: Size, options: Options) -> ResultSpec:
     kind, classes = model.network.output.kind, model.classes
-    if kind is Kind.CLASS_LOGITS and options.threshold is not None:
+    if kind.has_winner and options.threshold is not None:
         classes = with_unknown(classes)
     chosen = select(classes, options.classes) if options.classes else None
     if options.output == "cutout" and not chosen:
         chosen = tuple(range(1, len(model.classes)))
-    return ResultSpec(model.name, size, kind, classes, chosen, options.threshold)
+    return ResultSpec(
+        model.name, size, kind, classes, chosen, options.threshold, model.network.output.threshold
+    )

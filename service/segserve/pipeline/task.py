@@ -6,13 +6,13 @@ from time import perf_counter
 from typing import Generic, TypeVar
 
 import cv2
+import numpy as np
 
 from segserve.context import RequestContext
 from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
-from segserve.imaging import tiling
+from segserve.imaging import arrays, tiling
 from segserve.imaging.arrays import Array
-from segserve.imaging.classes import Kind
 from segserve.imaging.io.sources import Image, Source, open_source
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.imaging.scores import ScoreRegion
@@ -122,14 +122,19 @@ def _segment(plan: Plan, canvas: Array, context: RequestContext) -> Iterator[Sco
     network, normalize = plan.model.network, plan.model.preprocessor.normalize
     many_runs = tiling.count_runs(plan.augmentations) > 1
 
+    gain = plan.model.preprocessor.gain(canvas)
+    # Stretching each tile to its own range would leave seams.
+    min_max = plan.model.manifest.config.postprocess.min_max and not plan.tiled
+
     def run(planes: Array) -> RawOutput:
         if many_runs:
             context.yield_slot()
         with context.timed("preprocess"):
-            tensor = network.input.tensor(planes, normalize)
+            tensor = network.input.tensor(
+                planes if gain == 1 else planes * np.float32(gain), normalize
+            )
         with context.timed("infer"):
-            return network.run(tensor, context)
+            output = network.run(tensor, context)
+        return RawOutput(arrays.min_max(output.values)) if min_max else output
 
-    return tiling.sliding_window(
-        canvas, plan.augmentations, plan.undo, run, nearest=plan.spec.kind is Kind.LABELS
-    )
+    return tiling.sliding_window(canvas, plan.augmentations, plan.undo, run, plan.way_back)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from segserve.errors import ModelError
-from segserve.geometry import Size
+from segserve.geometry import Size, SizeRule
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime.graph import edit
@@ -28,6 +28,8 @@ class InputSpec:
     batch: int | None
     fixed: tuple[int | None, int | None]
     """Width and height, where the graph insists on them."""
+    sizes: SizeRule = SizeRule()  # noqa: RUF009
+    """The other sides that the graph runs."""
 
     @property
     def takes_pixels(self) -> bool:
@@ -42,10 +44,15 @@ class InputSpec:
 
     def describe(self) -> dict[str, Any]:
         about = {"name": self.name, "layout": self.layout, "dtype": self.dtype.name}
-        return about | {"channels": self.channels, "width": self.fixed[0], "height": self.fixed[1]}
+        sides = {"width": self.fixed[0], "height": self.fixed[1], "multiple": self.sizes.multiple}
+        return about | {"channels": self.channels} | sides
 
     def fitted(self, size: Size) -> Size:
         return size.fitted(self.fixed)
+
+    def fed(self, size: Size) -> Size:
+        """The size at which an image is run: stretched to fixed sides, and padded on free ones."""
+        return self.sizes.padded(size).fitted(self.fixed)
 
     def size_of(self, tensor: Array) -> Size:
         height, width = tensor.shape[2:] if self.layout == "NCHW" else tensor.shape[1:3]

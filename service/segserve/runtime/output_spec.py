@@ -73,15 +73,18 @@ class OutputSpec:
     layout: Layout
     alignment: Alignment | None = None
     """Set where the last Resize was cut; the second output is then its target."""
-    to_logits: Callable[[Array], Array] | None = None
+    convert: Callable[[Array], Array] | None = None
+    """Turns the graph's values into those that `kind` names."""
+    threshold: float = 0.5
+    """The probability that the foreground of two classes must pass."""
 
     def read(self, outputs: list[Array]) -> RawOutput:
         values = planes(outputs[0], self.layout)
         if self.kind is Kind.LABELS:
             return RawOutput(self._labels(_finite(values) if values.dtype.kind == "f" else values))
         values = _finite(np.ascontiguousarray(values, np.float32))
-        if self.to_logits:
-            values = self.to_logits(values)
+        if self.convert:
+            values = self.convert(values)
         if len(values) != self.classes and (len(values), self.classes) != (1, 2):
             raise ModelError(f"the graph gave {len(values)} channels, after {self.classes} at load")
         if self.kind is Kind.BINARY_LOGIT and len(values) == 2:

@@ -77,6 +77,7 @@ async function showModel() {
   if (!model) return;
   const facts = `${model.classes.length} classes, on ${model.provider}`;
   $("about").textContent = model.description ? `${model.description} (${facts})` : facts;
+  $("notes").replaceChildren(...model.notes.map((note) => element("li", `Note: ${note}.`)));
   const usable = ({ output, format }) =>
     model.outputs.includes(output) && !(model.scores === "multilabel" && format === "png");
   $("output").replaceChildren(

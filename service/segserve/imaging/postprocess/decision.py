@@ -12,7 +12,14 @@ from segserve.imaging.scores import LazyResize, ScoreRegion
 
 def probabilities(region: ScoreRegion, kind: Kind) -> Array:
     """(classes, height, width). Every value is computed, so pass one of `ScoreRegion.pieces`."""
-    values = region.values()
+    return _probabilities(region.values(), kind)
+
+
+def _probabilities(values: Array, kind: Kind) -> Array:
+    if kind is Kind.CLASS_WEIGHTS:
+        weights: Array = np.maximum(values, 1e-30)
+        weights /= weights.sum(axis=0)
+        return weights
     if kind is Kind.CLASS_LOGITS:
         return softmax(values)
     if kind is Kind.MULTILABEL:
@@ -21,17 +28,20 @@ def probabilities(region: ScoreRegion, kind: Kind) -> Array:
     return np.concatenate([1 - front, front])
 
 
-def labels(region: ScoreRegion, kind: Kind, threshold: float | None) -> Array:
+def labels(region: ScoreRegion, kind: Kind, threshold: float | None, usual: float) -> Array:
+    """`threshold` is the request's, and `usual` is the model's own for one channel."""
     if kind is Kind.LABELS:
         return _looked_up(region)
-    if kind is not Kind.CLASS_LOGITS:
-        return foreground(region, kind, threshold)
+    if not kind.has_winner:
+        return foreground(region, kind, threshold, usual)
     count = len(region.terms[0].cells)
     if threshold is not None:
 
         def unsure_or_winner(values: Array) -> Array:
             return np.where(
-                softmax(values).max(axis=0) < threshold, np.uint16(count), argmax(values)
+                _probabilities(values, kind).max(axis=0) < threshold,
+                np.uint16(count),
+                argmax(values),
             )
 
         return _dense(region, unsure_or_winner, count + 1)
@@ -40,9 +50,11 @@ def labels(region: ScoreRegion, kind: Kind, threshold: float | None) -> Array:
     return _dense(region, argmax, count)
 
 
-def foreground(region: ScoreRegion, kind: Kind, threshold: float | None) -> Array:
+def foreground(
+    region: ScoreRegion, kind: Kind, threshold: float | None, usual: float = 0.5
+) -> Array:
     """1 where the only channel reaches the threshold; with none, a tie is background."""
-    level = 0.5 if threshold is None else threshold
+    level = usual if threshold is None else threshold
     if level == 0:
         return np.ones(region.size.shape, np.uint8)
     if kind is not Kind.PROBABILITY:

@@ -30,6 +30,8 @@ class ResultSpec:
     """Every class that can appear, `unknown` included."""
     chosen: tuple[int, ...] | None = None
     threshold: float | None = None
+    usual_threshold: float = 0.5
+    """The model's own, for a request that gives none."""
 
     @property
     def ids(self) -> list[int]:
@@ -90,7 +92,9 @@ def mask(spec: ResultSpec) -> OutputArray:
     kind, threshold = spec.kind, spec.threshold
     if kind is not Kind.MULTILABEL:
         return OutputArray(
-            (), id_type(len(spec.classes)), lambda p: decision.labels(p, kind, threshold)
+            (),
+            id_type(len(spec.classes)),
+            lambda p: decision.labels(p, kind, threshold, spec.usual_threshold),
         )
 
     def read(region: ScoreRegion) -> Array:

@@ -4,11 +4,22 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.imaging.resampler import Resampler1D
+from segserve.imaging.resampler import Alignment, Resampler1D
 from segserve.imaging.scores import PIECE
+
+# Pillow widens its filter as it shrinks, which no mode of OpenCV's does. These are its numbers.
+PILLOW_FILTERS = {
+    "PILLOW_NEAREST": 0,
+    "PILLOW_LANCZOS": 1,
+    "PILLOW_BILINEAR": 2,
+    "PILLOW_BICUBIC": 3,
+    "PILLOW_BOX": 4,
+    "PILLOW_HAMMING": 5,
+}
 
 
 @dataclass(frozen=True)
@@ -17,24 +28,37 @@ class Stretch:
 
     before: Size
     after: Size
-    interpolation: int = cv2.INTER_LINEAR
+    filter: str = "LINEAR"
+    """One of OpenCV's, without its INTER_, or one of `PILLOW_FILTERS`."""
     on_bytes: bool = False
+    alignment: Alignment = "half_pixel"
+    """How scores are resized back."""
 
     @property
     def _in_bands(self) -> bool:
-        return self.interpolation == cv2.INTER_LINEAR and self.after.height < self.before.height
+        return self.filter == "LINEAR" and self.after.height < self.before.height
 
     @property
     def floats_held(self) -> int:
         """How many floats `apply` holds at once, for each channel."""
+        if self.filter in PILLOW_FILTERS:  # Pillow holds a copy, and the result of its first pass.
+            return (
+                self.after.pixels
+                + (self.before.pixels + self.before.height * self.after.width) // 4
+            )
         whole = not (self.on_bytes or self._in_bands)
         return self.after.pixels + (self.before.pixels if whole else 0)
 
     def apply(self, image: Array) -> Array:
+        if self.filter in PILLOW_FILTERS:
+            pixels = image.astype(np.uint8, copy=False)
+            picture = Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0])
+            picture = picture.resize(self.after, PILLOW_FILTERS[self.filter])
+            return np.asarray(picture).reshape(*self.after.shape, -1)
         if self._in_bands and not self.on_bytes:
             return self._shrink(image)
         image = image.astype(np.uint8 if self.on_bytes else np.float32, copy=False)
-        resized = cv2.resize(image, self.after, interpolation=self.interpolation)
+        resized = cv2.resize(image, self.after, interpolation=getattr(cv2, f"INTER_{self.filter}"))
         return resized.reshape(*self.after.shape, -1)
 
     def _shrink(self, image: Array) -> Array:
@@ -52,9 +76,9 @@ class Stretch:
         return result.reshape(*self.after.shape, channels)
 
     def undo(self, side: int, nearest: bool) -> Resampler1D:
-        return (Resampler1D.nearest if nearest else Resampler1D.linear)(
-            self.after[side], self.before[side]
-        )
+        if nearest:
+            return Resampler1D.nearest(self.after[side], self.before[side])
+        return Resampler1D.linear(self.after[side], self.before[side], self.alignment)
 
     def carry(self, position: float, side: int) -> float:
         return position * self.after[side] / self.before[side]

@@ -12,7 +12,8 @@ import numpy as np
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, Stretch, size_after
-from segserve.imaging.preprocess.transforms import LoadImages, Normalize, Transform
+from segserve.imaging.preprocess.transforms import DivideByMax, LoadImages, Normalize, Transform
+from segserve.imaging.resampler import Alignment
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,7 @@ class Preprocessor:
     bgr: bool = False
     fixed: tuple[int | None, int | None] = (None, None)
     """The width and the height that the graph insists on."""
+    alignment: Alignment = "half_pixel"
 
     @cached_property
     def normalize(self) -> Affine:
@@ -74,7 +76,11 @@ class Preprocessor:
                     ops.append(replace(op, on_bytes=True) if on_bytes else op)
                     size = op.after
         ops.append(Stretch(size, size.fitted(self.fixed), on_bytes=on_bytes))
-        return tuple(op for op in ops if op.before != op.after)
+        needed = (op for op in ops if op.before != op.after)
+        return tuple(
+            replace(op, alignment=self.alignment) if isinstance(op, Stretch) else op
+            for op in needed
+        )
 
     def _fit(self, pad: Pad, index: int) -> list[GeometryOp]:
         pad = replace(pad, fill=Affine.of(self.steps[:index], self.channels).to_pixels(pad.fill))
@@ -92,3 +98,9 @@ class Preprocessor:
             in_rgb = replace(op, fill=op.fill[swap]) if isinstance(op, Pad) else op
             image = in_rgb.apply(image)
         return image.transpose(2, 0, 1)[swap]
+
+    def gain(self, image: Array) -> float:
+        """What the result of `apply` is multiplied by, before Normalize."""
+        if any(isinstance(step, DivideByMax) for step in self.steps):
+            return 255 / max(1.0, float(image.max()))
+        return 1

@@ -1,9 +1,10 @@
 """The transforms that deploy.yaml may name. Each plans geometry ops; none touches pixels."""
 
+import inspect
 import math
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
-import cv2
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -14,7 +15,7 @@ from pydantic import (
 )
 
 from segserve.geometry import MAX_SIDE, Size, parse_size
-from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, Stretch
+from segserve.imaging.preprocess.geometry_ops import PILLOW_FILTERS, GeometryOp, Pad, Stretch
 
 
 def _per_channel(value: object) -> object:
@@ -27,6 +28,15 @@ def _per_channel(value: object) -> object:
 Sides = Annotated[Size, BeforeValidator(parse_size)]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 PerChannel = Annotated[tuple[float, ...], BeforeValidator(_per_channel)]
+OpenCvFilter = Literal["LINEAR", "NEAREST", "CUBIC", "AREA", "LANCZOS4", "RANDOM"]
+PillowFilter = Literal[
+    "PILLOW_NEAREST",
+    "PILLOW_LANCZOS",
+    "PILLOW_BILINEAR",
+    "PILLOW_BICUBIC",
+    "PILLOW_BOX",
+    "PILLOW_HAMMING",
+]
 TRANSFORMS: dict[str, type["Transform"]] = {}
 
 
@@ -37,7 +47,8 @@ class Transform(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        TRANSFORMS[cls.__name__] = cls
+        if not inspect.isabstract(cls):
+            TRANSFORMS[cls.__name__] = cls
 
     def plan(self, size: Size) -> list[GeometryOp]:
         return []
@@ -70,38 +81,117 @@ class Normalize(Transform):
         return std
 
 
-class Resize(Transform):
-    """Resizes to `target_size`, or with `keep_ratio` to fit inside it."""
+class DivideByMax(Transform):
+    """Scales the resized image so that its largest value is 255, as rembg does."""
+
+
+class Resizing(Transform):
+    """A resize. Each subclass is one framework's rule for the new size."""
+
+    interp: Literal[OpenCvFilter, PillowFilter] = "LINEAR"
+    on_bytes: bool | None = None
+    """Whether the result is rounded to bytes, as it always is by Pillow's filters."""
+
+    @property
+    def takes_bytes(self) -> bool:
+        return self.on_bytes or self.interp in PILLOW_FILTERS
+
+    @abstractmethod
+    def resized(self, size: Size) -> Size | None: ...
+
+    def plan(self, size: Size) -> list[GeometryOp]:
+        # One photo must always give one mask, so RANDOM is taken as LINEAR.
+        interp = "LINEAR" if self.interp == "RANDOM" else self.interp
+        after = self.resized(size)
+        return [Stretch(size, after, interp, self.takes_bytes)] if after else []
+
+
+def _rounded_up(size: Size, unit: int | None) -> Size:
+    return Size(*(math.ceil(side / unit) * unit for side in size)) if unit else size
+
+
+class Resize(Resizing):
+    """Resizes to `target_size`, or with `keep_ratio` to fit inside it either way up."""
 
     target_size: Sides | Literal[-1] = Size(512, 512)
     """-1 is PaddleX's way to say that nothing is resized."""
     keep_ratio: bool = False
     size_divisor: Side | None = None
-    interp: Literal["LINEAR", "NEAREST", "CUBIC", "AREA", "LANCZOS4", "RANDOM"] = "LINEAR"
+    round_half_up: bool | None = None
     random_interp: bool = Field(False, exclude=True)
 
-    def plan(self, size: Size) -> list[GeometryOp]:
+    def resized(self, size: Size) -> Size | None:
         if (target := self.target_size) == -1:
-            return []
+            return None
         if self.keep_ratio:
-            target = size.scaled(min(max(target) / max(size), min(target) / min(size)))
-        if unit := self.size_divisor:
-            target = Size(*(math.ceil(side / unit) * unit for side in target))
-        # One photo must always give one mask, so RANDOM is taken as LINEAR.
-        interp = "LINEAR" if self.interp == "RANDOM" else self.interp
-        return [Stretch(size, target, getattr(cv2, f"INTER_{interp}"))]
+            factor = min(max(target) / max(size), min(target) / min(size))
+            half_up = Size(*(max(1, int(side * factor + 0.5)) for side in size))
+            target = half_up if self.round_half_up else size.scaled(factor)
+        return _rounded_up(target, self.size_divisor)
 
 
-class ResizeByLong(Transform):
+class ResizeToFit(Resizing):
+    """Scales the image to fit inside `target_size`, as a letterbox does."""
+
+    target_size: Sides
+
+    def resized(self, size: Size) -> Size:
+        return size.scaled(
+            min(goal / side for goal, side in zip(self.target_size, size, strict=True))
+        )
+
+
+class ResizeShortestEdge(Resizing):
+    """Scales the shorter side to `shortest_edge` and truncates the other, as torchvision does."""
+
+    shortest_edge: Side
+    longest_edge: Side | None = None
+    size_divisor: Side | None = None
+
+    def resized(self, size: Size) -> Size:
+        short, long = self.shortest_edge, int(self.shortest_edge * max(size) / min(size))
+        if self.longest_edge and long > self.longest_edge:
+            short, long = max(1, int(self.longest_edge * short / long)), self.longest_edge
+        upright = size.width <= size.height
+        return _rounded_up(Size(short, long) if upright else Size(long, short), self.size_divisor)
+
+
+class ResizeLeast(Resizing):
+    """Scales one side to `target_size`'s, whichever changes the image less, as DPT does."""
+
+    target_size: Sides
+    multiple: Side = 1
+
+    def resized(self, size: Size) -> Size:
+        across, down = (goal / side for goal, side in zip(self.target_size, size, strict=True))
+        factor = across if abs(1 - across) < abs(1 - down) else down
+        return Size(
+            *(max(1, round(factor * side / self.multiple)) * self.multiple for side in size)
+        )
+
+
+class ResizeAround(Resizing):
+    """Scales the shorter side to `shortest_edge` unless that lies between the sides, as MODNet does."""
+
+    shortest_edge: Side = 512
+    multiple: Side = 32
+
+    def resized(self, size: Size) -> Size:
+        if not min(size) <= self.shortest_edge <= max(size):
+            size = Size(*(int(side / min(size) * self.shortest_edge) for side in size))
+        return Size(*(max(1, side // self.multiple) * self.multiple for side in size))
+
+
+class ResizeByLong(Resizing):
     """Scales the longer side to `long_size`."""
 
     long_size: Side
 
-    def plan(self, size: Size) -> list[GeometryOp]:
-        return [Stretch(size, size.scaled(self.long_size / max(size)))]
+    def resized(self, size: Size) -> Size:
+        return size.scaled(self.long_size / max(size))
 
 
-class ResizeByShort(Transform):
+class ResizeByShort(Resizing):
     """Scales the shorter side to `short_size`, unless the longer would pass `max_size`."""
 
     short_size: Side
@@ -113,12 +203,12 @@ class ResizeByShort(Transform):
         # PaddleSeg picks one at random when it starts; the middle one is a repeatable pick.
         return value[len(value) // 2] if isinstance(value, list) and value else value
 
-    def plan(self, size: Size) -> list[GeometryOp]:
+    def resized(self, size: Size) -> Size:
         short = self.short_size
         if short / min(size) * max(size) > self.max_size:
             short = int(self.max_size / max(size) * min(size))
         # On a thin strip, `short` can truncate to zero.
-        return [Stretch(size, size.scaled(short / min(size) or self.max_size / max(size)))]
+        return size.scaled(short / min(size) or self.max_size / max(size))
 
 
 def _limited(size: Size, side: int, least: int | None, most: int | None) -> list[GeometryOp]:
@@ -167,6 +257,22 @@ class Padding(Transform):
         return [Pad(size, self.target_size, self.im_padding_value)]
 
 
+class PadTo(Transform):
+    """Pads each side up to `min_size`, and then up to a multiple of `size_divisor`."""
+
+    min_size: Sides | None = None
+    size_divisor: Side | None = None
+    align: Literal["start", "center", "end"] = "start"
+    """Where the image lies. In the centre, an odd pixel of padding goes to the right or the bottom."""
+    im_padding_value: PerChannel = (127.5,)
+
+    def plan(self, size: Size) -> list[GeometryOp]:
+        canvas = _rounded_up(Size(*map(max, size, self.min_size or size)), self.size_divisor)
+        halves = ("start", "center", "end").index(self.align)
+        left, top = ((whole - side) * halves // 2 for whole, side in zip(canvas, size, strict=True))
+        return [Pad(size, canvas, self.im_padding_value, (left, top))]
+
+
 class PaddingByAspectRatio(Transform):
     """Pads the right or the bottom until width / height is `aspect_ratio`."""
 
@@ -196,5 +302,5 @@ class ScalePadding(Transform):
         fill = tuple(float(int(value)) for value in self.im_padding_value)
         return [
             Pad(size, square, fill, centre, on_bytes=True),
-            Stretch(square, self.target_size, cv2.INTER_CUBIC, on_bytes=True),
+            Stretch(square, self.target_size, "CUBIC", on_bytes=True),
         ]

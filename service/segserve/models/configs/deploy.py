@@ -1,41 +1,39 @@
-"""deploy.yaml in every dialect that PaddleSeg and PaddleX write."""
+"""deploy.yaml in every dialect that PaddleSeg and PaddleX 3 write, and in our own."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from segserve.errors import ModelError, explain, quoted, suggest
+from segserve.errors import ModelError, quoted, suggest
 from segserve.geometry import Size, parse_size
 from segserve.imaging.preprocess.transforms import (
     TRANSFORMS,
+    AddMultiLabelAuxiliaryCategory,
     LoadImages,
     Normalize,
+    Resizing,
     ScalePadding,
     Transform,
 )
-from segserve.models.configs.yaml_file import write_yaml
+from segserve.models.configs.config import Config, Postprocess, Section, validated
+from segserve.models.configs.yaml_file import read_yaml, write_yaml
+from segserve.runtime.graph.analysis import Scores
+
+FILES = ("deploy.yaml", "deploy.yml", "inference.yml", "inference.yaml")
+_ASSUMED = "deploy.yaml lists no transforms, so Normalize with 0.5 and 0.5 is assumed"
 
 
-@dataclass(frozen=True)
-class Deploy:
-    """The parts of deploy.yaml that serving needs."""
+class _Additions(Section):
+    """The top-level section `Segserve`, for what PaddleSeg has no words for."""
 
-    steps: tuple[Transform, ...]
-    model: str = ""
-    input_size: Size | None = None
-    """This is only a size to try first, since the graph says what is fixed."""
-    assumed: bool = False
-    """Whether the file lists no transforms, so that the default stands in."""
-
-    @property
-    def matting(self) -> bool:
-        return any(isinstance(step, LoadImages) for step in self.steps)
+    postprocess: Postprocess = Postprocess()
+    notes: tuple[str, ...] = ()
 
 
-def parse_deploy(content: Any) -> Deploy:
+def read(path: Path) -> Config:
+    return parse_deploy(read_yaml(path), path.name)
+
+
+def parse_deploy(content: Any, source: str = FILES[0]) -> Config:
     if isinstance(content, dict) and "DEPLOY" in content:
         raise ModelError(
             "is the legacy DEPLOY format of PaddleSeg 0.x; export the model with PaddleSeg 2.3 or "
@@ -57,21 +55,36 @@ def parse_deploy(content: Any) -> Deploy:
     steps = (
         (Normalize(),) if listed is None else tuple(map(_step, listed, range(1, len(listed) + 1)))
     )
-    kinds = [type(step) for step in steps]
-    if Normalize in kinds and ScalePadding in kinds[kinds.index(Normalize) :]:
-        raise ModelError("ScalePadding truncates to bytes, so it must come before Normalize")
-    return Deploy(steps, str(section.get("model") or ""), _input_size(section), listed is None)
+    _check_order(steps)
+    ours = validated(_Additions, content.get("Segserve") or {}, "Segserve")
+    return Config(
+        source,
+        steps,
+        ours.postprocess,
+        bgr=any(isinstance(step, LoadImages) and not step.to_rgb for step in steps),
+        scores=_scores(steps),
+        notes=(*ours.notes, _ASSUMED) if listed is None else ours.notes,
+        onnx=str(section.get("model") or ""),
+        input_size=_input_size(section),
+        assumed=listed is None,
+    )
 
 
-def write_deploy(folder: Path, steps: Iterable[Transform], facts: dict[str, Any]) -> None:
+def write_deploy(folder: Path, config: Config, facts: dict[str, Any]) -> None:
+    """The labels, the channel order and the kind of scores go into serve.yaml."""
     # Defaults stay unwritten, since PaddleX has other ones.
     transforms = [
-        {"type": type(s).__name__, **s.model_dump(mode="json", exclude_unset=True)} for s in steps
+        {
+            "type": type(s).__name__,
+            **s.model_dump(mode="json", exclude_unset=True, exclude_none=True),
+        }
+        for s in config.steps
     ]
-    write_yaml(
-        folder / "deploy.yaml",
-        {"Deploy": {"model": "model.onnx", **facts, "transforms": transforms}},
-    )
+    content = {"Deploy": {"model": "model.onnx", **facts, "transforms": transforms}}
+    additions = _Additions(postprocess=config.postprocess, notes=config.notes)
+    if ours := additions.model_dump(mode="json", exclude_defaults=True):
+        content["Segserve"] = ours
+    write_yaml(folder / FILES[0], content)
 
 
 def _step(entry: Any, number: int) -> Transform:
@@ -85,11 +98,25 @@ def _step(entry: Any, number: int) -> Transform:
         raise ModelError(
             f"unknown transform {quoted(name)} in step {number}; {suggest(name, TRANSFORMS)}"
         )
-    try:
-        return TRANSFORMS[name].model_validate(arguments)
-    except ValidationError as error:
-        problem = explain(error, TRANSFORMS[name].model_fields, "argument")
-        raise ModelError(f"{name} in step {number}: {problem}") from None
+    return validated(TRANSFORMS[name], arguments, f"{name} in step {number}", "argument")
+
+
+def _check_order(steps: tuple[Transform, ...]) -> None:
+    normalized = False
+    for step in steps:
+        on_bytes = isinstance(step, ScalePadding) or (
+            isinstance(step, Resizing) and step.takes_bytes
+        )
+        if normalized and on_bytes:
+            name = type(step).__name__
+            raise ModelError(f"{name} truncates to bytes, so it must come before Normalize")
+        normalized |= isinstance(step, Normalize)
+
+
+def _scores(steps: tuple[Transform, ...]) -> Scores | None:
+    if any(isinstance(step, AddMultiLabelAuxiliaryCategory) for step in steps):
+        return "multilabel"
+    return "probabilities" if any(isinstance(step, LoadImages) for step in steps) else None
 
 
 def _input_size(section: dict[str, Any]) -> Size | None:

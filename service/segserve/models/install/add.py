@@ -2,27 +2,23 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from segserve.errors import ModelError, SetupError, quoted
-from segserve.imaging.preprocess.transforms import Transform
-from segserve.models.configs.deploy import write_deploy
-from segserve.models.install import paddle, sources, staging
-from segserve.models.manifest import (
-    DEPLOY_FILES,
-    SERVE_FILES,
-    find_onnx,
-    first_file,
-    onnx_files,
-    paddle_graph,
-    read_deploy,
-    read_serve,
-    write_serve,
-)
+from segserve.geometry import Size
+from segserve.models import manifest
+from segserve.models.configs import deploy, huggingface, presets, serve
+from segserve.models.configs.config import Config
+from segserve.models.configs.presets import Overrides
+from segserve.models.install import hub, paddle, sources, staging
+from segserve.models.manifest import Manifest, config_file, onnx_files, paddle_graph
 from segserve.models.store import LOCAL, is_model
 from segserve.runtime.graph import edit, files
+from segserve.runtime.input_spec import possible_inputs
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
@@ -37,32 +33,45 @@ class AddRequest:
     name: str | None
     sha256: str | None
     force: bool
-    steps: tuple[Transform, ...]
-    """The transforms for a source that has no deploy.yaml."""
-    steps_given: bool
+    preset: str | None
+    overrides: Overrides
     labels: tuple[str, ...]
 
 
 def add(request: AddRequest, settings: Settings) -> Path:
-    store, name = settings.store or LOCAL, request.name or sources.name_for(request.source)
+    store, name = settings.store or LOCAL, request.name or _name_for(request.source)
     if not name or name.startswith(".") or not name.isprintable() or set(name) & set("/\\"):
         raise SetupError(
             f"{quoted(name)} cannot name a model; give --name, with no slash or leading dot"
         )
-    if first_file(store, DEPLOY_FILES):
+    if config_file(store):
         raise SetupError(f"{store} is itself a model; give --store a folder of models")
     if not request.force:
         staging.refuse_existing(store / name, "replace it with --force, or choose another --name")
     with (
         staging.staged(store / name, settings, Scheduler.of_process(settings)) as folder,
-        TemporaryDirectory(dir=folder.parent) as scratch,
+        _fetched(request, folder.parent) as path,
     ):
+        _fill(folder, _model_in(path) if path.is_dir() else path, name, request)
+    return store / name
+
+
+def _name_for(source: str) -> str:
+    return sources.name_for(hub.Address.parse(source).path if hub.is_address(source) else source)
+
+
+@contextmanager
+def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
+    """The source as a local folder, or as an ONNX file."""
+    with TemporaryDirectory(dir=beside) as scratch:
         path = Path(request.source)
-        if sources.is_remote(request.source):
-            path = sources.download(request.source, Path(scratch))
+        if hub.is_address(request.source):
+            path = hub.download(hub.Address.parse(request.source), Path(scratch, "hub"))
+        elif sources.is_url(request.source):
+            path = sources.download_url(request.source, Path(scratch, "download"))
         elif not path.exists():
             raise SetupError(
-                f"{quoted(path)} is not a file, a folder, an http(s) URL or hf:OWNER/REPO/FILE"
+                f"{quoted(path)} is not a file, a folder, an http(s) URL or hf:OWNER/REPO"
             )
         elif path.is_file() and path.suffix in (".pdmodel", ".pdiparams", ".json", ".yaml", ".yml"):
             raise SetupError(
@@ -72,8 +81,7 @@ def add(request: AddRequest, settings: Settings) -> Path:
             sources.check_sha256(path, request.sha256)
         if path.is_file() and sources.unpack(path, unpacked := Path(scratch, "unpacked")):
             path = unpacked
-        _fill(folder, _model_in(path) if path.is_dir() else path, name, request)
-    return store / name
+        yield path
 
 
 def _model_in(root: Path) -> Path:
@@ -99,36 +107,83 @@ def _model_in(root: Path) -> Path:
 
 def _fill(folder: Path, path: Path, name: str, request: AddRequest) -> None:
     """`path` is a model's folder, or one ONNX file."""
-    home = path if path.is_dir() else path.parent
-    config = first_file(home, DEPLOY_FILES)
-    if config and request.steps_given and path.is_dir():
-        raise SetupError(f"the source has a {config.name}, so leave out --size, --mean and --std")
-    if path.is_dir() or (config and _belongs(path)):
-        for file in filter(
-            None, (None if request.steps_given else config, first_file(home, SERVE_FILES))
-        ):
-            shutil.copyfile(file, folder / file.name)
-            log.info("using the source's %s", file.name)
-        staging.copy_credits(home, folder)
-    if not first_file(folder, DEPLOY_FILES):
-        write_deploy(folder, request.steps, {})
-        log.info(
-            "wrote a deploy.yaml with the transforms %s",
-            [step.describe() for step in request.steps],
-        )
-    deploy = read_deploy(folder, name)
-    if request.labels:
-        write_serve(folder, read_serve(folder, name).model_copy(update={"labels": request.labels}))
+    home, onnx = path if path.is_dir() else _home_of(path), folder / "model.onnx"
+    file, flags = home and config_file(home), bool(request.preset or request.overrides)
+    if file and file.name in deploy.FILES and flags:
+        if path.is_dir():
+            raise SetupError(
+                f"the source has a {file.name}, so leave out --preset, --size, --mean and --std"
+            )
+        file = None
+    own = _own_config(file.parent, name, request) if file else None
 
     if path.is_dir() and not onnx_files(path) and (program := paddle_graph(path)):
-        paddle.convert(program, folder / "model.onnx")
+        paddle.convert(program, onnx)
     else:
-        files.copy(find_onnx(path, deploy) if path.is_dir() else path, folder / "model.onnx")
+        files.copy(
+            manifest.find_onnx(path, own.onnx if own else "") if path.is_dir() else path, onnx
+        )
+    own = own or manifest.read_metadata(onnx, name)
+
+    if home:
+        staging.copy_credits(home, folder)
+    for kept in _configs_in(home, file if not flags else None) if home else ():
+        shutil.copyfile(kept, folder / kept.name)
+        log.info("using the source's %s", kept.name)
+    settings = manifest.read_serve(folder, name)
+    if request.labels:
+        manifest.write_serve(
+            folder, settings := settings.model_copy(update={"labels": request.labels})
+        )
+    if flags or not own:
+        config = _with_flags(own, request, onnx)
+        Manifest(onnx, config, settings).write(folder, {})
+        log.info("wrote a deploy.yaml with the transforms %s", [s.describe() for s in config.steps])
 
 
-def _belongs(onnx: Path) -> bool:
-    """Whether the deploy.yaml beside a file is that file's."""
+def _home_of(onnx: Path) -> Path | None:
+    """The folder whose config is this file's, if there is one."""
+    home = onnx.parent
+    if home.name == "onnx" and not config_file(home):
+        home = home.parent
+    if not (file := config_file(home)):
+        return None
+    if file.name == huggingface.FILE:  # Every variant of a repository's graph shares it.
+        return home
     try:
-        return find_onnx(onnx.parent, read_deploy(onnx.parent, "")) == onnx
+        config = manifest.read_config(home, "") if file.name in deploy.FILES else None
+        return (
+            home if manifest.find_onnx(home, config.onnx if config else onnx.name) == onnx else None
+        )
     except ModelError:
-        return False
+        return None
+
+
+def _own_config(home: Path, name: str, request: AddRequest) -> Config | None:
+    try:
+        return manifest.read_config(home, name)
+    except ModelError as error:
+        if not (request.preset or request.overrides.normalize):
+            raise
+        log.warning("the flags alone give the preprocessing, since %s", error)
+        return None
+
+
+def _configs_in(home: Path, config: Path | None) -> list[Path]:
+    found = [config, manifest.first_file(home, serve.FILES)]
+    if config and config.name == huggingface.FILE:
+        found.append(manifest.first_file(home, ("config.json",)))
+    return [path for path in found if path]
+
+
+def _with_flags(own: Config | None, request: AddRequest, onnx: Path) -> Config:
+    overrides = request.overrides
+    if not request.preset:
+        plain = replace(presets.GUESS, notes=()) if overrides.normalize else presets.GUESS
+        return overrides.apply(own or plain)
+    width, height = possible_inputs(files.read(onnx))[0].fixed
+    if width and height and not overrides.size:  # Otherwise the image would be resized twice.
+        overrides = replace(overrides, size=Size(width, height))
+    return overrides.apply(
+        replace(presets.PRESETS[request.preset], labels=own.labels if own else ())
+    )

@@ -1,20 +1,27 @@
 """A copy of a model folder with another head or tail."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from segserve.context import RequestContext
+from segserve.errors import SetupError
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
-from segserve.models.configs.deploy import write_deploy
 from segserve.models.install import staging
-from segserve.models.manifest import about, read_manifest, write_serve
+from segserve.models.manifest import Manifest, about, read_manifest
 from segserve.models.model import examine
 from segserve.runtime.graph import rewrite
 from segserve.runtime.graph.rewrite import OutputOp, Shape
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+
+_SCORES = {
+    Kind.MULTILABEL: "multilabel",
+    Kind.PROBABILITY: "probabilities",
+    Kind.CLASS_WEIGHTS: "weights",
+}
 
 
 def export(
@@ -33,28 +40,36 @@ def export(
         RequestContext(scheduler) as context,
     ):
         analysis, preprocessor = examine(manifest, source[1], settings, context, cut_resize=False)
-        op, kind = op or rewrite.default_op(analysis), analysis.output.kind
+        postprocess, kind = manifest.config.postprocess, analysis.output.kind
+        # An ArgMax or a Softmax in the graph would come before these steps, and change their result.
+        if postprocess.min_max or postprocess.threshold or kind is Kind.CLASS_WEIGHTS:
+            if op not in (None, "none"):
+                raise SetupError(f"--output-op {op} would change this model's mask; use none")
+            op = None if kind is Kind.LABELS else "none"
+        op = op or rewrite.default_op(analysis)
         with about(source[1]):
             spec = rewrite.write(
                 analysis, op, shape, preprocessor.normalize, fold, folder / "model.onnx"
             )
         del analysis  # The copy is loaded next, and the source's weights must be gone by then.
-        facts = {
+        facts: dict[str, object] = {
             "input_shape": [side or -1 for side in spec.shape],
             "output_op": "argmax" if "argmax" in op else op,
             "output_dtype": "int32" if "argmax" in op else "float32",
         }
-        write_deploy(
-            folder,
-            _without_normalize(preprocessor) if spec.takes_pixels else preprocessor.steps,
-            facts,
+        config = replace(
+            manifest.config,
+            steps=tuple(_without_normalize(preprocessor))
+            if spec.takes_pixels
+            else preprocessor.steps,
+            postprocess=postprocess.model_copy(update={"mask_queries": None}),
+            scores=None,
         )
-        scores = {Kind.MULTILABEL: "multilabel", Kind.PROBABILITY: "probabilities"}.get(kind)
-        if op == "none" and manifest.serve.scores == "logits":
-            scores = "logits"
-        write_serve(
-            folder, manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
+        scores = (
+            "logits" if op == "none" and manifest.serve.scores == "logits" else _SCORES.get(kind)
         )
+        serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
+        Manifest(folder / "model.onnx", config, serve).write(folder, facts)
         staging.copy_credits(source[0], folder)
     return facts
 

@@ -1,4 +1,4 @@
-"""Where a model may come from: a URL, the Hugging Face hub, an archive."""
+"""Where a model may come from: a URL, or an archive."""
 
 import hashlib
 import lzma
@@ -8,11 +8,13 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from http.client import HTTPException
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 from urllib.parse import quote, unquote
-from urllib.request import Request, urlopen
+from urllib.request import urlopen
 
 from tqdm import tqdm
 
@@ -21,15 +23,15 @@ from segserve.errors import SetupError, quoted
 _ARCHIVE_ENDS = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
 
 
-def is_remote(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://", "hf:"))
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
 
 
 def name_for(source: str) -> str:
     """The file's name without its endings; for model.onnx, its folder's."""
     path = PurePosixPath(
         unquote(re.split("[?#]", source)[0])
-        if is_remote(source)
+        if is_url(source)
         else Path(os.path.abspath(source)).as_posix()
     )
     while path.suffix.lower() in (*_ARCHIVE_ENDS, ".onnx"):
@@ -38,37 +40,36 @@ def name_for(source: str) -> str:
     return (generic and path.parent.name) or path.name
 
 
-def download(source: str, folder: Path) -> Path:
+def download_url(url: str, target: Path) -> Path:
+    with downloading(url.partition("?")[0]):  # The query may hold a signature.
+        save(urlopen(quote(url, "%/:=&?~#+!$,;'@()*[]"), timeout=60), target)
+    return target
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
     try:
-        request = (
-            _hub_request(source[3:])
-            if source.lower().startswith("hf:")
-            else Request(quote(source, "%/:=&?~#+!$,;'@()*[]"))
-        )
-        with (
-            urlopen(request, timeout=60) as reply,
-            (path := folder / "download").open("wb") as file,
-        ):
-            total = reply.length
-            with tqdm.wrapattr(reply, "read", total, desc="download") as counted:
-                shutil.copyfileobj(counted, file)
-            if total not in (None, file.tell()):
-                raise OSError(f"it ended after {file.tell()} of {total} bytes")
+        yield
     except (OSError, HTTPException, ValueError) as error:
-        # The message leaves out the query, which may hold a signature.
-        raise SetupError(f"cannot download {quoted(source.partition('?')[0])}: {error}") from None
-    return path
+        raise SetupError(f"cannot download {quoted(name)}: {error}") from None
 
 
-def _hub_request(place: str) -> Request:
-    parts = place.strip("/").split("/", 2)
-    if len(parts) < 3:
-        raise ValueError("write it as hf:OWNER/REPO/FILE")
-    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    request = Request(hub + quote("/{}/{}/resolve/main/{}".format(*parts)))
-    if token := os.environ.get("HF_TOKEN"):
-        request.add_unredirected_header("Authorization", f"Bearer {token}")
-    return request
+def save(reply: HTTPResponse, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with reply, target.open("wb") as file:
+        total = reply.length
+        with tqdm.wrapattr(reply, "read", total, desc=target.name) as counted:
+            shutil.copyfileobj(counted, file)
+        if total not in (None, file.tell()):
+            raise OSError(f"it ended after {file.tell()} of {total} bytes")
+
+
+def inside(folder: Path, name: str) -> Path:
+    """Where a name that the source chose lies in a folder, which it may not leave."""
+    member = PureWindowsPath(name)  # A Windows path splits at either slash.
+    if member.anchor or ".." in member.parts:
+        raise SetupError(f"the source's file {quoted(name)} leaves its folder; nothing was added")
+    return folder.joinpath(*member.parts)
 
 
 def check_sha256(path: Path, expected: str) -> None:
@@ -110,12 +111,9 @@ def unpack(path: Path, folder: Path) -> bool:
 
 
 def _write(content: IO[bytes] | None, name: str, size: int, folder: Path) -> None:
-    member = PureWindowsPath(name)  # A Windows path splits at either slash.
-    if content is None or member.anchor or ".." in member.parts:
-        raise SetupError(
-            f"the archive's member {quoted(name)} is a link, or leaves its folder; nothing was added"
-        )
-    target = folder.joinpath(*member.parts)
+    if content is None:
+        raise SetupError(f"the archive's member {quoted(name)} is a link; nothing was added")
+    target = inside(folder, name)
     target.parent.mkdir(parents=True, exist_ok=True)
     if size > shutil.disk_usage(folder).free:
         raise SetupError(f"the archive's member {quoted(name)} is larger than the free disk space")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -13,14 +14,14 @@ from segserve.imaging.arrays import Array, clipped_log, logit
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
-from segserve.runtime.graph import edit, verify
+from segserve.runtime.graph import behaviour, edit, verify
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.tail import Tail, ends_in, find_tail
 from segserve.runtime.input_spec import InputSpec, Layout, fold_normalize, possible_inputs
 from segserve.runtime.output_spec import OutputSpec
-from segserve.runtime.trials import Trials
+from segserve.runtime.trials import Feed, Trials
 
-Scores = Literal["logits", "probabilities", "multilabel"]
+Scores = Literal["logits", "probabilities", "multilabel", "weights"]
 _SMALL = Size(192, 128)
 _COMMON = (Size(512, 512), Size(1024, 512), Size(224, 224), Size(513, 513))
 MAX_CLASSES = 65_535
@@ -36,6 +37,8 @@ class Hints:
     sizes: Sequence[Size] = ()
     most_pixels: float = math.inf
     normalize: Callable[[int], Affine] = lambda channels: Affine.of((), channels)
+    threshold: float | None = None
+    """Given this, a comparison with it at the end of the graph is cut off too."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +63,12 @@ class Analysis:
         return {"scores": self.output.kind.value, "cut": self.tail.ops, "notes": list(self.notes)}
 
 
-def opset_of(model: Graph) -> int:
-    return next((int(o.version) for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
-
-
 def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
     edit.refuse_known_faults(model)
     output = edit.output_named(model.graph, hints.output)
-    tail = find_tail(model.graph, output, opset_of(model))
+    tail = find_tail(model.graph, output, edit.opset_of(model), hints.threshold is not None)
     declared = next(value for value in model.graph.output if value.name == output)
-    if "ArgMax" not in tail.ops and not _is_float(declared.type.tensor_type.elem_type):
+    if not (tail.decides or tail.quantized) and not _is_float(declared.type.tensor_type.elem_type):
         tail = Tail(output)
     tails = [tail] if cut_resize and tail.alignment else []
     tails += [tail.without_resize()] if tail.without_resize().links else []
@@ -77,98 +76,169 @@ def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True)
     notes: list[str] = []
     for tail in tails:
         try:
-            return replace(_examine(model, tail, hints, trials), notes=tuple(notes))
+            found = _examine(model, tail, hints, trials)
+            break
         except ModelError as error:
             notes.append(f"kept {tail.ops[0]} in the graph, since a cut before it failed: {error}")
-    return replace(_examine(model, Tail(output), hints, trials), notes=tuple(notes))
+    else:
+        found = _examine(model, Tail(output), hints, trials)
+    return replace(found, notes=(*notes, *found.notes))
 
 
 def _is_float(element_type: int) -> bool:
     return element_type in (0, 1, 10, 11)  # undeclared, float, float16, double
 
 
-def _probe(model: Graph, hints: Hints, trials: Trials) -> tuple[InputSpec, Size, list[Array]]:
+@dataclass(frozen=True)
+class _Probe:
+    """A graph that has run: its session, the input that it took, and what it gave."""
+
+    run: Callable[[Feed], list[Array]]
+    input: InputSpec
+    size: Size
+    tensor: Array
+    outputs: list[Array]
+
+    def at(self, size: Size) -> list[Array] | None:
+        """The outputs for another size, unless the graph fails at it."""
+        blank = np.zeros((self.input.channels, *self.input.fitted(size).shape), np.uint8)
+        with suppress(ModelError):
+            return self.run({self.input.name: self.input.tensor(blank, Affine.of((), len(blank)))})
+        return None
+
+
+def _probe(model: Graph, hints: Hints, trials: Trials) -> _Probe:
     """Run on the first input that the graph takes, small where it may be."""
     run, failures = trials.open(model), []
     for spec in possible_inputs(model):
         for size in dict.fromkeys(map(spec.fitted, (_SMALL, *hints.sizes, *_COMMON))):
-            if size.pixels > hints.most_pixels and size != _SMALL:
+            if size.pixels > hints.most_pixels:
                 failures.append(f"{size}: it is over max_network_megapixels")
                 continue
             tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
             try:
-                return spec, size, run({spec.name: tensor})
+                return _Probe(run, spec, size, tensor, run({spec.name: tensor}))
             except ModelError as error:
                 failures.append(f"{size}: {error}")
     raise ModelError(f"the graph fails on a test image of {failures[0]}; {edit.REEXPORT_FIXED}")
 
 
 def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis:
-    spec, size, outputs = _probe(
-        edit.ending_at(model, [tail.source, *tail.side_inputs]), hints, trials
-    )
-    layout = output_spec.layout_of(outputs[0], spec, size)
-    values = output_spec.planes(outputs[0], layout)
-    if min(values.shape[1:]) == 1 < min(size) and not tail.alignment:
-        raise ModelError(
-            f"the graph's output has shape {list(outputs[0].shape)}, which is not an image; use a "
-            "segmentation model, or name another output with graph_output in serve.yaml"
-        )
+    probe = _probe(edit.ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
+    first = probe.outputs[0]
+    layout = output_spec.layout_of(first, probe.input, probe.size)
+    _check_picture(model, probe, tail, layout)
+    values = output_spec.planes(first, layout)
     if np.isnan(values).any():
         raise ModelError("the graph gives NaN for a test image; check its weights, mean and std")
     if len(values) > MAX_CLASSES:
         raise ModelError(f"the graph has {len(values)} classes, and the most is {MAX_CLASSES}")
 
-    single = len(values) == 1
+    single, notes = len(values) == 1, tuple[str, ...]()
     if not tail.links and (values.dtype.kind != "f" or ends_in(model.graph, tail.source, "ArgMax")):
         if not single:
             raise ModelError(
-                f"the graph's output is {values.dtype} {list(outputs[0].shape)}, which is neither "
+                f"the graph's output is {values.dtype} {list(first.shape)}, which is neither "
                 "labels nor float scores; name another with graph_output in serve.yaml"
             )
         count = _label_count(model, tail.source, values, hints, trials)
         read = OutputSpec(Kind.LABELS, count, layout)
-    elif tail.activation == "Sigmoid" and (
-        hints.scores == "probabilities" or (single and not hints.scores)
+    elif (
+        tail.activation == "Sigmoid"
+        and not tail.decides
+        and (hints.scores == "probabilities" or (single and not hints.scores))
     ):
         # Probabilities are resized as they are.
         return _examine(model, tail.after("Sigmoid"), hints, trials)
+    elif single and tail.quantized and not (tail.activation or tail.decides):
+        # A quantiser drops a Clip and lets its own range do the work, so that range must stay.
+        return _examine(model, Tail(tail.output), hints, trials)
+    elif single:
+        kind, notes = _one_channel(model, tail, probe, values, hints.scores)
+        read = OutputSpec(kind, 2, layout, tail.alignment)
     else:
-        read = _scores_spec(model, tail, values, hints.scores, layout)
-        if read.to_logits and tail.alignment:  # A logarithm does not commute with the Resize.
+        read = _many_channels(model, tail, values, hints.scores, layout)
+        if read.convert and tail.alignment:  # A logarithm does not commute with the Resize.
             return _examine(model, tail.without_resize(), hints, trials)
     if tail.links:
-        verify.check_tail(model, tail, outputs, layout, trials)
-    kept = [tail.source, *tail.side_inputs[: bool(tail.alignment)]]
-    return Analysis(
-        edit.ending_at(model, kept), trials, spec, read, tail, size, outputs[0].ndim, len(values)
+        verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
+    spec = probe.input
+    if not all(spec.fixed):
+        spec = replace(
+            spec, sizes=behaviour.size_rule(lambda size: bool(probe.at(size)), probe.size)
+        )
+    cut = edit.ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
+    return Analysis(cut, trials, spec, read, tail, probe.size, first.ndim, len(values), notes)
+
+
+def _check_picture(model: Graph, probe: _Probe, tail: Tail, layout: Layout) -> None:
+    """Refuse an output that is a table or a vector, which would be stretched over the photo."""
+
+    def size_of(outputs: list[Array]) -> Size:
+        values = output_spec.planes(outputs[0], layout)
+        if not tail.alignment:
+            return Size(*values.shape[:0:-1])
+        return Size(
+            *(u.pixels for u in output_spec.upsample(values, outputs[1], layout, tail.alignment))
+        )
+
+    first, size = probe.outputs[0], probe.size
+    batched = first.ndim == 2 or (first.ndim in (3, 4) and len(first) == (probe.input.batch or 1))
+    if batched and first.size and not behaviour.has_queries(model):
+        result = size_of(probe.outputs)
+        # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
+        maybe_table = first.ndim < 4 and first.dtype.kind == "f"
+        if not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
+            return
+        taller = probe.input.fitted(Size(size.width, 2 * size.height))
+        other = probe.at(taller) if maybe_table and taller != size else None
+        if behaviour.is_picture(result, size) and not (other and size_of(other) == result):
+            return
+    raise ModelError(
+        f"the graph's output has shape {list(first.shape)} for an input of {size}, which is not an "
+        "image of that input. Boxes, queries and class vectors give no mask: instance segmentation "
+        "is not served. Use a semantic model, or name another output with graph_output in serve.yaml"
     )
 
 
-def _scores_spec(
+def _one_channel(
+    model: Graph, tail: Tail, probe: _Probe, values: Array, hint: Scores | None
+) -> tuple[Kind, tuple[str, ...]]:
+    """Whether one channel is a probability or a logit, with a note where that is in doubt."""
+    if ends_in(model.graph, tail.source, "Sigmoid") or (
+        hint == "probabilities" and not tail.activation
+    ):
+        return Kind.PROBABILITY, ()
+    if hint or tail.activation or tail.decides or values.min() < -0.02:
+        return Kind.BINARY_LOGIT, ()
+    if behaviour.within_0_and_1(values) and behaviour.is_bounded(
+        lambda tensor: probe.run({probe.input.name: tensor})[0], probe.tensor
+    ):
+        return Kind.PROBABILITY, ()
+    return Kind.BINARY_LOGIT, (
+        f"the output is taken for a logit, though on a test image it runs from {values.min():.3g} "
+        f"to {values.max():.3g}; say which it is with scores: logits or probabilities in serve.yaml",
+    )
+
+
+def _many_channels(
     model: Graph, tail: Tail, values: Array, hint: Scores | None, layout: Layout
 ) -> OutputSpec:
     channels, squashed = len(values), bool(ends_in(model.graph, tail.source, "Sigmoid"))
-    if channels == 1:
-        probability = squashed or (hint == "probabilities" and not tail.activation)
-        return OutputSpec(
-            Kind.PROBABILITY if probability else Kind.BINARY_LOGIT, 2, layout, tail.alignment
-        )
     independent = (squashed or tail.activation == "Sigmoid") and "ArgMax" not in tail.ops
     if hint == "multilabel" or (independent and not hint):
         return OutputSpec(
             Kind.MULTILABEL, channels, layout, tail.alignment, logit if squashed else None
         )
-    sums_to_one = np.abs(values.sum(axis=0, dtype=np.float32) - 1).max() < 5e-3
+    if hint == "weights":
+        return OutputSpec(Kind.CLASS_WEIGHTS, channels, layout, tail.alignment)
+    # Each probability of an int8 graph may be half a step out.
+    tolerance = max(5e-3, min(0.25, channels / 500))
+    sums_to_one = np.abs(values.sum(axis=0, dtype=np.float32) - 1).max() < tolerance
     fractions = values.min() >= 0 and (hint == "probabilities" or (sums_to_one and not hint))
-    to_logits = clipped_log if fractions and not tail.activation else None
-    return OutputSpec(
-        Kind.BINARY_LOGIT if channels == 2 else Kind.CLASS_LOGITS,
-        channels,
-        layout,
-        tail.alignment,
-        to_logits,
-    )
+    convert = clipped_log if fractions and not tail.activation else None
+    kind = Kind.BINARY_LOGIT if channels == 2 else Kind.CLASS_LOGITS
+    return OutputSpec(kind, channels, layout, tail.alignment, convert)
 
 
 def _label_count(model: Graph, output: str, labels: Array, hints: Hints, trials: Trials) -> int:
@@ -177,7 +247,9 @@ def _label_count(model: Graph, output: str, labels: Array, hints: Hints, trials:
     if not known and (node := ends_in(model.graph, output, "ArgMax")):
         measured = edit.ending_at(model, [node.input[0]])
         measured.graph.output[0].name = edit.append(measured, "Shape", [node.input[0]])
-        known = max(2, int(_probe(measured, hints, trials)[2][0][edit.attribute(node, "axis", 0)]))
+        known = max(
+            2, int(_probe(measured, hints, trials).outputs[0][edit.attribute(node, "axis", 0)])
+        )
     if hints.classes or known:
         return max(hints.classes or 0, known)
     return min(MAX_CLASSES, max(256, 1 << int(labels.max()).bit_length()))

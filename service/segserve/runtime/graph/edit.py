@@ -24,6 +24,10 @@ REEXPORT_FIXED = (
 )
 
 
+def opset_of(model: Graph) -> int:
+    return next((int(o.version) for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
+
+
 def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
     """paddle2onnx keeps weights in Constant nodes, and other exporters in initializers."""
     return [

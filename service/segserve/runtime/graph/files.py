@@ -1,5 +1,6 @@
 """Reading ONNX files, and keeping their weights apart from the graph."""
 
+import io
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ from segserve.runtime.graph.edit import Graph
 Weights = dict[str, bytes]
 """A graph's external data, held in memory, by location."""
 _LEAST_APART = 4096  # Smaller tensors stay in the graph, where shape inference can read them.
-_GRAPH_FIELD = 7
+_GRAPH_FIELD, _METADATA_FIELD = 7, 14
+_MOST_HEAD, _MOST_METADATA = 20, 1 << 24
 # While onnxruntime loads a graph it holds over two copies of the weights, beside ours.
 _LOAD_COPIES, _LOAD_NODE_BYTES = 3.4, 24 << 10
 
@@ -73,10 +75,33 @@ def embed(model: Graph, weights: Weights) -> None:
             tensor.ClearField("data_location")
 
 
+def external_files(path: Path) -> list[str]:
+    """The weight files that an ONNX file names."""
+    return _locations(_parse(path))
+
+
+def _locations(model: Graph) -> list[str]:
+    return sorted(set(filter(None, map(location_of, edit.tensors(model.graph)))))
+
+
+def metadata(path: Path) -> dict[str, str]:
+    """The keys and values that an exporter wrote beside the graph, which is not read."""
+    model = ModelProto()
+    with _reading(path), path.open("rb") as file:
+        while head := memoryview(file.read(_MOST_HEAD)):
+            number, _, end = _field_at(head, 0)
+            file.seek(-len(head), io.SEEK_CUR)
+            if number == _METADATA_FIELD and end < _MOST_METADATA:
+                model.MergeFromString(file.read(end))
+            else:
+                file.seek(end, io.SEEK_CUR)
+    return {entry.key: str(entry.value) for entry in model.metadata_props}
+
+
 def copy(path: Path, target: Path) -> None:
     """Copy the file, and the weight files that it names."""
     model = _parse(path)
-    names = set(filter(None, map(location_of, edit.tensors(model.graph))))
+    names = _locations(model)
     _load_external(model, path)  # This refuses a weight file outside the folder.
     shutil.copyfile(path, target)
     for name in names:
@@ -88,7 +113,7 @@ def copy(path: Path, target: Path) -> None:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
+    except (OSError, ValueError, OverflowError, DecodeError, onnx.checker.ValidationError) as error:
         raise ModelError(
             f"{path.name} cannot be read as ONNX ({error}); copy it again in full, with any "
             "weight files that belong to it"
@@ -122,17 +147,24 @@ def _parse(path: Path) -> Graph:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each field's number, its bytes and its content. A model or graph has only two wire types."""
+    """Each field's number, its bytes and its content."""
     start = 0
     while start < len(message):
-        key, content = _varint(message, start)
-        value, end = _varint(message, content)
-        if key & 7 == 2:
-            content, end = end, end + value
+        number, content, end = _field_at(message, start)
         if end > len(message):
             raise ValueError("it is cut short")
-        yield key >> 3, message[start:end], message[content:end]
+        yield number, message[start:end], message[content:end]
         start = end
+
+
+def _field_at(data: memoryview, start: int) -> tuple[int, int, int]:
+    """A field's number, and where its content starts and ends."""
+    key, content = _varint(data, start)
+    value, end = _varint(data, content)
+    # A model or a graph holds only numbers, of wire type 0, and fields with a length, of type 2.
+    if not key >> 3 or key & 7 not in (0, 2):
+        raise ValueError("it holds something else")
+    return (key >> 3, end, end + value) if key & 7 else (key >> 3, content, end)
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:

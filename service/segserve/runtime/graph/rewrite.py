@@ -15,7 +15,7 @@ from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
 from segserve.runtime.graph import edit, files, verify
-from segserve.runtime.graph.analysis import Analysis, opset_of
+from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 
@@ -75,9 +75,9 @@ def _add_tail(model: Graph, source: Analysis, op: OutputOp) -> str:
         value = edit.append(model, "Transpose", [value], perm=[0, 3, 1, 2])
     elif source.rank == 3:
         value = _with_channel_axis(model, value)
-    fractions = bool(read.to_logits) or read.kind is Kind.PROBABILITY
+    fractions = bool(read.convert) or read.kind is Kind.PROBABILITY
     if op == "none":
-        if read.to_logits:
+        if read.convert:
             floor = edit.add_constant(model, np.array(1e-30, np.float32))
             value = edit.append(model, "Log", [edit.append(model, "Max", [value, floor])])
         return value
@@ -94,7 +94,7 @@ def _add_tail(model: Graph, source: Analysis, op: OutputOp) -> str:
 
 
 def _with_channel_axis(model: Graph, value: str) -> str:
-    if opset_of(model) < 13:
+    if edit.opset_of(model) < 13:
         return edit.append(model, "Unsqueeze", [value], axes=[1])
     return edit.append(
         model, "Unsqueeze", [value, edit.add_constant(model, np.array([1], np.int64))]
@@ -102,7 +102,7 @@ def _with_channel_axis(model: Graph, value: str) -> str:
 
 
 def _softmax(model: Graph, value: str) -> str:
-    if opset_of(model) >= 13:
+    if edit.opset_of(model) >= 13:
         return edit.append(model, "Softmax", [value], axis=1)
     # Before opset 13 a Softmax flattens every axis from its own on, so the classes go last.
     last = edit.append(model, "Transpose", [value], perm=[0, 2, 3, 1])
@@ -160,7 +160,7 @@ def _expected(cells: Array, source: Analysis, op: OutputOp) -> Array:
     if read.kind in (Kind.LABELS, Kind.MULTILABEL):
         return cells
     cells = cells.astype(np.float32)
-    cells = read.to_logits(cells) if read.to_logits else cells
+    cells = read.convert(cells) if read.convert else cells
     if op == "none":
         return cells
     if len(cells) == 1:

@@ -9,7 +9,6 @@ import onnx
 from onnx import TensorProto, helper
 
 from segserve.runtime.graph import edit
-from segserve.runtime.graph.analysis import opset_of
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.tail import find_tail
 
@@ -28,7 +27,7 @@ def describe(model: Graph, output: str | None, with_nodes: bool) -> dict[str, An
     body = model.graph
     shapes = {v.name: _shape(v) for v in (*body.input, *body.value_info, *body.output)}
     shapes |= {tensor.name: list(tensor.dims) for tensor in body.initializer}
-    tail = find_tail(body, edit.output_named(body, output), opset_of(model))
+    tail = find_tail(body, edit.output_named(body, output), edit.opset_of(model))
     report = {
         "ir_version": model.ir_version,
         "opsets": {entry.domain or "ai.onnx": entry.version for entry in model.opset_import},

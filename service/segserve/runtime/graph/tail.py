@@ -13,6 +13,8 @@ from segserve.runtime.graph import edit
 _ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
 _RESHAPES = ("Squeeze", "Unsqueeze", "Reshape")
 _RESIZES = ("Resize", "Upsample")
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_DECISIONS = ("ArgMax", "Greater")
 _NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0}
 _ALIGNMENTS: dict[str, Alignment] = {
     "half_pixel": "half_pixel",
@@ -44,6 +46,15 @@ class Tail:
         return next((op for op in self.ops if op in _ACTIVATIONS), None)
 
     @property
+    def decides(self) -> bool:
+        """Whether it turns scores into labels."""
+        return any(op in _DECISIONS for op in self.ops)
+
+    @property
+    def quantized(self) -> bool:
+        return any(op in QUANTIZERS for op in self.ops)
+
+    @property
     def side_inputs(self) -> list[str]:
         """The target of the Resize comes first."""
         names = [n for through, node in self.links for n in node.input[::-1] if n and n != through]
@@ -57,7 +68,7 @@ class Tail:
         return self.after(self.ops[0]) if self.alignment else self
 
 
-def find_tail(body: GraphProto, output: str, opset: int) -> Tail:
+def find_tail(body: GraphProto, output: str, opset: int, with_threshold: bool = False) -> Tail:
     made_by = edit.producers(body)
     links: list[tuple[str, NodeProto]] = []
     name, alignment = output, None
@@ -65,25 +76,39 @@ def find_tail(body: GraphProto, output: str, opset: int) -> Tail:
         seen = {later.op_type for _, later in links}
         alignment = _bilinear(node, opset)
         source = node.input[0] if alignment else _passes(body, node, seen)
+        if with_threshold and node.op_type == "Greater" and not Tail(output, tuple(links)).decides:
+            source = node.input[0]
         if source is None:
             break
         links.insert(0, (source, node))
         name = source
-    tail = Tail(output, tuple(links), alignment)
-    return tail if alignment or tail.activation or "ArgMax" in tail.ops else Tail(output)
+    tail = _from_floats(Tail(output, tuple(links), alignment))
+    return tail if tail.alignment or tail.activation or tail.decides else Tail(output)
+
+
+def _from_floats(tail: Tail) -> Tail:
+    """Leave in the graph the quantising that belongs to the last layer, and all work on integers."""
+    first = next((op for op in tail.ops if op in (*QUANTIZERS, *_ACTIVATIONS, *_DECISIONS)), None)
+    if first == "DequantizeLinear" or (first == "QuantizeLinear" and not tail.alignment):
+        return (
+            tail.after("DequantizeLinear") if "DequantizeLinear" in tail.ops else Tail(tail.output)
+        )
+    return tail
 
 
 def _passes(body: GraphProto, node: NodeProto, seen: set[str]) -> str | None:
     """The input to follow, if the node can belong to a tail that already holds `seen`."""
     op = node.op_type
     activated = not seen.isdisjoint(_ACTIVATIONS)
+    if edit.attribute(node, "select_last_index", 0):  # Our ties go to the lowest class.
+        return None
     if op in _NEUTRAL:
         for index in (1, 0) if op in ("Mul", "Add") else (1,):
             value = edit.constant(body, node.input[index])
             if value is not None and value.size == 1 and value.item() == _NEUTRAL[op]:
                 return str(node.input[1 - index])
     elif (
-        op in ("Identity", "Cast", "Transpose")
+        op in ("Identity", "Cast", "Transpose", *QUANTIZERS)
         or (op in _ACTIVATIONS and not activated)
         or (op in ("ArgMax", *_RESHAPES) and not activated and "ArgMax" not in seen)
     ):

@@ -9,7 +9,7 @@ from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize
 from segserve.runtime import output_spec
 from segserve.runtime.graph.edit import Graph
-from segserve.runtime.graph.tail import Tail
+from segserve.runtime.graph.tail import QUANTIZERS, Tail
 from segserve.runtime.input_spec import Layout
 from segserve.runtime.trials import Trials
 
@@ -36,7 +36,12 @@ def same_labels(ours: Array, theirs: Array) -> None:
 
 
 def check_tail(
-    model: Graph, tail: Tail, outputs: list[Array], layout: Layout, trials: Trials
+    model: Graph,
+    tail: Tail,
+    outputs: list[Array],
+    layout: Layout,
+    trials: Trials,
+    threshold: float | None,
 ) -> None:
     """Run the original's own tail nodes, and compare with what we do in their place.
 
@@ -60,11 +65,15 @@ def check_tail(
     piece.graph.name = "tail"
     piece.graph.input.append(helper.make_tensor_value_info(tail.source, kind, None))
     piece.graph.initializer.extend(map(numpy_helper.from_array, sides, tail.side_inputs))
-    piece.graph.node.extend(node for _, node in tail.links)
+    # Quantising only rounds, and its range was chosen for real scores, not for these.
+    piece.graph.node.extend(
+        helper.make_node("Identity", [through], node.output) if node.op_type in QUANTIZERS else node
+        for through, node in tail.links
+    )
     piece.graph.output.add(name=tail.output)
     theirs = trials.open(piece)({tail.source: scores})[0]
 
-    ours = output_spec.planes(scores, layout).astype(np.float32)
+    ours: Array = output_spec.planes(scores, layout).astype(np.float32)
     if tail.alignment:
         across, down = (
             Resampler1D.linear(length, step.pixels, step.alignment, step.scale)
@@ -77,7 +86,9 @@ def check_tail(
         ours = LazyResize(ours, down, across).values()
     if tail.activation:
         ours = _ACTIVATIONS[tail.activation](ours)
-    compare = same_labels if "ArgMax" in tail.ops else same_scores
+    if threshold and "Greater" in tail.ops:
+        ours = (ours if tail.activation else sigmoid(ours)) > threshold
+    compare = same_labels if tail.decides else same_scores
     ours = argmax(ours)[None] if "ArgMax" in tail.ops else ours
     first = output_spec.planes(theirs, "NCHW")
     compare(ours, first if first.shape == ours.shape else output_spec.planes(theirs, "NHWC"))

@@ -1,0 +1,206 @@
+"""Hugging Face: an image processor's preprocessor_config.json, and the names in config.json."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from segserve.errors import ModelError, quoted, suggest
+from segserve.geometry import Size
+from segserve.imaging.preprocess import transforms
+from segserve.imaging.preprocess.geometry_ops import PILLOW_FILTERS
+from segserve.imaging.preprocess.transforms import Normalize, PerChannel, Side, Transform
+from segserve.models.configs.config import (
+    IMAGENET,
+    INSTANCES,
+    Config,
+    MaskQueries,
+    Postprocess,
+    Section,
+    in_pixel_units,
+    names_by_id,
+    read_json,
+    validated,
+)
+
+FILE = "preprocessor_config.json"
+# These say how labels are prepared for training, or in what container the pixels are returned.
+_NO_EFFECT = {
+    *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class"),
+    *("_valid_processor_keys", "do_reduce_labels", "reduce_labels", "ignore_index", "num_labels"),
+    *("do_convert_rgb", "data_format", "default_to_square", "device", "disable_grouping"),
+    *("return_tensors", "do_flip_channels", "transformers_version"),
+}
+_RENAMED = {"_max_size": "max_size", "size_divisibility": "size_divisor"}
+_NORMALIZED = {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5}
+_IMAGENET = _NORMALIZED | {"image_mean": IMAGENET.mean, "image_std": IMAGENET.std}
+_QUERIES = _IMAGENET | {"size": 800, "max_size": 1333, "size_divisor": 32, "pad_size": None}
+# A key that a file leaves out takes its class's default. A class reads no key but its own.
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "Segformer": _IMAGENET | {"size": 512},
+    "ViT": _NORMALIZED | {"size": 224},
+    "DPT": _NORMALIZED
+    | {"size": 384, "resample": 3, "keep_aspect_ratio": False, "ensure_multiple_of": 1}
+    | {"do_pad": False, "size_divisor": None},
+    "Beit": _NORMALIZED | {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
+    "MobileNetV2": _NORMALIZED | {"size": 256, "do_center_crop": True, "crop_size": 224},
+    "MobileViT": {"size": 224, "do_center_crop": True, "crop_size": 256}
+    | {"do_flip_channel_order": True},
+    "MaskFormer": _QUERIES,
+    "Mask2Former": _QUERIES,
+}
+_EVERY_CLASS = {"do_resize": True, "resample": 2, "do_rescale": True, "rescale_factor": 1 / 255}
+_NUMBER_IS_SHORTEST_EDGE = ("MobileNetV2", "MobileViT", "MaskFormer", "Mask2Former")
+_MASK_QUERIES = {"MaskFormer": MaskQueries(), "Mask2Former": MaskQueries(size=384)}
+_PRESET_CURE = "give segserve add a --preset, or --size, --mean and --std"
+
+
+class _Size(Section):
+    height: Side | None = None
+    width: Side | None = None
+    shortest_edge: Side | None = None
+    longest_edge: Side | None = None
+
+
+class _Processor(Section):
+    do_resize: bool
+    size: _Size
+    resample: Literal[0, 1, 2, 3, 4, 5]
+    do_rescale: bool
+    rescale_factor: PositiveFloat
+    max_size: Side | None = None
+    size_divisor: int | None = Field(None, ge=0, le=1024)
+    keep_aspect_ratio: bool = False
+    ensure_multiple_of: Side = 1
+    do_center_crop: bool = False
+    crop_size: _Size | None = None
+    do_normalize: bool = False
+    image_mean: PerChannel = (0,)
+    image_std: PerChannel = (1,)
+    do_flip_channel_order: bool = False
+    do_pad: bool = False
+    pad_size: _Size | None = None
+
+
+def read(path: Path) -> Config:
+    content = read_json(path)
+    name = _class_name(content)
+    processor = _settings(name, content)
+    resizes, notes = _resizes(processor, name in _MASK_QUERIES)
+    padding = _padding(processor)
+    if padding:
+        notes += (
+            "the processor's padding is cropped off; transformers stretches it over the photo",
+        )
+    return Config(
+        FILE,
+        (*resizes, _normalize(processor), *padding),
+        Postprocess(single_resize=True, mask_queries=_MASK_QUERIES.get(name)),
+        labels=_labels(path.with_name("config.json")),
+        bgr=processor.do_flip_channel_order,
+        scores="weights" if name in _MASK_QUERIES else None,
+        notes=notes,
+        onnx="model.onnx",
+    )
+
+
+def _class_name(content: dict[str, Any]) -> str:
+    given = content.get("image_processor_type") or content.get("feature_extractor_type")
+    if not given:
+        raise ModelError(f"has no image_processor_type; {_PRESET_CURE}")
+    name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", str(given))
+    if "Detr" in name or name in ("Yolos", "Sam", "Sam2"):
+        raise ModelError(f"{quoted(given)} finds instances, and {INSTANCES}")
+    if name not in _PROCESSORS:
+        known = ", ".join(_PROCESSORS)
+        raise ModelError(
+            f"unknown processor {quoted(given)}; those of {known} are read. Or {_PRESET_CURE}"
+        )
+    return name
+
+
+def _settings(name: str, content: dict[str, Any]) -> _Processor:
+    values = _EVERY_CLASS | _PROCESSORS[name]
+    given = {
+        _RENAMED.get(key, key): value for key, value in content.items() if key not in _NO_EFFECT
+    }
+    for key, value in given.items():
+        # The fast processors write every class's keys, with the ones that they lack switched off.
+        switched_off = value is None or (value is False and key in _Processor.model_fields)
+        if key not in values and not switched_off:
+            raise ModelError(
+                f"unknown key {quoted(key)} for a {name} processor; {suggest(key, values)}"
+            )
+    for key in values.keys() & given.keys():
+        if given[key] is not None or key == "size_divisor":
+            values[key] = given[key]
+    for key in values.keys() & {"size", "crop_size", "pad_size"}:
+        size = values[key]
+        if isinstance(size, list) and len(size) == 2:
+            values[key] = {"height": size[0], "width": size[1]}
+        elif isinstance(size, dict):
+            values[key] = {side: length for side, length in size.items() if length is not None}
+        elif key == "size" and name in _NUMBER_IS_SHORTEST_EDGE:
+            values[key] = {"shortest_edge": size, "longest_edge": values.get("max_size")}
+        elif size is not None:
+            values[key] = {"height": size, "width": size}
+    return validated(_Processor, values)
+
+
+def _sides(size: _Size | None, key: str) -> Size:
+    if not (size and size.width and size.height):
+        raise ModelError(f"{key} needs a height and a width")
+    return Size(size.width, size.height)
+
+
+def _resizes(given: _Processor, to_divisor: bool) -> tuple[list[Transform], tuple[str, ...]]:
+    """The resize, and a note if it is not the framework's own."""
+    pillow: Any = next(name for name, number in PILLOW_FILTERS.items() if number == given.resample)
+    divisor, size = given.size_divisor or None if to_divisor else None, given.size
+    if given.do_center_crop:
+        crop = _sides(given.crop_size, "crop_size")
+        note = (
+            f"the whole photo is resized to {crop}; transformers crops the centre and stretches "
+            "that mask over the photo, which misplaces it"
+        )
+        whole = given.do_resize and (size.width, size.height) == crop
+        return [transforms.Resize(target_size=crop, interp=pillow)], () if whole else (note,)
+    if not given.do_resize:
+        return [], ()
+    if size.shortest_edge:
+        edges: dict[str, Any] = {"longest_edge": size.longest_edge, "size_divisor": divisor}
+        return [
+            transforms.ResizeShortestEdge(shortest_edge=size.shortest_edge, interp=pillow, **edges)
+        ], ()
+    target, unit = _sides(size, "size"), given.ensure_multiple_of
+    if given.keep_aspect_ratio:
+        return [transforms.ResizeLeast(target_size=target, multiple=unit, interp=pillow)], ()
+    target = Size(*(max(1, round(side / unit)) * unit for side in target))
+    return [transforms.Resize(target_size=target, size_divisor=divisor, interp=pillow)], ()
+
+
+def _normalize(given: _Processor) -> Normalize:
+    mean, std = (given.image_mean, given.image_std) if given.do_normalize else ((0.0,), (1.0,))
+    factor = given.rescale_factor if given.do_rescale else 1
+    if math.isclose(factor, 1 / 255):
+        return validated(Normalize, {"mean": mean, "std": std})
+    return in_pixel_units(*(np.divide(values, factor).tolist() for values in (mean, std)))
+
+
+def _padding(given: _Processor) -> list[Transform]:
+    if given.do_pad and given.size_divisor:
+        return [
+            transforms.PadTo(size_divisor=given.size_divisor, align="center", im_padding_value=(0,))
+        ]
+    if given.pad_size:
+        return [
+            transforms.PadTo(min_size=_sides(given.pad_size, "pad_size"), im_padding_value=(0,))
+        ]
+    return []
+
+
+def _labels(path: Path) -> tuple[str, ...]:
+    return names_by_id(read_json(path).get("id2label") or ()) if path.is_file() else ()

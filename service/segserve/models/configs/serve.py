@@ -1,0 +1,76 @@
+"""serve.yaml: what a user says of a model, which overrides what its exporter wrote."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from segserve.errors import BadOption, ModelError, quoted, suggest
+from segserve.imaging.preprocess.transforms import Sides
+from segserve.imaging.tiling import Tiling
+from segserve.models.configs.config import validated
+from segserve.runtime.graph.analysis import Scores
+from segserve.runtime.providers import PROVIDERS
+
+FILES = ("serve.yaml", "serve.yml")
+Byte = Annotated[int, Field(ge=0, le=255)]
+
+
+class Serve(BaseModel):
+    """The keys of serve.yaml."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    labels: tuple[str, ...] = ()
+    colors: tuple[tuple[Byte, Byte, Byte], ...] = ()
+    channel_order: Literal["rgb", "bgr"] | None = None
+    graph_output: str | None = None
+    scores: Scores | None = None
+    tile: Sides | None = None
+    stride: Sides | None = None
+    provider_options: dict[str, dict[str, bool | int | str]] = {}
+    description: str | None = None
+    license: str | None = None
+
+    @field_validator("channel_order", "scores", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("labels", "colors", mode="before")
+    @classmethod
+    def _by_id(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        by_id = {str(key): item for key, item in value.items()}
+        if set(by_id) != set(map(str, range(len(value)))):
+            raise ValueError("give a list, or a mapping of every id from 0")
+        return [by_id[str(index)] for index in range(len(value))]
+
+    @field_validator("provider_options")
+    @classmethod
+    def _known_providers(cls, value: dict[str, Any]) -> dict[str, Any]:
+        names = {n.lower(): p.name for p in PROVIDERS.values() for n in (p.name, p.ort_name)}
+        for name in value:
+            if name.lower() not in names:
+                raise ValueError(f"unknown provider {quoted(name)}; {suggest(name, PROVIDERS)}")
+        return {names[name.lower()]: options for name, options in value.items()}
+
+    @model_validator(mode="after")
+    def _usable_tiles(self) -> "Serve":
+        if self.stride and not self.tile:
+            raise ValueError("stride needs a tile at least as large, or pixels would be skipped")
+        if self.tile:
+            try:
+                Tiling.checked(self.tile, self.stride)
+            except BadOption as error:
+                raise ValueError(str(error)) from None
+        return self
+
+
+def parse_serve(content: Any) -> Serve:
+    if not isinstance(content, dict | None):
+        raise ModelError('must hold keys and values, such as "labels: [background, road]"')
+    given = {
+        k: v for k, v in (content or {}).items() if v is not None or k not in Serve.model_fields
+    }
+    return validated(Serve, given)

@@ -1,0 +1,63 @@
+"""The metadata that Ultralytics writes into an ONNX file. Its values are Python literals."""
+
+import ast
+from typing import Any
+
+from segserve.errors import ModelError, quoted
+from segserve.geometry import Size
+from segserve.imaging.preprocess.transforms import Normalize, PadTo, ResizeToFit, Side, Sides
+from segserve.models.configs.config import (
+    INSTANCES,
+    Config,
+    Postprocess,
+    Section,
+    names_by_id,
+    validated,
+)
+
+_GREY = (114,)
+_LONGEST_VALUE = 1 << 20
+
+
+class _Metadata(Section):
+    imgsz: Sides
+    stride: Side = 32
+    names: Any = ()
+    args: dict[str, Any] = {}  # noqa: RUF012
+
+
+def wrote(metadata: dict[str, str]) -> bool:
+    return metadata.get("author") == "Ultralytics" or {"task", "imgsz", "stride"} <= metadata.keys()
+
+
+def read(metadata: dict[str, str], source: str) -> Config:
+    if (task := metadata.get("task")) != "semantic":
+        raise ModelError(
+            f"this is an Ultralytics model for the task {quoted(task)}, and {INSTANCES}; export a "
+            "semantic model, such as yolo26n-sem"
+        )
+    values = {
+        key: _literal(key, metadata[key]) for key in _Metadata.model_fields if key in metadata
+    }
+    given = validated(_Metadata, values)
+    size, labels = Size(*given.imgsz.shape), names_by_id(given.names)
+    # A dynamic graph is padded only to the next multiple of its stride, as the .pt model is.
+    canvas: dict[str, Any] = (
+        {"size_divisor": given.stride} if given.args.get("dynamic") else {"min_size": size}
+    )
+    steps = (
+        ResizeToFit(target_size=size, on_bytes=True),
+        PadTo(**canvas, align="center", im_padding_value=_GREY),
+        Normalize(mean=(0,), std=(1,)),
+    )
+    postprocess = Postprocess(threshold=0.5 if len(labels) == 1 else None)
+    return Config(source, steps, postprocess, labels)
+
+
+def _literal(key: str, text: str) -> Any:
+    try:
+        return ast.literal_eval(text[:_LONGEST_VALUE].strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise ModelError(
+            f"{key} is {quoted(text)}, which is not plain data; export it again"
+        ) from None

@@ -188,10 +188,9 @@ def test_labels_only_graph_gives_a_mask_and_says_how_to_get_probabilities(server
 
 
 def test_size_that_the_network_cannot_run_is_named(tmp_path, serve):
-    net = Net().shrink(16).then("Resize", "", [1.0, 1.0, 16.0, 16.0]).then("Add", "x")
-    server = serve(net.save(tmp_path))
+    server = serve(graphs.squares_only().save(tmp_path))
     refused(server.segment(encode(flat(RED, 97, 61))), 422, "unsupported_size", "97x61")
-    assert server.result(encode(flat(RED, 96, 64))).shape == (64, 96)
+    assert server.result(encode(flat(RED, 96, 96))).shape == (96, 96)
 
 
 def test_image_that_gives_nan_gets_an_error_and_not_a_blank_mask(tmp_path):

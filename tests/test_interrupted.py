@@ -53,7 +53,11 @@ def test_full_disk_leaves_everything_as_it_was(tmp_path, command):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_add_that_is_stopped_in_a_download_leaves_nothing(tmp_path, number):
     with socket.create_server(("127.0.0.1", 0)) as web:
-        process = start(tmp_path, "add", f"http://127.0.0.1:{web.getsockname()[1]}/m.zip")
+        url = f"http://127.0.0.1:{web.getsockname()[1]}/m.zip"
+        # A shell's background job ignores SIGINT, and its children would too.
+        process = start(
+            tmp_path, "add", url, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+        )
         with web.accept()[0]:
             process.send_signal(number)
             assert process.wait(30) == 128 + number

@@ -144,8 +144,7 @@ def test_emoji_as_json_escapes_it_is_a_label_and_half_of_one_fails_its_model_alo
 
 
 def test_model_is_warmed_up_at_its_own_size_before_it_is_ready(tmp_path, serve):
-    multiples_of_16 = Net().shrink(16).then("Resize", "", [1.0, 1.0, 16.0, 16.0]).then("Add", "x")
-    server = serve(multiples_of_16.save(tmp_path / "road", [resize(97, 61), NORMALIZE]))
+    server = serve(graphs.squares_only().save(tmp_path / "road", [resize(97, 61), NORMALIZE]))
     assert "97x61" in server.model("road")["error"] and server.get("/readyz").status_code == 503
 
 

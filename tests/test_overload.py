@@ -175,8 +175,8 @@ def test_headers_may_take_64_kilobytes(strict, kilobytes, status):
 
 def test_unread_reply_and_a_request_that_waits_for_it_do_not_hold_up_a_photo(tmp_path, serve):
     folder = Net().mix().save(tmp_path, [graphs.resize(64, 64), graphs.NORMALIZE])
-    server = serve(folder, "--threads", 1, "--max-memory-mb", 500)
-    photo, huge = (encode(flat(RED, *size), "JPEG") for size in ((4000, 3000), (7000, 5500)))
+    server = serve(folder, "--threads", 1, "--max-memory-mb", 600)
+    photo, huge = (encode(flat(RED, *size), "JPEG") for size in ((4000, 3000), (7500, 6500)))
     with server.begin("/segment?output=probabilities&format=npy", len(photo), photo) as unread:
         assert unread.recv(12) == b"HTTP/1.1 200"
         with server.begin("/segment", len(huge), huge) as waiting:

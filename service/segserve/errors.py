@@ -153,6 +153,8 @@ def explain(error: ValidationError, keys: Iterable[str], noun: str = "key") -> s
     key = problem["loc"][0] if problem["loc"] else ""
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] in ("extra_forbidden", "invalid_key"):
+        if len(problem["loc"]) > 1:
+            return f"unknown {noun} {quoted(problem['loc'][-1])} under {key}"
         return f"unknown {noun} {quoted(key)}; {suggest(key, keys)}"
     if problem["type"] == "missing" and len(problem["loc"]) == 1:
         return f"{key} is missing"

@@ -54,6 +54,11 @@ class Settings(BaseModel):
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
 
+    @property
+    def load_timeout(self) -> float:
+        """The seconds for one run of a graph at load, which is slower than a request's run."""
+        return max(self.timeout, 10)
+
     @classmethod
     def read(cls, **given: Any) -> "Settings":
         """The environment, overridden by the values given."""

@@ -112,6 +112,10 @@ def slow(layers=60):
     return net.mix(np.eye(16)[:2])
 
 
+def squares_only():
+    return Net().then("Transpose", perm=[0, 1, 3, 2]).then("Add", "x")
+
+
 def endless():
     """A graph that never returns."""
     names = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "v": TensorProto.FLOAT}

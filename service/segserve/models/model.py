@@ -70,7 +70,7 @@ class Model:
 
 def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple[Graph, Trials]:
     model, weights = files.read_apart(path, context)
-    return model, Trials(weights, context, settings.timeout)
+    return model, Trials(weights, context, settings.load_timeout)
 
 
 def examine(

@@ -20,7 +20,7 @@ from segserve.settings import Settings
 def warm_up(model: Model, settings: Settings, context: RequestContext) -> None:
     """Raises unless a request with no options succeeds, for a photo of some size."""
     # A device may compile for minutes, and the trials have shown that the graph returns.
-    timeout = None if model.network.provider.is_device else settings.timeout
+    timeout = None if model.network.provider.is_device else settings.load_timeout
     refusals = []
     for size in _photo_sizes(model):
         try:

@@ -42,7 +42,8 @@ class Address:
 
     @property
     def path(self) -> str:
-        return f"{self.repo}/{self.file or 'model.onnx'}"
+        """What a model's name is taken from."""
+        return f"{self.repo}/{(self.file or 'model.onnx').removeprefix('onnx/')}"
 
 
 class _KeepTokenOnHub(HTTPRedirectHandler):

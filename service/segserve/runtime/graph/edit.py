@@ -79,6 +79,7 @@ def producers(graph: GraphProto) -> dict[str, NodeProto]:
 
 
 def constant(graph: GraphProto, name: str) -> Array | None:
+    """A tensor's value, if the graph holds it. Large weights are kept apart, and give None."""
     made_by = producers(graph)
     while (node := made_by.get(name)) and node.op_type in ("Identity", "Cast", "Reshape"):
         name = node.input[0]
@@ -86,7 +87,7 @@ def constant(graph: GraphProto, name: str) -> Array | None:
         value = attribute(node, "value", None) if node.op_type == "Constant" else None
     else:
         value = next((tensor for tensor in graph.initializer if tensor.name == name), None)
-    return None if value is None else numpy_helper.to_array(value)
+    return None if value is None or value.external_data else numpy_helper.to_array(value)
 
 
 def reads(node: NodeProto) -> Iterator[str]:

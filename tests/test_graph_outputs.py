@@ -1,0 +1,138 @@
+"""What a graph's output is, and the sizes that a graph takes."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import segserve
+from parts import dense
+from parts.graphs import NORMALIZE, Net, many_classes, resize
+from parts.inside import loaded
+from parts.pictures import clouds, flag
+
+IMAGE = clouds(150, 110)
+FIXED = (1, 3, 64, 96)
+
+
+def quantized(net, scale=1 / 255, zero=0):
+    parameters = np.float32(scale), np.uint8(zero)
+    return net.then("QuantizeLinear", *parameters).then("DequantizeLinear", *parameters)
+
+
+def red():
+    return Net().mix([[6, 0, 0]])
+
+
+def over_its_maximum(net):
+    return net.then("Div", net.node("ReduceMax", net.last))
+
+
+def table(shape, *sides):
+    """Floats of this shape, whatever the input's size."""
+    return Net(shape).then("ReduceMean").then("Squeeze").then("Mul", np.ones(sides))
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        quantized(red().then("Sigmoid")),
+        quantized(quantized(red().then("Add", 0.5), 1 / 255).shrink(1).enlarge()),
+        red().then("Sigmoid").then("Clip", 0.001, 0.999),
+        red().then("HardSigmoid"),
+        over_its_maximum(red().then("Sigmoid")),
+        Net().mix([[0, 0, 0], [6, 0, 0]]).softmax().then("Gather", 1, axis=1),
+    ],
+    ids=["int8", "clipped by its quantiser", "Clip", "HardSigmoid", "Div", "Gather"],
+)
+def test_probability_gets_no_second_sigmoid(tmp_path, net):
+    wanted = dense.run(net.save(tmp_path), dense.normalized(IMAGE)).squeeze()
+    found = segserve.load(tmp_path).segment(IMAGE, output="probabilities").probabilities[1]
+    np.testing.assert_allclose(found, wanted, atol=1 / 255)
+
+
+def test_logit_that_only_looks_like_a_probability_stays_one_with_a_note(tmp_path):
+    about = loaded(Net().mix([[0.4, 0, 0]], [0.5]).save(tmp_path)).describe()
+    assert about["scores"] == "logit" and "scores: logits or probabilities" in about["notes"][0]
+
+
+def test_tail_is_cut_through_quantisers(tmp_path):
+    steps, last_layer = (
+        [resize(64, 48), NORMALIZE],
+        lambda: quantized(many_classes(5).shrink(4), 0.2, 128),
+    )
+    quantized(last_layer().enlarge(), 0.2, 128).argmax().save(tmp_path / "int8", steps)
+    last_layer().enlarge().save(tmp_path / "logits", steps)
+    assert loaded(tmp_path / "int8").describe()["cut"][:2] == ["Resize", "QuantizeLinear"]
+    ours, wanted = (
+        segserve.load(tmp_path / name).segment(IMAGE).mask for name in ("int8", "logits")
+    )
+    assert np.array_equal(ours, wanted)
+
+
+def test_argmax_that_gives_ties_to_the_last_class_is_not_cut(tmp_path):
+    net = Net().mix(np.ones((3, 3))).then("ArgMax", axis=1, keepdims=0, select_last_index=1)
+    assert (segserve.load(net.save(tmp_path)).segment(IMAGE).mask == 2).all()
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [(1, 116, 8400), (1, 100, 151), (1, 1000), (1, 10, 1, 1), (300, 6), (1, 1, 100, 7)],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(1, 3, 64, 64), (1, 3, None, None)], ids=["fixed", "dynamic"])
+def test_output_that_is_no_picture_is_refused_with_its_shape(tmp_path, shape, sides):
+    with pytest.raises(segserve.SegserveError, match="instance segmentation") as caught:
+        segserve.load(table(shape, *sides).save(tmp_path))
+    assert str(list(sides)) in str(caught.value)
+
+
+def test_masks_of_queries_are_not_taken_for_classes(tmp_path):
+    net = table(FIXED, 1, 10, 6)
+    classes, net.last = net.last, "x"
+    net.mix(np.ones((10, 3))).save(tmp_path, outputs=[net.last, classes])
+    with pytest.raises(segserve.SegserveError, match="instance segmentation"):
+        segserve.load(tmp_path)
+
+
+def test_class_planes_without_a_batch_axis_are_not_taken_for_a_batch(tmp_path):
+    with pytest.raises(segserve.SegserveError, match=r"\[3, 64, 96\]"):
+        segserve.load(Net(FIXED).mix().then("Squeeze").save(tmp_path))
+
+
+def test_network_that_resizes_inside_is_still_a_picture(tmp_path):
+    net = (
+        Net().mix().then("Resize", "", "", [1, 3, 48, 48]).argmax(to=TensorProto.INT64).then("Abs")
+    )
+    image, ids = flag(96, 96)
+    assert (segserve.load(net.save(tmp_path)).segment(image).mask == ids).all()
+
+
+def with_skip(multiple, ceil=0):
+    """A pixel-wise model, with a skip connection that needs whole blocks."""
+    blocks = {"kernel_shape": [multiple] * 2, "strides": [multiple] * 2, "ceil_mode": ceil}
+    net = Net().then("MaxPool", **blocks).then("Resize", "", [1.0, 1.0, multiple, multiple])
+    return net.then("Mul", 0.0).then("Add", "x").mix()
+
+
+@pytest.mark.parametrize(
+    ("multiple", "ceil"), [(2, 0), (8, 1), (14, 0), (32, 0), (32, 1), (128, 0)]
+)
+def test_sides_are_padded_to_the_multiple_that_the_network_needs(tmp_path, multiple, ceil):
+    model = segserve.load(with_skip(multiple, ceil).save(tmp_path))
+    assert loaded(tmp_path).describe()["input"]["multiple"] == multiple
+    for options in ({}, {"tile": "50x37"}, {"flip": "both"}):
+        assert np.array_equal(model.segment(IMAGE, **options).mask, IMAGE.argmax(axis=2))
+    assert model.segment(IMAGE[:1, :3], scales="0.5,1.3").mask.shape == (1, 3)
+
+
+def test_size_that_runs_unpadded_is_left_as_it_is(tmp_path):
+    # Its skip starts from a quarter of the size, so sides up to 3 above a multiple of 32 run.
+    net = Net().mix().shrink(4)
+    quarter = net.last
+    folder = (
+        net.shrink(8).then("Resize", "", [1.0, 1.0, 8.0, 8.0]).then("Add", quarter).save(tmp_path)
+    )
+    image = IMAGE[:67, :98]
+    wanted = dense.resized(dense.run(folder, dense.normalized(image))[0], 98, 67)
+    dense.assert_same_winners(segserve.load(folder).segment(image).mask, wanted)
+    assert segserve.load(folder).segment(IMAGE[:68, :100]).mask.shape == (68, 100)

@@ -1,0 +1,111 @@
+"""Applies the rewrites in order, and keeps those that leave the result as it was."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnx import ModelProto
+
+from segserve.errors import ModelError, SegserveError
+from segserve.geometry import Size
+from segserve.runtime import session
+from segserve.runtime.graph.analysis import Analysis, opset_of
+from segserve.runtime.optimize import kernels
+from segserve.runtime.optimize.graph import Graph
+from segserve.runtime.optimize.rewrites import (
+    channel_reduction,
+    channel_shuffle,
+    conv_before_resize,
+    fast_resize,
+    merge_convolutions,
+    pad_channels,
+    token_layers,
+    winograd,
+)
+from segserve.runtime.optimize.samples import Samples
+
+_OLDEST_OPSET = 11  # Resize and Slice took other inputs before it.
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """A graph to serve in place of the original, which it is itself if no rewrite applied."""
+
+    model: ModelProto
+    rewrites: tuple[str, ...] = ()
+    """What was done."""
+    notes: tuple[str, ...] = ()
+    """What was dropped, and why."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A function that edits a graph, and the words in which its work is reported."""
+
+    label: str
+    apply: Callable[[Graph], int]
+
+
+# These save arithmetic, so they help on any device.
+GENERAL = (
+    Rewrite("decoder's linear layer as a 1x1 convolution", token_layers.convert_projections),
+    Rewrite("1x1 convolution moved ahead of Resize", conv_before_resize.apply),
+    Rewrite("consecutive linear layers merged", merge_convolutions.apply),
+)
+# These suit onnxruntime's kernels for x86. Padding comes first, since others need whole blocks.
+BLOCKED = (
+    Rewrite("channels padded to whole blocks", pad_channels.apply),
+    Rewrite("transformer layer kept in the image layout", token_layers.convert_around_convolutions),
+    Rewrite("channel shuffle as a Gather", channel_shuffle.apply),
+    Rewrite("3x3 convolution by Winograd's algorithm", winograd.apply),
+    Rewrite("Resize moved to a vectorised kernel", fast_resize.apply),
+    Rewrite("reduction over channels vectorised", channel_reduction.apply),
+)
+
+
+def optimize(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Optimized:
+    """A graph with the same input, outputs and results, at every size at which the original runs.
+
+    Work is counted at the input size `usual`. A rewrite that fails or changes the result is
+    dropped with a note.
+    """
+    original = analysis.model
+    if opset_of(original) < _OLDEST_OPSET:
+        return Optimized(original)
+    samples = Samples(analysis, usual)
+    rewrites = GENERAL + BLOCKED if on_cpu and kernels.block_size() else GENERAL
+    if isinstance(result := _attempt(original, samples, rewrites), Optimized):
+        return result
+
+    # Only a failure pays for a check of each rewrite.
+    kept: list[Rewrite] = []
+    best, notes = Optimized(original), []
+    for rewrite in rewrites:
+        if isinstance(result := _attempt(original, samples, [*kept, rewrite]), Optimized):
+            best = result
+            kept.append(rewrite)
+        else:
+            notes.append(f'dropped the rewrite "{rewrite.label}": {result}')
+    return Optimized(best.model, best.rewrites, tuple(notes))
+
+
+def _attempt(
+    original: ModelProto, samples: Samples, rewrites: Sequence[Rewrite]
+) -> Optimized | str:
+    """The rewritten and checked graph, or the reason why there is none."""
+    try:
+        result = _rewrite(original, samples, rewrites)
+        if result.rewrites:
+            samples.check(result.model)
+    except ModelError as error:
+        return str(error)
+    except SegserveError:  # The load itself is being stopped, which is no fault of a rewrite.
+        raise
+    except Exception as error:  # A fault in a rewrite must not stop a working model from loading.
+        return session.cause(error) or type(error).__name__
+    return result
+
+
+def _rewrite(original: ModelProto, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
+    graph = Graph(original, samples)
+    done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
+    return Optimized(graph.to_model() if done else original, done)

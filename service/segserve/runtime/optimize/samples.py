@@ -1,0 +1,161 @@
+"""Runs of the original graph, which give the shapes of its tensors and the results to match."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from onnx import ModelProto, TensorProto, defs, helper
+
+from segserve.errors import ModelError
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.runtime import session
+from segserve.runtime.graph import edit
+from segserve.runtime.graph.analysis import Analysis, opset_of
+from segserve.runtime.providers import CPU
+
+TOLERANCE = 1e-4
+"""How far a score may move, as a share of the largest score."""
+_LABEL_AGREEMENT = 0.9995  # Rounding can flip a label where two classes tie.
+_ASSUMED_SIZE = Size(512, 512)
+# The second sample is the probe plus the first of these that runs. Some networks need multiples.
+_INCREMENTS = (Size(37, 21), Size(32, 32), Size(128, 128))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A tensor's shape. `height` and `width` are estimates for the usual input size."""
+
+    dims: tuple[int | None, ...] = ()
+    """None stands for an axis whose length depends on the input size."""
+    height: int = 0
+    width: int = 0
+
+    @property
+    def channels(self) -> int:
+        """The channels of an NCHW image, and 0 for any other tensor."""
+        return (self.dims[1] or 0) if len(self.dims) == 4 else 0
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    def with_channels(self, channels: int) -> "Shape":
+        return replace(self, dims=(self.dims[0], channels, *self.dims[2:]))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run of the original graph."""
+
+    size: Size
+    outputs: list[Array]
+    dims: dict[str, list[int]]
+
+
+class Samples:
+    """The original graph, run at one size if that is fixed and otherwise at two, on first use."""
+
+    def __init__(self, analysis: Analysis, usual: Size | None) -> None:
+        self._model, self._input, self._probe = analysis.model, analysis.input, analysis.probe
+        self._usual = self._input.fitted(usual or _ASSUMED_SIZE)
+        self.fixed_size = all(self._input.fixed)
+
+    def shape(self, name: str) -> Shape:
+        """The shape of a float32 tensor. Any other tensor has a Shape without axes."""
+        first, last = (self._runs[i].dims.get(name, []) for i in (0, -1))
+        if len(first) != len(last):
+            return Shape()
+        dims = tuple(a if a == b else None for a, b in zip(first, last, strict=True))
+        if len(dims) != 4:
+            return Shape(dims)
+        height = dims[2] or max(1, round(first[2] * self._usual.height / self._probe.height))
+        width = dims[3] or max(1, round(first[3] * self._usual.width / self._probe.width))
+        return Shape(dims, height, width)
+
+    def check(self, model: ModelProto) -> None:
+        """Raise ModelError unless `model` gives the original's results."""
+        for sample, outputs in zip(
+            self._runs, run_as_served(model, [self._feed(s.size) for s in self._runs]), strict=True
+        ):
+            for ours, theirs in zip(outputs, sample.outputs, strict=True):
+                _compare(ours, theirs)
+
+    def _feed(self, size: Size) -> dict[str, Array]:
+        spec = self._input
+        tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
+        return {spec.name: tensor if spec.takes_pixels else tensor / 127.5 - 1}
+
+    @cached_property
+    def _runs(self) -> list[Sample]:
+        names, count = _float_tensors(self._model), len(self._model.graph.output)
+        run = session.trial(_with_shape_outputs(self._model, names))
+
+        def sample(size: Size) -> Sample:
+            results = run(self._feed(size))
+            dims = {name: r.tolist() for name, r in zip(names, results[count:], strict=True)}
+            # A view would keep the trial session's whole arena alive.
+            return Sample(size, [output.copy() for output in results[:count]], dims)
+
+        runs, (width, height) = [sample(self._probe)], self._probe
+        for step in () if self.fixed_size else _INCREMENTS:
+            try:
+                size = self._input.fitted(Size(width + step.width, height + step.height))
+                return [*runs, sample(size)]
+            except ModelError:
+                continue
+        return runs
+
+
+def run_as_served(model: ModelProto, feeds: list[dict[str, Array]]) -> list[list[Array]]:
+    """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
+    served = session.open_session(model.SerializeToString(), CPU, {}, 1)
+    try:
+        return [served.run(None, feed) for feed in feeds]
+    except Exception as error:  # onnxruntime's errors share no base class.
+        raise ModelError(session.cause(error)) from None
+
+
+def _compare(ours: Array, theirs: Array) -> None:
+    if ours.shape != theirs.shape:
+        raise ModelError(f"the result has shape {ours.shape}, and the original's {theirs.shape}")
+    if theirs.dtype.kind != "f":
+        if (agreement := float(np.mean(ours == theirs))) < _LABEL_AGREEMENT:
+            raise ModelError(f"only {agreement:.2%} of labels equal the original's")
+    elif not (gap := float(np.abs(ours - theirs).max())) <= TOLERANCE * np.abs(theirs).max():
+        raise ModelError(f"scores differ from the original's by up to {gap:.3g}")
+
+
+def _with_shape_outputs(model: ModelProto, names: list[str]) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for name in names:
+        copy.graph.node.append(helper.make_node("Shape", [name], [f"segserve.shape.{name}"]))
+        copy.graph.output.add(name=f"segserve.shape.{name}")
+    return copy
+
+
+def _float_tensors(model: ModelProto) -> list[str]:
+    """The tensors that are float32 by their operators' type rules, and were never quantised."""
+    graph, opset = model.graph, opset_of(model)
+    names = [v.name for v in graph.input if v.type.tensor_type.elem_type == TensorProto.FLOAT]
+    floats = {*names, *(t.name for t in graph.initializer if t.data_type == TensorProto.FLOAT)}
+    quantised: set[str] = set()
+    for node in graph.node:
+        if node.op_type == "Constant":
+            if node.attribute[0].t.data_type == TensorProto.FLOAT:
+                floats.add(node.output[0])
+        elif node.op_type == "DequantizeLinear":
+            quantised.update(node.output)
+        elif node.domain in ("", "ai.onnx") and defs.has(node.op_type):
+            schema = defs.get_schema(node.op_type, opset)
+            is_float = edit.attribute(node, "to", None) == TensorProto.FLOAT or any(
+                name in floats and formal.type_str == schema.outputs[0].type_str
+                for name, formal in zip(node.input, schema.inputs, strict=False)
+            )
+            if is_float and quantised.isdisjoint(node.input):
+                outputs = node.output if node.op_type == "Split" else node.output[:1]
+                floats.update(outputs)
+                names += outputs
+    return names

@@ -54,16 +54,26 @@ class Convolution:
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.in_channels == self.out_channels
 
-    def is_plain(self, side: int) -> bool:
-        """Whether it is dense and `side` by `side`, with the stride and pads that keep the size."""
+    @property
+    def dilations(self) -> list[int]:
+        return list(self.node.attribute("dilations", [1, 1]))
+
+    def keeps_size(self, side: int) -> bool:
+        """Whether the kernel is `side` by `side`, with the strides and pads that keep the size."""
         node = self.node
-        same = node.attribute("auto_pad", "").startswith("SAME")
+        pads = [side // 2 * dilation for dilation in self.dilations] * 2
         return (
             self.kernel == (side, side)
-            and self.groups == 1
-            and {*node.attribute("strides", [1]), *node.attribute("dilations", [1])} == {1}
-            and (same or set(node.attribute("pads", [0])) == {side // 2})
+            and node.attribute("strides", [1, 1]) == [1, 1]
+            and (
+                node.attribute("auto_pad", "").startswith("SAME")
+                or node.attribute("pads", [0, 0, 0, 0]) == pads
+            )
         )
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.groups == 1 and self.keeps_size(1)
 
     def add_like(
         self, graph: Graph, source: str, weight: Array, bias: Array, **changes: Any

@@ -1,5 +1,6 @@
 """An editable view of a model, which shares the original's weights and never changes it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from segserve.imaging.arrays import Array
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.analysis import opset_of
 from segserve.runtime.optimize.samples import Samples, Shape
+
+_COPIES = ("Identity", "Dropout")
 
 
 @dataclass(eq=False)
@@ -84,7 +87,7 @@ class Graph:
         computed = {name for node in nodes if node.op != "Constant" for name in node.outputs}
         aliases: dict[str, str] = {}
         for node in nodes:
-            if node.op in ("Identity", "Dropout") and len(node.outputs) == 1:
+            if node.op in _COPIES and len(node.outputs) == 1:
                 source = aliases.get(node.inputs[0], node.inputs[0])
                 if node.output not in pinned:
                     aliases[node.output] = source
@@ -100,7 +103,7 @@ class Graph:
             node.inputs, node.outputs = [*map(renamed, node.inputs)], [*map(renamed, node.outputs)]
             if node.op == "Constant" and node.proto.attribute[0].name == "value":
                 self._constants[node.output] = node.proto.attribute[0].t
-            elif node.output not in node.inputs:
+            elif node.op not in _COPIES or node.output != node.inputs[0]:
                 self._insert(node)
 
     def nodes(self, *ops: str) -> Iterator[Node]:
@@ -145,6 +148,10 @@ class Graph:
             return value.reshape(dims) if dims is not None and dims.all() else None
         kind = helper.np_dtype_to_tensor_dtype(value.dtype)
         return value if node.attribute("to", kind) == kind else None
+
+    def weight_bytes(self) -> int:
+        """The size of the original's weights, taking each as four bytes."""
+        return 4 * sum(math.prod(tensor.dims) for tensor in edit.tensors(self._model.graph))
 
     def shape(self, name: str) -> Shape:
         """The first call runs the original graph, so a rewrite looks at the structure first."""

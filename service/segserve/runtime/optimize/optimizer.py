@@ -9,15 +9,17 @@ from segserve.errors import ModelError, SegserveError
 from segserve.geometry import Size
 from segserve.runtime import session
 from segserve.runtime.graph.analysis import Analysis, opset_of
-from segserve.runtime.optimize import kernels
+from segserve.runtime.optimize import kernels, resize
 from segserve.runtime.optimize.graph import Graph
 from segserve.runtime.optimize.rewrites import (
     channel_reduction,
     channel_shuffle,
     conv_before_resize,
     fast_resize,
+    hard_swish,
     merge_convolutions,
     pad_channels,
+    taps_before_resize,
     token_layers,
     winograd,
 )
@@ -51,8 +53,10 @@ GENERAL = (
     Rewrite("1x1 convolution moved ahead of Resize", conv_before_resize.apply),
     Rewrite("consecutive linear layers merged", merge_convolutions.apply),
 )
-# These suit onnxruntime's kernels for x86. Padding comes first, since others need whole blocks.
+# These suit onnxruntime's kernels for x86. Those after the padding need whole blocks.
 BLOCKED = (
+    Rewrite("hard swish spelt with HardSigmoid", hard_swish.apply),
+    Rewrite("3x3 convolution moved ahead of Resize", taps_before_resize.apply),
     Rewrite("channels padded to whole blocks", pad_channels.apply),
     Rewrite("transformer layer kept in the image layout", token_layers.convert_around_convolutions),
     Rewrite("channel shuffle as a Gather", channel_shuffle.apply),
@@ -108,4 +112,7 @@ def _attempt(
 def _rewrite(original: ModelProto, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
     graph = Graph(original, samples)
     done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
-    return Optimized(graph.to_model() if done else original, done)
+    if not done:
+        return Optimized(original)
+    resize.declare_sizes(graph)
+    return Optimized(graph.to_model(), done)

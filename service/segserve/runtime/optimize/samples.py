@@ -1,10 +1,11 @@
 """Runs of the original graph, which give the shapes of its tensors and the results to match."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from onnx import ModelProto, TensorProto, defs, helper
+from onnx import ModelProto, TensorProto, helper
 
 from segserve.errors import ModelError
 from segserve.geometry import Size
@@ -12,15 +13,24 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import session
 from segserve.runtime.graph import edit
-from segserve.runtime.graph.analysis import Analysis, opset_of
+from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.providers import CPU
 
-TOLERANCE = 1e-4
-"""How far a score may move, as a share of the largest score."""
+_TOLERANCE = 1e-4  # A score may move by this share of the largest score.
+_SIGMOID_ERROR = (
+    2e-6  # onnxruntime's Sigmoid is approximate, which shows where all scores are near 0.
+)
 _LABEL_AGREEMENT = 0.9995  # Rounding can flip a label where two classes tie.
 _ASSUMED_SIZE = Size(512, 512)
 # The second sample is the probe plus the first of these that runs. Some networks need multiples.
 _INCREMENTS = (Size(37, 21), Size(32, 32), Size(128, 128))
+# Any other operator gives the type of its first input. onnx's schemas would say so too, but
+# loading them takes more memory than a small model does.
+_OTHER_TYPE = re.compile(
+    "Arg.*|CastLike|Equal|EyeLike|Greater.*|Is.*|Less.*|Multinomial|Non.*|Optional|Shape|Size"
+    "|.*QuantizeLinear|.*Sequence.*|Bernoulli|Random.*|Scan"
+)
+_TWO_OF_A_TYPE = ("Add", "Concat", "Conv", "MatMul", "Mul", "Where")
 
 
 @dataclass(frozen=True)
@@ -112,9 +122,12 @@ def run_as_served(model: ModelProto, feeds: list[dict[str, Array]]) -> list[list
     """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
     served = session.open_session(model.SerializeToString(), CPU, {}, 1)
     try:
-        return [served.run(None, feed) for feed in feeds]
+        return [[output.copy() for output in served.run(None, feed)] for feed in feeds]
     except Exception as error:  # onnxruntime's errors share no base class.
         raise ModelError(session.cause(error)) from None
+    finally:
+        del served
+        session.release_idle_memory()  # Blocks of these sizes would be of no use to requests.
 
 
 def _compare(ours: Array, theirs: Array) -> None:
@@ -123,7 +136,9 @@ def _compare(ours: Array, theirs: Array) -> None:
     if theirs.dtype.kind != "f":
         if (agreement := float(np.mean(ours == theirs))) < _LABEL_AGREEMENT:
             raise ModelError(f"only {agreement:.2%} of labels equal the original's")
-    elif not (gap := float(np.abs(ours - theirs).max())) <= TOLERANCE * np.abs(theirs).max():
+        return
+    gap = float(np.abs(ours - theirs).max())
+    if not gap <= _TOLERANCE * np.abs(theirs).max() + _SIGMOID_ERROR:
         raise ModelError(f"scores differ from the original's by up to {gap:.3g}")
 
 
@@ -137,25 +152,23 @@ def _with_shape_outputs(model: ModelProto, names: list[str]) -> ModelProto:
 
 
 def _float_tensors(model: ModelProto) -> list[str]:
-    """The tensors that are float32 by their operators' type rules, and were never quantised."""
-    graph, opset = model.graph, opset_of(model)
+    """The tensors that are certainly float32, leaving out those next to a DequantizeLinear."""
+    graph = model.graph
     names = [v.name for v in graph.input if v.type.tensor_type.elem_type == TensorProto.FLOAT]
     floats = {*names, *(t.name for t in graph.initializer if t.data_type == TensorProto.FLOAT)}
     quantised: set[str] = set()
     for node in graph.node:
-        if node.op_type == "Constant":
-            if node.attribute[0].t.data_type == TensorProto.FLOAT:
-                floats.add(node.output[0])
-        elif node.op_type == "DequantizeLinear":
+        op = node.op_type
+        if op == "Constant":
+            floats.update(node.output if node.attribute[0].t.data_type == TensorProto.FLOAT else ())
+        elif op == "DequantizeLinear":
             quantised.update(node.output)
-        elif node.domain in ("", "ai.onnx") and defs.has(node.op_type):
-            schema = defs.get_schema(node.op_type, opset)
-            is_float = edit.attribute(node, "to", None) == TensorProto.FLOAT or any(
-                name in floats and formal.type_str == schema.outputs[0].type_str
-                for name, formal in zip(node.input, schema.inputs, strict=False)
-            )
+        elif node.domain in ("", "ai.onnx") and not _OTHER_TYPE.fullmatch(op):
+            typed_like = node.input[: 2 if op in _TWO_OF_A_TYPE else 1]
+            target = edit.attribute(node, "to", None)
+            is_float = target == TensorProto.FLOAT if target else floats.intersection(typed_like)
             if is_float and quantised.isdisjoint(node.input):
-                outputs = node.output if node.op_type == "Split" else node.output[:1]
+                outputs = node.output if op == "Split" else node.output[:1]
                 floats.update(outputs)
                 names += outputs
     return names

@@ -16,58 +16,51 @@ from segserve.runtime.optimize.graph import Graph, Node
 def apply(graph: Graph) -> int:
     moved = 0
     for node in graph.nodes("Conv"):
-        source = graph.producer(node.inputs[0], "Resize", "Concat")
-        if not (source and graph.only_reader(source.output)):
+        parts = resize.parts_of(graph, node.inputs[0])
+        conv = convolution.starting_at(graph, node) if parts else None
+        if not (conv and conv.is_pointwise):
             continue
-        conv = convolution.starting_at(graph, node)
-        if not (conv and conv.is_plain(1)):
-            continue
-        if source.op == "Concat" and source.attribute("axis") not in (1, -3):
-            continue
-        parts = source.inputs if source.op == "Concat" else [source.output]
         resizes = {
             name: found
-            for name in parts
+            for name, _ in parts
             if (found := graph.producer(name, "Resize")) and _is_worth_moving(graph, conv, found)
         }
-        if resizes and all(graph.shape(name).channels for name in parts):
+        if resizes:
             _move(graph, conv, parts, resizes)
             moved += len(resizes)
     return moved
 
 
 def _is_worth_moving(graph: Graph, conv: Convolution, node: Node) -> bool:
-    if not (graph.only_reader(node.output) and resize.is_spatial(graph, node)):
+    if not resize.is_spatial(graph, node):
         return False
     small, large = graph.shape(node.inputs[0]), graph.shape(node.output)
     inputs, outputs = small.channels, conv.out_channels
     # Under a Concat, an Add of the outputs takes the place of a copy of the inputs.
     per_element = kernels.RESIZE + (kernels.COPY if node.output != conv.input else 0)
-    before = large.pixels * inputs * (outputs + per_element)
+    stays = not (graph.only_reader(node.output) and graph.only_reader(conv.input))
+    before = large.pixels * inputs * (outputs + (0 if stays else per_element))
     after = outputs * (small.pixels * inputs + large.pixels * per_element) + kernels.NODE
     return after < 0.8 * before
 
 
-def _move(graph: Graph, conv: Convolution, parts: list[str], resizes: dict[str, Node]) -> None:
+def _move(
+    graph: Graph, conv: Convolution, parts: list[resize.Part], resizes: dict[str, Node]
+) -> None:
     shape = graph.shape(conv.output)
-    ends = np.cumsum([graph.shape(name).channels for name in parts])
-    weights = list(zip(parts, np.split(conv.weight, ends[:-1], axis=1), strict=True))
     # A Resize keeps a constant as it is, so any one term can carry the bias.
-    terms, bias = {}, conv.bias
-    for name, weight in weights:
+    terms, bias = [], conv.bias
+    for name, channels in parts:
         if node := resizes.get(name):
             small = graph.shape(node.inputs[0]).with_channels(conv.out_channels)
-            mixed = graph.add("Conv", node.inputs[0], weight, bias, shape=small)
-            terms[name] = resize.add_like(graph, node, mixed, conv.out_channels)
+            mixed = graph.add("Conv", node.inputs[0], conv.weight[:, channels], bias, shape=small)
+            terms.append(resize.add_like(graph, node, mixed, conv.out_channels))
             bias = np.zeros_like(bias)
-    summands = list(terms.values())
-    if rest := [(name, weight) for name, weight in weights if name not in resizes]:
-        source, weight = rest[0][0], np.concatenate([weight for _, weight in rest], axis=1)
-        if len(rest) > 1:
-            joined = shape.with_channels(weight.shape[1])
-            source = graph.add("Concat", *(name for name, _ in rest), shape=joined, axis=1)
-        summands.append(graph.add("Conv", source, weight, bias, shape=shape))
-    graph.replace(conv.output, reduce(partial(graph.add, "Add", shape=shape), summands))
+    enlarged = dict(zip((name for name, _ in parts if name in resizes), terms, strict=True))
+    if rest := [part for part in parts if part[0] not in resizes]:
+        source, channels = resize.add_joined(graph, rest)
+        terms.append(graph.add("Conv", source, conv.weight[:, channels], shape=shape))
+    graph.replace(conv.output, reduce(partial(graph.add, "Add", shape=shape), terms))
     graph.redirect_shape(conv.input, conv.output, axis=1)
-    for name, term in terms.items():
-        graph.redirect_shape(name, term if len(summands) > 1 else conv.output, axis=1)
+    for name, term in enlarged.items():
+        graph.redirect_shape(name, term if terms[1:] else conv.output, axis=1)

@@ -26,9 +26,7 @@ def apply(graph: Graph) -> int:
             scales = _whole_scales(graph, node)
             if scales and _is_blocked(graph, node.inputs[0]):
                 changed += _respell_with_scales(graph, node, scales)
-            elif all(
-                reader.op in ("Add", "Concat", "Conv") for reader in graph.readers(node.output)
-            ):
+            elif _is_read_blocked(graph, node.output):
                 channels_last[node.output] = _add_channels_last(graph, node)
                 changed += 1
     for name, value in channels_last.items():
@@ -55,6 +53,17 @@ def _is_blocked(graph: Graph, name: str) -> bool:
             return False
         name = node.inputs[0]
     return True
+
+
+def _is_read_blocked(graph: Graph, name: str) -> bool:
+    """Whether a tensor's readers can run blocked. The way back to NCHW would cost all the gain."""
+    readers = graph.readers(name)
+    joined = [part for node in readers if node.op == "Concat" for part in node.inputs]
+    return (
+        not graph.is_output(name)
+        and all(node.op in ("Add", "Concat", "Conv") for node in readers)
+        and not any(graph.shape(part).channels % kernels.block_size() for part in joined)
+    )
 
 
 def _respell_with_scales(graph: Graph, node: Node, scales: list[int]) -> bool:

@@ -10,7 +10,7 @@ def apply(graph: Graph) -> int:
     merged = 0
     for node in graph.nodes("Conv"):
         second = convolution.starting_at(graph, node)
-        if not (second and second.is_plain(1) and graph.only_reader(second.input)):
+        if not (second and second.is_pointwise and graph.only_reader(second.input)):
             continue
         first = convolution.ending_at(graph, second.input)
         if not first or first.groups > 1:

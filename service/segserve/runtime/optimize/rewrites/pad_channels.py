@@ -16,8 +16,8 @@ from segserve.runtime.optimize.graph import Graph, Node, Operand
 
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 # These keep the added channels finite, which a weight of zero needs in order to cancel them.
-_UNARY = (*_POOLS, "BatchNormalization", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu")
-_UNARY += ("Relu", "Resize", "Sigmoid", "Tanh")
+_ACTIVATIONS = ("Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
+_UNARY = (*_POOLS, *_ACTIVATIONS, "BatchNormalization", "Resize")
 _BINARY = ("Add", "Div", "Mul", "PRelu", "Sub")
 # These are the costs of a multiply-add in the NCHW kernels, and in the blocked depthwise one.
 _PLAIN_DENSE, _PLAIN_DEPTHWISE, _BLOCKED_DEPTHWISE = 1.5, 15, 2.5
@@ -32,6 +32,8 @@ class Region:
 
     writers: dict[str, Convolution | Node]
     readers: list[Convolution]
+    closed: bool = True
+    """Whether every node that touches these tensors can take added channels."""
 
 
 def apply(graph: Graph) -> int:
@@ -41,7 +43,10 @@ def apply(graph: Graph) -> int:
         conv = convolution.starting_at(graph, graph.producer(name))
         if not conv or conv.output in seen or not conv.out_channels % kernels.block_size():
             continue
-        if region := _find_region(graph, conv.output, seen):
+        region = _find_region(graph, conv.output)
+        seen.update(region.writers)
+        # A tensor that `order` lacks belongs to a region that has already been padded.
+        if region.closed and all(name in order for name in region.writers):
             region.writers = dict(sorted(region.writers.items(), key=lambda item: order[item[0]]))
             masks = _masks(graph, region)
             if masks and _cost(graph, region, masks) < 0.9 * _cost(graph, region, {}):
@@ -50,27 +55,25 @@ def apply(graph: Graph) -> int:
     return padded
 
 
-def _find_region(graph: Graph, start: str, seen: set[str]) -> Region | None:
-    region, todo, closed = Region({}, []), [start], True
+def _find_region(graph: Graph, start: str) -> Region:
+    region, todo = Region({}, []), [start]
     while todo:
-        if (name := todo.pop()) in seen:
+        if (name := todo.pop()) in region.writers:
             continue
-        seen.add(name)
         writer = convolution.ending_at(graph, name) or graph.producer(name)
         sources = _sources(graph, writer) if writer else None
-        if not writer or sources is None:
-            closed = False
+        if not writer or sources is None or graph.is_output(name):
+            region.closed = False
             continue
         region.writers[name] = writer
         todo += sources
-        closed = closed and not graph.is_output(name)
         for node in graph.readers(name):
             conv = convolution.starting_at(graph, node)
             if conv and conv.groups == 1:
                 region.readers.append(conv)
             else:
                 todo.append((conv or node).output)
-    return region if closed else None
+    return region
 
 
 def _sources(graph: Graph, writer: Convolution | Node) -> list[str] | None:

@@ -56,7 +56,7 @@ def _reaches_pointwise(graph: Graph, name: str) -> bool:
     while (reader := graph.only_reader(name)) and reader.op in ("Resize", "Concat"):
         name = reader.output
     conv = convolution.starting_at(graph, reader)
-    return bool(conv and conv.is_plain(1))
+    return bool(conv and conv.is_pointwise)
 
 
 def _linear(graph: Graph, node: Node | None) -> Linear | None:

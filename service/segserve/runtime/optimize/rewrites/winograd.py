@@ -6,14 +6,17 @@ makes four times the weights. The input is transformed by strided depthwise conv
 multiplied by dense ones, so that both run blocked, and a MatMul transforms the products back.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
 from segserve.imaging.arrays import Array
 from segserve.runtime.optimize import convolution, kernels
 from segserve.runtime.optimize.convolution import Convolution
-from segserve.runtime.optimize.graph import Graph
+from segserve.runtime.optimize.graph import Graph, Node
 from segserve.runtime.optimize.samples import Shape
 from segserve.system.limits import MB
 
@@ -36,8 +39,9 @@ _OUTPUT = np.array(
 )
 _BIAS_POINT = 1  # Its column of _OUTPUT is all ones, so what is added there reaches every output.
 
-_WEIGHT_READ = 15  # This is the cost of fetching a weight from memory, once in a run.
-_MOST_ADDED_BYTES = 24 * MB
+_WEIGHT_READ = 15  # This is the cost of fetching a weight from memory.
+# The weights may grow by this share of the model's, or by this many bytes if that is more.
+_GROWTH, _LEAST_GROWTH = 0.5, 8 * MB
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,13 @@ class Form:
     per_output: int = 0
     nodes: int = 1
 
-    def cost(self, inputs: int, outputs: int, shape: Shape) -> float:
-        tiles = -(-shape.height // self.tile[0]) * -(-shape.width // self.tile[1])
+    def cost(self, conv: Convolution, shape: Shape) -> float:
+        phases = 1 if self is _DIRECT else conv.dilations[0]
+        tiles = ceil(shape.height / phases / self.tile[0]) * ceil(shape.width / self.tile[1])
+        inputs, outputs = conv.in_channels, conv.out_channels
         products = self.weights * inputs * outputs * (tiles + _WEIGHT_READ)
         transforms = shape.pixels * (inputs * self.per_input + outputs * self.per_output)
-        return products + transforms + self.nodes * kernels.NODE
+        return phases * (products + self.nodes * kernels.NODE) + transforms
 
 
 _DIRECT = Form((1, 1), 9)
@@ -64,8 +70,25 @@ _ROWS = Form((_TILE, 1), 18, per_input=70, per_output=90, nodes=20)
 _SQUARES = Form((_TILE, _TILE), 36, per_input=110, per_output=250, nodes=85)
 
 
+class Upgrade(NamedTuple):
+    """A change of one convolution to a faster form, which takes more memory."""
+
+    output: str
+    before: Form
+    after: Form
+    saved_work: float
+    added_bytes: int
+
+
 def apply(graph: Graph) -> int:
-    forms = _choose_forms(graph)
+    upgrades = [upgrade for node in graph.nodes("Conv") for upgrade in _upgrades(graph, node)]
+    upgrades.sort(key=lambda upgrade: upgrade.added_bytes / upgrade.saved_work)
+    forms: dict[str, Form] = {}
+    budget = max(_LEAST_GROWTH, _GROWTH * graph.weight_bytes())
+    for upgrade in upgrades:
+        if upgrade.added_bytes <= budget and forms.get(upgrade.output, _DIRECT) is upgrade.before:
+            forms[upgrade.output] = upgrade.after
+            budget -= upgrade.added_bytes
     for name, form in forms.items():
         conv = convolution.ending_at(graph, name)
         assert conv
@@ -73,72 +96,81 @@ def apply(graph: Graph) -> int:
     return len(forms)
 
 
-def _choose_forms(graph: Graph) -> dict[str, Form]:
-    """Spend the memory for added weights where each byte saves the most work."""
-    steps = []
-    for node in graph.nodes("Conv"):
-        conv = convolution.starting_at(graph, node)
-        if not (conv and conv.is_plain(3)):
-            continue
-        inputs, outputs = conv.in_channels, conv.out_channels
-        if inputs % kernels.block_size() or outputs % kernels.block_size():
-            continue
-        current, shape = _DIRECT, graph.shape(conv.output)
-        for form, margin in ((_ROWS, 0.75), (_SQUARES, 0.9)):
-            before, after = (f.cost(inputs, outputs, shape) for f in (current, form))
-            if after > margin * before:
-                break
-            added = 4 * inputs * outputs * (form.weights - current.weights)
-            steps.append(((before - after) / added, added, conv.output, current, form))
-            current = form
-    forms: dict[str, Form] = {}
-    left = _MOST_ADDED_BYTES
-    for _, added, name, current, form in sorted(steps, key=lambda step: -step[0]):
-        if added <= left and forms.get(name, _DIRECT) is current:
-            forms[name], left = form, left - added
-    return forms
+def _upgrades(graph: Graph, node: Node) -> Iterator[Upgrade]:
+    conv = convolution.starting_at(graph, node)
+    if not (conv and conv.groups == 1 and conv.keeps_size(3)):
+        return
+    if conv.in_channels % kernels.block_size() or conv.out_channels % kernels.block_size():
+        return
+    shape = graph.shape(conv.output)
+    # The margins allow for CPUs that multiply faster than they copy, compared with the one measured.
+    for before, after, margin in ((_DIRECT, _ROWS, 0.75), (_ROWS, _SQUARES, 0.9)):
+        old, new = before.cost(conv, shape), after.cost(conv, shape)
+        if new > margin * old or (after is _SQUARES and conv.dilations != [1, 1]):
+            return
+        added = 4 * conv.in_channels * conv.out_channels * (after.weights - before.weights)
+        yield Upgrade(conv.output, before, after, old - new, added)
 
 
-def _input_filters(graph: Graph, channels: int, axis: int) -> list[tuple[str, list[int]]]:
-    """For each point, the depthwise filter along the height (0) or width (1), and its pads."""
-    filters = []
-    for row in _INPUT:
-        first, last = np.flatnonzero(row)[[0, -1]].tolist()
-        taps = row[first : last + 1].reshape((-1, 1) if axis == 0 else (1, -1))
-        # The pad at the end is such that a last, partial tile is computed too.
-        pads = [0, 0, 0, 0]
-        pads[axis], pads[axis + 2] = 1 - first, last - 1
-        filters.append((graph.operand(np.tile(taps, (channels, 1, 1, 1))), pads))
-    return filters
+def _add_input_point(
+    graph: Graph,
+    image: str,
+    channels: int,
+    point: int,
+    axis: int,
+    dilation: int = 1,
+    phase: int = 0,
+) -> str:
+    """One point of the input transform for every tile along the height (axis 0) or width (1).
+
+    A dilated convolution is an undilated one on each phase, which is every `dilation`-th row.
+    """
+    used = np.flatnonzero(_INPUT[point]).tolist()
+    first = 0 if phase else used[0]  # A later start would need a negative pad.
+    taps = _INPUT[point, first : used[-1] + 1]
+    strides, dilations, pads = [1, 1], [1, 1], [0, 0, 0, 0]
+    strides[axis], dilations[axis] = _TILE * dilation, dilation
+    pads[axis] = dilation * (1 - first) - phase
+    pads[axis + 2] = dilation * (len(taps) - 1) - pads[axis]  # This includes a last, partial tile.
+    weight = np.tile(taps if axis else taps[:, None], (channels, 1, 1, 1))
+    return graph.add(
+        "Conv", image, weight, group=channels, strides=strides, dilations=dilations, pads=pads
+    )
+
+
+def _transformed(weight: Array, transform: Array) -> Array:
+    """The filters for each point, from the taps on the weight's third axis."""
+    return np.tensordot(transform.astype(np.float32), weight, (1, 2))
 
 
 def _add_rows(graph: Graph, conv: Convolution) -> str:
-    channels, products = conv.in_channels, []
-    for point, (taps, pads) in enumerate(_input_filters(graph, channels, axis=0)):
-        rows = graph.add("Conv", conv.input, taps, group=channels, strides=[_TILE, 1], pads=pads)
-        weight = np.einsum("i,kcij->kcj", _FILTER[point], conv.weight)[:, :, None]
-        product = graph.add(
-            "Conv", rows, weight, conv.bias * (point == _BIAS_POINT), pads=[0, 1, 0, 1]
-        )
-        products.append(graph.add("Reshape", product, [0, -1, 1, 0]))
-    # The axes are the batch, each channel's tiles, the points and the width.
-    tiles = graph.add("MatMul", _OUTPUT, graph.add("Concat", *products, axis=2))
+    (down, across), products = conv.dilations, []
+    for point, filters in enumerate(_transformed(conv.weight, _FILTER)):
+        weight = graph.operand(filters[:, :, None])
+        bias = [conv.bias] if point == _BIAS_POINT else []
+        for phase in range(down):
+            rows = _add_input_point(graph, conv.input, conv.in_channels, point, 0, down, phase)
+            product = graph.add(
+                "Conv", rows, weight, *bias, dilations=[1, across], pads=[0, across, 0, across]
+            )
+            products.append(graph.add("Reshape", product, [0, -1, 1, 0]))
+    # The axes are the batch, every channel's tiles, every point's phases, and the width.
+    stacked = graph.add("Concat", *products, axis=2)
+    tiles = graph.add("MatMul", np.kron(_OUTPUT, np.eye(down)), stacked)
     image = graph.add("Reshape", tiles, [0, conv.out_channels, -1, 0])
     return _cropped(graph, conv, image, [2, 3])
 
 
 def _add_squares(graph: Graph, conv: Convolution) -> str:
     channels, outputs, products = conv.in_channels, conv.out_channels, []
-    across = _input_filters(graph, channels, axis=1)
-    weights: Array = np.tensordot(
-        np.kron(_FILTER, _FILTER), conv.weight.reshape(outputs, channels, 9), (1, 2)
-    )
-    for i, (taps, pads) in enumerate(_input_filters(graph, channels, axis=0)):
-        rows = graph.add("Conv", conv.input, taps, group=channels, strides=[_TILE, 1], pads=pads)
-        for j, (taps, pads) in enumerate(across):
-            points = graph.add("Conv", rows, taps, group=channels, strides=[1, _TILE], pads=pads)
-            weight = weights[i * _POINTS + j, :, :, None, None]
-            products.append(graph.add("Conv", points, weight, conv.bias * (i == j == _BIAS_POINT)))
+    filters = _transformed(conv.weight.reshape(outputs, channels, 9), np.kron(_FILTER, _FILTER))
+    for i in range(_POINTS):
+        rows = _add_input_point(graph, conv.input, channels, i, axis=0)
+        for j in range(_POINTS):
+            points = _add_input_point(graph, rows, channels, j, axis=1)
+            weight = filters[i * _POINTS + j, :, :, None, None]
+            bias = [conv.bias] if i == j == _BIAS_POINT else []
+            products.append(graph.add("Conv", points, weight, *bias))
     # With the channels last, putting a tile's pixels in their places copies whole vectors.
     value = graph.add("Transpose", graph.add("Concat", *products, axis=1), perm=[0, 2, 3, 1])
     value = graph.add("Reshape", value, [-1, _POINTS**2, outputs])
@@ -148,12 +180,14 @@ def _add_squares(graph: Graph, conv: Convolution) -> str:
     value = graph.add("Transpose", graph.add("Reshape", value, by_rows), perm=[0, 1, 3, 2, 4])
     whole = graph.add("Concat", [-1], graph.add("Mul", tiles, [_TILE]), [outputs], axis=0)
     value = _cropped(graph, conv, graph.add("Reshape", value, whole), [1, 2])
+    # A constant target tells onnxruntime the channels, by which it chooses the later kernels.
+    value = graph.add("Reshape", value, [0, 0, 0, outputs])
     return graph.add("Transpose", value, perm=[0, 3, 1, 2])
 
 
 def _cropped(graph: Graph, conv: Convolution, image: str, axes: list[int]) -> str:
     """Cut off what partial tiles added to the height and the width, which lie on `axes`."""
     shape = graph.shape(conv.output)
-    if graph.fixed_size and shape.height % _TILE == shape.width % _TILE == 0:
+    if graph.fixed_size and shape.height % (_TILE * conv.dilations[0]) == shape.width % _TILE == 0:
         return image
     return graph.add("Slice", image, [0, 0], graph.sides(conv.input), axes)

@@ -195,7 +195,9 @@ class Graph:
         """Compute a tensor's shape from one that differs only on `axis`, so that it can go."""
         for node in [node for node in self._readers[name] if node.op == "Shape"]:
             dims = self.shape(name).dims
-            value = self.with_length(self.add("Shape", like), len(dims), axis, dims[axis] or 0)
+            if not (dims and (length := dims[axis])):
+                return
+            value = self.with_length(self.add("Shape", like), len(dims), axis, length)
             if node.attributes:
                 start, end = node.attribute("start", 0), node.attribute("end", len(dims))
                 value = self.add("Slice", value, [start], [end])

@@ -52,7 +52,7 @@ class Shape:
         return self.height * self.width
 
     def with_channels(self, channels: int) -> "Shape":
-        return replace(self, dims=(self.dims[0], channels, *self.dims[2:]))
+        return replace(self, dims=(self.dims[0], channels, *self.dims[2:])) if self.dims else self
 
 
 @dataclass(frozen=True)

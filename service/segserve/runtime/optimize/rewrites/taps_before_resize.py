@@ -90,6 +90,9 @@ def _saving(graph: Graph, found: Filter, name: str) -> float:
     before = large.pixels * large.channels * per_element
     taps = 9 * small.pixels * (small.channels + 2 * kernels.COPY)
     products = 9 * small.pixels * large.width + 3 * small.height * large.pixels
+    if None in small.dims:
+        # The MatMuls' work for each pixel grows with the sides, so allow for twice the usual.
+        products *= 2
     after = found.last.out_channels * (taps + _MATMUL * products) + 10 * kernels.NODE
     return before - after if after < 0.7 * before else 0
 
@@ -102,7 +105,8 @@ def _move(graph: Graph, found: Filter, small: list[resize.Part], rest: list[resi
         weight = found.dense_weight(channels).transpose(0, 2, 3, 1).reshape(9 * outputs, -1, 1, 1)
         sides = graph.sides(node.inputs[0])
         # Each channel becomes a 3x3 grid of small images, one for each tap.
-        taps = graph.add("Conv", node.inputs[0], weight)
+        shape = graph.shape(node.inputs[0]).with_channels(len(weight))
+        taps = graph.add("Conv", node.inputs[0], weight, shape=shape)
         taps = graph.add("Reshape", taps, graph.add("Concat", [0, -1, 3], sides, axis=0))
         taps = graph.add("Transpose", taps, perm=[0, 1, 3, 2, 4])
         grid = graph.add("Concat", [0, outputs], graph.add("Mul", sides, [3]), axis=0)

@@ -40,6 +40,7 @@ _OUTPUT = np.array(
 _BIAS_POINT = 1  # Its column of _OUTPUT is all ones, so what is added there reaches every output.
 
 _WEIGHT_READ = 15  # This is the cost of fetching a weight from memory.
+_CACHED_ELEMENTS = 4_000_000  # Beyond this, each pass of a transform goes to main memory.
 # The weights may grow by this share of the model's, or by this many bytes if that is more.
 _GROWTH, _LEAST_GROWTH = 0.5, 8 * MB
 
@@ -62,6 +63,8 @@ class Form:
         inputs, outputs = conv.in_channels, conv.out_channels
         products = self.weights * inputs * outputs * (tiles + _WEIGHT_READ)
         transforms = shape.pixels * (inputs * self.per_input + outputs * self.per_output)
+        if shape.pixels * (inputs + outputs) > _CACHED_ELEMENTS:
+            transforms *= 2
         return phases * (products + self.nodes * kernels.NODE) + transforms
 
 

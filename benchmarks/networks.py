@@ -8,9 +8,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from segserve.context import RequestContext
 from segserve.geometry import Size, parse_size
+from segserve.runtime.graph import files
 from segserve.runtime.graph.analysis import Hints, analyse
 from segserve.runtime.optimize import optimize
+from segserve.runtime.trials import Trials
+from segserve.scheduling.memory import MemoryBudget
+from segserve.scheduling.scheduler import Scheduler
 
 
 def _session(model: onnx.ModelProto, threads: int) -> ort.InferenceSession:
@@ -21,9 +26,11 @@ def _session(model: onnx.ModelProto, threads: int) -> ort.InferenceSession:
 
 
 def _row(path: Path, size: Size, threads: int, seconds: float) -> str:
-    analysis = analyse(onnx.load(path), Hints(sizes=[size]))
+    context = RequestContext(Scheduler(1, MemoryBudget(2**40, 0)))
+    analysis = analyse(files.read(path), Hints(sizes=[size]), Trials({}, context, timeout=600))
     spec, size = analysis.input, analysis.input.fitted(size)
     result = optimize(analysis, size, on_cpu=True)
+    files.embed(result.model, result.weights)
     sessions = [_session(model, threads) for model in (analysis.model, result.model)]
     image = spec.test_image(size)[None]
     image = image if spec.layout == "NCHW" else image.transpose(0, 2, 3, 1)

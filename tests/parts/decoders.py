@@ -143,6 +143,20 @@ class Layers:
         return self.apply("Mul", x, self.apply("HardSigmoid", self.conv(pooled, x.channels)))
 
 
+def fusing_head(net, outputs=16, **resize):
+    fine = net.stem(16)
+    coarse = net.block(net.pool(fine, 4), 64)
+    return net.block(net.concat(net.resize(coarse, fine, **resize), fine), outputs)
+
+
+def segformer_head(net):
+    pyramid = [net.stem(16)]
+    pyramid += [net.block(net.pool(pyramid[0], by), 32) for by in (2, 4)]
+    images = [net.image(net.linear(net.tokens(x), 64), like=x) for x in pyramid]
+    resized = [images[0], *(net.resize(image, pyramid[0]) for image in images[1:])]
+    return net.conv(net.block(net.concat(*resized), 64), 5)
+
+
 def random_decoder(seed, size=None):
     """A pyramid of random layers, fused and classified in one of the usual ways."""
     rng = np.random.default_rng(seed)
@@ -179,6 +193,9 @@ def random_decoder(seed, size=None):
     x, *coarser = pyramid
     if pick(True, True, False):
         parts = [x, *(net.resize(other, x, alignment, mode) for other in coarser)]
+        if pick(True, False):
+            pooled = net.block(net.apply("GlobalAveragePool", coarser[-1]), 128)
+            parts.append(net.resize(pooled, x, alignment))
         x = net.concat(*(parts[i] for i in rng.permutation(len(parts))))
     else:
         for other in coarser:

@@ -1,6 +1,5 @@
 """An editable view of a model, which shares the original's weights and never changes it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +10,9 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from segserve.imaging.arrays import Array
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import edit, files
 from segserve.runtime.graph.analysis import opset_of
+from segserve.runtime.graph.files import Weights
 from segserve.runtime.optimize.samples import Samples, Shape
 
 _COPIES = ("Identity", "Dropout")
@@ -66,9 +66,9 @@ Operand = str | Array | list[int]
 class Graph:
     """Nodes indexed by the tensors that they write and read. A node goes with its last reader."""
 
-    def __init__(self, model: ModelProto, samples: Samples) -> None:
+    def __init__(self, model: ModelProto, weights: Weights, samples: Samples) -> None:
         self.opset, self.fixed_size = opset_of(model), samples.fixed_size
-        self._model, self._samples = model, samples
+        self._model, self._weights, self._samples = model, weights, samples
         self._outputs = [value.name for value in model.graph.output]
         self._constants: dict[str, TensorProto | Array] = {
             tensor.name: tensor for tensor in model.graph.initializer
@@ -139,7 +139,7 @@ class Graph:
     def constant(self, name: str) -> Array | None:
         """A tensor's value, seen through the nodes that exporters wrap around constants."""
         if (value := self._constants.get(name)) is not None:
-            return numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
+            return self._values(value) if isinstance(value, TensorProto) else value
         node = self.producer(name, "Reshape", "Cast", "Identity")
         if not node or (value := self.constant(node.inputs[0])) is None:
             return None
@@ -150,8 +150,8 @@ class Graph:
         return value if node.attribute("to", kind) == kind else None
 
     def weight_bytes(self) -> int:
-        """The size of the original's weights, taking each as four bytes."""
-        return 4 * sum(math.prod(tensor.dims) for tensor in edit.tensors(self._model.graph))
+        """The size of the original's weights."""
+        return edit.weight_bytes(self._model)
 
     def shape(self, name: str) -> Shape:
         """The first call runs the original graph, so a rewrite looks at the structure first."""
@@ -203,7 +203,8 @@ class Graph:
                 value = self.add("Slice", value, [start], [end])
             self.replace(node.output, value)
 
-    def to_model(self) -> ModelProto:
+    def to_model(self) -> tuple[ModelProto, Weights]:
+        """The graph as it now is, and its large weights. Unchanged ones are not copied."""
         source, nodes = self._model, self._sorted()
         model = ModelProto(ir_version=max(4, source.ir_version))
         model.opset_import.extend(source.opset_import)
@@ -216,13 +217,33 @@ class Graph:
             proto = model.graph.node.add()
             proto.CopyFrom(node.proto)
             proto.input[:], proto.output[:] = node.inputs, node.outputs
+        weights: Weights = {}
         for name in dict.fromkeys([*(n for node in nodes for n in node.reads), *self._outputs]):
-            if (value := self._constants.get(name)) is not None:
-                tensor = model.graph.initializer.add()
-                stored = isinstance(value, TensorProto)
-                tensor.CopyFrom(value if stored else numpy_helper.from_array(value))
-                tensor.name = name
-        return model
+            if name in self._constants:
+                model.graph.initializer.append(self._initializer(name, weights))
+        return model, weights
+
+    def _initializer(self, name: str, weights: Weights) -> TensorProto:
+        value = self._constants[name]
+        if not isinstance(value, TensorProto):
+            tensor = numpy_helper.from_array(value, name)
+            files.set_apart(tensor, weights)
+            return tensor
+        tensor = TensorProto()
+        tensor.CopyFrom(value)
+        tensor.name = name
+        if location := files.location_of(value):
+            # Locations are numbered without gaps, which is how `set_apart` finds a free one.
+            del tensor.external_data[:]
+            entry = tensor.external_data.add(key="location", value=f"weight{len(weights)}")
+            weights[entry.value] = self._weights[location]
+        return tensor
+
+    def _values(self, tensor: TensorProto) -> Array:
+        if location := files.location_of(tensor):
+            kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            return np.frombuffer(self._weights[location], kind).reshape(tensor.dims)
+        return numpy_helper.to_array(tensor)
 
     def _fresh_name(self, hint: str) -> str:
         # An exported graph already has such names, and may be optimised again.

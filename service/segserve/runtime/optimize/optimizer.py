@@ -1,14 +1,15 @@
 """Applies the rewrites in order, and keeps those that leave the result as it was."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from onnx import ModelProto
 
-from segserve.errors import ModelError, SegserveError
+from segserve.errors import ModelError, OverLimit, SegserveError
 from segserve.geometry import Size
-from segserve.runtime import session
 from segserve.runtime.graph.analysis import Analysis, opset_of
+from segserve.runtime.graph.files import Weights
 from segserve.runtime.optimize import kernels, resize
 from segserve.runtime.optimize.graph import Graph
 from segserve.runtime.optimize.rewrites import (
@@ -33,6 +34,8 @@ class Optimized:
     """A graph to serve in place of the original, which it is itself if no rewrite applied."""
 
     model: ModelProto
+    weights: Weights
+    """The model's large weights, which take the place of the analysis's."""
     rewrites: tuple[str, ...] = ()
     """What was done."""
     notes: tuple[str, ...] = ()
@@ -72,47 +75,46 @@ def optimize(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Optimized:
     Work is counted at the input size `usual`. A rewrite that fails or changes the result is
     dropped with a note.
     """
-    original = analysis.model
-    if opset_of(original) < _OLDEST_OPSET:
-        return Optimized(original)
-    samples = Samples(analysis, usual)
+    best = Optimized(analysis.model, analysis.trials.weights)
+    if opset_of(analysis.model) < _OLDEST_OPSET:
+        return best
+    attempt = partial(_attempt, best, Samples(analysis, usual))
     rewrites = GENERAL + BLOCKED if on_cpu and kernels.block_size() else GENERAL
-    if isinstance(result := _attempt(original, samples, rewrites), Optimized):
-        return result
+    try:
+        if isinstance(result := attempt(rewrites), Optimized):
+            return result
+        # Only a failure pays for a check of each rewrite.
+        kept: list[Rewrite] = []
+        notes = []
+        for rewrite in rewrites:
+            if isinstance(result := attempt([*kept, rewrite]), Optimized):
+                best, kept = result, [*kept, rewrite]
+            else:
+                notes.append(f'dropped the rewrite "{rewrite.label}": {result}')
+    except OverLimit:
+        notes = ["there was too little memory to optimise the graph in full"]
+    return replace(best, notes=tuple(notes))
 
-    # Only a failure pays for a check of each rewrite.
-    kept: list[Rewrite] = []
-    best, notes = Optimized(original), []
-    for rewrite in rewrites:
-        if isinstance(result := _attempt(original, samples, [*kept, rewrite]), Optimized):
-            best = result
-            kept.append(rewrite)
-        else:
-            notes.append(f'dropped the rewrite "{rewrite.label}": {result}')
-    return Optimized(best.model, best.rewrites, tuple(notes))
 
-
-def _attempt(
-    original: ModelProto, samples: Samples, rewrites: Sequence[Rewrite]
-) -> Optimized | str:
+def _attempt(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized | str:
     """The rewritten and checked graph, or the reason why there is none."""
     try:
         result = _rewrite(original, samples, rewrites)
-        if result.rewrites:
-            samples.check(result.model)
+        if result is not original:
+            samples.check(result.model, result.weights)
     except ModelError as error:
         return str(error)
-    except SegserveError:  # The load itself is being stopped, which is no fault of a rewrite.
+    except SegserveError:  # A load that is stopped or short of memory is no fault of a rewrite.
         raise
     except Exception as error:  # A fault in a rewrite must not stop a working model from loading.
-        return session.cause(error) or type(error).__name__
+        return f"{type(error).__name__}: {error}"
     return result
 
 
-def _rewrite(original: ModelProto, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
-    graph = Graph(original, samples)
+def _rewrite(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
+    graph = Graph(original.model, original.weights, samples)
     done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
     if not done:
-        return Optimized(original)
+        return original
     resize.declare_sizes(graph)
-    return Optimized(graph.to_model(), done)
+    return Optimized(*graph.to_model(), done)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
@@ -14,7 +14,9 @@ from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import session
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.analysis import Analysis
+from segserve.runtime.graph.files import Weights
 from segserve.runtime.providers import CPU
+from segserve.runtime.trials import Feed, Trials
 
 _TOLERANCE = 1e-4  # A score may move by this share of the largest score.
 _SIGMOID_ERROR = (
@@ -69,6 +71,7 @@ class Samples:
 
     def __init__(self, analysis: Analysis, usual: Size | None) -> None:
         self._model, self._input, self._probe = analysis.model, analysis.input, analysis.probe
+        self._trials = analysis.trials
         self._usual = self._input.fitted(usual or _ASSUMED_SIZE)
         self.fixed_size = all(self._input.fixed)
 
@@ -84,15 +87,15 @@ class Samples:
         width = dims[3] or max(1, round(first[3] * self._usual.width / self._probe.width))
         return Shape(dims, height, width)
 
-    def check(self, model: ModelProto) -> None:
+    def check(self, model: ModelProto, weights: Weights) -> None:
         """Raise ModelError unless `model` gives the original's results."""
-        for sample, outputs in zip(
-            self._runs, run_as_served(model, [self._feed(s.size) for s in self._runs]), strict=True
-        ):
+        feeds = [self._feed(sample.size) for sample in self._runs]
+        results = _run_as_served(model, replace(self._trials, weights=weights), feeds)
+        for sample, outputs in zip(self._runs, results, strict=True):
             for ours, theirs in zip(outputs, sample.outputs, strict=True):
                 _compare(ours, theirs)
 
-    def _feed(self, size: Size) -> dict[str, Array]:
+    def _feed(self, size: Size) -> Feed:
         spec = self._input
         tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
         return {spec.name: tensor if spec.takes_pixels else tensor / 127.5 - 1}
@@ -100,7 +103,7 @@ class Samples:
     @cached_property
     def _runs(self) -> list[Sample]:
         names, count = _float_tensors(self._model), len(self._model.graph.output)
-        run = session.trial(_with_shape_outputs(self._model, names))
+        run = self._trials.open(_with_shape_outputs(self._model, names))
 
         def sample(size: Size) -> Sample:
             results = run(self._feed(size))
@@ -118,16 +121,14 @@ class Samples:
         return runs
 
 
-def run_as_served(model: ModelProto, feeds: list[dict[str, Array]]) -> list[list[Array]]:
+def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:
     """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
-    served = session.open_session(model.SerializeToString(), CPU, {}, 1)
-    try:
-        return [[output.copy() for output in served.run(None, feed)] for feed in feeds]
-    except Exception as error:  # onnxruntime's errors share no base class.
-        raise ModelError(session.cause(error)) from None
-    finally:
-        del served
-        session.release_idle_memory()  # Blocks of these sizes would be of no use to requests.
+    context, graph = trials.context, model.SerializeToString()
+    with context.reserving(sum(map(len, trials.weights.values()))):
+        served = session.open_session(graph, trials.weights, CPU, {}, 1)
+        # Blocks of these sizes would be of no use to requests, so the arena gives them back.
+        runs = [partial(session.run, served, feed, context, shrink=True) for feed in feeds]
+        return [[a.copy() for a in context.call_within(trials.timeout, run)] for run in runs]
 
 
 def _compare(ours: Array, theirs: Array) -> None:

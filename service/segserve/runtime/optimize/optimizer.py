@@ -1,0 +1,120 @@
+"""Applies the rewrites in order, and keeps those that leave the result as it was."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from onnx import ModelProto
+
+from segserve.errors import ModelError, OverLimit, SegserveError
+from segserve.geometry import Size
+from segserve.runtime.graph.analysis import Analysis, opset_of
+from segserve.runtime.graph.files import Weights
+from segserve.runtime.optimize import kernels, resize
+from segserve.runtime.optimize.graph import Graph
+from segserve.runtime.optimize.rewrites import (
+    channel_reduction,
+    channel_shuffle,
+    conv_before_resize,
+    fast_resize,
+    hard_swish,
+    merge_convolutions,
+    pad_channels,
+    taps_before_resize,
+    token_layers,
+    winograd,
+)
+from segserve.runtime.optimize.samples import Samples
+
+_OLDEST_OPSET = 11  # Resize and Slice took other inputs before it.
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """A graph to serve in place of the original, which it is itself if no rewrite applied."""
+
+    model: ModelProto
+    weights: Weights
+    """The model's large weights, which take the place of the analysis's."""
+    rewrites: tuple[str, ...] = ()
+    """What was done."""
+    notes: tuple[str, ...] = ()
+    """What was dropped, and why."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A function that edits a graph, and the words in which its work is reported."""
+
+    label: str
+    apply: Callable[[Graph], int]
+
+
+# These save arithmetic, so they help on any device.
+GENERAL = (
+    Rewrite("decoder's linear layer as a 1x1 convolution", token_layers.convert_projections),
+    Rewrite("1x1 convolution moved ahead of Resize", conv_before_resize.apply),
+    Rewrite("consecutive linear layers merged", merge_convolutions.apply),
+)
+# These suit onnxruntime's kernels for x86. Those after the padding need whole blocks.
+BLOCKED = (
+    Rewrite("hard swish spelt with HardSigmoid", hard_swish.apply),
+    Rewrite("3x3 convolution moved ahead of Resize", taps_before_resize.apply),
+    Rewrite("channels padded to whole blocks", pad_channels.apply),
+    Rewrite("transformer layer kept in the image layout", token_layers.convert_around_convolutions),
+    Rewrite("channel shuffle as a Gather", channel_shuffle.apply),
+    Rewrite("3x3 convolution by Winograd's algorithm", winograd.apply),
+    Rewrite("Resize moved to a vectorised kernel", fast_resize.apply),
+    Rewrite("reduction over channels vectorised", channel_reduction.apply),
+)
+
+
+def optimize(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Optimized:
+    """A graph with the same input, outputs and results, at every size at which the original runs.
+
+    Work is counted at the input size `usual`. A rewrite that fails or changes the result is
+    dropped with a note.
+    """
+    best = Optimized(analysis.model, analysis.trials.weights)
+    if opset_of(analysis.model) < _OLDEST_OPSET:
+        return best
+    attempt = partial(_attempt, best, Samples(analysis, usual))
+    rewrites = GENERAL + BLOCKED if on_cpu and kernels.block_size() else GENERAL
+    try:
+        if isinstance(result := attempt(rewrites), Optimized):
+            return result
+        # Only a failure pays for a check of each rewrite.
+        kept: list[Rewrite] = []
+        notes = []
+        for rewrite in rewrites:
+            if isinstance(result := attempt([*kept, rewrite]), Optimized):
+                best, kept = result, [*kept, rewrite]
+            else:
+                notes.append(f'dropped the rewrite "{rewrite.label}": {result}')
+    except OverLimit:
+        notes = ["there was too little memory to optimise the graph in full"]
+    return replace(best, notes=tuple(notes))
+
+
+def _attempt(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized | str:
+    """The rewritten and checked graph, or the reason why there is none."""
+    try:
+        result = _rewrite(original, samples, rewrites)
+        if result is not original:
+            samples.check(result.model, result.weights)
+    except ModelError as error:
+        return str(error)
+    except SegserveError:  # A load that is stopped or short of memory is no fault of a rewrite.
+        raise
+    except Exception as error:  # A fault in a rewrite must not stop a working model from loading.
+        return f"{type(error).__name__}: {error}"
+    return result
+
+
+def _rewrite(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
+    graph = Graph(original.model, original.weights, samples)
+    done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
+    if not done:
+        return original
+    resize.declare_sizes(graph)
+    return Optimized(*graph.to_model(), done)

@@ -1,0 +1,196 @@
+"""Computes wide 3x3 convolutions by Winograd's F(4, 3), which onnxruntime lacks on x86.
+
+Four outputs along an axis take 6 multiplications in place of 12. Along the height alone, that
+halves the work and doubles the weights; along both axes, it leaves a quarter of the work and
+makes four times the weights. The input is transformed by strided depthwise convolutions and
+multiplied by dense ones, so that both run blocked, and a MatMul transforms the products back.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from segserve.imaging.arrays import Array
+from segserve.runtime.optimize import convolution, kernels
+from segserve.runtime.optimize.convolution import Convolution
+from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.optimize.samples import Shape
+from segserve.system.limits import MB
+
+_TILE, _POINTS = 4, 6
+# These are the Toom-Cook matrices for the points 0, 1, -1, 2, -2 and infinity.
+_INPUT = np.array(
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ],
+    float,
+)
+_FILTER = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_OUTPUT = np.array(
+    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]], float
+)
+_BIAS_POINT = 1  # Its column of _OUTPUT is all ones, so what is added there reaches every output.
+
+_WEIGHT_READ = 15  # This is the cost of fetching a weight from memory.
+_CACHED_ELEMENTS = 4_000_000  # Beyond this, each pass of a transform goes to main memory.
+# The weights may grow by this share of the model's, or by this many bytes if that is more.
+_GROWTH, _LEAST_GROWTH = 0.5, 8 * MB
+
+
+@dataclass(frozen=True)
+class Form:
+    """A way to compute a 3x3 convolution, with the costs that do not follow from its tile."""
+
+    tile: tuple[int, int]
+    weights: int
+    """The weights for each pair of an input and an output channel."""
+    per_input: int = 0
+    """The cost of the transform for each element of the input, as `per_output` is of the output."""
+    per_output: int = 0
+    nodes: int = 1
+
+    def cost(self, conv: Convolution, shape: Shape) -> float:
+        phases = 1 if self is _DIRECT else conv.dilations[0]
+        tiles = ceil(shape.height / phases / self.tile[0]) * ceil(shape.width / self.tile[1])
+        inputs, outputs = conv.in_channels, conv.out_channels
+        products = self.weights * inputs * outputs * (tiles + _WEIGHT_READ)
+        transforms = shape.pixels * (inputs * self.per_input + outputs * self.per_output)
+        if shape.pixels * (inputs + outputs) > _CACHED_ELEMENTS:
+            transforms *= 2
+        return phases * (products + self.nodes * kernels.NODE) + transforms
+
+
+_DIRECT = Form((1, 1), 9)
+_ROWS = Form((_TILE, 1), 18, per_input=70, per_output=90, nodes=20)
+_SQUARES = Form((_TILE, _TILE), 36, per_input=110, per_output=250, nodes=85)
+
+
+class Upgrade(NamedTuple):
+    """A change of one convolution to a faster form, which takes more memory."""
+
+    output: str
+    before: Form
+    after: Form
+    saved_work: float
+    added_bytes: int
+
+
+def apply(graph: Graph) -> int:
+    upgrades = [upgrade for node in graph.nodes("Conv") for upgrade in _upgrades(graph, node)]
+    upgrades.sort(key=lambda upgrade: upgrade.added_bytes / upgrade.saved_work)
+    forms: dict[str, Form] = {}
+    budget = max(_LEAST_GROWTH, _GROWTH * graph.weight_bytes())
+    for upgrade in upgrades:
+        if upgrade.added_bytes <= budget and forms.get(upgrade.output, _DIRECT) is upgrade.before:
+            forms[upgrade.output] = upgrade.after
+            budget -= upgrade.added_bytes
+    for name, form in forms.items():
+        conv = convolution.ending_at(graph, name)
+        assert conv
+        graph.replace(name, (_add_rows if form is _ROWS else _add_squares)(graph, conv))
+    return len(forms)
+
+
+def _upgrades(graph: Graph, node: Node) -> Iterator[Upgrade]:
+    conv = convolution.starting_at(graph, node)
+    if not (conv and conv.groups == 1 and conv.keeps_size(3)):
+        return
+    if conv.in_channels % kernels.block_size() or conv.out_channels % kernels.block_size():
+        return
+    shape = graph.shape(conv.output)
+    # The margins allow for CPUs that multiply faster than they copy, compared with the one measured.
+    for before, after, margin in ((_DIRECT, _ROWS, 0.75), (_ROWS, _SQUARES, 0.9)):
+        old, new = before.cost(conv, shape), after.cost(conv, shape)
+        if new > margin * old or (after is _SQUARES and conv.dilations != [1, 1]):
+            return
+        added = 4 * conv.in_channels * conv.out_channels * (after.weights - before.weights)
+        yield Upgrade(conv.output, before, after, old - new, added)
+
+
+def _add_input_point(
+    graph: Graph,
+    image: str,
+    channels: int,
+    point: int,
+    axis: int,
+    dilation: int = 1,
+    phase: int = 0,
+) -> str:
+    """One point of the input transform for every tile along the height (axis 0) or width (1).
+
+    A dilated convolution is an undilated one on each phase, which is every `dilation`-th row.
+    """
+    used = np.flatnonzero(_INPUT[point]).tolist()
+    first = 0 if phase else used[0]  # A later start would need a negative pad.
+    taps = _INPUT[point, first : used[-1] + 1]
+    strides, dilations, pads = [1, 1], [1, 1], [0, 0, 0, 0]
+    strides[axis], dilations[axis] = _TILE * dilation, dilation
+    pads[axis] = dilation * (1 - first) - phase
+    pads[axis + 2] = dilation * (len(taps) - 1) - pads[axis]  # This includes a last, partial tile.
+    weight = np.tile(taps if axis else taps[:, None], (channels, 1, 1, 1))
+    return graph.add(
+        "Conv", image, weight, group=channels, strides=strides, dilations=dilations, pads=pads
+    )
+
+
+def _transformed(weight: Array, transform: Array) -> Array:
+    """The filters for each point, from the taps on the weight's third axis."""
+    return np.tensordot(transform.astype(np.float32), weight, (1, 2))
+
+
+def _add_rows(graph: Graph, conv: Convolution) -> str:
+    (down, across), products = conv.dilations, []
+    for point, filters in enumerate(_transformed(conv.weight, _FILTER)):
+        weight = graph.operand(filters[:, :, None])
+        bias = [conv.bias] if point == _BIAS_POINT else []
+        for phase in range(down):
+            rows = _add_input_point(graph, conv.input, conv.in_channels, point, 0, down, phase)
+            product = graph.add(
+                "Conv", rows, weight, *bias, dilations=[1, across], pads=[0, across, 0, across]
+            )
+            products.append(graph.add("Reshape", product, [0, -1, 1, 0]))
+    # The axes are the batch, every channel's tiles, every point's phases, and the width.
+    stacked = graph.add("Concat", *products, axis=2)
+    tiles = graph.add("MatMul", np.kron(_OUTPUT, np.eye(down)), stacked)
+    image = graph.add("Reshape", tiles, [0, conv.out_channels, -1, 0])
+    return _cropped(graph, conv, image, [2, 3])
+
+
+def _add_squares(graph: Graph, conv: Convolution) -> str:
+    channels, outputs, products = conv.in_channels, conv.out_channels, []
+    filters = _transformed(conv.weight.reshape(outputs, channels, 9), np.kron(_FILTER, _FILTER))
+    for i in range(_POINTS):
+        rows = _add_input_point(graph, conv.input, channels, i, axis=0)
+        for j in range(_POINTS):
+            points = _add_input_point(graph, rows, channels, j, axis=1)
+            weight = filters[i * _POINTS + j, :, :, None, None]
+            bias = [conv.bias] if i == j == _BIAS_POINT else []
+            products.append(graph.add("Conv", points, weight, *bias))
+    # With the channels last, putting a tile's pixels in their places copies whole vectors.
+    value = graph.add("Transpose", graph.add("Concat", *products, axis=1), perm=[0, 2, 3, 1])
+    value = graph.add("Reshape", value, [-1, _POINTS**2, outputs])
+    value = graph.add("MatMul", np.kron(_OUTPUT, _OUTPUT), value)
+    tiles = graph.add("Div", graph.add("Add", graph.sides(conv.input), [_TILE - 1]), [_TILE])
+    by_rows = graph.add("Concat", [-1], tiles, [_TILE, _TILE * outputs], axis=0)
+    value = graph.add("Transpose", graph.add("Reshape", value, by_rows), perm=[0, 1, 3, 2, 4])
+    whole = graph.add("Concat", [-1], graph.add("Mul", tiles, [_TILE]), [outputs], axis=0)
+    value = _cropped(graph, conv, graph.add("Reshape", value, whole), [1, 2])
+    # A constant target tells onnxruntime the channels, by which it chooses the later kernels.
+    value = graph.add("Reshape", value, [0, 0, 0, outputs])
+    return graph.add("Transpose", value, perm=[0, 3, 1, 2])
+
+
+def _cropped(graph: Graph, conv: Convolution, image: str, axes: list[int]) -> str:
+    """Cut off what partial tiles added to the height and the width, which lie on `axes`."""
+    shape = graph.shape(conv.output)
+    if graph.fixed_size and shape.height % (_TILE * conv.dilations[0]) == shape.width % _TILE == 0:
+        return image
+    return graph.add("Slice", image, [0, 0], graph.sides(conv.input), axes)

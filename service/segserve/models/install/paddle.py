@@ -1,61 +1,122 @@
 """Paddle exports to ONNX. The converter is another process, and is never run while serving."""
 
+import logging
 import os
 import shutil
-import subprocess
 import sysconfig
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from segserve.errors import ModelError, SetupError
+from segserve.models.install import paddle_check, paddle_process, paddle_program
 from segserve.runtime.graph import edit, repair
+from segserve.runtime.graph.edit import Graph
+
+log = logging.getLogger(__name__)
+_INSTALL = "in segserve's checkout run pip install -e '.[paddle]'"
 
 
-def _converter() -> str:
-    places = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
-    if found := shutil.which("paddle2onnx", path=places):
-        return found
-    raise SetupError(
-        "this is a Paddle export, and converting it needs paddle2onnx; in segserve's checkout run "
-        "pip install -e '.[paddle]', or put the paddle2onnx of another environment on PATH"
-    )
+@dataclass(frozen=True)
+class Converter:
+    """An installed paddle2onnx."""
+
+    path: Path
+    second: bool
+    """Whether it is version 2, which works on Paddle 3's format."""
+    python: Path | None
+    """A Python that has Paddle."""
 
 
 def convert(program: Path, target: Path) -> None:
     """`program` is a .pdmodel or Paddle 3's .json, with its .pdiparams beside it."""
-    converter, target = _converter(), target.absolute()
+    program, target = program.absolute(), target.absolute()
+    with TemporaryDirectory(prefix=".paddle-", dir=target.parent) as folder:
+        scratch = Path(folder)
+        converter = _find_converter(scratch)
+        if program.suffix == ".json" and not converter.second:
+            raise SetupError(
+                f"{program.name} is Paddle 3's format, which {converter.path} is too old to read; "
+                f"{_upgrade(converter)}"
+            )
+        model = _to_onnx(converter, program, target, scratch)
+        if not converter.python:
+            log.warning(
+                "could not compare the conversion with the Paddle model, since Paddle is not "
+                "installed; to have them compared, %s",
+                _INSTALL,
+            )
+        elif fault := paddle_check.disagreement(program, model, converter.python, scratch):
+            raise ModelError(
+                f"paddle2onnx converted {program.name} wrongly: {fault}; {_cure(converter, fault)}"
+            )
 
-    def call(*arguments: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
-            [converter, *arguments],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
 
-    # Version 2's optimiser would pip-install a package while it runs.
-    second = "optimize_tool" in call("--help").stdout
-    if program.suffix == ".json" and not second:
+def _find_converter(scratch: Path) -> Converter:
+    places = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    if not (found := shutil.which("paddle2onnx", path=places)):
         raise SetupError(
-            f"{program.name} is Paddle 3's format, which needs paddle2onnx 2; {converter} is older or broken"
+            f"this is a Paddle export, and converting it needs paddle2onnx; {_INSTALL}, or put the "
+            "paddle2onnx of another environment on PATH"
         )
-    done = call(
-        f"--model_dir={program.parent.absolute()}",
-        f"--model_filename={program.name}",
-        f"--params_filename={program.stem}.pdiparams",
+    path = Path(found).absolute()
+    usage = paddle_process.run(scratch, path, "--help")
+    if usage.code:
+        raise SetupError(f"{path} does not start ({usage.cause}); remove it, and {_INSTALL}")
+    python = paddle_process.python_with_paddle(path, scratch)
+    return Converter(path, "optimize_tool" in usage.printed, python)
+
+
+def _to_onnx(converter: Converter, program: Path, target: Path, scratch: Path) -> Graph:
+    copy = _edited_copy(converter, program, scratch)
+    outcome = paddle_process.run(
+        scratch,
+        converter.path,
+        f"--model_dir={scratch}",
+        f"--model_filename={copy.name}",
+        f"--params_filename={copy.stem}.pdiparams",
         f"--opset_version={edit.OPSET}",
         f"--save_file={target}",
-        *(["--optimize_tool=None"] if second else []),
+        # Version 2's optimiser would pip-install a package while it runs.
+        *(["--optimize_tool=None"] if converter.second else []),
     )
-    try:
-        # paddle2onnx can exit with 0 and leave nothing, an empty file or a graph that cannot run.
-        if done.returncode or not target.exists():
-            lines = [line.strip() for line in done.stdout.splitlines() if line.strip()]
-            errors = [line for line in lines if "error" in line.lower()]
-            raise ModelError(" ".join((errors or lines)[:3])[:500] or "it wrote no file")
-        model = repair.mend(target)
-    except ModelError as error:
+    # paddle2onnx can exit with 0 and leave nothing, an empty file or a graph that cannot run.
+    if outcome.code or not target.exists() or not target.stat().st_size:
         raise ModelError(
-            f"paddle2onnx could not convert {program.name} ({error}); {edit.REEXPORT_FIXED}"
-        ) from None
+            f"paddle2onnx could not convert {program.name} ({outcome.cause}); "
+            f"{_cure(converter, outcome.cause)}"
+        )
+    model = repair.mend(target)
     edit.refuse_known_faults(model)
+    return model
+
+
+def _edited_copy(converter: Converter, program: Path, scratch: Path) -> Path:
+    """The program that the converter is given, in `scratch` with its weights."""
+    copy, content = scratch / f"model{program.suffix}", paddle_program.convertible(program)
+    if converter.second and converter.python and program.suffix == ".pdmodel":
+        # Version 2 would translate it by itself, into a form that needs edits too.
+        copy = copy.with_suffix(".json")
+        outcome = paddle_process.run_in_paddle(
+            converter.python, scratch, "translate", program, copy.with_suffix("")
+        )
+        if outcome.code:
+            raise ModelError(
+                f"Paddle cannot read {program.name} and its weights ({outcome.cause}); copy both "
+                "again in full, from one export"
+            )
+        content = paddle_program.convertible(copy)
+    else:
+        shutil.copyfile(program.with_suffix(".pdiparams"), copy.with_suffix(".pdiparams"))
+    copy.write_bytes(content)
+    return copy
+
+
+def _upgrade(converter: Converter) -> str:
+    return f"use paddle2onnx 2: {_INSTALL}, and keep {converter.path.parent} off PATH"
+
+
+def _cure(converter: Converter, cause: str) -> str:
+    if not converter.second:
+        return _upgrade(converter)
+    return edit.REEXPORT_FIXED

@@ -1,7 +1,7 @@
 """Paddle exports to ONNX. The converter is another process, and is never run while serving."""
 
-import logging
 import os
+import re
 import shutil
 import sysconfig
 from dataclasses import dataclass
@@ -13,8 +13,13 @@ from segserve.models.install import paddle_check, paddle_process, paddle_program
 from segserve.runtime.graph import edit, repair
 from segserve.runtime.graph.edit import Graph
 
-log = logging.getLogger(__name__)
 _INSTALL = "in segserve's checkout run pip install -e '.[paddle]'"
+_DOWNGRADE = (
+    "export it as .pdmodel with Paddle 2.6, pip install paddle2onnx==1.1.0 six in another "
+    "environment, and put that first on PATH"
+)
+_COPY_AGAIN = "copy the program and its weights again in full, from one export"
+_MISSING_WEIGHT = re.compile("Input .* is undefined|is not a graph input")
 
 
 @dataclass(frozen=True)
@@ -40,15 +45,12 @@ def convert(program: Path, target: Path) -> None:
                 f"{_upgrade(converter)}"
             )
         model = _to_onnx(converter, program, target, scratch)
-        if not converter.python:
-            log.warning(
-                "could not compare the conversion with the Paddle model, since Paddle is not "
-                "installed; to have them compared, %s",
-                _INSTALL,
-            )
-        elif fault := paddle_check.disagreement(program, model, converter.python, scratch):
+        if fault := paddle_check.find_fault(program, model, converter.python, scratch):
+            cure = _cure(converter, program, fault.cause)
+            if fault.right_at:
+                cure = f"it is right at {fault.right_at}, so {edit.REEXPORT_FIXED}"
             raise ModelError(
-                f"paddle2onnx converted {program.name} wrongly: {fault}; {_cure(converter, fault)}"
+                f"paddle2onnx converted {program.name} wrongly ({fault.cause}); {cure}"
             )
 
 
@@ -84,7 +86,7 @@ def _to_onnx(converter: Converter, program: Path, target: Path, scratch: Path) -
     if outcome.code or not target.exists() or not target.stat().st_size:
         raise ModelError(
             f"paddle2onnx could not convert {program.name} ({outcome.cause}); "
-            f"{_cure(converter, outcome.cause)}"
+            f"{_cure(converter, program, outcome.cause)}"
         )
     model = repair.mend(target)
     edit.refuse_known_faults(model)
@@ -102,8 +104,7 @@ def _edited_copy(converter: Converter, program: Path, scratch: Path) -> Path:
         )
         if outcome.code:
             raise ModelError(
-                f"Paddle cannot read {program.name} and its weights ({outcome.cause}); copy both "
-                "again in full, from one export"
+                f"Paddle cannot read {program.name} and its weights ({outcome.cause}); {_COPY_AGAIN}"
             )
         content = paddle_program.convertible(copy)
     else:
@@ -113,10 +114,23 @@ def _edited_copy(converter: Converter, program: Path, scratch: Path) -> Path:
 
 
 def _upgrade(converter: Converter) -> str:
-    return f"use paddle2onnx 2: {_INSTALL}, and keep {converter.path.parent} off PATH"
+    return f"use paddle2onnx 2: {_INSTALL}, and keep the older {converter.path} off PATH"
 
 
-def _cure(converter: Converter, cause: str) -> str:
+def _cure(converter: Converter, program: Path, cause: str) -> str:
+    """Version 2 does not name the operators that it lacks, so the known ones are looked for."""
+    operators = paddle_program.operators(program)
+    if _MISSING_WEIGHT.search(cause):
+        return f"{program.stem}.pdiparams lacks a weight; {_COPY_AGAIN}"
+    if "unpool" in operators:
+        return (
+            "no paddle2onnx converts unpool, which ENet and SegNet use; choose an architecture "
+            "without it, such as PP-LiteSeg"
+        )
     if not converter.second:
         return _upgrade(converter)
-    return edit.REEXPORT_FIXED
+    if "quantize_linear" in operators:
+        return f"version 2 cannot convert a quantised model; {_DOWNGRADE}"
+    if "static input shape" in cause or "uniform" in operators:
+        return edit.REEXPORT_FIXED
+    return f"version 1 has rules of its own, which may suit this network; {_DOWNGRADE}"

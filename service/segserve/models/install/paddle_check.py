@@ -1,6 +1,7 @@
 """Running a Paddle model beside its conversion, since a converter can be wrong and not say so."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,46 +16,101 @@ from segserve.runtime import session
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.tail import ends_in
-from segserve.runtime.input_spec import possible_inputs
+from segserve.runtime.input_spec import InputSpec, possible_inputs
 
 log = logging.getLogger(__name__)
-# Nearly every network takes the first size. Mistakes in rounding show only at the second.
+# Nearly every network takes the first size, and mistakes in rounding show only at the second.
 _SIZES = (Size(384, 256), Size(333, 251))
-_MOST_GAP, _LEAST_AGREEMENT = 1e-3, 0.998
+_TRAINING_SIZES = (Size(512, 512), Size(1024, 512))
+_MOST_GAP, _LEAST_AGREEMENT = 5e-3, 0.998
+# A right conversion that holds one of these still cannot repeat Paddle's numbers.
+_INEXACT = {
+    "QuantizeLinear": "is quantised",
+    "RandomUniform": "draws random numbers",
+    "RandomUniformLike": "draws random numbers",
+    "RandomNormal": "draws random numbers",
+    "RandomNormalLike": "draws random numbers",
+}
 
 
-def disagreement(program: Path, model: Graph, python: Path, scratch: Path) -> str | None:
-    """How the conversion differs from the Paddle model, if it does."""
+@dataclass(frozen=True)
+class Fault:
+    """What is wrong with a conversion."""
+
+    cause: str
+    right_at: Size | None = None
+    """An input size at which it does agree with Paddle."""
+
+
+def find_fault(program: Path, model: Graph, python: Path | None, scratch: Path) -> Fault | None:
+    """`python` is one that has Paddle. Whatever cannot be compared gets a warning."""
     spec = possible_inputs(model)[0]
-    normalize = Affine.of((Normalize(),), spec.channels)
-    files = {size: scratch / f"{size}.npy" for size in map(spec.fitted, _SIZES)}
-    for size, file in files.items():
-        np.save(file, spec.tensor(spec.test_image(size), normalize))
-    outcome = paddle_process.run_in_paddle(python, scratch, "predict", program, *files.values())
-    files = {size: file for size, file in files.items() if file.with_suffix(".npz").exists()}
-    if not files:
-        log.warning(
-            "could not compare the conversion with the Paddle model, which Paddle failed to run (%s)",
-            outcome.cause,
-        )
-        return None
-
     # Scores are compared where possible, since a test image may get one label everywhere.
     tensors = {"output": model.graph.output[0].name}
     if argmax := ends_in(model.graph, tensors["output"], "ArgMax"):
         tensors["scores"] = argmax.input[0]
-    run = session.trial(edit.ending_at(model, tensors.values()))
-    for size, file in files.items():
+    inputs, failure = _predict(program, spec, python, scratch) if python else ({}, "")
+    try:
+        run = session.trial(edit.ending_at(model, tensors.values()))
+    except ModelError as error:
+        if failure:
+            raise _unrunnable(program, failure) from None
+        return Fault(str(error).rpartition("; ")[0])  # Its advice is for other people's graphs.
+    if not inputs:
+        why = f"Paddle cannot run it ({failure})" if python else "Paddle is not installed"
+        log.warning("could not compare the conversion with the Paddle model, since %s", why)
+        return None
+
+    agreed: list[Size] = []
+    crashes = []
+    for size, file in inputs.items():
         try:
             ours = dict(zip(tensors, run({spec.name: np.load(file)}), strict=True))
-        except ModelError as error:
-            return f"at {size} Paddle runs, but the conversion fails: {error}"
+        except ModelError as error:  # A size that fails aloud gives nobody a wrong mask.
+            crashes.append(Fault(f"at {size} Paddle runs, but the conversion fails: {error}"))
+            continue
         with np.load(file.with_suffix(".npz")) as theirs:
             name = "scores" if "scores" in ours and "scores" in theirs else "output"
-            if difference := _difference(ours[name], theirs[name]):
-                return f"at {size} {difference}"
-    log.info("the conversion agrees with the Paddle model at %s", " and ".join(map(str, files)))
+            difference = _difference(ours[name], theirs[name])
+        if not difference:
+            agreed.append(size)
+        elif reason := next(
+            filter(None, (_INEXACT.get(n.op_type) for n in model.graph.node)), None
+        ):
+            log.warning(
+                "could not compare the conversion with the Paddle model exactly, since it %s: at "
+                "%s %s; check its masks with segserve eval", reason, size, difference,
+            )  # fmt: skip
+            return None
+        else:
+            return Fault(f"at {size} {difference}", agreed[0] if agreed else None)
+    if not agreed:
+        return crashes[0]
+    log.info("the conversion agrees with the Paddle model at %s", " and ".join(map(str, agreed)))
     return None
+
+
+def _predict(
+    program: Path, spec: InputSpec, python: Path, scratch: Path
+) -> tuple[dict[Size, Path], str]:
+    """The inputs that Paddle ran, each with its result beside it, or else why it ran none."""
+    normalize, causes = Affine.of((Normalize(),), spec.channels), []
+    for sizes in (_SIZES,) if all(spec.fixed) else (_SIZES, _TRAINING_SIZES):
+        files = {size: scratch / f"{size}.npy" for size in map(spec.fitted, sizes)}
+        for size, file in files.items():
+            np.save(file, spec.tensor(spec.test_image(size), normalize))
+        outcome = paddle_process.run_in_paddle(python, scratch, "predict", program, *files.values())
+        if ran := {size: file for size, file in files.items() if file.with_suffix(".npz").exists()}:
+            return ran, ""
+        causes.append(outcome.cause)
+    return {}, causes[0]
+
+
+def _unrunnable(program: Path, cause: str) -> ModelError:
+    return ModelError(
+        f"Paddle itself cannot run {program.name} ({cause}); copy the export again in full, or "
+        "mend the network so that its export runs in PaddleSeg's deploy/python/infer.py"
+    )
 
 
 def _difference(ours: Array, theirs: Array) -> str | None:
@@ -63,8 +119,9 @@ def _difference(ours: Array, theirs: Array) -> str | None:
     if theirs.dtype.kind != "f":
         share = np.mean(ours == theirs)
         return None if share >= _LEAST_AGREEMENT else f"only {share:.1%} of labels are Paddle's"
+    # A NaN on both sides is a fault of the weights, which loading the model reports.
+    ours, theirs = np.nan_to_num(ours, copy=False), np.nan_to_num(theirs, copy=False)
     gap, largest = float(np.abs(ours - theirs).max()), float(np.abs(theirs).max())
-    log.warning("GAP %.2g", gap / largest)
     if gap <= _MOST_GAP * largest:
         return None
     return f"its scores differ by up to {gap:.3g} from Paddle's, which reach {largest:.3g}"

@@ -1,7 +1,7 @@
 """What is done with Paddle itself. This script runs in Paddle's Python, which may lack segserve.
 
-    translate PROGRAM PREFIX    write a .pdmodel in Paddle 3's format
-    predict PROGRAM INPUT...    for each .npy input that runs, write its result beside it as .npz
+translate PROGRAM PREFIX    write a .pdmodel in Paddle 3's format
+predict PROGRAM INPUT...    for each .npy input that runs, write its result beside it as .npz
 """
 
 import sys

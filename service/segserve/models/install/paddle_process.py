@@ -15,7 +15,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _HAS_PADDLE = "import importlib.util as u, sys; sys.exit(not u.find_spec('paddle'))"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LOG_TAG = re.compile(r"^[\d-]+ [\d:]+ |\[(ERROR|Paddle2ONNX)\]|\(at \S+\)")
-_COMPLAINT = re.compile(r"\[ERROR\]|Error: |Exception: |Oops", re.IGNORECASE)
+_COMPLAINT = re.compile(r"\[ERROR\]|(?<!Fatal)Error: |Exception: |not supported yet")
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,7 @@ class Outcome:
     @property
     def cause(self) -> str:
         """Its first complaints, on one plain line."""
-        lines = self.printed.splitlines()
-        complaints = [
-            # paddle2onnx lists the operators that it lacks on the line after its complaint.
-            f"{line} {following}" if "Oops" in line else line
-            for line, following in zip(lines, [*lines[1:], ""], strict=False)
-            if _COMPLAINT.search(line) and not line.startswith("FatalError")
-        ]
+        complaints = filter(_COMPLAINT.search, self.printed.splitlines())
         plain = (" ".join(_LOG_TAG.sub("", line).split()) for line in complaints)
         text = " ".join(list(dict.fromkeys(plain))[:2])[:400].rstrip(". ,")
         if self.code < 0 and not text:

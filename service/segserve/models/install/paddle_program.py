@@ -13,6 +13,8 @@ from segserve.errors import ModelError
 from segserve.runtime.graph.repair import ADAPTIVE_STRIDE
 
 _POOLS = ("pool2d", "max_pool2d_with_index")
+# With SAME padding Paddle ignores their dilation, whereas paddle2onnx refuses it.
+_CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
 # Paddle 3.3 writes these attributes as doubles, and paddle2onnx 2.1 reads only floats.
 _WIDENED = ("scale", "negative_slope", "beta", "threshold", "eps", "epsilon", "pad_value")
 _FLOAT_ATTRIBUTE = 1
@@ -25,6 +27,7 @@ _MESSAGES = {
         ("name", 1, "optional", "string"),
         ("type", 2, "optional", "int32"),
         ("f", 4, "optional", "float"),
+        ("s", 5, "optional", "bytes"),
         ("ints", 6, "repeated", "int32"),
         ("b", 10, "optional", "bool"),
     ],
@@ -40,6 +43,14 @@ def convertible(program: Path) -> bytes:
         raise ModelError(
             f"{program.name} is cut short or is not a Paddle program; copy it again in full"
         ) from None
+
+
+def operators(program: Path) -> set[str]:
+    """The kinds of operator in a program that `convertible` has accepted."""
+    content = program.read_bytes()
+    if program.suffix == ".json":
+        return {op["#"].partition(".")[2] for op in _computing_ops(json.loads(content))}
+    return {op.type for op in _program_class().FromString(content).blocks[0].ops}
 
 
 def _stand_in_strides(cells: list[int]) -> list[int] | None:
@@ -67,6 +78,10 @@ def _edited_pdmodel(content: bytes) -> bytes:
         if op.type == "relu6" and "threshold" not in attributes:
             # Newer Paddles leave this constant out, and paddle2onnx 1.1 aborts without it.
             op.attrs.add(name="threshold", type=_FLOAT_ATTRIBUTE, f=6)
+        if op.type in _CONVOLUTIONS and "padding_algorithm" in attributes:
+            dilations = attributes["dilations"].ints
+            if attributes["padding_algorithm"].s == b"SAME":
+                dilations[:] = [1] * len(dilations)
         adaptive = op.type in _POOLS and "adaptive" in attributes and attributes["adaptive"].b
         if adaptive and (strides := _stand_in_strides(list(attributes["ksize"].ints))):
             attributes["adaptive"].b = False
@@ -83,6 +98,9 @@ def _edited_json(content: bytes) -> bytes:
         for name in attributes.keys() & _WIDENED:
             for number in _items(attributes[name]):
                 number["#"] = number["#"].replace("a_f64", "a_f32")
+        if kind in _CONVOLUTIONS and attributes["padding_algorithm"]["D"] == "SAME":
+            for item in _items(attributes["dilations"]):
+                item["D"] = 1
         if kind == "full_int_array":
             constants[op["O"][0]["%"]] = attributes["value"]
         if kind in _POOLS and attributes["adaptive"]["D"]:

@@ -172,8 +172,8 @@ def main(out: Path, names: list[str]) -> int:
         except Exception as error:
             share, result = 0, f"failed: {' '.join(str(error).split())[-600:]}"
         failures += share < LEAST_AGREEMENT
-        form = ".json" if (folder / "model.json").exists() else ".pdmodel"
-        print(f"| {name} | `{form}` | {result} |", flush=True)
+        forms = [f"`{end}`" for end in (".pdmodel", ".json") if (folder / f"model{end}").exists()]
+        print(f"| {name} | {', '.join(forms)} | {result} |", flush=True)
     return 1 if failures else 0
 
 

@@ -55,12 +55,13 @@ def find_fault(program: Path, model: Graph, python: Path | None, scratch: Path) 
     except ModelError as error:
         if failure:
             raise _unrunnable(program, failure) from None
-        return Fault(str(error).rpartition("; ")[0])  # Its advice is for other people's graphs.
+        return Fault(str(error).rsplit("; ", 1)[0])  # Its advice is for other people's graphs.
     if not inputs:
         why = f"Paddle cannot run it ({failure})" if python else "Paddle is not installed"
         log.warning("could not compare the conversion with the Paddle model, since %s", why)
         return None
 
+    inexact = [_INEXACT[node.op_type] for node in model.graph.node if node.op_type in _INEXACT]
     agreed: list[Size] = []
     crashes = []
     for size, file in inputs.items():
@@ -74,12 +75,10 @@ def find_fault(program: Path, model: Graph, python: Path | None, scratch: Path) 
             difference = _difference(ours[name], theirs[name])
         if not difference:
             agreed.append(size)
-        elif reason := next(
-            filter(None, (_INEXACT.get(n.op_type) for n in model.graph.node)), None
-        ):
+        elif inexact:
             log.warning(
                 "could not compare the conversion with the Paddle model exactly, since it %s: at "
-                "%s %s; check its masks with segserve eval", reason, size, difference,
+                "%s %s; check its masks with segserve eval", inexact[0], size, difference,
             )  # fmt: skip
             return None
         else:

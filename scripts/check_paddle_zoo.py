@@ -59,7 +59,6 @@ ZOO = {
     "u2netp": lambda: models.U2Netp(CLASSES),
     "fastscnn": lambda: models.FastSCNN(CLASSES),
     "ddrnet": lambda: models.DDRNet_23(num_classes=CLASSES),
-    "sfnet": lambda: models.SFNet(CLASSES, backbones.ResNet18_vd(), [0, 1, 2, 3]),
     "upernet": lambda: models.UPerNet(CLASSES, backbones.ResNet18_vd(), [0, 1, 2, 3], 64),
 }  # fmt: skip
 # PaddleSeg exports RTFormer only at a fixed size. PSPNet's pools do not divide this one evenly.

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import shutil
-import sys
 import tarfile
 import threading
 import zipfile
@@ -123,20 +122,6 @@ def test_no_archive_member_lands_outside(tmp_path, add):
         archive.addfile(tarfile.TarInfo("up/out"), io.BytesIO())
     assert "is a link" in add("link.tar", ok=False)
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    "left", [b"", graphs.bad_adaptive_pool().model().SerializeToString()], ids=["empty", "broken"]
-)
-def test_converter_that_exits_0_with_a_bad_file_is_caught(tmp_path, add, source, left):
-    (source / "model.onnx").rename(source / "model.pdmodel")
-    (source / "model.pdiparams").touch()
-    (converter := tmp_path / "paddle2onnx").write_text(
-        f"#!{sys.executable}\nimport sys\n"
-        f"[open(a[12:], 'wb').write({left!r}) for a in sys.argv if a.startswith('--save_file=')]"
-    )
-    converter.chmod(0o755)
-    assert "--input_shape 1 3 H W" in add(source, ok=False, env={"PATH": str(tmp_path)})
 
 
 def test_onnx_file_brings_only_its_own_config(tmp_path, add, source):

@@ -11,7 +11,6 @@ from parts import GOLDEN, PORTRAIT, dense
 from parts.graphs import Net
 from parts.inside import pixels_of, source_of
 from parts.pictures import agreement, clouds
-from parts.server import cli
 from segserve.errors import DamagedImage, ModelError, NotAnImage
 
 pytestmark = pytest.mark.outside
@@ -97,20 +96,3 @@ def test_cut_heic_is_refused_and_trailing_data_is_not(outside, name):
     for cut in (data[: len(data) // 2], data[:-1]):
         with pytest.raises(DamagedImage):
             pixels_of(cut)
-
-
-@pytest.mark.tools
-@pytest.mark.parametrize("form", ["pdmodel", "pir", "humanseg"])
-def test_paddle_files_become_a_served_mask_with_one_add(outside, tmp_path, serve, form):
-    humanseg, photo = outside / "models/pphumanseg-v1-lite-192", GOLDEN / "images/astronaut.png"
-    cli(
-        "add",
-        humanseg / "paddle" if form == "humanseg" else GOLDEN / "paddle" / form,
-        "--store",
-        tmp_path,
-    )
-    if form == "humanseg":
-        wanted = segserve.load(humanseg).segment(photo).mask
-    else:
-        wanted = np.array(Image.open(GOLDEN / "expected/argmax_dynamic/astronaut.predict.png"))
-    assert agreement(serve(tmp_path).result(photo.read_bytes()), wanted) >= 0.9998

@@ -33,9 +33,7 @@ from segserve.system.allocator import trim_heap
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _HEAD_START = 2.0  # A load has this many seconds to itself, before the next one starts beside it.
-_STUCK_SECONDS = (
-    5.0  # A first load stops delaying readiness when one run of its graph takes longer.
-)
+_STUCK_SECONDS = 4.0  # A first load stops delaying readiness when one run takes longer.
 _FIRST_RETRY, _LONGEST_RETRY = 2.0, 300.0
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError, quoted
 from segserve.geometry import Size
 from segserve.models import manifest
@@ -19,6 +20,7 @@ from segserve.models.manifest import Manifest, config_file, onnx_files, paddle_g
 from segserve.models.store import LOCAL, is_model
 from segserve.runtime.graph import edit, files
 from segserve.runtime.input_spec import possible_inputs
+from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
@@ -48,11 +50,14 @@ def add(request: AddRequest, settings: Settings) -> Path:
         raise SetupError(f"{store} is itself a model; give --store a folder of models")
     if not request.force:
         staging.refuse_existing(store / name, "replace it with --force, or choose another --name")
+    scheduler = Scheduler.of_process(settings)
     with (
-        staging.staged(store / name, settings, Scheduler.of_process(settings)) as folder,
+        staging.staged(store / name, settings, scheduler) as folder,
+        RequestContext(scheduler) as context,
         _fetched(request, folder.parent) as path,
     ):
-        _fill(folder, _model_in(path) if path.is_dir() else path, name, request)
+        trials = Trials({}, context, settings.load_timeout)
+        _fill(folder, _model_in(path) if path.is_dir() else path, name, request, trials)
     return store / name
 
 
@@ -105,7 +110,7 @@ def _model_in(root: Path) -> Path:
     raise SetupError("the source holds no .onnx file and no Paddle export")
 
 
-def _fill(folder: Path, path: Path, name: str, request: AddRequest) -> None:
+def _fill(folder: Path, path: Path, name: str, request: AddRequest, trials: Trials) -> None:
     """`path` is a model's folder, or one ONNX file."""
     home, onnx = path if path.is_dir() else _home_of(path), folder / "model.onnx"
     file, flags = home and config_file(home), bool(request.preset or request.overrides)
@@ -118,7 +123,7 @@ def _fill(folder: Path, path: Path, name: str, request: AddRequest) -> None:
     own = _own_config(file.parent, name, request) if file else None
 
     if path.is_dir() and not onnx_files(path) and (program := paddle_graph(path)):
-        paddle.convert(program, onnx)
+        paddle.convert(program, onnx, trials)
     else:
         files.copy(
             manifest.find_onnx(path, own.onnx if own else "") if path.is_dir() else path, onnx

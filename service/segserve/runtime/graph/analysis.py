@@ -120,7 +120,10 @@ def _probe(model: Graph, hints: Hints, trials: Trials) -> _Probe:
                 return _Probe(run, spec, size, tensor, run({spec.name: tensor}))
             except ModelError as error:
                 failures.append(f"{size}: {error}")
-    raise ModelError(f"the graph fails on a test image of {failures[0]}; {edit.REEXPORT_FIXED}")
+    raise ModelError(
+        f"the graph fails on a test image of {failures[0]}; check that the export runs in its own "
+        "framework, and if it takes only one size, give that with segserve add --size or a Resize"
+    )
 
 
 def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis:

@@ -52,7 +52,8 @@ def refuse_known_faults(model: Graph) -> None:
             if any(size <= 0 for size in sizes):
                 raise ModelError(
                     f"a pooling kernel or stride is not positive ({sizes}): paddle2onnx writes "
-                    f"this for adaptive pooling with a dynamic input; {REEXPORT_FIXED}"
+                    "this for adaptive pooling with a dynamic input; give segserve add the Paddle "
+                    f"export itself, which it mends, or {REEXPORT_FIXED}"
                 )
 
 

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from segserve.imaging.arrays import Array
 from segserve.runtime.graph import edit, files
-from segserve.runtime.graph.analysis import opset_of
+from segserve.runtime.graph.edit import opset_of
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.optimize.samples import Samples, Shape
 

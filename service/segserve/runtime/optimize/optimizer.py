@@ -8,7 +8,8 @@ from onnx import ModelProto
 
 from segserve.errors import ModelError, OverLimit, SegserveError
 from segserve.geometry import Size
-from segserve.runtime.graph.analysis import Analysis, opset_of
+from segserve.runtime.graph.analysis import Analysis
+from segserve.runtime.graph.edit import opset_of
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.optimize import kernels, resize
 from segserve.runtime.optimize.graph import Graph

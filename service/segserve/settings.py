@@ -23,6 +23,7 @@ class Settings(BaseModel):
     preprocess: Literal["opencv", "graph"] = Field(
         "opencv", description="where pixels are normalised: opencv or graph"
     )
+    optimize: bool = Field(True, description="rewrite the network into a faster one, at load")
     threads: int = Field(
         default_factory=usable_cores, ge=1, le=1024, description="cores to use; else the quota"
     )
@@ -40,6 +41,7 @@ class Settings(BaseModel):
 
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8080, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    workers: int = Field(1, ge=1, le=256, description="processes, which share threads and memory")
     api_key: SecretStr | None = Field(None, description="key that clients must send")
     cors_origins: str = Field("", description="origins that browsers may call from, with commas")
     max_upload_mb: float = Field(128, gt=0, description="largest request body")
@@ -80,6 +82,7 @@ class Settings(BaseModel):
 SERVER_ONLY = (
     "host",
     "port",
+    "workers",
     "api_key",
     "cors_origins",
     "max_upload_mb",

@@ -25,7 +25,7 @@ def _routes() -> FastAPI:
     app = FastAPI(
         title="segserve",
         version=version("segserve"),
-        summary="PaddleSeg's own mask, over HTTP",
+        summary="A model's own mask, over HTTP",
         servers=[{"url": "."}],  # A relative URL also works under a proxy's path prefix.
         docs_url=None,
         redoc_url=None,

@@ -1,45 +1,65 @@
 """Prometheus metrics. No label takes a value that a client chooses."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+import psutil
+from prometheus_client import multiprocess
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from segserve.models.registry import Registry
 from segserve.scheduling.scheduler import Scheduler
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_GAUGES: dict[str, tuple[str, Callable[[Scheduler], float]]] = {
+    "queue_depth": ("Requests waiting for a core.", lambda s: s.unfinished - s.running),
+    "requests_running": ("Requests on a core.", lambda s: s.running),
+    "workers": ("Requests that can be on a core at once.", lambda s: s.slots),
+    "reserved_bytes": ("Memory set aside for requests and loads.", lambda s: s.memory.reserved),
+}
 
 
 class Metrics(Collector):
-    """The server's Prometheus counters, and gauges that are read at each scrape."""
+    """The server's Prometheus metrics. Among several workers, each reports the sums of them all."""
 
-    def __init__(self, models: Registry, scheduler: Scheduler) -> None:
+    def __init__(self, models: Registry, scheduler: Scheduler, among_workers: bool) -> None:
         self._models, self._scheduler = models, scheduler
         self._all = prometheus.CollectorRegistry()
         self._all.register(self)
-        prometheus.ProcessCollector(registry=self._all)
+        if among_workers:
+            self._all.register(_AllWorkers())
+        else:
+            prometheus.ProcessCollector(registry=self._all)
+        own = None if among_workers else self._all
         self._requests = prometheus.Counter(
             "segserve_requests",
             "Requests answered, probes aside.",
             ["route", "model", "status"],
-            registry=self._all,
+            registry=own,
         )
         self._durations = prometheus.Histogram(
             "segserve_request_seconds",
             "From first byte to last, for requests that gave a result.",
             ["model"],
             buckets=_BUCKETS,
-            registry=self._all,
+            registry=own,
         )
         self._stages = prometheus.Histogram(
             "segserve_stage_seconds",
             "Time in each stage, for requests that gave a result.",
             ["model", "stage"],
             buckets=_BUCKETS,
-            registry=self._all,
+            registry=own,
         )
+        self._gauges = {
+            prometheus.Gauge(
+                f"segserve_{name}", text, registry=own, multiprocess_mode="livesum"
+            ): read
+            for name, (text, read) in _GAUGES.items()
+        }
 
     def count(self, route: str, model: str, status: int) -> None:
         self._requests.labels(route, model, status).inc()
@@ -49,23 +69,11 @@ class Metrics(Collector):
         for stage, seconds in stages.items():
             self._stages.labels(model, stage).observe(seconds)
 
+    def update_gauges(self) -> None:
+        for gauge, read in self._gauges.items():
+            gauge.set(read(self._scheduler))
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        scheduler = self._scheduler
-        for name, meaning, value in (
-            (
-                "queue_depth",
-                "Requests waiting for a core.",
-                scheduler.unfinished - scheduler.running,
-            ),
-            ("requests_running", "Requests on a core.", scheduler.running),
-            ("workers", "Requests that can be on a core at once.", scheduler.slots),
-            (
-                "reserved_bytes",
-                "Memory set aside for requests and loads.",
-                scheduler.memory.reserved,
-            ),
-        ):
-            yield GaugeMetricFamily(f"segserve_{name}", meaning, value)
         states = GaugeMetricFamily(
             "segserve_model_state", "1 for the state that a model is in.", labels=["model", "state"]
         )
@@ -79,4 +87,25 @@ class Metrics(Collector):
         yield from (states, errors)
 
     def text(self) -> bytes:
+        self.update_gauges()
         return prometheus.generate_latest(self._all)
+
+
+class _AllWorkers(Collector):
+    """What every worker has written to the shared folder, and the size of their processes."""
+
+    def collect(self) -> Iterator[Metric]:
+        supervisor = psutil.Process(os.getppid())
+        pids = [supervisor.pid, *(child.pid for child in supervisor.children())]
+        for file in Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).glob("gauge_livesum_*.db"):
+            if (pid := int(file.stem.rpartition("_")[2])) not in pids:
+                multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
+        yield from multiprocess.MultiProcessCollector(None).collect()  # type: ignore[no-untyped-call]
+        each = (
+            prometheus.ProcessCollector(pid=pid.__int__, registry=None).collect() for pid in pids
+        )
+        for first, *others in zip(*filter(None, each), strict=False):
+            if first.name != "process_start_time_seconds":
+                total = sum(family.samples[0].value for family in (first, *others))
+                first.samples[0] = first.samples[0]._replace(value=total)
+            yield first

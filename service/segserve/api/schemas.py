@@ -52,6 +52,8 @@ class ModelInfo(BaseModel):
     outputs: list[Output] = []
     scores: str | None = Field(None, description="What the network's output holds.")
     cut: list[str] = Field([], description="Operators taken off the end of the graph.")
+    rewrites: list[str] = Field([], description="What the optimiser did, and in how many places.")
+    jpeg_decode: Literal["exact", "reduced"] | None = None
     notes: list[str] = []
     description: str | None = None
     license: str | None = None

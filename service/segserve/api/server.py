@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 from functools import partial
+from typing import Any
 
 import uvicorn
 
@@ -28,33 +29,37 @@ _BACKLOG, _ACCEPTS = 2048, 16
 _KEEP_ALIVE = 75  # This many seconds is longer than proxies wait, so that they close first.
 
 
-def _listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings) -> list[socket.socket]:
+    """One listening socket, several times over."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        first = socket.create_server(
+            (settings.host, settings.port), family=family, backlog=_BACKLOG
+        )
     except (OSError, TypeError) as error:
         code = getattr(error, "errno", None) or 0
         raise SetupError(
             f"cannot listen on {settings.host}:{settings.port} "
             f"({os.strerror(code) if code > 0 else 'no such address'}); choose another --host or --port"
         ) from None
+    # libuv accepts one connection for each socket and turn of its loop, so in a stampede a probe
+    # would wait behind hundreds of turns.
+    return [first, *(first.dup() for _ in range(_ACCEPTS // settings.workers - 1))]
 
 
 def make_service(store: Store, settings: Settings, provider: Provider) -> Service:
     scheduler = Scheduler.of_process(settings, provider.is_device)
-    registry = Registry(store, settings, provider, scheduler, warm_up)
     admission = AdmissionController(scheduler, settings)
-    return Service(settings, registry, scheduler, admission, Metrics(registry, scheduler))
+    if admission.shortage:
+        raise SetupError(admission.shortage)
+    registry = Registry(store, settings, provider, scheduler, warm_up)
+    metrics = Metrics(registry, scheduler, among_workers=settings.workers > 1)
+    return Service(settings, registry, scheduler, admission, metrics)
 
 
-def serve(settings: Settings) -> None:
-    store, provider = Store.of(settings), working_provider(settings.provider)
-    listener, service = _listen(settings), make_service(store, settings, provider)
-    if shortage := service.admission.shortage:
-        raise SetupError(shortage)
-    registry = service.registry
-    config = uvicorn.Config(
-        make_app(service),
+def configure(app: Any, settings: Settings, **more: Any) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         http=partial(Connection, settings.timeout),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
@@ -66,27 +71,39 @@ def serve(settings: Settings) -> None:
         timeout_keep_alive=_KEEP_ALIVE,
         timeout_lame_duck=settings.drain_seconds,  # type: ignore[arg-type]
         timeout_graceful_shutdown=int(2 * settings.timeout) + 1,
+        **more,
     )
-    server = uvicorn.Server(config)
-    service.draining = lambda: server.should_exit
-    # uvicorn raises the signal again once it has stopped; these make that an exit with 0.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 
+
+def announce(listener: socket.socket, settings: Settings, store: Store, provider: Provider) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     fields = {
         "store": str(store.root),
         "provider": provider.name,
+        "workers": settings.workers,
         "threads": settings.threads,
         "max_memory_mb": round(settings.max_memory_mb),
     }
     log.info("listening on http://%s:%d", host, listener.getsockname()[1], extra={"fields": fields})
+
+
+def start_loading(service: Service) -> None:
     gc.freeze()  # Imported objects are permanent, so the collector need not walk them.
-    registry.start()
+    service.registry.start()
+
+
+def serve(settings: Settings) -> None:
+    store, provider = Store.of(settings), working_provider(settings.provider)
+    listeners, service = listen(settings), make_service(store, settings, provider)
+    server = uvicorn.Server(configure(make_app(service), settings))
+    service.draining = lambda: server.should_exit
+    # uvicorn raises the signal again once it has stopped; these make that an exit with 0.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    announce(listeners[0], settings, store, provider)
+    start_loading(service)
     try:
-        # libuv accepts one connection for each socket and turn of its loop, so in a stampede a
-        # probe would wait behind hundreds of turns.
-        server.run([listener, *(listener.dup() for _ in range(_ACCEPTS - 1))])
+        server.run(listeners)
     finally:
-        registry.stop()
+        service.registry.stop()
     log.info("stopped")

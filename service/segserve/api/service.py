@@ -23,6 +23,7 @@ class Service:
     admission: AdmissionController
     metrics: Metrics
     draining: Callable[[], bool] = lambda: False
+    peers_loading: Callable[[], bool] = lambda: False
 
     @property
     def why_dead(self) -> str | None:
@@ -32,7 +33,7 @@ class Service:
     def why_unready(self) -> str | None:
         if self.draining():
             return "the server is shutting down"
-        if not self.registry.scanned:
+        if not self.registry.scanned or self.peers_loading():
             return "models are still loading"
         if not self.registry.models:
             return "no model is ready; see /models"

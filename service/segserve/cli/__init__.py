@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.metadata import version
 
 from segserve import logs
-from segserve.cli import add, aipp, evaluate, export, inspect, segment, serve
+from segserve.cli import add, aipp, check, evaluate, export, inspect, quantize, segment, serve
 from segserve.cli.arguments import add_settings, settings_from
 from segserve.errors import SegserveError, printable
 from segserve.system.allocator import tune_process
@@ -21,13 +21,15 @@ _COMMANDS = {
     "eval": evaluate,
     "add": add,
     "inspect": inspect,
+    "check": check,
     "export": export,
+    "quantize": quantize,
     "aipp": aipp,
 }
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("segserve", description="PaddleSeg's own mask, over HTTP.")
+    parser = argparse.ArgumentParser("segserve", description="A model's own mask, over HTTP.")
     parser.add_argument("--version", action="version", version=f"segserve {version('segserve')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

@@ -1,6 +1,6 @@
 """Flags that several commands share. Settings and options are declared elsewhere, once."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 
 from pydantic import ValidationError
@@ -47,6 +47,16 @@ def add_options(parser: ArgumentParser, names: Iterable[str]) -> None:
 
 def options_from(arguments: Namespace, names: Iterable[str]) -> Options:
     return Options.read((name, getattr(arguments, name)) for name in names)
+
+
+def add_min_agreement(parser: ArgumentParser) -> None:
+    def share(text: str) -> float:
+        if not 0 <= float(text) <= 1:
+            raise ArgumentTypeError("give a share from 0 to 1, such as 0.99")
+        return float(text)
+
+    text = "the share of pixels that must keep their label (default: 0.99)"
+    parser.add_argument("--min-agreement", type=share, default=0.99, metavar="SHARE", help=text)
 
 
 def add_preprocessing(parser: ArgumentParser) -> None:

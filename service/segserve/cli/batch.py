@@ -44,6 +44,12 @@ def images_in(path: Path) -> list[Path]:
     return [file for file in found if file.is_file() and looks_like_image(file)]
 
 
+def photos_in(paths: Sequence[Path]) -> list[Path]:
+    if not (found := [image for path in paths for image in images_in(path)]):
+        raise SetupError("there are no images there")
+    return found
+
+
 class Batch:
     """Runs image files through one model, and counts those that fail."""
 

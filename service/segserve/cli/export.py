@@ -2,13 +2,15 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from segserve.cli.arguments import MODEL_HELP
 from segserve.errors import SetupError
 from segserve.geometry import Size
-from segserve.models.install.export import export
+from segserve.models.install.export import Changes, export
 from segserve.models.store import Store
+from segserve.runtime import providers
 from segserve.runtime.graph.rewrite import OutputOp
 from segserve.settings import Settings
 
@@ -69,6 +71,11 @@ def run(arguments: Namespace, settings: Settings) -> int:
             "--input-shape is over --max-network-megapixels; raise that, or use a smaller shape"
         )
     source = Store.of(settings).find(arguments.model)
-    facts = export(source, arguments.out, op, shape, arguments.fold_normalize, settings)
+    changes = Changes(op, shape, arguments.fold_normalize)
+    # A copy may be for another runtime, so it gets the rewrites only when the flag asks for them.
+    if arguments.optimize and settings.optimize:
+        on_device = providers.resolve(settings.provider).is_device
+        changes = replace(changes, rewrites="general" if on_device else "cpu")
+    facts = export(source, arguments.out, changes, settings)
     print(f"wrote {arguments.out}:", ", ".join(f"{key} {value}" for key, value in facts.items()))
     return 0

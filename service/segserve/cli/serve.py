@@ -10,7 +10,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    from segserve.api.server import serve  # The other commands start sooner without it.
+    from segserve.api import server, workers  # The other commands start sooner without these.
 
-    serve(settings)
+    (workers if settings.workers > 1 else server).serve(settings)
     return 0

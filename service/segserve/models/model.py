@@ -18,10 +18,11 @@ from segserve.imaging.preprocess.transforms import Normalize
 from segserve.imaging.resampler import Alignment
 from segserve.models.configs.config import Postprocess
 from segserve.models.manifest import Manifest, about, read_manifest
-from segserve.runtime.graph import files, queries
+from segserve.runtime.graph import edit, files, queries
 from segserve.runtime.graph.analysis import Analysis, Hints, analyse, with_folded_normalize
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.network import Network
+from segserve.runtime.optimize import optimize
 from segserve.runtime.output_spec import OutputSpec
 from segserve.runtime.providers import Provider
 from segserve.runtime.trials import Trials
@@ -61,6 +62,7 @@ class Model:
             "classes": [vars(item) for item in self.classes],
             "transforms": transforms,
             "tile": serve.tile and list(serve.tile),
+            "jpeg_decode": serve.jpeg_decode,
             "outputs": on_offer(network.output.kind),
             **self.findings,
             "description": serve.description,
@@ -111,6 +113,20 @@ def examine(
     return analysis, Preprocessor(steps, spec.channels, manifest.bgr, spec.fixed, alignment)
 
 
+def optimized(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Analysis:
+    # In an int8 graph the least change to a sum can round another way, so no rewrite is exact.
+    if edit.is_quantized(analysis.model):
+        return analysis
+    result = optimize(analysis, usual, on_cpu)
+    return replace(
+        analysis,
+        model=result.model,
+        trials=replace(analysis.trials, weights=result.weights),
+        notes=(*analysis.notes, *result.notes),
+        rewrites=result.rewrites,
+    )
+
+
 def _postprocessed(output: OutputSpec, postprocess: Postprocess) -> OutputSpec:
     if postprocess.min_max and output.kind is Kind.BINARY_LOGIT:
         output = replace(output, kind=Kind.PROBABILITY, convert=sigmoid)
@@ -149,23 +165,24 @@ def _load(
 ) -> Model:
     manifest = read_manifest(folder, name)
     analysis, preprocessor = examine(manifest, name, settings, context)
-    serve, notes = manifest.serve, [*manifest.config.notes, *analysis.notes]
-    classes = _classes(manifest, name, analysis.output.classes)
+    serve, classes = manifest.serve, _classes(manifest, name, analysis.output.classes)
     analysis = replace(
         analysis, output=_postprocessed(analysis.output, manifest.config.postprocess)
     )
+    limit = settings.max_network_megapixels * 1e6
+    usual, side = preprocessor.usual_size, math.isqrt(int(limit))
+    if serve.tile or (usual and usual.pixels > limit):
+        usual = None  # It will be tiled, so a warm-up at this size would be wasted.
+    usual = usual and analysis.input.fed(usual)
+    if settings.optimize:
+        analysis = optimized(analysis, usual or serve.tile, on_cpu=not provider.is_device)
+    notes = [*manifest.config.notes, *analysis.notes]
     if settings.preprocess == "graph":
         try:
             analysis = with_folded_normalize(analysis, preprocessor.normalize)
         except ModelError as error:
             notes.append(f"normalising on the host, since doing it in the graph failed: {error}")
-
-    limit = settings.max_network_megapixels * 1e6
-    usual, side = preprocessor.usual_size, math.isqrt(int(limit))
-    if serve.tile or (usual and usual.pixels > limit):
-        usual = None  # It will be tiled, so a warm-up at this size would be wasted.
     with about(name):
-        usual = usual and analysis.input.fed(usual)
         largest = usual or Size(side, side)
         network = Network(
             analysis, provider, serve.provider_options, settings.threads, usual, largest

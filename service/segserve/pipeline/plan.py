@@ -8,7 +8,13 @@ from segserve.geometry import MAX_SIDE, Size
 from segserve.imaging import tiling
 from segserve.imaging.classes import Kind, select, with_unknown
 from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, padding_only, size_after
+from segserve.imaging.preprocess.geometry_ops import (
+    GeometryOp,
+    Pad,
+    Stretch,
+    padding_only,
+    size_after,
+)
 from segserve.imaging.tiling import Augmentation, Tiling, WayBack
 from segserve.models.model import Model
 from segserve.options import Options
@@ -32,6 +38,14 @@ class Plan:
     way_back: WayBack
     tiled: bool
     spec: ResultSpec
+
+    @property
+    def least_decoded(self) -> Size | None:
+        """The size to which the decoder may shrink the image, if serve.yaml allows that."""
+        allowed = self.model.manifest.serve.jpeg_decode == "reduced"
+        return (
+            self.ops[0].after if allowed and self.ops and isinstance(self.ops[0], Stretch) else None
+        )
 
     @property
     def memory(self) -> int:

@@ -1,7 +1,7 @@
 """The one way in, for every protocol and command: plan, decode, segment, encode."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from segserve.context import RequestContext
 from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
+from segserve.geometry import Size
 from segserve.imaging import arrays, tiling
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.sources import Image, Source, open_source
@@ -87,10 +88,14 @@ class SegmentTask(Generic[T]):
         (source, plan, writer, queued), self._planned, context = self._planned, None, self._context
         context.seconds["queue"] += perf_counter() - queued
         with context.timed("decode"):
-            pixels = source.read(grey=plan.model.preprocessor.channels == 1)
+            least = None if writer.needs_photo else plan.least_decoded
+            pixels = source.read(plan.model.preprocessor.channels == 1, least)
             photo = _photo(source, pixels, plan) if writer.needs_photo else None
         with context.timed("preprocess"):
-            canvas = plan.model.preprocessor.apply(pixels, plan.ops)
+            ops = plan.ops
+            if least:
+                ops = (replace(ops[0], before=Size(*pixels.shape[1::-1])), *ops[1:])
+            canvas = plan.model.preprocessor.apply(pixels, ops)
         regions = _segment(plan, canvas, context)
         del (
             source,

@@ -7,6 +7,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.header import Header, decoding, open_image
 from segserve.imaging.io.metered import damaged
@@ -27,8 +28,8 @@ def decoding_bytes(header: Header, file_bytes: int) -> int:
     return per_pixel * header.stored.pixels + _TILE_BYTES * header.block_pixels + copies
 
 
-def decode(data: bytes, header: Header, grey: bool = False) -> Array:
-    """(height, width, 3) in RGB, or (height, width, 1)."""
+def decode(data: bytes, header: Header, grey: bool, least: Size | None) -> Array:
+    """(height, width, 3) in RGB, or (height, width, 1). A JPEG may be shrunk, but not below `least`."""
     orientation = header.orientation
     if header.spans:
         data = b"".join(memoryview(data)[span] for span in header.spans)
@@ -36,7 +37,7 @@ def decode(data: bytes, header: Header, grey: bool = False) -> Array:
     plain_tiff = header.format == "TIFF" and not header.mode.endswith(("A", "a", "X"))
     plain_tiff &= header.compression not in ("zstd", "lzma", "webp")
     if header.format == "JPEG" and header.mode != "CMYK":
-        pixels = _jpeg(data, header, grey)
+        pixels = _jpeg(data, header, grey, least)
     elif header.format in ("JPEG", "PNG", "BMP") or plain_tiff:
         pixels = _with_opencv(data, header, grey)
     else:
@@ -48,10 +49,16 @@ def decode(data: bytes, header: Header, grey: bool = False) -> Array:
     return pixels.reshape(*pixels.shape[:2], -1)
 
 
-def _jpeg(data: bytes, header: Header, grey: bool) -> Array:
+def _jpeg(data: bytes, header: Header, grey: bool, least: Size | None) -> Array:
     """simplejpeg gives the same pixels as OpenCV, and is faster."""
+    smaller = {}
+    # libjpeg can also shrink by other eighths, but those are slower than a whole decode.
+    for factor in (2, 4, 8) if least else ():
+        if least and least.fits(Size(*(side // factor for side in header.size))):
+            width, height = (-(-side // factor) for side in header.stored)
+            smaller = {"min_width": width, "min_height": height}
     try:
-        pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB")
+        pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", **smaller)
     except ValueError as error:
         if "premature end" in str(error).lower():
             raise damaged("JPEG", error) from None

@@ -32,8 +32,11 @@ class Source(Protocol):
     def decoding_bytes(self) -> int:
         """The most memory that `read` holds at once."""
 
-    def read(self, grey: bool) -> Array:
-        """The upright pixels, as (height, width, 3) in RGB or as (height, width, 1)."""
+    def read(self, grey: bool, least: Size | None = None) -> Array:
+        """The upright pixels, as (height, width, 3) in RGB or as (height, width, 1).
+
+        Given `least`, they may be shrunk towards that size, where that saves time.
+        """
 
 
 def open_source(image: Image, context: RequestContext) -> Source:
@@ -62,8 +65,8 @@ class _File:
     def decoding_bytes(self) -> int:
         return decoding_bytes(self.header, len(self.data))
 
-    def read(self, grey: bool) -> Array:
-        return decode(self.data, self.header, grey)
+    def read(self, grey: bool, least: Size | None = None) -> Array:
+        return decode(self.data, self.header, grey, least)
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ class _Pixels:
     def decoding_bytes(self) -> int:
         return 4 * self.size.pixels
 
-    def read(self, grey: bool) -> Array:
+    def read(self, grey: bool, least: Size | None = None) -> Array:
         if self.array.shape[2:] in ((), (1,)):
             rgb = cv2.cvtColor(self.array, cv2.COLOR_GRAY2RGB)
         else:

@@ -27,11 +27,12 @@ class Serve(BaseModel):
     scores: Scores | None = None
     tile: Sides | None = None
     stride: Sides | None = None
+    jpeg_decode: Literal["exact", "reduced"] = "exact"
     provider_options: dict[str, dict[str, bool | int | str]] = {}
     description: str | None = None
     license: str | None = None
 
-    @field_validator("channel_order", "scores", mode="before")
+    @field_validator("channel_order", "scores", "jpeg_decode", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value

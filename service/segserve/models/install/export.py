@@ -1,8 +1,8 @@
 """A copy of a model folder with another head or tail."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from segserve.context import RequestContext
 from segserve.errors import SetupError
@@ -11,8 +11,9 @@ from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
 from segserve.models.install import staging
 from segserve.models.manifest import Manifest, about, read_manifest
-from segserve.models.model import examine
+from segserve.models.model import examine, optimized
 from segserve.runtime.graph import rewrite
+from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.rewrite import OutputOp, Shape
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
@@ -24,54 +25,78 @@ _SCORES = {
 }
 
 
+@dataclass(frozen=True)
+class Changes:
+    """How a copy differs from its source."""
+
+    op: OutputOp | Literal["keep"] | None = None
+    """None is PaddleSeg's default, and "keep" gives scores wherever the source has any."""
+    shape: Shape | None = None
+    fold_normalize: bool = False
+    rewrites: Literal["general", "cpu"] | None = None
+
+
 def export(
-    source: tuple[Path, str],
-    target: Path,
-    op: OutputOp | None,
-    shape: Shape | None,
-    fold: bool,
-    settings: Settings,
-) -> dict[str, Any]:
+    source: tuple[Path, str], target: Path, changes: Changes, settings: Settings
+) -> dict[str, object]:
     """Returns what the new deploy.yaml says of the graph."""
     staging.refuse_existing(target, "choose a new or empty folder")
-    manifest, scheduler = read_manifest(*source), Scheduler.of_process(settings)
-    with (
-        staging.staged(target, settings, scheduler) as folder,
-        RequestContext(scheduler) as context,
-    ):
-        analysis, preprocessor = examine(manifest, source[1], settings, context, cut_resize=False)
-        postprocess, kind = manifest.config.postprocess, analysis.output.kind
-        # An ArgMax or a Softmax in the graph would come before these steps, and change their result.
-        if postprocess.min_max or postprocess.threshold or kind is Kind.CLASS_WEIGHTS:
-            if op not in (None, "none"):
-                raise SetupError(f"--output-op {op} would change this model's mask; use none")
-            op = None if kind is Kind.LABELS else "none"
-        op = op or rewrite.default_op(analysis)
-        with about(source[1]):
+    scheduler = Scheduler.of_process(settings)
+    with staging.staged(target, settings, scheduler) as folder:
+        return write_copy(source, folder, changes, settings, scheduler)
+
+
+def write_copy(
+    source: tuple[Path, str],
+    folder: Path,
+    changes: Changes,
+    settings: Settings,
+    scheduler: Scheduler,
+) -> dict[str, object]:
+    manifest, name = read_manifest(*source), source[1]
+    with RequestContext(scheduler) as context:
+        analysis, preprocessor = examine(manifest, name, settings, context, cut_resize=False)
+        if changes.rewrites:
+            analysis = optimized(analysis, preprocessor.usual_size, changes.rewrites == "cpu")
+        op, kind = _output_op(changes.op, analysis, manifest), analysis.output.kind
+        with about(name):
             spec = rewrite.write(
-                analysis, op, shape, preprocessor.normalize, fold, folder / "model.onnx"
+                analysis,
+                op,
+                changes.shape,
+                preprocessor.normalize,
+                changes.fold_normalize,
+                folder / "model.onnx",
             )
-        del analysis  # The copy is loaded next, and the source's weights must be gone by then.
-        facts: dict[str, object] = {
-            "input_shape": [side or -1 for side in spec.shape],
-            "output_op": "argmax" if "argmax" in op else op,
-            "output_dtype": "int32" if "argmax" in op else "float32",
-        }
-        config = replace(
-            manifest.config,
-            steps=tuple(_without_normalize(preprocessor))
-            if spec.takes_pixels
-            else preprocessor.steps,
-            postprocess=postprocess.model_copy(update={"mask_queries": None}),
-            scores=None,
-        )
-        scores = (
-            "logits" if op == "none" and manifest.serve.scores == "logits" else _SCORES.get(kind)
-        )
-        serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
-        Manifest(folder / "model.onnx", config, serve).write(folder, facts)
-        staging.copy_credits(source[0], folder)
-    return facts
+    facts: dict[str, object] = {
+        "input_shape": [side or -1 for side in spec.shape],
+        "output_op": "argmax" if "argmax" in op else op,
+        "output_dtype": "int32" if "argmax" in op else "float32",
+    }
+    config = replace(
+        manifest.config,
+        steps=tuple(_without_normalize(preprocessor)) if spec.takes_pixels else preprocessor.steps,
+        postprocess=manifest.config.postprocess.model_copy(update={"mask_queries": None}),
+        scores=None,
+    )
+    scores = "logits" if op == "none" and manifest.serve.scores == "logits" else _SCORES.get(kind)
+    serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
+    Manifest(folder / "model.onnx", config, serve).write(folder, facts)
+    staging.copy_credits(source[0], folder)
+    return facts | ({"rewrites": "; ".join(analysis.rewrites)} if analysis.rewrites else {})
+
+
+def _output_op(
+    wanted: OutputOp | Literal["keep"] | None, analysis: Analysis, manifest: Manifest
+) -> OutputOp:
+    postprocess, kind = manifest.config.postprocess, analysis.output.kind
+    # An ArgMax or a Softmax in the graph would come before these steps, and change their result.
+    needs_scores = postprocess.min_max or postprocess.threshold or kind is Kind.CLASS_WEIGHTS
+    if needs_scores and wanted not in (None, "keep", "none"):
+        raise SetupError(f"--output-op {wanted} would change this model's mask; use none")
+    if wanted == "keep" or needs_scores:
+        return "argmax" if kind is Kind.LABELS else "none"
+    return wanted or rewrite.default_op(analysis)
 
 
 def _without_normalize(preprocessor: Preprocessor) -> list[Transform]:

@@ -28,8 +28,10 @@ def staged(target: Path, settings: Settings, scheduler: Scheduler) -> Iterator[P
     with whole_folder(target) as folder:
         yield folder
         # The CPU is used, since models are often prepared away from the device that serves them.
+        # The optimiser is left out, since it cannot keep a model from loading.
+        plain = settings.model_copy(update={"optimize": False})
         with RequestContext(scheduler) as context:
-            load_model(folder, name_of(target), settings, CPU, context)
+            load_model(folder, name_of(target), plain, CPU, context)
 
 
 def copy_credits(source: Path, target: Path) -> None:

@@ -58,9 +58,11 @@ class Analysis:
     channels: int
     """The output's channels, as `rank` is the output's rank."""
     notes: tuple[str, ...] = ()
+    rewrites: tuple[str, ...] = ()
 
     def describe(self) -> dict[str, Any]:
-        return {"scores": self.output.kind.value, "cut": self.tail.ops, "notes": list(self.notes)}
+        done = {"cut": self.tail.ops, "rewrites": list(self.rewrites), "notes": list(self.notes)}
+        return {"scores": self.output.kind.value} | done
 
 
 def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:

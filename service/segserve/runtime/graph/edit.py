@@ -36,6 +36,10 @@ def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
     ]
 
 
+def is_quantized(model: Graph) -> bool:
+    return any(node.op_type.endswith("QuantizeLinear") for node in model.graph.node)
+
+
 def weight_bytes(model: Graph) -> int:
     """What the weights take in a session, where the CPU widens float16 to float32."""
     return sum(

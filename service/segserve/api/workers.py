@@ -1,0 +1,141 @@
+"""Several server processes on one port, under uvicorn's supervisor."""
+
+import logging
+import math
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from fastapi import FastAPI
+from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
+
+from segserve import logs
+from segserve.api import server
+from segserve.api.app import make_app
+from segserve.api.service import Service
+from segserve.errors import SegserveError, SetupError
+from segserve.models.store import Store
+from segserve.runtime import providers
+from segserve.runtime.session import working_provider
+from segserve.settings import Settings
+from segserve.system.allocator import resident_memory, tune_process
+from segserve.system.limits import MB
+
+log = logging.getLogger(__name__)
+_TRACKER_BYTES = 16 * MB  # multiprocessing starts one small process of its own.
+_PING_SECONDS = 60  # A worker that does not answer the supervisor for this long is replaced.
+_TICK_SECONDS = 0.2
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        # While this copy of the socket is open, connections queue that no worker will accept.
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
+
+    def handle_ttin(self) -> None:
+        """The number of workers is fixed, since the memory limit has been shared out."""
+
+    handle_ttou = handle_hup = handle_ttin
+
+
+def serve(settings: Settings) -> None:
+    store, provider = Store.of(settings), providers.resolve(settings.provider)
+    listeners, share = server.listen(settings), _share_of(settings)
+    with TemporaryDirectory(prefix="segserve-") as shared:
+        # prometheus-client reads this as each worker imports it.
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
+        app = partial(_start_worker, share, Path(shared))
+        config = server.configure(
+            app,
+            settings,
+            factory=True,
+            workers=settings.workers,
+            timeout_worker_healthcheck=_PING_SECONDS,
+        )
+        supervisor = _Supervisor(config, listeners)
+        server.announce(listeners[0], settings, store, provider)
+        supervisor.run()
+    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
+        raise SetupError("a worker could not start; its reason is above")
+    log.info("stopped")
+
+
+def _share_of(settings: Settings) -> Settings:
+    """One worker's part of the cores, the memory and the queue."""
+    count = settings.workers
+    memory = settings.max_memory_mb - (resident_memory() + _TRACKER_BYTES) / MB
+    share = {
+        "threads": max(1, settings.threads // count),
+        "max_memory_mb": max(1, memory / count),
+        "max_queue": math.ceil(settings.max_queue / count),
+    }
+    return settings.model_copy(update=share)
+
+
+def _start_worker(settings: Settings, shared: Path) -> FastAPI:
+    """uvicorn calls this in each new process, and accepts connections once it returns."""
+    logs.configure(settings)
+    tune_process()
+    try:
+        service = server.make_service(
+            Store.of(settings), settings, working_provider(settings.provider)
+        )
+    except (SegserveError, OSError) as error:
+        log.error(
+            "a worker, with %.0f MB of the memory, cannot start: %s", settings.max_memory_mb, error
+        )
+        sys.exit(STARTUP_FAILURE)
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, partial(_on_signal, stopping, signal.getsignal(number)))
+    service.draining = stopping.is_set
+    service.peers_loading = _Loading(shared, settings.workers)
+    replacement = not service.peers_loading()
+    server.start_loading(service)
+    threading.Thread(target=_keep_in_step, args=(service, shared), daemon=True).start()
+    # The other workers are serving, so this one takes no requests until it can answer them.
+    while replacement and not (service.registry.scanned or stopping.wait(0.05)):
+        pass
+    return make_app(service)
+
+
+def _on_signal(stopping: threading.Event, uvicorns_own: Any, *details: Any) -> None:
+    stopping.set()
+    uvicorns_own(*details)
+
+
+class _Loading:
+    """Whether any of the first workers has yet to finish its first scan."""
+
+    def __init__(self, shared: Path, workers: int) -> None:
+        self._shared, self._workers, self._loading = shared, workers, True
+
+    def __call__(self) -> bool:
+        self._loading = self._loading and len(list(self._shared.glob("*.scanned"))) < self._workers
+        return self._loading
+
+
+def _keep_in_step(service: Service, shared: Path) -> None:
+    """Share this worker's state with the others, and stop it if the supervisor is killed."""
+    supervisor, marked = multiprocessing.parent_process(), False
+    assert supervisor
+    while supervisor.is_alive():
+        if service.draining():
+            service.registry.stop()
+        if service.registry.scanned and not marked:
+            (shared / f"{os.getpid()}.scanned").touch()
+            marked = True
+        service.metrics.update_gauges()
+        time.sleep(_TICK_SECONDS)
+    service.registry.stop()
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,99 @@
+"""Two ways of serving a model, side by side on the same photos: their masks and their time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+
+from segserve.context import RequestContext
+from segserve.errors import SegserveError, SetupError
+from segserve.formats.writer import Writer
+from segserve.imaging.arrays import Array
+from segserve.imaging.classes import Class
+from segserve.imaging.postprocess import evaluation, prediction
+from segserve.models.model import Model
+from segserve.options import Options
+from segserve.pipeline.task import SegmentRequest, SegmentTask
+from segserve.scheduling.scheduler import Scheduler
+from segserve.settings import Settings
+
+_LEAST_SHARE, _LEAST_PIXELS = 1e-4, 8  # A smaller class is a few specks, whose overlap is chance.
+_TIMED_PHOTOS, _LEAST_ROUNDS, _LEAST_SECONDS = 8, 3, 2.0
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How far one model's masks are another's."""
+
+    pixels: float
+    """The share of pixels with the same label."""
+    worst_class: Class
+    worst_iou: float
+    """The least overlap of any class with itself, among those that are more than specks."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Runs photos through a reference model, and through others beside it."""
+
+    reference: Model
+    settings: Settings
+    scheduler: Scheduler
+
+    def agreement(self, model: Model, photos: Sequence[Path]) -> Agreement:
+        classes, differing, total = self.reference.classes, 0, 0
+        areas = np.zeros((3, len(classes)), np.int64)
+        for photo in photos:
+            with RequestContext(self.scheduler) as held:
+                wanted = self._mask(self.reference, photo)
+                held.reserve(wanted.nbytes)
+                found = self._mask(model, photo)
+                held.reserve(12 * wanted.size)
+                differing, total = (
+                    differing + int(np.count_nonzero(found != wanted)),
+                    total + wanted.size,
+                )
+                if wanted.ndim == 3:  # A multilabel model has a plane for each class.
+                    areas += [
+                        plane.sum(axis=(1, 2), dtype=int)
+                        for plane in (found & wanted, found, wanted)
+                    ]
+                else:
+                    areas += evaluation.areas(found, wanted, len(classes), ignored=-1)
+        both, either = areas[0], areas[1] + areas[2] - areas[0]
+        judged = either >= max(_LEAST_PIXELS, _LEAST_SHARE * total)
+        ious = np.where(judged, both / np.maximum(1, either), 1)
+        return Agreement(float(1 - differing / total), classes[ious.argmin()], float(ious.min()))
+
+    def seconds(self, model: Model, photos: Sequence[Path]) -> tuple[float, float]:
+        """The reference's time for a photo, and the model's. They take turns, after a warm-up."""
+        rounds: list[list[float]] = []
+        photos, began = photos[:_TIMED_PHOTOS], perf_counter()
+        while len(rounds) <= _LEAST_ROUNDS or perf_counter() - began < _LEAST_SECONDS:
+            rounds.append([self._timed(each, photos) for each in (self.reference, model)])
+        theirs, ours = zip(*rounds[1:], strict=True)
+        return median(theirs), median(ours)
+
+    def _timed(self, model: Model, photos: Sequence[Path]) -> float:
+        began = perf_counter()
+        for photo in photos:
+            self._mask(model, photo)
+        return (perf_counter() - began) / len(photos)
+
+    def _mask(self, model: Model, photo: Path) -> Array:
+        request: SegmentRequest[Array] = SegmentRequest(
+            model,
+            photo,
+            Options(),
+            lambda spec: Writer((prediction.mask(spec),), lambda _, ids: ids),
+        )
+        with RequestContext(self.scheduler) as context:
+            try:
+                return self.scheduler.run(
+                    SegmentTask(lambda: request, self.settings, context)
+                ).value
+            except SegserveError as error:
+                raise SetupError(f"{photo}: {error}") from None

@@ -1,0 +1,127 @@
+"""Implements `segserve quantize`: an int8 copy, with as few layers in float as its gate allows."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from segserve.context import RequestContext
+from segserve.errors import SegserveError, SetupError
+from segserve.imaging.io.sources import open_source
+from segserve.imaging.scores import LazyResize
+from segserve.models.install import export, staging
+from segserve.models.model import Model
+from segserve.models.store import Store, open_model
+from segserve.options import Options
+from segserve.pipeline.comparison import Agreement, Comparison
+from segserve.pipeline.plan import make_plan
+from segserve.runtime.providers import CPU
+from segserve.runtime.quantization import Quantizer
+from segserve.runtime.trials import Feed, Trials
+from segserve.scheduling.scheduler import Scheduler
+from segserve.settings import Settings
+
+log = logging.getLogger(__name__)
+_MOST_PHOTOS = 48
+_LEAST_SPEEDUP = 1.05  # A smaller gain is within the noise of a timing.
+_CLASS_LOSS = 25  # Each class may lose this many times the share that all pixels together may.
+_WEIGHT_COPIES = 6
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the copy that was written achieves, on photos that calibration did not see."""
+
+    agreement: Agreement
+    speedup: float
+    photos: int
+    float_groups: int
+    groups: int
+
+
+def quantize(
+    model: str, photos: Sequence[Path], target: Path, min_agreement: float, settings: Settings
+) -> Report:
+    staging.refuse_existing(target, "choose a new or empty folder")
+    if len(photos) < 2:
+        raise SetupError("give at least two photos: some calibrate the copy, and others judge it")
+    photos = photos[:: -(-len(photos) // _MOST_PHOTOS)]
+    unseen = photos[1::3]
+    seen = [photo for photo in photos if photo not in unseen]
+    scheduler = Scheduler.of_process(settings)
+    settings = settings.model_copy(update={"preprocess": "opencv"})
+    comparison = Comparison(open_model(model, settings, CPU, scheduler), settings, scheduler)
+    with (
+        staging.staged(target, settings, scheduler) as folder,
+        TemporaryDirectory(dir=folder.parent) as scratch,
+        RequestContext(scheduler) as context,
+    ):
+        changes = export.Changes(op="keep", rewrites="general" if settings.optimize else None)
+        export.write_copy(Store.of(settings).find(model), folder, changes, settings, scheduler)
+        onnx = folder / "model.onnx"
+        context.reserve(_WEIGHT_COPIES * onnx.stat().st_size)
+        feeds = _feeds(comparison.reference, seen, settings, context)
+        quantizer = Quantizer(
+            onnx, feeds, Path(scratch), Trials({}, context, settings.load_timeout)
+        )
+        groups, ranked = list(range(len(quantizer.groups))), False
+        while True:
+            quantizer.write(groups, onnx)
+            copy = open_model(str(folder), settings, CPU, scheduler)
+            agreement = comparison.agreement(copy, unseen)
+            summary = _summary(agreement, len(groups), len(quantizer.groups))
+            log.info("%s", summary)
+            if _passes(agreement, min_agreement):
+                break
+            if len(groups) == 1:
+                raise SetupError(
+                    f"nothing was written: even {summary}, against --min-agreement {min_agreement:g}"
+                )
+            if not ranked:
+                feed = next(_feeds(comparison.reference, seen, settings, context))
+                groups, ranked = quantizer.by_damage(feed), True
+            del groups[0], copy
+        exact, fast = comparison.seconds(copy, unseen)
+        if exact / fast < _LEAST_SPEEDUP:
+            raise SetupError(
+                f"nothing was written: {summary}, but on this machine the copy runs at "
+                f"{exact / fast:.2f} times the speed of the exact model"
+            )
+        del copy
+    total = len(quantizer.groups)
+    return Report(agreement, exact / fast, len(unseen), total - len(groups), total)
+
+
+def _passes(agreement: Agreement, least: float) -> bool:
+    return agreement.pixels >= least and agreement.worst_iou >= 1 - _CLASS_LOSS * (1 - least)
+
+
+def _summary(agreement: Agreement, quantized: int, groups: int) -> str:
+    return (
+        f"with {quantized} of {groups} groups of layers in int8, {agreement.pixels:.2%} of pixels "
+        f"agree, and the worst class, {agreement.worst_class.name}, has an IoU of {agreement.worst_iou:.2f}"
+    )
+
+
+def _feeds(
+    model: Model, photos: Sequence[Path], settings: Settings, context: RequestContext
+) -> Iterator[Feed]:
+    """What the network is fed for each photo: of a tiled one, the middle window."""
+    preprocessor, spec = model.preprocessor, model.network.input
+    for photo in photos:
+        try:
+            source = open_source(photo, context)
+            plan = make_plan(model, source.size, Options(), settings)
+            with context.reserving(source.decoding_bytes + plan.memory):
+                canvas = preprocessor.apply(source.read(spec.channels == 1), plan.ops)
+                across, down = (x.read(x.starts[len(x.starts) // 2]) for x in plan.augmentations[0])
+                planes = LazyResize(canvas, down, across).values() * np.float32(
+                    preprocessor.gain(canvas)
+                )
+                yield {spec.name: spec.tensor(planes, preprocessor.normalize)}
+            context.release(source.stored_bytes)
+        except SegserveError as error:
+            raise SetupError(f"{photo}: {error}") from None

@@ -276,7 +276,7 @@ def test_quantised_part_is_left_alone():
 
     enlarged = net.resize(quantised(net.stem(128, stride=16)), 4)
     wide = net.conv(quantised(net.conv(enlarged, 128)), 128, 3)
-    assert optimize(analysed(net.model(wide)), USUAL, on_cpu=True).rewrites == ()
+    assert optimize(analysed(net.model(net.conv(wide, 5))), USUAL, on_cpu=True).rewrites == ()
 
 
 def test_graph_with_nothing_to_rewrite_is_neither_run_nor_copied(monkeypatch):

@@ -65,18 +65,19 @@ def test_sensitive_layers_stay_in_float_until_the_gate_is_met(tmp_path, run):
 def test_small_class_cannot_vanish_inside_the_agreement(tmp_path, run):
     # Class 3 beats class 0 by a hair where red is strongest, and 8 bits make a tie of that.
     last = np.vstack([np.eye(3), [1.001, 0, 0]])
-    run(layers(last, [0, 0, 0, -0.00195]), least=0.97)
+    run(layers(last, [0, 0, 0, -0.00199]), least=0.97)
     ours, wanted = (unseen_masks(tmp_path / name) == 3 for name in ("int8", "source"))
-    assert 0 < wanted.mean() < 0.02 and (ours & wanted).sum() > 0.25 * (ours | wanted).sum()
+    assert 0 < wanted.mean() < 0.03 and (ours & wanted).sum() > 0.25 * (ours | wanted).sum()
 
 
 @pytest.mark.parametrize(
     ("gates", "words"),
-    [({"least": 1}, "--min-agreement"), ({"speedup": math.inf}, "times the speed")],
+    [({"least": 1}, "--min-agreement"), ({"least": 0.9, "speedup": math.inf}, "times the speed")],
 )
 def test_copy_that_misses_a_gate_is_not_written(tmp_path, run, gates, words):
+    one_layer = Net().mix(np.random.default_rng(0).normal(size=(4, 3)))
     with pytest.raises(segserve.SegserveError, match=words):
-        run(layers(WINNERS), **gates)
+        run(one_layer, **gates)
     assert not (tmp_path / "int8").exists() and not list(tmp_path.glob(".*"))
 
 

@@ -117,7 +117,13 @@ def optimized(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Analysis:
     # In an int8 graph the least change to a sum can round another way, so no rewrite is exact.
     if edit.is_quantized(analysis.model):
         return analysis
-    result = optimize(analysis, usual, on_cpu)
+    result, context = optimize(analysis, usual, on_cpu), analysis.trials.context
+    growth = max(0, files.load_bytes(result.model) - files.load_bytes(analysis.model))
+    if growth > context.reservable:
+        return replace(
+            analysis, notes=(*analysis.notes, "max_memory_mb is too low to optimise the graph")
+        )
+    context.reserve(growth)
     return replace(
         analysis,
         model=result.model,

@@ -41,14 +41,19 @@ def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
         stored = path.stat().st_size
     with context.reserving(2 * stored):
         model = _parse(path)
-    size = max(stored, edit.weight_bytes(model))
-    context.reserve(int(_LOAD_COPIES * size) + _LOAD_NODE_BYTES * len(model.graph.node))
+    context.reserve(load_bytes(model, stored))
     _load_external(model, path)
     weights: Weights = {}
     for tensor in edit.tensors(model.graph):
         set_apart(tensor, weights)
     # A message keeps the memory of the fields that were cleared, and a copy of it does not.
     return ModelProto.FromString(model.SerializeToString()), weights
+
+
+def load_bytes(model: Graph, stored: int = 0) -> int:
+    """The peak of opening one session. The file's size also covers weights inside subgraphs."""
+    weights = max(stored, edit.weight_bytes(model))
+    return int(_LOAD_COPIES * weights) + _LOAD_NODE_BYTES * len(model.graph.node)
 
 
 def set_apart(tensor: TensorProto, weights: Weights) -> None:

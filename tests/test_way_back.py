@@ -45,10 +45,16 @@ def test_mask_equals_the_argmax_of_full_size_logits(
     np.testing.assert_allclose(result.probabilities, dense.softmax(logits), atol=2e-4)
 
 
-def test_a_class_that_wins_no_cell_can_win_between_two(tmp_path):
-    Net().mix([[5, 0, 0], [0, 5, 0], [4, 4, 0]]).save(tmp_path, [resize(2, 1), UNSCALED])
+@pytest.mark.parametrize("others", [0, 40, 300])
+def test_a_class_that_wins_no_cell_can_win_between_two(tmp_path, others):
+    weights = [*[[-1, -1, 0]] * others, [5, 0, 0], [0, 5, 0], [4, 4, 0]]
+    Net().mix(weights).save(tmp_path, [resize(2, 1), UNSCALED])
     image = np.hstack([flat(RED, 20, 10), flat(GREEN, 20, 10)])
-    assert segserve.load(tmp_path).segment(image).mask[0, [0, 20, 39]].tolist() == [0, 2, 1]
+    assert (segserve.load(tmp_path).segment(image).mask[0, [0, 20, 39]] - others).tolist() == [
+        0,
+        2,
+        1,
+    ]
 
 
 def test_a_tie_goes_to_the_lowest_class(tmp_path):

@@ -54,6 +54,7 @@ class Metrics(Collector):
             buckets=_BUCKETS,
             registry=own,
         )
+        self._series: dict[str, dict[str, prometheus.Histogram]] = {}
         self._gauges = {
             prometheus.Gauge(
                 f"segserve_{name}", text, registry=own, multiprocess_mode="livesum"
@@ -65,9 +66,11 @@ class Metrics(Collector):
         self._requests.labels(route, model, status).inc()
 
     def time(self, model: str, total: float, stages: dict[str, float]) -> None:
+        if not (series := self._series.get(model)):  # Finding a series costs more than using it.
+            series = self._series[model] = {s: self._stages.labels(model, s) for s in stages}
         self._durations.labels(model).observe(total)
         for stage, seconds in stages.items():
-            self._stages.labels(model, stage).observe(seconds)
+            series[stage].observe(seconds)
 
     def update_gauges(self) -> None:
         for gauge, read in self._gauges.items():

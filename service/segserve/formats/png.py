@@ -11,7 +11,7 @@ from segserve.imaging.classes import Color
 
 _COLOR_TYPES = {1: 0, 3: 2, 4: 6}  # The keys are channel counts.
 _PALETTE, _FILTER_UP = 3, 2
-_BAND = 1 << 20
+_BAND = 1 << 18  # A band of this many bytes stays in the CPU's cache between filter and deflate.
 
 
 def encode(image: Array, palette: Sequence[Color] = ()) -> Iterator[bytes]:

@@ -1,6 +1,8 @@
 """The one memory budget: the process, its models, and everything that jobs hold."""
 
-from weakref import WeakKeyDictionary
+import math
+import weakref
+from contextlib import suppress
 
 from segserve.errors import OverLimit
 from segserve.system import allocator
@@ -18,7 +20,9 @@ class MemoryBudget:
         self.limit, self._baseline = limit, baseline
         self.reserved = 0
         """The bytes that jobs hold."""
-        self._resident: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._resident: dict[object, int] = {}
+        self._most_used = math.inf
+        """The process's size and reservations when last measured, plus all that was reserved since."""
 
     @staticmethod
     def of_process(limit: float) -> "MemoryBudget":
@@ -34,23 +38,31 @@ class MemoryBudget:
     @property
     def capacity(self) -> float:
         """The most that jobs can hold together."""
-        return self.limit - self._baseline - sum(self._resident.values())
+        return self.limit - self._baseline - sum(self._resident.copy().values())
 
     @property
     def free(self) -> float:
         return self.capacity - self.reserved
 
+    def change(self, size: int) -> None:
+        """Reserve these bytes, or release them if the number is negative."""
+        self.reserved += size
+        self._most_used += max(0, size)
+
     def add_resident(self, owner: object, size: int) -> None:
         """Count these bytes for as long as `owner` is alive."""
-        self._resident[owner] = size
+        # The finalizer may run on any thread, even one that holds the lock, so it does one pop.
+        key = object()
+        self._resident[key] = size
+        weakref.finalize(owner, self._resident.pop, key)
 
     def make_room(self) -> None:
         """Give back the freed blocks that allocators keep, if jobs may need their space."""
-        try:
-            tight = allocator.resident_memory() + self.reserved > self.limit
-        except OSError:  # Reading the size takes a file descriptor, and there may be none left.
-            tight = True
-        if tight:
+        if self._most_used > self.limit:
+            # Measuring takes a file descriptor, and there may be none left.
+            with suppress(OSError):
+                self._most_used = allocator.resident_memory() + self.reserved
+        if self._most_used > self.limit:
             allocator.release_idle_memory()
 
 

@@ -91,8 +91,7 @@ class Scheduler:
 
     @property
     def capacity(self) -> float:
-        with self._lock:
-            return self.memory.capacity
+        return self.memory.capacity
 
     def submit(self, task: Task[T]) -> Future[T]:
         """Run a task on a worker thread. Its job holds its memory until `close`."""
@@ -198,7 +197,7 @@ class Scheduler:
             return self._dispatch()
 
     def _hold(self, job: Job, size: int) -> None:
-        self.memory.reserved += size - job.held
+        self.memory.change(size - job.held)
         job.held = size
 
     def _release(self, job: Job) -> None:

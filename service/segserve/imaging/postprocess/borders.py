@@ -7,17 +7,18 @@ all: [5, 0, 4] and [0, 5, 4] blend to class 2.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
-from segserve.imaging.arrays import Array, argmax
+from segserve.imaging.arrays import Array, argmax, id_type
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import PIECE, LazyResize
 from segserve.system.cache import cached
 
 _LONGEST_RUN = 64
+_MANY_CLASSES = 32  # With fewer, finding the classes that can win costs more than it saves.
 
 
 def worthwhile(blend: LazyResize) -> bool:
@@ -28,10 +29,32 @@ def worthwhile(blend: LazyResize) -> bool:
 def winners(blend: LazyResize) -> Array:
     """The argmax of `blend.values()`."""
     blend = blend.trimmed()
+    count = len(blend.cells)
+    ids = _possible_winners(blend) if count >= _MANY_CLASSES else np.arange(count)
+    if len(ids) < count:
+        blend = replace(blend, cells=blend.cells[ids])
     blocks = _Blocks(blend, argmax(blend.cells))
     for batch in blocks.mixed():
         blocks.paint(batch, _contest(batch))
-    return blocks.labels
+    if len(ids) == count:
+        return blocks.labels
+    table = np.resize(ids, max(256, len(ids))).astype(id_type(count))
+    return cv2.LUT(blocks.labels, table) if len(ids) <= 256 else table[blocks.labels]
+
+
+def _possible_winners(blend: LazyResize) -> Array:
+    """A photo holds few of many classes. One can win only where it matches a nearby cell's winner."""
+    cells = blend.cells
+    leads = cells == cells.max(axis=0)
+    present = np.flatnonzero(leads.any(axis=(1, 2)))
+    if 2 * len(present) > len(cells):
+        return np.arange(len(cells))
+    reach = np.ones((2 * blend.rows.taps - 1, 2 * blend.columns.taps - 1), np.uint8)
+    least = np.full(cells.shape[1:], np.inf, np.float32)
+    for index in present:
+        nearby = cv2.dilate(leads[index].view(np.uint8), reach).view(bool)
+        np.minimum(least, cells[index], out=least, where=nearby)
+    return np.flatnonzero((cells >= least).any(axis=(1, 2)))
 
 
 def positive(blend: LazyResize, or_zero: bool) -> Array:

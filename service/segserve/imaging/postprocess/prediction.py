@@ -67,24 +67,26 @@ class Prediction:
     """RGB at the result's size, for the outputs that show it."""
     context: RequestContext
 
-    def gather(self, *layers: OutputArray) -> list[Array]:
+    def gather(self, *wanted: OutputArray) -> list[Array]:
         with self.context.timed("postprocess"):
-            arrays = [np.empty(x.depth + self.spec.size.shape, x.dtype) for x in layers]
+            arrays = [np.empty(x.depth + self.spec.size.shape, x.dtype) for x in wanted]
             for region in self.regions:
-                for layer, array in zip(layers, arrays, strict=True):
-                    self._fill(array, layer, region)
+                arrays = [self._fill(a, x, region) for a, x in zip(arrays, wanted, strict=True)]
                 del region  # Otherwise its scores would stay alive through the next run.
             return arrays
 
-    def _fill(self, array: Array, layer: OutputArray, region: ScoreRegion) -> None:
+    def _fill(self, array: Array, output: OutputArray, region: ScoreRegion) -> Array:
         width, height = region.size
         bands = max(region.size.pixels // _BAND, region.terms[0].cells.size // _CELLS) + 1
+        if bands == 1 and region.size == self.spec.size and not output.dense:
+            return np.ascontiguousarray(output.read(region), output.dtype)  # This saves a copy.
         for _, part in (
-            region.pieces() if layer.dense else region.split(Size(width, -(-height // bands)))
+            region.pieces() if output.dense else region.split(Size(width, -(-height // bands)))
         ):
             self.context.check_cancelled()
             rows = slice(part.top, part.top + part.size.height)
-            array[..., rows, part.left : part.left + part.size.width] = layer.read(part)
+            array[..., rows, part.left : part.left + part.size.width] = output.read(part)
+        return array
 
 
 def mask(spec: ResultSpec) -> OutputArray:

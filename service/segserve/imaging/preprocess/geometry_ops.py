@@ -10,7 +10,9 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.resampler import Alignment, Resampler1D
 from segserve.imaging.scores import PIECE
+from segserve.system.cache import cached
 
+_MOST_GATHERED = 1 << 17  # For a larger result, the table of places costs more than it saves.
 # Pillow widens its filter as it shrinks, which no mode of OpenCV's does. These are its numbers.
 PILLOW_FILTERS = {
     "PILLOW_NEAREST": 0,
@@ -39,8 +41,18 @@ class Stretch:
         return self.filter == "LINEAR" and self.after.height < self.before.height
 
     @property
+    def _reads_few_pixels(self) -> bool:
+        # cv2.remap takes its places as 16-bit numbers.
+        small = (
+            self.after.pixels <= _MOST_GATHERED and max(*self.before, 4 * self.after.width) < 32767
+        )
+        return small and self.before.width >= 3 * self.after.width
+
+    @property
     def floats_held(self) -> int:
         """How many floats `apply` holds at once, for each channel."""
+        if self._in_bands and self._reads_few_pixels:
+            return 4 * self.after.pixels
         if self.filter in PILLOW_FILTERS:  # Pillow holds a copy, and the result of its first pass.
             return (
                 self.after.pixels
@@ -56,10 +68,23 @@ class Stretch:
             picture = picture.resize(self.after, PILLOW_FILTERS[self.filter])
             return np.asarray(picture).reshape(*self.after.shape, -1)
         if self._in_bands and not self.on_bytes:
-            return self._shrink(image)
+            return self._gather(image) if self._reads_few_pixels else self._shrink(image)
         image = image.astype(np.uint8 if self.on_bytes else np.float32, copy=False)
         resized = cv2.resize(image, self.after, interpolation=getattr(cv2, f"INTER_{self.filter}"))
         return resized.reshape(*self.after.shape, -1)
+
+    def _gather(self, image: Array) -> Array:
+        """cv2.resize on float32, casting only the pixels that it would read."""
+        places, across, down = _corners(self.before, self.after, image.shape[2])
+        corners = cv2.remap(image, places, None, cv2.INTER_NEAREST)
+        corners = corners.reshape(*down.shape, *across.shape)
+        result = np.empty((len(down), 1, across.shape[1]), np.float32)
+        step = max(1, PIECE // 8 // corners[0].size)
+        for top in range(0, len(down), step):
+            band = slice(top, top + step)
+            rows = np.einsum("habw,bw->haw", corners[band].astype(np.float32), across)
+            np.matmul(down[band, None], rows, out=result[band])
+        return result.reshape(*self.after.shape, -1)
 
     def _shrink(self, image: Array) -> Array:
         """cv2.resize on float32, casting only the rows that it would read, a few at a time."""
@@ -82,6 +107,16 @@ class Stretch:
 
     def carry(self, position: float, side: int) -> float:
         return position * self.after[side] / self.before[side]
+
+
+@cached(lambda arrays: sum(array.nbytes for array in arrays))
+def _corners(before: Size, after: Size, channels: int) -> tuple[Array, Array, Array]:
+    """The places that a bilinear resize reads, and their weights along a row and along a column."""
+    columns, rows = (Resampler1D.linear(*sides) for sides in zip(before, after, strict=True))
+    places = np.empty((after.height, rows.taps, columns.taps, after.width, 2), np.int16)
+    places[..., 0], places[..., 1] = columns.indices.T, rows.indices[..., None, None]
+    across = np.repeat(columns.weights.T, channels, axis=1)
+    return places.reshape(after.height, -1, 2), across, rows.weights
 
 
 @dataclass(frozen=True)

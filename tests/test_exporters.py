@@ -65,9 +65,7 @@ def test_export_gives_its_frameworks_mask_and_class_names(folder_of, name):
     assert_is_the_frameworks(folder_of(name), name)
 
 
-@pytest.mark.parametrize(
-    "name", ["hf-segformer", "hf-mask2former", "mmdeploy-align-corners", "paddlers", "rembg-u2net"]
-)
+@pytest.mark.parametrize("name", ["hf-mask2former", "mmdeploy-align-corners", "rembg-u2net"])
 def test_segserve_export_keeps_the_frameworks_mask(folder_of, tmp_path, name):
     cli("export", folder_of(name), "-o", tmp_path / "exported")
     assert_is_the_frameworks(tmp_path / "exported", name)

@@ -80,6 +80,9 @@ def stand_in(name: str, architecture: str, settings: dict, names: list[str] = NA
     else:
         net, outputs = StandIn(len(names), full_size=family == "DPT"), ("logits",)
     balance(net, net.head, lambda: [net(tensor(processor, photo)) for photo in PHOTOS])
+    if family.startswith("Mask"):
+        # A trained model has pixels that no query claims, where the tiniest scores pick the class.
+        net.head.bias -= 19
     export(net, tensor(processor, PHOTOS[0]), folder / "model.onnx", "pixel_values", outputs)
 
     def predict(photo: Path) -> Tensor:

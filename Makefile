@@ -19,6 +19,7 @@ lint: .venv/lint.done
 # WORKLOADS is a folder of Paddle exports and photos; docs/performance.md says what it holds.
 bench: .venv/serve.done $(if $(WORKLOADS),.venv-convert/done)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.speed $(WORKLOADS) $(FLAGS)
+	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.fast_paths $(WORKLOADS) $(FLAGS)
 
 stress: .venv/serve.done
 	$(BIN)/python -m benchmarks.stress $(CASES)

@@ -53,7 +53,7 @@ def _paddlex(photo: bytes) -> Call:
     return Call("/semantic-segmentation", json.dumps(content).encode(), _JSON)
 
 
-def _png(reply: bytes) -> np.ndarray:
+def png_labels(reply: bytes) -> np.ndarray:
     return np.array(Image.open(io.BytesIO(reply))).ravel()
 
 
@@ -71,9 +71,16 @@ def contenders(workload: Workload, cores: int) -> list[Contender]:
     ours = [*SEGSERVE, "serve", workload.folder, "--port"]
     plain = [sys.executable, _HERE / "plain_server.py", workload.folder]
     found = [
-        Contender(OURS, ours, "/readyz", form, _png),
-        Contender(NEAREST, [*plain, "nearest"], "/docs", form, _png),
-        Contender(EXACT, [*plain, "logits"], "/docs", form, _png),
+        Contender(OURS, ours, "/readyz", form, png_labels),
+        Contender(
+            "segserve --no-optimize",
+            [*ours[:-1], "--no-optimize", "--port"],
+            "/readyz",
+            form,
+            png_labels,
+        ),
+        Contender(NEAREST, [*plain, "nearest"], "/docs", form, png_labels),
+        Contender(EXACT, [*plain, "logits"], "/docs", form, png_labels),
     ]
     for peer, protocol in _PEERS.items():
         python = os.environ.get(f"{peer.upper()}_PYTHON")

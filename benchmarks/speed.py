@@ -17,12 +17,16 @@ from benchmarks.driving import Running, segserve, started
 from benchmarks.workloads import Workload
 from segserve.system.limits import usable_cores
 
-LIMIT, OPENCV_LIMIT = "Limit", "Limit, with OpenCV's decoder"
+LIMIT = "Limit"
 
 
 def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]:
     """Print one workload's tables, and return each server's share of the limit."""
     cores, rates, latencies = usable_cores(), defaultdict(list), defaultdict(list)
+    limits = {
+        LIMIT if name == "onnxruntime" else f"The same, with {name} for the network": engine
+        for name, engine in workloads.engines(workload).items()
+    }
     with ExitStack() as stack:
         field, replies = {}, {}
         for contender in contenders(workload, cores):
@@ -36,16 +40,16 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
                     file=sys.stderr,
                 )
         for _ in range(rounds):
-            for name in (OPENCV_LIMIT, LIMIT):
-                rates[name].append(workloads.limit(workload, cores, seconds, name == OPENCV_LIMIT))
+            for name, engine in reversed(limits.items()):
+                rates[name].append(workloads.limit(workload, cores, seconds, engine))
             for name, (contender, server) in field.items():
                 rate, times = server.load(contender.call(workload.photo), 4, seconds)
                 rates[name].append(rate)
                 latencies[name, 4] += times
                 latencies[name, 1] += server.load(contender.call(workload.photo), 1, seconds / 2)[1]
 
-        def share(name: str, of: str = LIMIT) -> float:
-            return median(a / b for a, b in zip(rates[name], rates[of], strict=True))
+        def share(name: str) -> float:
+            return median(a / b for a, b in zip(rates[name], rates[LIMIT], strict=True))
 
         exact = field[EXACT][0].labels(replies[EXACT])
         print(f"\n### {workload.folder.name}\n")
@@ -53,7 +57,7 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
             "| | Images/s | Of the limit | p50 / p99 ms, 1 client | 4 clients | Peak MB | Reply kB | Exact |"
         )
         print("|---|--:|--:|--:|--:|--:|--:|--:|")
-        for name in (LIMIT, OPENCV_LIMIT):
+        for name in limits:
             print(f"| {name} | {median(rates[name]):.3g} | {share(name):.0%} | | | | | |")
         for name, (contender, server) in field.items():
             one, four = (
@@ -68,7 +72,6 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
         ours, nearest, dense = (field[name][1] for name in (OURS, NEAREST, EXACT))
         ratios = {
             "throughput / limit": share(OURS),
-            "throughput / limit with OpenCV's decoder": share(OURS, OPENCV_LIMIT),
             "p50 at 1 client / plain nearest": median(latencies[OURS, 1])
             / median(latencies[NEAREST, 1]),
             "peak memory / plain nearest": ours.peak_mb / nearest.peak_mb,

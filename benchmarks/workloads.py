@@ -1,9 +1,13 @@
 """Models and photos to measure, and the limit that the machine sets on each."""
 
+import importlib.util
 import subprocess
+import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -93,28 +97,53 @@ def _cut(folder: Path) -> None:
         )
 
 
-def _one_core(workload: Workload, opencv: bool, start: float, seconds: float) -> float:
-    cv2.setNumThreads(1)
+def _onnxruntime(graph: Path, tensor: np.ndarray) -> Callable[[], object]:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    session = ort.InferenceSession(workload.folder / "graphs/bare.onnx", options)
-    width, height = yaml.safe_load((workload.folder / "deploy.yaml").read_text())["Deploy"][
-        "transforms"
-    ][0]["target_size"]
-    feed = {
-        session.get_inputs()[0].name: np.random.default_rng(0).random(
-            (1, 3, height, width), np.float32
-        )
-    }
+    session = ort.InferenceSession(graph, options)
+    return partial(session.run, None, {session.get_inputs()[0].name: tensor})
+
+
+def _mnn(graph: Path, tensor: np.ndarray) -> Callable[[], object]:
+    import MNN
+
+    runtime = MNN.nn.create_runtime_manager(({"numThread": 1, "precision": "high"},))
+    network = MNN.nn.load_module_from_file(
+        str(graph.with_suffix(".mnn")), [], [], runtime_manager=runtime
+    )
+    fed = MNN.expr.const(tensor, tensor.shape, MNN.expr.NCHW)
+    return lambda: MNN.expr.convert(network.forward([fed])[0], MNN.expr.NCHW).read()
+
+
+def engines(workload: Workload) -> dict[str, Callable]:
+    """onnxruntime, and MNN where it is installed."""
+    if not importlib.util.find_spec("MNN"):
+        return {"onnxruntime": _onnxruntime}
+    graph = workload.folder / "graphs/bare.onnx"
+    # MNN's own mnnconvert command reports its use to a server, so its converter is called directly.
+    program = "import sys, _tools; _tools.mnnconvert(sys.argv)"
+    arguments = ["-f", "ONNX", "--modelFile", graph, "--MNNModel", graph.with_suffix(".mnn")]
+    subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        check=True,
+        capture_output=True,
+        cwd=graph.parent,
+    )
+    return {"onnxruntime": _onnxruntime, "MNN": _mnn}
+
+
+def _one_core(workload: Workload, engine: Callable, start: float, seconds: float) -> float:
+    deploy = yaml.safe_load((workload.folder / "deploy.yaml").read_text())["Deploy"]
+    width, height = deploy["transforms"][0]["target_size"]
+    tensor = np.random.default_rng(0).random((1, 3, height, width), np.float32)
+    run = engine(workload.folder / "graphs/bare.onnx", tensor)
 
     def once() -> None:
-        if opencv:
-            cv2.imdecode(np.frombuffer(workload.photo, np.uint8), cv2.IMREAD_COLOR)
-        else:
-            simplejpeg.decode_jpeg(workload.photo)
-        session.run(None, feed)
+        simplejpeg.decode_jpeg(workload.photo)
+        run()
 
-    while time.time() < start:  # warm up, and let every core start together
+    once()
+    while time.time() < start:  # This warms up, and lets every core start together.
         once()
     began, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -123,13 +152,13 @@ def _one_core(workload: Workload, opencv: bool, start: float, seconds: float) ->
     return count / elapsed
 
 
-def limit(workload: Workload, cores: int, seconds: float, opencv: bool) -> float:
+def limit(workload: Workload, cores: int, seconds: float, engine: Callable) -> float:
     """Images a second when every core only decodes and runs the bare network."""
     with ProcessPoolExecutor(cores, get_context("spawn")) as pool:
         start = time.time() + 3
         return sum(
             f.result()
             for f in [
-                pool.submit(_one_core, workload, opencv, start, seconds) for _ in range(cores)
+                pool.submit(_one_core, workload, engine, start, seconds) for _ in range(cores)
             ]
         )

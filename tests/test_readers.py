@@ -244,3 +244,38 @@ def test_modnet_preset_resizes_only_photos_that_are_wholly_above_or_below_its_si
         (400, 200): (1024, 512),
     }.items():
         assert model.segment(np.zeros(photo, np.uint8), size="model").mask.shape == fed
+
+
+def test_network_that_rounds_its_output_up_is_padded_with_a_preset_and_noted_without(tmp_path):
+    blocks = {"kernel_shape": [1, 1], "strides": [8, 8]}
+    net = Net().then("MaxPool", **blocks).then("Resize", "", [1.0, 1.0, 8.0, 8.0])
+    source = exported(tmp_path / "source", net)
+    flags = "--preset", "imagenet", "--mean", 0, "--std", 1
+    cli("add", source, "--store", tmp_path, "--name", "m", *flags)
+    wanted = IMAGE[::8, ::8].argmax(axis=2).repeat(8, axis=0).repeat(8, axis=1)[:177, :301]
+    assert np.array_equal(segserve.load(tmp_path / "m").segment(IMAGE).mask, wanted)
+    assert "same_size" in loaded(net.save(tmp_path / "plain")).describe()["notes"][0]
+
+
+def test_mask_queries_of_a_fast_processor_with_a_float64_grid(tmp_path):
+    # Query 0 claims red for class 1, and query 1 claims green for class 0.
+    net, across = Net(opset=16), np.linspace(-1, 1, 32)
+    classes = net.node(
+        "Add",
+        net.node("Mul", net.node("ReduceMean", "x", keepdims=0), 0.0),
+        [[[0.0, 9, 0], [9, 0, 0]]],
+    )
+    grid = net.node("Cast", np.dstack(np.meshgrid(across, across))[None], to=TensorProto.DOUBLE)
+    net.then("GridSample", grid, align_corners=1).mix([[9, -9, 0], [-9, 9, 0]])
+    processor = {
+        "image_processor_type": "MaskFormerImageProcessorFast",
+        "size": [32, 32],
+        "do_pad": True,
+    }
+    exported(tmp_path, net, hub(processor | {"image_mean": 0.5, "image_std": 0.5}))
+    onnx.save(net.model([classes, net.last]), tmp_path / "model.onnx")
+    image = clouds(32, 32, cell=8)
+    result = segserve.load(tmp_path).segment(image, output="probabilities")
+    clear = image[..., 0] != image[..., 1]
+    assert (result.mask == (image[..., 0] > image[..., 1]))[clear].all()
+    np.testing.assert_allclose(result.probabilities.sum(axis=0), 1, atol=1e-6)

@@ -94,6 +94,7 @@ def examine(
         max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
         lambda channels: Affine.of(steps, channels),
         postprocess.threshold,
+        postprocess.same_size,
     )
     with about(name):
         graph, trials = open_graph(manifest.onnx, settings, context)

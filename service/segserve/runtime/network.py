@@ -5,7 +5,7 @@ import logging
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 from segserve.context import RequestContext
@@ -24,6 +24,7 @@ from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
 _WORTH_THREADS = 0.02  # A run of fewer seconds loses more in waking threads than it gains.
+_TIDY_SECONDS = 0.5
 _DEVICE_WORKSPACE = 2048 * MB
 _SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.
 
@@ -50,7 +51,7 @@ class Network:
         """Set once the device fails even at the input that it ran at load."""
         self.known_size = self._last_size = usual or analysis.probe
         """An input size that has been seen to run."""
-        self._shapes, self._most_pixels = {self.known_size}, 0
+        self._shapes, self._tidied = {self.known_size}, 0.0
         # A device runs one request at a time, while other threads decode and encode.
         self._turn: AbstractContextManager[Any] = (
             threading.Lock() if provider.is_device else nullcontext()
@@ -105,19 +106,18 @@ class Network:
 
     def run(self, tensor: Array, context: RequestContext) -> RawOutput:
         size = self.input.size_of(tensor)
-        # Blocks that fitted one size only fragment the arena and the heap for the next.
-        if resized := size != self._last_size:
-            self._last_size = size
-            self._most_pixels = max(self._most_pixels, size.pixels)
-            # A trim costs time, and only large inputs set the peak.
-            if size.pixels > 0.3 * self._most_pixels:
-                trim_heap()
+        # Blocks that fitted one size only fragment the arena and the heap for the next. Giving them
+        # back at every change of size would cost mixed traffic a third of its throughput.
+        if tidy := size != self._last_size and monotonic() > self._tidied + _TIDY_SECONDS:
+            self._tidied = monotonic()
+            trim_heap()
+        self._last_size = size
         with self._turn:
             new = size not in self._shapes
             self._admit_shape(size)
             chosen = self._all_threads if context.alone else self._one_thread
             try:
-                outputs = session.run(chosen, {self.input.name: tensor}, context, shrink=resized)
+                outputs = session.run(chosen, {self.input.name: tensor}, context, shrink=tidy)
             except (ModelError, OverLimit) as error:
                 if new:
                     self._shapes.discard(size)

@@ -35,7 +35,7 @@ class Trials:
             opened = session.Session(model.SerializeToString(), options, [CPU.ort_name])
         except Exception as error:
             message = f"onnxruntime cannot load the graph: {session.cause(error)}"
-            raise session.failure(error, f"{message}; convert it again, at opset 13") from None
+            raise session.failure(error, f"{message}; export or convert it again") from None
 
         def run(feed: Feed) -> list[Array]:
             guess = _BYTES_PER_VALUE * sum(array.size for array in feed.values())

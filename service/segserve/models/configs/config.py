@@ -37,6 +37,8 @@ class Postprocess(Section):
     single_resize: bool = False
     """Whether scores go straight to the photo's size, not by way of the network's input size."""
     align_corners: bool = False
+    same_size: bool = False
+    """Whether to pad an input for which the network would round its output's size."""
     threshold: float | None = Field(None, gt=0, lt=1)
     """The probability that a one-channel model's foreground must pass, if its graph may compare."""
     min_max: bool = False

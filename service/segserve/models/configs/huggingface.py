@@ -90,6 +90,10 @@ def read(path: Path) -> Config:
     name = _class_name(content)
     processor = _settings(name, content)
     resizes, notes = _resizes(processor, name in _MASK_QUERIES)
+    if str(content.get("image_processor_type")).endswith("Fast"):
+        notes += (
+            "Pillow resizes the photo, and the fast processor's pixels differ from its by a level or so",
+        )
     padding = _padding(processor)
     if padding:
         notes += (
@@ -127,6 +131,9 @@ def _settings(name: str, content: dict[str, Any]) -> _Processor:
     given = {
         _RENAMED.get(key, key): value for key, value in content.items() if key not in _NO_EFFECT
     }
+    if name in _MASK_QUERIES:
+        # Their fast processors write this, but it pads only to the largest photo of a batch.
+        given.pop("do_pad", None)
     for key, value in given.items():
         # The fast processors write every class's keys, with the ones that they lack switched off.
         switched_off = value is None or (value is False and key in _Processor.model_fields)

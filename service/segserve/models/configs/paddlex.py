@@ -145,13 +145,17 @@ def read(path: Path) -> Config:
             steps.append(transform)
         on_bytes &= not isinstance(step, _Normalize | _Padding)
     bgr = any(isinstance(step, _Decode) and not step.to_rgb for step in listed)
-    remote_sensing = "in_channels" in about and not bgr
+    notes = [_TIFF_NOTE] if "in_channels" in about and not bgr else []
+    if any(isinstance(step, _Padding) and step.pad_mode for step in listed):
+        notes.append(
+            "the padding is cropped where it was added; the framework swaps x and y, which misplaces its mask"
+        )
     return Config(
         FILE,
         tuple(steps),
         labels=names_by_id(about.get("labels") or ()),
         bgr=bgr or content.get("TransformsMode") == "BGR",
-        notes=(_TIFF_NOTE,) if remote_sensing else (),
+        notes=tuple(notes),
     )
 
 

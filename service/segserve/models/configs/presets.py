@@ -22,10 +22,11 @@ def _rembg(side: int, normalize: Normalize) -> Config:
     return Config("", (resize, DivideByMax(), normalize), Postprocess(min_max=True))
 
 
+_SAME_SIZE = Postprocess(same_size=True)
 PRESETS = {
-    "imagenet": Config("", (Resize(target_size=-1, on_bytes=True), IMAGENET)),
+    "imagenet": Config("", (Resize(target_size=-1, on_bytes=True), IMAGENET), _SAME_SIZE),
     "torchvision": Config(
-        "", (ResizeShortestEdge(shortest_edge=520, interp="PILLOW_BILINEAR"), IMAGENET)
+        "", (ResizeShortestEdge(shortest_edge=520, interp="PILLOW_BILINEAR"), IMAGENET), _SAME_SIZE
     ),
     "u2net": _rembg(320, IMAGENET),
     "isnet": _rembg(1024, Normalize(mean=(0.5,), std=(1,))),

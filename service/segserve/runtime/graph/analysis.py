@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from segserve.errors import ModelError
-from segserve.geometry import Size
+from segserve.geometry import Size, SizeRule
 from segserve.imaging.arrays import Array, clipped_log, logit
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
@@ -25,6 +25,10 @@ Scores = Literal["logits", "probabilities", "multilabel", "weights"]
 _SMALL = Size(192, 128)
 _COMMON = (Size(512, 512), Size(1024, 512), Size(224, 224), Size(513, 513))
 MAX_CLASSES = 65_535
+_ROUNDED = (
+    "for some input sizes the output is a few pixels off, and is stretched to fit; to pad such "
+    "inputs instead, set same_size under Segserve.postprocess in deploy.yaml"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Hints:
     normalize: Callable[[int], Affine] = lambda channels: Affine.of((), channels)
     threshold: float | None = None
     """Given this, a comparison with it at the end of the graph is cut off too."""
+    same_size: bool = False
 
 
 @dataclass(frozen=True)
@@ -169,35 +174,57 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
         verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
     spec = probe.input
     if not all(spec.fixed):
-        spec = replace(
-            spec, sizes=behaviour.size_rule(lambda size: bool(probe.at(size)), probe.size)
-        )
+        rule, size_notes = _size_rule(probe, tail, layout, hints.same_size)
+        spec, notes = replace(spec, sizes=rule), (*notes, *size_notes)
     cut = edit.ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
     return Analysis(cut, trials, spec, read, tail, probe.size, first.ndim, len(values), notes)
 
 
+def _result_size(outputs: list[Array], tail: Tail, layout: Layout) -> Size:
+    values = output_spec.planes(outputs[0], layout)
+    if not tail.alignment:
+        return Size(*values.shape[:0:-1])
+    return Size(
+        *(u.pixels for u in output_spec.upsample(values, outputs[1], layout, tail.alignment))
+    )
+
+
+def _size_rule(
+    probe: _Probe, tail: Tail, layout: Layout, same_size: bool
+) -> tuple[SizeRule, tuple[str, ...]]:
+    """The sizes that run, with a note if the network rounds some of them."""
+    full_size, rounded = _result_size(probe.outputs, tail, layout) == probe.size, set[Size]()
+
+    def runs(size: Size) -> bool:
+        outputs = probe.at(size)
+        if (
+            outputs
+            and full_size
+            and _result_size(outputs, tail, layout) != probe.input.fitted(size)
+        ):
+            rounded.add(size)
+            return not same_size
+        return bool(outputs)
+
+    rule = behaviour.size_rule(runs, probe.size)
+    return rule, (_ROUNDED,) if rounded and not same_size else ()
+
+
 def _check_picture(model: Graph, probe: _Probe, tail: Tail, layout: Layout) -> None:
     """Refuse an output that is a table or a vector, which would be stretched over the photo."""
-
-    def size_of(outputs: list[Array]) -> Size:
-        values = output_spec.planes(outputs[0], layout)
-        if not tail.alignment:
-            return Size(*values.shape[:0:-1])
-        return Size(
-            *(u.pixels for u in output_spec.upsample(values, outputs[1], layout, tail.alignment))
-        )
-
     first, size = probe.outputs[0], probe.size
     batched = first.ndim == 2 or (first.ndim in (3, 4) and len(first) == (probe.input.batch or 1))
     if batched and first.size and not behaviour.has_queries(model):
-        result = size_of(probe.outputs)
+        result = _result_size(probe.outputs, tail, layout)
         # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
         maybe_table = first.ndim < 4 and first.dtype.kind == "f"
         if not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
             return
         taller = probe.input.fitted(Size(size.width, 2 * size.height))
         other = probe.at(taller) if maybe_table and taller != size else None
-        if behaviour.is_picture(result, size) and not (other and size_of(other) == result):
+        if behaviour.is_picture(result, size) and not (
+            other and _result_size(other, tail, layout) == result
+        ):
             return
     raise ModelError(
         f"the graph's output has shape {list(first.shape)} for an input of {size}, which is not an "

@@ -1,7 +1,7 @@
 """The semantic scores of MaskFormer and Mask2Former, appended to a graph that gives only queries."""
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from segserve.errors import ModelError
 from segserve.runtime.graph import edit
@@ -17,6 +17,8 @@ def append_class_scores(model: Graph, size: int | None) -> None:
         raise ModelError(
             f"the graph needs the outputs {' and '.join(_OUTPUTS)}, and opset 11 or more"
         )
+
+    _narrow_grids(model)
 
     def node(op: str, *inputs: str | list[int], **attributes: object) -> str:
         given = [
@@ -37,9 +39,24 @@ def append_class_scores(model: Graph, size: int | None) -> None:
         masks = node("Resize", masks, unused, unused, sizes, mode="linear")
     # The last class is "no object".
     weights = node("Slice", node("Softmax", classes, axis=2), [0], [-1], [2])
-    flat = node("Reshape", node("Sigmoid", masks), [0, 0, -1])
+    # onnxruntime's Sigmoid is off by up to 1e-7, which picks the class where no query claims a pixel.
+    one = edit.add_constant(model, np.array(1, np.float32))
+    sigmoid = node("Reciprocal", node("Add", node("Exp", node("Neg", masks)), one))
+    flat = node("Reshape", sigmoid, [0, 0, -1])
     scores = node("MatMul", node("Transpose", weights, perm=[0, 2, 1]), flat)
     shape = node("Concat", [0, 0], node("Slice", node("Shape", masks), [2], [4]), axis=0)
     result = node("Reshape", scores, shape)
     del model.graph.output[:]
     model.graph.output.add(name=result)
+
+
+def _narrow_grids(model: Graph) -> None:
+    """PyTorch's older exporter gives Mask2Former's GridSample a float64 grid, which no kernel takes."""
+    nodes = model.graph.node
+    if any(t.data_type == TensorProto.FLOAT16 for t in edit.tensors(model.graph)):
+        return
+    for index in reversed(range(len(nodes))):
+        if nodes[index].op_type == "GridSample":
+            grid, narrow = nodes[index].input[1], edit.fresh_name(model, "grid")
+            nodes[index].input[1] = narrow
+            nodes.insert(index, helper.make_node("Cast", [grid], [narrow], to=TensorProto.FLOAT))

@@ -2,7 +2,7 @@
 
 from html import escape
 
-_LEFT, _FULL, _ROW = 230, 400, 20
+_LEFT, _FULL, _ROW = 230, 240, 20
 
 
 def bars(shares: dict[str, dict[str, float]]) -> str:

@@ -50,6 +50,48 @@ def test_probability_gets_no_second_sigmoid(tmp_path, net):
     np.testing.assert_allclose(found, wanted, atol=1 / 255)
 
 
+@pytest.mark.parametrize(
+    "net",
+    [
+        red().then("Sigmoid").then("Mul", 255.0),
+        red().then("Sigmoid").then("QuantizeLinear", np.float32(1 / 255), np.uint8(0)),
+    ],
+    ids=["floats", "bytes"],
+)
+def test_probability_on_a_scale_of_255_is_still_one(tmp_path, net):
+    wanted = dense.run(net.save(tmp_path), dense.normalized(IMAGE)).squeeze() / 255
+    found = segserve.load(tmp_path).segment(IMAGE, output="probabilities").probabilities[1]
+    np.testing.assert_allclose(found, wanted, atol=1 / 255)
+
+
+def test_clipped_sigmoids_are_probabilities_even_where_a_resize_overshoots(tmp_path):
+    net = Net().mix([[60, 0, 0]]).then("Sigmoid").then("Clip", 0.0, 1.0)
+    net.then("Resize", "", [1.0, 1.0, 2.0, 2.0], mode="cubic").save(tmp_path / "one")
+    Net().mix().then("Sigmoid").then("Clip", 0.0, 1.0).save(tmp_path / "many")
+    kinds = [loaded(tmp_path / name).describe()["scores"] for name in ("one", "many")]
+    assert kinds == ["probability", "multilabel"]
+
+
+def test_scores_beside_their_labels_are_no_queries(tmp_path):
+    net = Net((1, 64, 96, 3)).then("Mul", 4.0)
+    scores, (image, ids) = net.last, flag()
+    net.argmax(axis=3, to=TensorProto.FLOAT).save(tmp_path, outputs=[scores, net.last])
+    assert (segserve.load(tmp_path).segment(image).mask == ids).all()
+
+
+def test_network_that_rounds_both_ways_gets_its_multiple(tmp_path):
+    net = Net().then("MaxPool", kernel_shape=[1, 1], strides=[2, 2]).shrink(2)
+    quarter = net.last
+    net.shrink(8).then("Resize", "", [1.0, 1.0, 8.0, 8.0]).then("Add", quarter).save(tmp_path)
+    assert loaded(tmp_path).network.input.sizes == (32, 1, 2)
+
+
+def test_graph_whose_own_tensors_cannot_fit_is_refused_before_it_runs(tmp_path):
+    net = Net().then("Resize", "", "", [1, 3, 60_000, 60_000]).then("Abs").shrink(100)
+    with pytest.raises(segserve.SegserveError, match="max_memory_mb"):
+        segserve.load(net.save(tmp_path), max_memory_mb=1000)
+
+
 def test_logit_that_only_looks_like_a_probability_stays_one_with_a_note(tmp_path):
     about = loaded(Net().mix([[0.4, 0, 0]], [0.5]).save(tmp_path)).describe()
     assert about["scores"] == "logit" and "scores: logits or probabilities" in about["notes"][0]

@@ -183,7 +183,7 @@ def test_header_followed_by_zeros_is_refused_without_reading_them_all(server, fo
 def test_jpeg_with_endless_scans_is_refused(server):
     file = encode(flat(RED), "JPEG", progressive=True)
     last_scan = file[file.rindex(b"\xff\xda") : -2]
-    endless = file[:-2] + 1000 * last_scan + file[-2:]
+    endless = file[:-2] + b"\xff\xfe\0\4\xff\xd9" + 1000 * last_scan + file[-2:]
     refused(server.segment(endless, "rgb"), 422, "unsupported_image", "scans")
 
 

@@ -1,6 +1,8 @@
 """segserve.load."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -57,6 +59,22 @@ def test_errors_and_results_can_cross_to_another_process(model):
         twin = pickle.loads(pickle.dumps(error))
         assert (type(twin), str(twin), vars(twin)) == (type(error), str(error), vars(error))
     assert pickle.loads(pickle.dumps(model.segment(PHOTO))).mask.shape == (300, 451)
+
+
+def test_child_of_fork_is_not_held_up_by_its_parents_work(tmp_path):
+    program = """
+import multiprocessing, sys, numpy, segserve
+from segserve.context import RequestContext
+model = segserve.load(sys.argv[1], max_memory_mb=500, threads=1)
+busy = RequestContext(model._scheduler)
+busy.reserve(int(busy.reservable))
+photo = numpy.zeros((300, 300, 3), "uint8")
+child = multiprocessing.get_context("fork").Process(target=model.segment, args=[photo], daemon=True)
+child.start()
+child.join(60)
+sys.exit(child.exitcode != 0)
+"""
+    subprocess.run([sys.executable, "-c", program, MODEL], check=True)
 
 
 def test_settings_come_from_the_environment_and_from_arguments(monkeypatch):

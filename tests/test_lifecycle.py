@@ -95,6 +95,11 @@ def test_edit_that_would_fail_every_request_leaves_the_old_model(tmp_path, serve
     edits = {
         "stride": (saying(1), {"tile": 512, "stride": 8}, "repeat too much work"),
         "resize": (saying(1), {"transforms": [resize(4000, 4000), NORMALIZE]}, "4000x4000"),
+        "short": (
+            saying(1),
+            {"transforms": [{"type": "ResizeByShort", "short_size": 2048}, NORMALIZE]},
+            "max_network",
+        ),
         "labels": (graphs.labels_only(), {"labels": ["red", "green"]}, "list every class"),
     }
     for name in edits:
@@ -149,6 +154,7 @@ def test_model_is_warmed_up_at_its_own_size_before_it_is_ready(tmp_path, serve):
 
 
 def test_misplaced_folder_and_misspelt_default_are_pointed_out(tmp_path, serve):
+    (tmp_path / "pipeline.json").write_text("{}")  # Another tool's file does not make it a model.
     saying(0).save(tmp_path / "road")
     saying(0).save(tmp_path / "deep/export")
     server = serve(tmp_path, "--default-model", "raod")

@@ -181,6 +181,7 @@ def test_json_as_windows_saves_it_is_read(tmp_path):
         (hub(SEGFORMER, id2label={"0": "a", "2": "c"}), None, "every id from 0"),
         (hub(SEGFORMER, id2label={"0": "a", "1": "c"}), None, "4 classes"),
         (hub([]), None, "JSON object"),
+        (hub(SEGFORMER, architectures=["DPTForDepthEstimation"]), None, "DepthEstimation"),
         (mmdeploy({"type": "CLAHE"}), None, "CLAHE"),
         (mmdeploy({"type": "Resize", "size": 9, "ratio": 2}), None, "ratio"),
         (mmdeploy(component="ResizeInstanceMask"), None, "instance segmentation"),
@@ -220,6 +221,14 @@ def test_add_with_no_preprocessing_warns_and_the_guess_stays_visible(tmp_path):
     assert "is a guess" in loaded(tmp_path / "guess").describe()["notes"][0]
     cli("add", source, "--store", tmp_path, "--name", "given", "--mean", 0.5)
     assert loaded(tmp_path / "given").describe()["notes"] == []
+
+
+def test_onnx_file_does_not_take_another_files_pipeline(tmp_path):
+    source = exported(tmp_path / "source", body(), mmdeploy({"type": "Resize", "size": 9}))
+    (source / "end2end.onnx").touch()
+    assert (
+        "is a guess" in cli("add", source / "model.onnx", "--store", tmp_path, "--name", "m").stderr
+    )
 
 
 def test_preset_takes_the_size_of_a_fixed_graph(tmp_path):

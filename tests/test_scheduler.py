@@ -97,7 +97,7 @@ def test_reservations_add_up():
     for _ in range(3):
         with context.reserving(10 * MB):
             context.reserve(25 * MB)
-    assert context.job.held == 85 * MB
+    assert context.job.held == 75 * MB
     with pytest.raises(OverLimit, match="max_memory_mb"):
         context.reserve(30 * MB)
 

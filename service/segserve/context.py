@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from time import monotonic, perf_counter
 from typing import Self, TypeVar
 
-from segserve.errors import Cancelled, DeadlinePassed, SegserveError
+from segserve.errors import Busy, Cancelled, DeadlinePassed, SegserveError
 from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.system.limits import MB
 
@@ -65,8 +65,15 @@ class RequestContext:
 
         It runs on another thread, so that this one can also be stopped by Ctrl-C.
         """
-        pool = ThreadPoolExecutor(1, "trial")
-        future = pool.submit(function)
+        future = Future[T]()
+
+        def call() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=call, name="trial").start()
         reason: SegserveError = Cancelled("the command was stopped")
         self.call_began = monotonic() if seconds else None
         try:
@@ -81,7 +88,6 @@ class RequestContext:
             self.call_began = None
             if not future.done():
                 self.cancel(reason)
-            pool.shutdown(wait=False)
 
     @property
     def reservable(self) -> float:
@@ -89,7 +95,7 @@ class RequestContext:
         return self.scheduler.capacity - self.job.held + self._unused - _LEAST_RESERVATION
 
     def reserve(self, size: int) -> None:
-        """Add bytes to those that the work holds. This waits for them, and raises if it cannot help."""
+        """Add bytes to those that the work holds. This waits for them, or raises if waiting is futile."""
         if size > self._unused:
             more = max(size - self._unused, _LEAST_RESERVATION)
             if not self.scheduler.try_reserve(self.job, more):
@@ -98,17 +104,21 @@ class RequestContext:
             self.scheduler.memory.make_room()
         self._unused -= size
 
-    def release(self, size: int) -> None:
+    def mark_unused(self, size: int) -> None:
         """Say that reserved bytes are not in use. They stay with this work, for its next `reserve`."""
         self._unused += size
 
     @contextmanager
     def reserving(self, size: int) -> Iterator[None]:
+        """Reserve bytes for a block. If they are many, other work gets them back afterwards."""
         self.reserve(size)
         try:
             yield
         finally:
-            self.release(size)
+            if size > _LEAST_RESERVATION:
+                self.scheduler.shrink(self.job, max(0, self.job.held - size))
+            else:
+                self.mark_unused(size)
 
     def keep_only(self, size: int) -> None:
         """Give all but these bytes back to other work."""
@@ -123,7 +133,10 @@ class RequestContext:
     @property
     def alone(self) -> bool:
         """Whether no other work wants a core, so that the network may take them all."""
-        return self.scheduler.running <= 1 and not self.scheduler.waiting
+        return (
+            self.scheduler.running <= self.scheduler.has_slot(self.job)
+            and not self.scheduler.waiting
+        )
 
     def yield_slot(self) -> None:
         """Call this between the parts of long work, so that waiting requests get the CPU slot."""
@@ -147,3 +160,10 @@ class RequestContext:
         finally:
             inside = sum(self.seconds.values()) - counted
             self.seconds[stage] += perf_counter() - start - inside
+
+
+def run_inline(scheduler: Scheduler, work: Callable[[RequestContext], T]) -> T:
+    """Do work on the caller's thread. If earlier work needs its memory, it starts again."""
+    while True:
+        with suppress(Busy), RequestContext(scheduler) as context:
+            return work(context)

@@ -1,7 +1,6 @@
 """segserve from Python, through the same pipeline and scheduler as HTTP."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from segserve.context import RequestContext
-from segserve.errors import Busy, UnsupportedImage
+from segserve.errors import UnsupportedImage
 from segserve.formats import outputs, polygons
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
@@ -21,7 +19,7 @@ from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.models.model import Model
 from segserve.models.store import open_model
 from segserve.options import Options, Output
-from segserve.pipeline.task import SegmentRequest, SegmentTask
+from segserve.pipeline.task import SegmentRequest, run_request
 from segserve.runtime.session import working_provider
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
@@ -62,26 +60,24 @@ class Segmenter:
         request = SegmentRequest(
             self._model, _image(image), parsed, lambda spec: _writer(spec, parsed.output)
         )
-        while True:
-            # Busy means that an earlier call needed this one's memory, so this one starts again.
-            with suppress(Busy), RequestContext(self._scheduler) as context:
-                return self._scheduler.run(
-                    SegmentTask(lambda: request, self._settings, context)
-                ).value
+        return run_request(request, self._settings, self._scheduler)
 
 
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
     """Load a model folder, or a name in the store. Settings override SEGSERVE_* variables."""
     chosen = Settings.read(**settings)
     provider = working_provider(chosen.provider)
-    scheduler = _scheduler(chosen.threads + provider.is_device, chosen.max_memory_mb)
+    scheduler = _scheduler(chosen.max_memory_mb)
     return Segmenter(open_model(os.fspath(folder), chosen, provider, scheduler), chosen, scheduler)
 
 
 @cache
-def _scheduler(slots: int, max_memory_mb: float) -> Scheduler:
-    """Models that are loaded with the same limits share them."""
-    return Scheduler(slots, MemoryBudget.of_library(max_memory_mb * MB))
+def _scheduler(max_memory_mb: float) -> Scheduler:
+    """Models that are loaded with the same limit share it."""
+    scheduler = Scheduler(1, MemoryBudget.of_library(max_memory_mb * MB))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=scheduler.forget_jobs)
+    return scheduler
 
 
 def _image(image: object) -> Image:

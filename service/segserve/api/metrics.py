@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import prometheus_client as prometheus
@@ -17,7 +18,7 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _GAUGES: dict[str, tuple[str, Callable[[Scheduler], float]]] = {
     "queue_depth": ("Requests waiting for a core.", lambda s: s.unfinished - s.running),
     "requests_running": ("Requests on a core.", lambda s: s.running),
-    "workers": ("Requests that can be on a core at once.", lambda s: s.slots),
+    "workers": ("CPU slots, in all processes: requests that can run at once.", lambda s: s.slots),
     "reserved_bytes": ("Memory set aside for requests and loads.", lambda s: s.memory.reserved),
 }
 
@@ -104,9 +105,10 @@ class _AllWorkers(Collector):
             if (pid := int(file.stem.rpartition("_")[2])) not in pids:
                 multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
         yield from multiprocess.MultiProcessCollector(None).collect()  # type: ignore[no-untyped-call]
-        each = (
-            prometheus.ProcessCollector(pid=pid.__int__, registry=None).collect() for pid in pids
+        collectors = (
+            prometheus.ProcessCollector(pid=partial(str, pid), registry=None) for pid in pids
         )
+        each = (collector.collect() for collector in collectors)
         for first, *others in zip(*filter(None, each), strict=False):
             if first.name != "process_start_time_seconds":
                 total = sum(family.samples[0].value for family in (first, *others))

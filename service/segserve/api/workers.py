@@ -99,10 +99,12 @@ def _start_worker(settings: Settings, shared: Path) -> FastAPI:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, partial(_on_signal, stopping, signal.getsignal(number)))
     service.draining = stopping.is_set
-    service.peers_loading = _Loading(shared, settings.workers)
+    service.peers_loading = _FirstScans(shared, settings.workers)
     replacement = not service.peers_loading()
     server.start_loading(service)
-    threading.Thread(target=_keep_in_step, args=(service, shared), daemon=True).start()
+    threading.Thread(
+        target=_report_and_watch_supervisor, args=(service, shared), daemon=True
+    ).start()
     # The other workers are serving, so this one takes no requests until it can answer them.
     while replacement and not (service.registry.scanned or stopping.wait(0.05)):
         pass
@@ -114,7 +116,7 @@ def _on_signal(stopping: threading.Event, uvicorns_own: Any, *details: Any) -> N
     uvicorns_own(*details)
 
 
-class _Loading:
+class _FirstScans:
     """Whether any of the first workers has yet to finish its first scan."""
 
     def __init__(self, shared: Path, workers: int) -> None:
@@ -125,7 +127,7 @@ class _Loading:
         return self._loading
 
 
-def _keep_in_step(service: Service, shared: Path) -> None:
+def _report_and_watch_supervisor(service: Service, shared: Path) -> None:
     """Share this worker's state with the others, and stop it if the supervisor is killed."""
     supervisor, marked = multiprocessing.parent_process(), False
     assert supervisor

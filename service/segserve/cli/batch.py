@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
@@ -26,6 +26,7 @@ from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 T = TypeVar("T")
+_MOST_TRIES = 50
 
 
 def images_in(path: Path) -> list[Path]:
@@ -34,9 +35,8 @@ def images_in(path: Path) -> list[Path]:
         return [path]
     found, seen = [], set()
     for parent, folders, files in os.walk(path, followlinks=True):
-        if (
-            real := os.path.realpath(parent)
-        ) in seen:  # A link has led back to a folder that was already read.
+        real = os.path.realpath(parent)
+        if real in seen:  # A link has led back to a folder that was already read.
             files, folders[:] = [], []
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
@@ -68,7 +68,7 @@ class Batch:
         """Yield each file's result as it is done. A file that fails is reported, and the rest go on."""
         if not paths:
             raise SetupError("there are no images there")
-        todo = deque(paths)
+        todo, tries = deque(paths), Counter[Path]()
         under_way: dict[Future[Outcome[T]], tuple[Path, RequestContext]] = {}
         try:
             with tqdm(total=len(paths), unit="image") as progress:
@@ -83,11 +83,13 @@ class Batch:
                         try:
                             with context:
                                 yield future.result().value
-                        except Busy:  # An earlier file needed this one's memory.
-                            todo.appendleft(path)
-                            wait(under_way, timeout=1, return_when=FIRST_COMPLETED)
-                            continue
                         except (SegserveError, OSError) as error:
+                            # An earlier file needed this one's memory, or no thread could start.
+                            if isinstance(error, Busy) and tries[path] < _MOST_TRIES:
+                                tries[path] += 1
+                                todo.appendleft(path)
+                                wait(under_way, return_when=FIRST_COMPLETED)
+                                continue
                             self._report(path, error)
                         progress.update()
         finally:

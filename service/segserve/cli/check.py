@@ -1,4 +1,4 @@
-"""Compare a model as it is served with its untouched graph on the CPU: masks and speed."""
+"""Compare a model as it is served with its network as exported, on the CPU: masks and speed."""
 
 import json
 import sys

@@ -67,9 +67,8 @@ def _targets(paths: list[Path], out: Path, suffix: str) -> dict[Path, Path]:
     for path in (Path(os.path.abspath(path)) for path in paths):
         base = path if path.is_dir() and not several else path.parent
         for image in images_in(path):
-            if not (
-                path in results.parents and results in image.parents
-            ):  # An earlier run's results are not inputs.
+            # An earlier run's results are not inputs.
+            if not (path in results.parents and results in image.parents):
                 places.setdefault(image, image.relative_to(base))
     shared = os.path.commonpath([image.parent for image in places] or [results])
     names = {

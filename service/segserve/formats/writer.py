@@ -46,7 +46,7 @@ class Writer(Generic[T_co]):
     def __call__(self, prediction: Prediction) -> T_co:
         arrays, context = prediction.gather(*self.arrays), prediction.context
         # The reply reserves its bytes as it is written, starting with those that were planned.
-        context.release(int(_GROWTH * self.reply_bytes * prediction.spec.size.pixels))
+        context.mark_unused(int(_GROWTH * self.reply_bytes * prediction.spec.size.pixels))
         with context.timed("encode"):
             return self.write(prediction, *arrays)
 

@@ -178,7 +178,12 @@ def _load(
     )
     limit = settings.max_network_megapixels * 1e6
     usual, side = preprocessor.usual_size, math.isqrt(int(limit))
-    if serve.tile or (usual and usual.pixels > limit):
+    if too_large := bool(usual and usual.pixels > limit and not serve.tile):
+        note = (
+            f"its input of {usual} is over max_network_megapixels, so only tiled requests can run"
+        )
+        analysis = replace(analysis, notes=(*analysis.notes, note))
+    if serve.tile or too_large:
         usual = None  # It will be tiled, so a warm-up at this size would be wasted.
     usual = usual and analysis.input.fed(usual)
     if settings.optimize:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from segserve.context import RequestContext
-from segserve.errors import Busy, SetupError, UnknownModel, quoted
+from segserve.context import run_inline
+from segserve.errors import SetupError, UnknownModel, quoted
+from segserve.models.configs import deploy
 from segserve.models.manifest import config_file, onnx_files
 from segserve.models.model import Model, load_model
 from segserve.runtime.providers import Provider
@@ -34,6 +35,13 @@ def is_model(folder: Path) -> bool:
     return bool(config_file(folder) or onnx_files(folder))
 
 
+def is_one_model(store: Path) -> bool:
+    """Whether a store is a model's folder by its config. Other tools also write a pipeline.json."""
+    if not (config := config_file(store)):
+        return False
+    return config.name in deploy.FILES or bool(onnx_files(store) or any(store.glob("onnx/*.onnx")))
+
+
 @dataclass(frozen=True)
 class Store:
     """A folder of model folders, or one model folder by itself."""
@@ -57,7 +65,7 @@ class Store:
             p for p in sorted(self.root.iterdir()) if p.is_dir() and not p.name.startswith(".")
         ]
         # A stray .onnx beside model folders does not make the store itself a model.
-        if config_file(self.root) or (onnx_files(self.root) and not folders):
+        if is_one_model(self.root) or (onnx_files(self.root) and not folders):
             return {self.default or name_of(self.root): self.root}
         return {name_of(p): p for p in folders if p.name not in ("lost+found", "__MACOSX")}
 
@@ -84,10 +92,9 @@ def open_model(
     model: str | None, settings: Settings, provider: Provider, scheduler: Scheduler
 ) -> Model:
     folder, name = Store.of(settings).find(model)
-    while True:
-        # Busy means that earlier work needed this load's memory, so the load starts again.
-        with suppress(Busy), RequestContext(scheduler) as context:
-            return load_model(folder, name, settings, provider, context)
+    return run_inline(
+        scheduler, lambda context: load_model(folder, name, settings, provider, context)
+    )
 
 
 def fingerprint(folder: Path) -> Fingerprint:

@@ -14,14 +14,16 @@ from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.postprocess import evaluation, prediction
+from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.models.model import Model
 from segserve.options import Options
-from segserve.pipeline.task import SegmentRequest, SegmentTask
+from segserve.pipeline.task import SegmentRequest, run_request
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 _LEAST_SHARE, _LEAST_PIXELS = 1e-4, 8  # A smaller class is a few specks, whose overlap is chance.
 _TIMED_PHOTOS, _LEAST_ROUNDS, _LEAST_SECONDS = 8, 3, 2.0
+_COMPARING_BYTES = 5  # Comparing two masks takes this much for each pixel.
 
 
 @dataclass(frozen=True)
@@ -47,22 +49,16 @@ class Comparison:
         classes, differing, total = self.reference.classes, 0, 0
         areas = np.zeros((3, len(classes)), np.int64)
         for photo in photos:
-            with RequestContext(self.scheduler) as held:
-                wanted = self._mask(self.reference, photo)
-                held.reserve(wanted.nbytes)
-                found = self._mask(model, photo)
-                held.reserve(12 * wanted.size)
-                differing, total = (
-                    differing + int(np.count_nonzero(found != wanted)),
-                    total + wanted.size,
-                )
-                if wanted.ndim == 3:  # A multilabel model has a plane for each class.
-                    areas += [
-                        plane.sum(axis=(1, 2), dtype=int)
-                        for plane in (found & wanted, found, wanted)
-                    ]
-                else:
-                    areas += evaluation.areas(found, wanted, len(classes), ignored=-1)
+            wanted = self._mask(self.reference, photo)
+            RequestContext(self.scheduler).make_resident(wanted, wanted.nbytes)
+            found = self._mask(model, photo)
+            differing += int(np.count_nonzero(found != wanted))
+            total += wanted.size
+            if wanted.ndim == 3:  # A multilabel model has a plane for each class.
+                areas += [p.sum(axis=(1, 2), dtype=int) for p in (found & wanted, found, wanted)]
+            else:
+                areas += evaluation.areas(found, wanted, len(classes), ignored=-1)
+            del wanted, found
         both, either = areas[0], areas[1] + areas[2] - areas[0]
         judged = either >= max(_LEAST_PIXELS, _LEAST_SHARE * total)
         ious = np.where(judged, both / np.maximum(1, either), 1)
@@ -84,16 +80,13 @@ class Comparison:
         return (perf_counter() - began) / len(photos)
 
     def _mask(self, model: Model, photo: Path) -> Array:
-        request: SegmentRequest[Array] = SegmentRequest(
-            model,
-            photo,
-            Options(),
-            lambda spec: Writer((prediction.mask(spec),), lambda _, ids: ids),
-        )
-        with RequestContext(self.scheduler) as context:
-            try:
-                return self.scheduler.run(
-                    SegmentTask(lambda: request, self.settings, context)
-                ).value
-            except SegserveError as error:
-                raise SetupError(f"{photo}: {error}") from None
+        def writer(spec: ResultSpec) -> Writer[Array]:
+            return Writer(
+                (prediction.mask(spec),), lambda _, ids: ids, scratch_bytes=_COMPARING_BYTES
+            )
+
+        try:
+            request = SegmentRequest(model, photo, Options(), writer)
+            return run_request(request, self.settings, self.scheduler)
+        except SegserveError as error:
+            raise SetupError(f"{photo}: {error}") from None

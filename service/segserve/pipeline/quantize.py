@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _MOST_PHOTOS = 48
 _LEAST_SPEEDUP = 1.05  # A smaller gain is within the noise of a timing.
 _CLASS_LOSS = 25  # Each class may lose this many times the share that all pixels together may.
-_WEIGHT_COPIES = 6
+_WEIGHT_COPIES, _KEPT_COPIES = 6, 3  # The quantiser holds these as it calibrates, and afterwards.
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,14 @@ def quantize(
         changes = export.Changes(op="keep", rewrites="general" if settings.optimize else None)
         export.write_copy(Store.of(settings).find(model), folder, changes, settings, scheduler)
         onnx = folder / "model.onnx"
-        context.reserve(_WEIGHT_COPIES * onnx.stat().st_size)
+        size = onnx.stat().st_size
+        context.reserve(_WEIGHT_COPIES * size)
         feeds = _feeds(comparison.reference, seen, settings, context)
         quantizer = Quantizer(
             onnx, feeds, Path(scratch), Trials({}, context, settings.load_timeout)
         )
+        # This thread goes on to wait for other jobs, so its own must hold nothing meanwhile.
+        context.make_resident(quantizer, _KEPT_COPIES * size)
         groups, ranked = list(range(len(quantizer.groups))), False
         while True:
             quantizer.write(groups, onnx)
@@ -80,10 +83,12 @@ def quantize(
                 raise SetupError(
                     f"nothing was written: even {summary}, against --min-agreement {min_agreement:g}"
                 )
+            del copy
             if not ranked:
                 feed = next(_feeds(comparison.reference, seen, settings, context))
                 groups, ranked = quantizer.by_damage(feed), True
-            del groups[0], copy
+                context.keep_only(0)
+            del groups[0]
         exact, fast = comparison.seconds(copy, unseen)
         if exact / fast < _LEAST_SPEEDUP:
             raise SetupError(
@@ -122,6 +127,6 @@ def _feeds(
                     preprocessor.gain(canvas)
                 )
                 yield {spec.name: spec.tensor(planes, preprocessor.normalize)}
-            context.release(source.stored_bytes)
+            context.mark_unused(source.stored_bytes)
         except SegserveError as error:
             raise SetupError(f"{photo}: {error}") from None

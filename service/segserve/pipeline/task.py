@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import cv2
 import numpy as np
 
-from segserve.context import RequestContext
+from segserve.context import RequestContext, run_inline
 from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
 from segserve.geometry import Size
@@ -21,7 +21,7 @@ from segserve.imaging.tiling import RawOutput
 from segserve.models.model import Model
 from segserve.options import Options
 from segserve.pipeline.plan import Plan, make_plan
-from segserve.scheduling.scheduler import Job
+from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
@@ -97,11 +97,8 @@ class SegmentTask(Generic[T]):
                 ops = (replace(ops[0], before=Size(*pixels.shape[1::-1])), *ops[1:])
             canvas = plan.model.preprocessor.apply(pixels, ops)
         regions = _segment(plan, canvas, context)
-        del (
-            source,
-            pixels,
-            canvas,
-        )  # This frees a large image as soon as the network is done with it.
+        # This frees a large image as soon as the network is done with it.
+        del source, pixels, canvas
         value = writer(Prediction(plan.spec, regions, photo, context))
         if isinstance(value, bytes):
             self._check_reply(len(value), "is")
@@ -115,6 +112,14 @@ class SegmentTask(Generic[T]):
                 f"the reply {verb} {size / MB:.4g} MB, over the limit of {limit:g} MB "
                 "(max_response_mb); ask for fewer classes, size=model or a PNG",
             )
+
+
+def run_request(request: SegmentRequest[T], settings: Settings, scheduler: Scheduler) -> T:
+    """Run a request on the caller's thread."""
+    return run_inline(
+        scheduler,
+        lambda context: scheduler.run(SegmentTask(lambda: request, settings, context)).value,
+    )
 
 
 def _photo(source: Source, pixels: Array, plan: Plan) -> Array:

@@ -33,11 +33,11 @@ def warm_up(model: Model, settings: Settings, context: RequestContext) -> None:
 
 
 def _photo_sizes(model: Model) -> Iterator[Size]:
-    """A usual photo first. The others are for limits, and networks, that refuse its size."""
+    """A usual photo first. The others are for networks, and limits on photos, that refuse its size."""
     if model.preprocessor.usual_size and not model.manifest.serve.tile:
         yield Size(1920, 1080)
     yield model.network.known_size
-    yield from (Size(512, 512), Size(64, 64))
+    yield Size(64, 48)
 
 
 def _request(model: Model, size: Size, settings: Settings, context: RequestContext) -> None:
@@ -47,5 +47,4 @@ def _request(model: Model, size: Size, settings: Settings, context: RequestConte
         photo = simplejpeg.encode_jpeg(cv2.resize(colours, size))
     request = SegmentRequest(model, photo, Options(), lambda spec: outputs.choose(spec, Options()))
     task = SegmentTask(lambda: request, settings, context)
-    # A load takes no CPU slot, since a graph that never returns would keep it from requests.
-    context.scheduler.run(task, slot=False)
+    context.scheduler.run(task)

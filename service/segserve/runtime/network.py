@@ -53,7 +53,7 @@ class Network:
         """An input size that has been seen to run."""
         self._shapes, self._tidied = {self.known_size}, 0.0
         # A device runs one request at a time, while other threads decode and encode.
-        self._turn: AbstractContextManager[Any] = (
+        self._device_lock: AbstractContextManager[Any] = (
             threading.Lock() if provider.is_device else nullcontext()
         )
 
@@ -73,8 +73,7 @@ class Network:
             opened = session.open_session(model, trials.weights, provider, self.options, threads)
             # A device may compile for minutes, and the trials have shown that the graph returns.
             timeout = None if provider.is_device else trials.timeout
-            peak = min(self.footprint.peak(self.known_size), max(0, int(context.reservable)))
-            with context.reserving(peak):
+            with context.reserving(self.footprint.peak(self.known_size)):
                 warm_up = partial(self._warm_up, opened, context)
                 return opened, min(context.call_within(timeout, warm_up) for _ in range(2))
 
@@ -86,7 +85,10 @@ class Network:
         slow = (
             threads > 1 and not provider.is_device and (usual is None or seconds > _WORTH_THREADS)
         )
-        if slow and 2 * self.resident_bytes < context.reservable:
+        if (
+            slow
+            and 2 * self.resident_bytes + self.footprint.peak(self.known_size) < context.reservable
+        ):
             context.reserve(self.resident_bytes)
             self._all_threads, _ = warmed_session(threads)
             self.resident_bytes *= 2
@@ -112,7 +114,7 @@ class Network:
             self._tidied = monotonic()
             trim_heap()
         self._last_size = size
-        with self._turn:
+        with self._device_lock:
             new = size not in self._shapes
             self._admit_shape(size)
             chosen = self._all_threads if context.alone else self._one_thread

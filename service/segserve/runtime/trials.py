@@ -39,7 +39,8 @@ class Trials:
 
         def run(feed: Feed) -> list[Array]:
             guess = _BYTES_PER_VALUE * sum(array.size for array in feed.values())
-            with self.context.reserving(max(0, int(min(guess, self.context.reservable)))):
+            # A mere guess must not take all the memory, since requests would wait behind it.
+            with self.context.reserving(max(0, int(min(guess, self.context.reservable / 2)))):
                 return self.context.call_within(
                     self.timeout, lambda: session.run(opened, feed, self.context)
                 )

@@ -21,7 +21,7 @@ class MemoryBudget:
         self.reserved = 0
         """The bytes that jobs hold."""
         self._resident: dict[object, int] = {}
-        self._most_used = math.inf
+        self._size_bound = math.inf
         """The process's size and reservations when last measured, plus all that was reserved since."""
 
     @staticmethod
@@ -47,7 +47,7 @@ class MemoryBudget:
     def change(self, size: int) -> None:
         """Reserve these bytes, or release them if the number is negative."""
         self.reserved += size
-        self._most_used += max(0, size)
+        self._size_bound += max(0, size)
 
     def add_resident(self, owner: object, size: int) -> None:
         """Count these bytes for as long as `owner` is alive."""
@@ -58,11 +58,11 @@ class MemoryBudget:
 
     def make_room(self) -> None:
         """Give back the freed blocks that allocators keep, if jobs may need their space."""
-        if self._most_used > self.limit:
+        if self._size_bound > self.limit:
             # Measuring takes a file descriptor, and there may be none left.
             with suppress(OSError):
-                self._most_used = allocator.resident_memory() + self.reserved
-        if self._most_used > self.limit:
+                self._size_bound = allocator.resident_memory() + self.reserved
+        if self._size_bound > self.limit:
             allocator.release_idle_memory()
 
 

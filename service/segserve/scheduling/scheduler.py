@@ -93,6 +93,9 @@ class Scheduler:
     def capacity(self) -> float:
         return self.memory.capacity
 
+    def has_slot(self, job: Job) -> bool:
+        return job in self._running
+
     def submit(self, task: Task[T]) -> Future[T]:
         """Run a task on a worker thread. Its job holds its memory until `close`."""
         future: Future[T] = _uncancellable()
@@ -102,9 +105,13 @@ class Scheduler:
         self._wake([task.job])
         return future
 
-    def run(self, task: Task[T], slot: bool = True) -> T:
-        """Run a task on the caller's thread. Its job holds its slot and memory until `close`."""
-        self.acquire(task.job, task.plan(), slot).result()
+    def run(self, task: Task[T]) -> T:
+        """Run a task on the caller's thread, which needs memory but no CPU slot.
+
+        A program that calls segserve chooses its own number of threads, and a load whose graph
+        never returns must not keep a slot from requests.
+        """
+        self.acquire(task.job, task.plan(), slot=False).result()
         task.job.check()
         self.memory.make_room()
         return task.run()
@@ -112,7 +119,7 @@ class Scheduler:
     def try_reserve(self, job: Job, size: int) -> bool:
         """Add to a job's memory, if that much is free."""
         with self._lock:
-            if fits := size <= self.memory.free:
+            if fits := size <= self.memory.free and not job.closed:
                 self._hold(job, job.held + size)
             return fits
 
@@ -123,7 +130,7 @@ class Scheduler:
         ends if the job is cancelled or refused, so call `Job.check` afterwards.
         """
         job.resumed = resumed = _uncancellable()
-        self._wake(self._enqueue(job, size, job in self._running if slot is None else slot))
+        self._wake(self._enqueue(job, size, self.has_slot(job) if slot is None else slot))
         return resumed
 
     def shrink(self, job: Job, size: int) -> None:
@@ -155,6 +162,11 @@ class Scheduler:
                 self._release(job)
             woken = self._dispatch()
         self._wake(woken)
+
+    def forget_jobs(self) -> None:
+        """For a child of fork, where the threads that held the jobs and the lock do not exist."""
+        self._lock, self._waiting, self._running = threading.Lock(), [], set()
+        self.memory.change(-self.memory.reserved)
 
     def _plan_step(self, task: Task[Any], future: Future[Any]) -> list[Job]:
         try:
@@ -219,10 +231,7 @@ class Scheduler:
                 if job.wants_slot and self.running >= self.slots:
                     continue
                 if job.wanted and not (overtaking and job.wanted <= free):
-                    later = sum(
-                        other.held for other in self._running if other.arrival > job.arrival
-                    )
-                    overtaking &= job.wanted > free + later
+                    overtaking = overtaking and not self._only_overtakers_block(job, free)
                     continue
                 self._hold(job, job.held + job.wanted)
                 if job.wants_slot:
@@ -230,6 +239,10 @@ class Scheduler:
             self._waiting.remove(job)
             woken.append(job)
         return woken + self._break_deadlock(capacity)
+
+    def _only_overtakers_block(self, job: Job, free: float) -> bool:
+        later = sum(other.held for other in self._running if other.arrival > job.arrival)
+        return job.wanted <= free + later
 
     def _break_deadlock(self, capacity: float) -> list[Job]:
         """Refuse the youngest jobs, while every waiting one needs memory that another of them holds."""

@@ -1,5 +1,6 @@
 """The one cache of computed tables, which is bounded in bytes."""
 
+import os
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -16,6 +17,10 @@ CACHE_BYTES = 8 * MB
 _ENTRY_BYTES = 2048  # An entry's key and Python objects take about this much.
 _entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(CACHE_BYTES, lambda entry: entry[1])
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit the lock from another thread.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def cached(size_of: Callable[[Any], int]) -> Callable[[Callable[P, T]], Callable[P, T]]:

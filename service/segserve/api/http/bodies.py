@@ -40,10 +40,8 @@ def form_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
             f"the multipart body cannot be read ({str(error)[:200]}); let your HTTP client write "
             "the form and its Content-Type"
         ) from None
-    found, parts = (
-        parts,
-        [],
-    )  # Rebind, so that the parser's reference cycle does not keep the upload alive.
+    # Rebind, so that the parser's reference cycle does not keep the upload alive.
+    found, parts = parts, []
     return found
 
 

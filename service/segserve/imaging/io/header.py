@@ -19,8 +19,10 @@ from segserve.imaging.io.metered import MeteredFile, damaged
 from segserve.system.limits import MB
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
-_MOST_SCANS = 500  # Each scan visits every pixel, however short it is. Encoders write about ten.
+_MOST_SEGMENTS = 250  # Each scan visits every pixel, however short it is. Encoders write about 20.
 _WEBP_CANVASES = 32 * MB  # libwebp allocates two as it opens a file; larger ones stay untouched.
+
+_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # The other markers have no length.
 
 Image.init()
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -148,13 +150,15 @@ def _has_several_scans(data: bytes, first_scan: int, image: Image.Image) -> bool
     components = int.from_bytes(data[marker + 4 : marker + 5])
     if "progressive" not in image.info and components >= len(image.getbands()):
         return False
-    end = data.find(b"\xff\xd9", first_scan)
-    scans = 1 + data.count(b"\xff\xda", first_scan, len(data) if end < 0 else end)
-    if scans > _MOST_SCANS:
-        raise UnsupportedImage(
-            f"the JPEG has {scans} scans, and the most is {_MOST_SCANS}; save it again"
-        )
-    return True
+    place = first_scan
+    for _ in range(_MOST_SEGMENTS):
+        found = _SEGMENT.search(data, place)
+        if not found or found[0] == b"\xff\xd9":
+            return True
+        place = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
+    raise UnsupportedImage(
+        f"the JPEG has over {_MOST_SEGMENTS} scans and tables, which no encoder writes; save it again"
+    )
 
 
 def _check_length(data: bytes) -> None:

@@ -11,6 +11,8 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 
+_BAND = 1 << 18
+
 
 def read_truth(path: Path, size: Size) -> Array:
     """Class ids from a palette or grey file."""
@@ -34,11 +36,14 @@ def read_truth(path: Path, size: Size) -> Array:
 
 def areas(found: Array, truth: Array, count: int, ignored: int) -> Array:
     """For each class, the pixels that agree, that were found, and that are true."""
-    counted = truth != ignored
-    found, truth = found[counted], truth[counted]
-    return np.stack(
-        [np.bincount(ids, minlength=count)[:count] for ids in (found[found == truth], found, truth)]
-    )
+    totals, step = np.zeros((3, count), np.int64), max(1, _BAND // truth.shape[1])
+    for top in range(0, len(truth), step):  # bincount widens each id to 8 bytes.
+        counted = truth[top : top + step] != ignored
+        ours, true = found[top : top + step][counted], truth[top : top + step][counted]
+        totals += [
+            np.bincount(ids, minlength=count)[:count] for ids in (ours[ours == true], ours, true)
+        ]
+    return totals
 
 
 def scores(totals: Array, classes: tuple[Class, ...]) -> dict[str, Any]:

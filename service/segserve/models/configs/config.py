@@ -1,6 +1,6 @@
 """What an exporter's files say of a model, in terms that name no exporter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from segserve.errors import ModelError, explain
+from segserve.errors import ModelError, explain, quoted, suggest
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import Normalize, Side, Transform
 from segserve.runtime.graph.analysis import Scores
@@ -77,6 +77,14 @@ def validated(shape: type[S], content: Any, place: str = "", noun: str = "key") 
         ) from None
 
 
+def validated_step(known: Mapping[str, type[S]], name: str, arguments: Any, number: int) -> S:
+    if name not in known:
+        raise ModelError(
+            f"unknown transform {quoted(name)} in step {number}; {suggest(name, known)}"
+        )
+    return validated(known[name], arguments, f"{name} in step {number}", "argument")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = orjson.loads(path.read_text("utf-8-sig"))
@@ -89,13 +97,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def names_by_id(names: Any) -> tuple[str, ...]:
     """Class names from a list, or from a mapping of every id from 0."""
-    if isinstance(names, dict):
-        by_id = {str(key): name for key, name in names.items()}
-        if set(by_id) == set(map(str, range(len(names)))):
-            names = [by_id[str(index)] for index in range(len(names))]
-    if not isinstance(names, list | tuple):
-        raise ModelError("the class names are neither a list nor a mapping of every id from 0")
-    return tuple(map(str, names))
+    try:
+        return tuple(map(str, listed_by_id(names)))
+    except (ValueError, TypeError):
+        raise ModelError("the class names are no list, nor a mapping of every id from 0") from None
+
+
+def listed_by_id(items: Any) -> Any:
+    """A mapping of every id from 0 as a list. Anything but a mapping is returned as it is."""
+    if not isinstance(items, dict):
+        return items
+    by_id = {str(key): item for key, item in items.items()}
+    if set(by_id) != set(map(str, range(len(items)))):
+        raise ValueError("give a list, or a mapping of every id from 0")
+    return [by_id[str(index)] for index in range(len(items))]
 
 
 def in_pixel_units(mean: Sequence[float], std: Sequence[float]) -> Normalize:

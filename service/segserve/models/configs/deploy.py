@@ -14,7 +14,7 @@ from segserve.imaging.preprocess.transforms import (
     ScalePadding,
     Transform,
 )
-from segserve.models.configs.config import Config, Postprocess, Section, validated
+from segserve.models.configs.config import Config, Postprocess, Section, validated, validated_step
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.runtime.graph.analysis import Scores
 
@@ -94,11 +94,7 @@ def _step(entry: Any, number: int) -> Transform:
             'the transforms of the training config\'s val_dataset, such as "- type: Normalize"'
         )
     name, arguments = str(entry["type"]), {k: v for k, v in entry.items() if k != "type"}
-    if name not in TRANSFORMS:
-        raise ModelError(
-            f"unknown transform {quoted(name)} in step {number}; {suggest(name, TRANSFORMS)}"
-        )
-    return validated(TRANSFORMS[name], arguments, f"{name} in step {number}", "argument")
+    return validated_step(TRANSFORMS, name, arguments, number)
 
 
 def _check_order(steps: tuple[Transform, ...]) -> None:

@@ -55,6 +55,8 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 _EVERY_CLASS = {"do_resize": True, "resample": 2, "do_rescale": True, "rescale_factor": 1 / 255}
 _NUMBER_IS_SHORTEST_EDGE = ("MobileNetV2", "MobileViT", "MaskFormer", "Mask2Former")
 _MASK_QUERIES = {"MaskFormer": MaskQueries(), "Mask2Former": MaskQueries(size=384)}
+# These share their processors with segmentation models, and some even give a picture.
+_OTHER_TASKS = ("DepthEstimation", "Classification", "MaskedImageModeling", "ObjectDetection")
 _PRESET_CURE = "give segserve add a --preset, or --size, --mean and --std"
 
 
@@ -166,7 +168,7 @@ def _sides(size: _Size | None, key: str) -> Size:
 def _resizes(given: _Processor, to_divisor: bool) -> tuple[list[Transform], tuple[str, ...]]:
     """The resize, and a note if it is not the framework's own."""
     pillow: Any = next(name for name, number in PILLOW_FILTERS.items() if number == given.resample)
-    divisor, size = given.size_divisor or None if to_divisor else None, given.size
+    size, divisor = given.size, given.size_divisor if to_divisor and given.size_divisor else None
     if given.do_center_crop:
         crop = _sides(given.crop_size, "crop_size")
         note = (
@@ -210,4 +212,8 @@ def _padding(given: _Processor) -> list[Transform]:
 
 
 def _labels(path: Path) -> tuple[str, ...]:
-    return names_by_id(read_json(path).get("id2label") or ()) if path.is_file() else ()
+    config = read_json(path) if path.is_file() else {}
+    for name in map(str, config.get("architectures") or ()):
+        if name.endswith(_OTHER_TASKS):
+            raise ModelError(f"config.json names {quoted(name)}, which is no segmentation model")
+    return names_by_id(config.get("id2label") or ())

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from segserve.errors import ModelError, quoted, suggest
+from segserve.errors import ModelError, quoted
 from segserve.imaging.preprocess import transforms
 from segserve.imaging.preprocess.transforms import PerChannel, Side, Sides, Transform
 from segserve.models.configs.config import (
@@ -16,6 +16,7 @@ from segserve.models.configs.config import (
     in_pixel_units,
     read_json,
     validated,
+    validated_step,
 )
 
 FILE = "pipeline.json"
@@ -128,8 +129,4 @@ def _step(entry: dict[str, Any], number: int) -> Section | None:
     name = str(entry.pop("type", None))
     if name in _NO_EFFECT:
         return None
-    if name not in _STEPS:
-        raise ModelError(
-            f"unknown transform {quoted(name)} in step {number}; {suggest(name, _STEPS)}"
-        )
-    return validated(_STEPS[name], entry, f"{name} in step {number}", "argument")
+    return validated_step(_STEPS, name, entry, number)

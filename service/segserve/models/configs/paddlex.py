@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from segserve.errors import ModelError, quoted, suggest
+from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
 from segserve.imaging.preprocess import transforms
 from segserve.imaging.preprocess.transforms import OpenCvFilter, PerChannel, Side, Sides, Transform
@@ -21,6 +21,7 @@ from segserve.models.configs.config import (
     in_pixel_units,
     names_by_id,
     validated,
+    validated_step,
 )
 from segserve.models.configs.yaml_file import read_yaml
 
@@ -32,8 +33,8 @@ _TIFF_NOTE = (
 
 
 class _Step(Section):
-    def transform(self, first: bool, on_bytes: bool) -> Transform | None:
-        """`first` says that the file is PaddleX 1's."""
+    def transform(self, version_1: bool, on_bytes: bool) -> Transform | None:
+        """`version_1` says that the file is PaddleX 1's."""
         return None
 
 
@@ -52,10 +53,10 @@ class _Resize(_Step):
     interp: OpenCvFilter = "LINEAR"
     keep_ratio: bool = False
 
-    def transform(self, first: bool, on_bytes: bool) -> Transform:
+    def transform(self, version_1: bool, on_bytes: bool) -> Transform:
         kind = transforms.ResizeToFit if self.keep_ratio else transforms.Resize
         return kind(
-            target_size=_sides(self.target_size, first), interp=self.interp, on_bytes=on_bytes
+            target_size=_sides(self.target_size, version_1), interp=self.interp, on_bytes=on_bytes
         )
 
 
@@ -64,8 +65,11 @@ class _ResizeByShort(_Step):
     max_size: int = -1
     interp: OpenCvFilter = "LINEAR"
 
-    def transform(self, first: bool, on_bytes: bool) -> Transform:
-        how: dict[str, Any] = {"interp": "NEAREST" if first else self.interp, "on_bytes": on_bytes}
+    def transform(self, version_1: bool, on_bytes: bool) -> Transform:
+        how: dict[str, Any] = {
+            "interp": "NEAREST" if version_1 else self.interp,
+            "on_bytes": on_bytes,
+        }
         if self.max_size <= 0:
             return transforms.ResizeByShort(short_size=self.short_size, **how)
         bounds = [self.max_size, min(self.max_size, self.short_size)]
@@ -76,7 +80,7 @@ class _ResizeByLong(_Step):
     long_size: Side
     interp: OpenCvFilter = "LINEAR"
 
-    def transform(self, first: bool, on_bytes: bool) -> Transform:
+    def transform(self, version_1: bool, on_bytes: bool) -> Transform:
         return transforms.ResizeByLong(
             long_size=self.long_size, interp=self.interp, on_bytes=on_bytes
         )
@@ -90,9 +94,9 @@ class _Normalize(_Step):
     is_scale: bool = True  # The frameworks themselves scale whatever this says.
     apply_to_tar: bool = True
 
-    def transform(self, first: bool, on_bytes: bool) -> Transform:
+    def transform(self, version_1: bool, on_bytes: bool) -> Transform:
         usual, span = (
-            transforms.Normalize() if first else IMAGENET,
+            transforms.Normalize() if version_1 else IMAGENET,
             np.subtract(self.max_val, self.min_val),
         )
         mean, std = self.min_val + span * (self.mean or usual.mean), span * (self.std or usual.std)
@@ -107,9 +111,9 @@ class _Padding(_Step):
     im_padding_value: PerChannel = (127.5,)
     label_padding_value: Any = None
 
-    def transform(self, first: bool, on_bytes: bool) -> Transform:
+    def transform(self, version_1: bool, on_bytes: bool) -> Transform:
         return transforms.PadTo(
-            min_size=self.target_size and _sides(self.target_size, first),
+            min_size=self.target_size and _sides(self.target_size, version_1),
             size_divisor=None if self.target_size else self.size_divisor,
             align=("start", "center", "end")[self.pad_mode],
             im_padding_value=self.im_padding_value,
@@ -126,8 +130,8 @@ _STEPS: dict[str, type[_Step]] = {
 }
 
 
-def _sides(size: Size, first: bool) -> Size:
-    return size if first else Size(*size.shape)
+def _sides(size: Size, version_1: bool) -> Size:
+    return size if version_1 else Size(*size.shape)
 
 
 def read(path: Path) -> Config:
@@ -137,11 +141,11 @@ def read(path: Path) -> Config:
         raise ModelError("has no _Attributes and Transforms; use the one that the export wrote")
     if (kind := about.get("model_type")) != "segmenter":
         raise ModelError(f"is for a {quoted(kind)}, not a segmenter; {INSTANCES}")
-    first = "TransformsMode" in content or str(content.get("version")).startswith("0.1.")
+    version_1 = "TransformsMode" in content or str(content.get("version")).startswith("0.1.")
     listed = [_step(entry, number) for number, entry in enumerate(content["Transforms"], 1)]
-    steps, on_bytes = [], not first
+    steps, on_bytes = [], not version_1
     for step in filter(None, listed):
-        if transform := step.transform(first, on_bytes):
+        if transform := step.transform(version_1, on_bytes):
             steps.append(transform)
         on_bytes &= not isinstance(step, _Normalize | _Padding)
     bgr = any(isinstance(step, _Decode) and not step.to_rgb for step in listed)
@@ -156,6 +160,7 @@ def read(path: Path) -> Config:
         labels=names_by_id(about.get("labels") or ()),
         bgr=bgr or content.get("TransformsMode") == "BGR",
         notes=tuple(notes),
+        onnx="model.onnx",
     )
 
 
@@ -165,8 +170,4 @@ def _step(entry: Any, number: int) -> _Step | None:
     ((name, arguments),) = entry.items()
     if str(name).startswith("Arrange"):  # It only packs the pixels into a tensor.
         return None
-    if name not in _STEPS:
-        raise ModelError(
-            f"unknown transform {quoted(name)} in step {number}; {suggest(name, _STEPS)}"
-        )
-    return validated(_STEPS[name], arguments or {}, f"{name} in step {number}", "argument")
+    return validated_step(_STEPS, name, arguments or {}, number)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from segserve.errors import BadOption, ModelError, quoted, suggest
 from segserve.imaging.preprocess.transforms import Sides
 from segserve.imaging.tiling import Tiling
-from segserve.models.configs.config import validated
+from segserve.models.configs.config import listed_by_id, validated
 from segserve.runtime.graph.analysis import Scores
 from segserve.runtime.providers import PROVIDERS
 
@@ -40,12 +40,7 @@ class Serve(BaseModel):
     @field_validator("labels", "colors", mode="before")
     @classmethod
     def _by_id(cls, value: object) -> object:
-        if not isinstance(value, dict):
-            return value
-        by_id = {str(key): item for key, item in value.items()}
-        if set(by_id) != set(map(str, range(len(value)))):
-            raise ValueError("give a list, or a mapping of every id from 0")
-        return [by_id[str(index)] for index in range(len(value))]
+        return listed_by_id(value)
 
     @field_validator("provider_options")
     @classmethod

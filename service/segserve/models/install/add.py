@@ -17,7 +17,7 @@ from segserve.models.configs.config import Config
 from segserve.models.configs.presets import Overrides
 from segserve.models.install import hub, paddle, sources, staging
 from segserve.models.manifest import Manifest, config_file, onnx_files, paddle_graph
-from segserve.models.store import LOCAL, is_model
+from segserve.models.store import LOCAL, is_model, is_one_model
 from segserve.runtime.graph import edit, files
 from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
@@ -46,7 +46,7 @@ def add(request: AddRequest, settings: Settings) -> Path:
         raise SetupError(
             f"{quoted(name)} cannot name a model; give --name, with no slash or leading dot"
         )
-    if config_file(store):
+    if is_one_model(store):
         raise SetupError(f"{store} is itself a model; give --store a folder of models")
     if not request.force:
         staging.refuse_existing(store / name, "replace it with --force, or choose another --name")
@@ -112,61 +112,61 @@ def _model_in(root: Path) -> Path:
 
 def _fill(folder: Path, path: Path, name: str, request: AddRequest, trials: Trials) -> None:
     """`path` is a model's folder, or one ONNX file."""
-    home, onnx = path if path.is_dir() else _home_of(path), folder / "model.onnx"
-    file, flags = home and config_file(home), bool(request.preset or request.overrides)
-    if file and file.name in deploy.FILES and flags:
-        if path.is_dir():
-            raise SetupError(
-                f"the source has a {file.name}, so leave out --preset, --size, --mean and --std"
-            )
-        file = None
-    own = _own_config(file.parent, name, request) if file else None
+    source = path if path.is_dir() else _folder_configuring(path)
+    overridden = bool(request.preset or request.overrides)
+    config = _source_config(source, name, request, whole_folder=path.is_dir()) if source else None
 
-    if path.is_dir() and not onnx_files(path) and (program := paddle_graph(path)):
+    onnx = folder / "model.onnx"
+    if not path.is_dir():
+        files.copy(path, onnx)
+    elif not onnx_files(path) and (program := paddle_graph(path)):
         paddle.convert(program, onnx, trials)
     else:
-        files.copy(
-            manifest.find_onnx(path, own.onnx if own else "") if path.is_dir() else path, onnx
-        )
-    own = own or manifest.read_metadata(onnx, name)
+        files.copy(manifest.find_onnx(path, config.onnx if config else ""), onnx)
+    if source:
+        _copy_configs(source, folder, None if overridden else config)
+    config = config or manifest.read_metadata(onnx, name)
 
-    if home:
-        staging.copy_credits(home, folder)
-    for kept in _configs_in(home, file if not flags else None) if home else ():
-        shutil.copyfile(kept, folder / kept.name)
-        log.info("using the source's %s", kept.name)
     settings = manifest.read_serve(folder, name)
     if request.labels:
-        manifest.write_serve(
-            folder, settings := settings.model_copy(update={"labels": request.labels})
-        )
-    if flags or not own:
-        config = _with_flags(own, request, onnx)
+        settings = settings.model_copy(update={"labels": request.labels})
+        manifest.write_serve(folder, settings)
+    if overridden or not config:
+        config = _with_flags(config, request, onnx)
         Manifest(onnx, config, settings).write(folder, {})
         log.info("wrote a deploy.yaml with the transforms %s", [s.describe() for s in config.steps])
 
 
-def _home_of(onnx: Path) -> Path | None:
+def _folder_configuring(onnx: Path) -> Path | None:
     """The folder whose config is this file's, if there is one."""
-    home = onnx.parent
-    if home.name == "onnx" and not config_file(home):
-        home = home.parent
-    if not (file := config_file(home)):
+    folder = onnx.parent
+    if folder.name == "onnx" and not config_file(folder):
+        folder = folder.parent
+    if not (file := config_file(folder)):
         return None
     if file.name == huggingface.FILE:  # Every variant of a repository's graph shares it.
-        return home
+        return folder
     try:
-        config = manifest.read_config(home, "") if file.name in deploy.FILES else None
-        return (
-            home if manifest.find_onnx(home, config.onnx if config else onnx.name) == onnx else None
-        )
-    except ModelError:
+        config = manifest.read_config(folder, folder.name)
+        return folder if config and manifest.find_onnx(folder, config.onnx) == onnx else None
+    except ModelError as error:
+        log.warning("the config beside the file is not used, since %s", error)
         return None
 
 
-def _own_config(home: Path, name: str, request: AddRequest) -> Config | None:
+def _source_config(
+    source: Path, name: str, request: AddRequest, whole_folder: bool
+) -> Config | None:
+    """The source's own config, unless the flags take its place."""
+    file = config_file(source)
+    if file and file.name in deploy.FILES and (request.preset or request.overrides):
+        if whole_folder:
+            raise SetupError(
+                f"the source has a {file.name}, so leave out --preset, --size, --mean and --std"
+            )
+        return None
     try:
-        return manifest.read_config(home, name)
+        return manifest.read_config(source, name)
     except ModelError as error:
         if not (request.preset or request.overrides.normalize):
             raise
@@ -174,11 +174,14 @@ def _own_config(home: Path, name: str, request: AddRequest) -> Config | None:
         return None
 
 
-def _configs_in(home: Path, config: Path | None) -> list[Path]:
-    found = [config, manifest.first_file(home, serve.FILES)]
-    if config and config.name == huggingface.FILE:
-        found.append(manifest.first_file(home, ("config.json",)))
-    return [path for path in found if path]
+def _copy_configs(source: Path, folder: Path, config: Config | None) -> None:
+    names = [config.source] if config else []
+    names += ["config.json"] if huggingface.FILE in names else []
+    for file in (*(source / name for name in names), manifest.first_file(source, serve.FILES)):
+        if file and file.is_file():
+            shutil.copyfile(file, folder / file.name)
+            log.info("using the source's %s", file.name)
+    staging.copy_credits(source, folder)
 
 
 def _with_flags(own: Config | None, request: AddRequest, onnx: Path) -> Config:

@@ -17,9 +17,10 @@ from segserve.models.install import sources
 from segserve.models.manifest import READERS
 from segserve.runtime.graph import files
 
+# This reads hf:a/b, hf:a/b@v1, hf:a/b@refs/pr/2/c.onnx, and hf:a/b/c.onnx@v1.
 _ADDRESS = re.compile(
     r"hf:/*(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?"
-    r"(/(?P<file>.+?)(?(revision)|((?<=\.onnx)@(?P<late>.+))?))?/?",
+    r"(/(?P<file>.+?)((?<=\.onnx)@(?P<late>.+))?)?/?",
     re.IGNORECASE,
 )
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx", "end2end.onnx")
@@ -89,7 +90,7 @@ def download(address: Address, folder: Path) -> Path:
 
 def _onnx_among(listed: list[str] | None, address: Address) -> list[str]:
     if listed is None:  # Some mirrors serve files, but no listing.
-        return list(reversed(_USUAL_FILES))
+        return list(_USUAL_FILES)
     found = [name for name in listed if name.lower().endswith(".onnx")]
     if usual := [name for name in _USUAL_FILES if name in found] or (
         found if len(found) == 1 else []

@@ -16,7 +16,7 @@ from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
 from segserve.runtime.graph import behaviour, edit, verify
 from segserve.runtime.graph.edit import Graph
-from segserve.runtime.graph.tail import Tail, ends_in, find_tail
+from segserve.runtime.graph.tail import Tail, before_scaling, ends_in, find_tail
 from segserve.runtime.input_spec import InputSpec, Layout, fold_normalize, possible_inputs
 from segserve.runtime.output_spec import OutputSpec
 from segserve.runtime.trials import Feed, Trials
@@ -61,7 +61,7 @@ class Analysis:
     """An input size that runs."""
     rank: int
     channels: int
-    """The output's channels, as `rank` is the output's rank."""
+    """The output has this many channels, and `rank` axes."""
     notes: tuple[str, ...] = ()
     rewrites: tuple[str, ...] = ()
 
@@ -73,8 +73,9 @@ class Analysis:
 def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
     edit.refuse_known_faults(model)
     output = edit.output_named(model.graph, hints.output)
-    tail = find_tail(model.graph, output, edit.opset_of(model), hints.threshold is not None)
     declared = next(value for value in model.graph.output if value.name == output)
+    output = before_scaling(model.graph, output)
+    tail = find_tail(model.graph, output, edit.opset_of(model), hints.threshold is not None)
     if not (tail.decides or tail.quantized) and not _is_float(declared.type.tensor_type.elem_type):
         tail = Tail(output)
     tails = [tail] if cut_resize and tail.alignment else []
@@ -124,7 +125,9 @@ def _probe(model: Graph, hints: Hints, trials: Trials) -> _Probe:
                 continue
             tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
             try:
-                return _Probe(run, spec, size, tensor, run({spec.name: tensor}))
+                # An operator holds its input and its output, of four bytes a value.
+                with trials.context.reserving(8 * behaviour.largest_tensor(model, tensor.shape)):
+                    return _Probe(run, spec, size, tensor, run({spec.name: tensor}))
             except ModelError as error:
                 failures.append(f"{size}: {error}")
     raise ModelError(
@@ -145,6 +148,7 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
         raise ModelError(f"the graph has {len(values)} classes, and the most is {MAX_CLASSES}")
 
     single, notes = len(values) == 1, tuple[str, ...]()
+    squashed = ends_in(model.graph, tail.source, "Sigmoid")
     if not tail.links and (values.dtype.kind != "f" or ends_in(model.graph, tail.source, "ArgMax")):
         if not single:
             raise ModelError(
@@ -160,7 +164,7 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
     ):
         # Probabilities are resized as they are.
         return _examine(model, tail.after("Sigmoid"), hints, trials)
-    elif single and tail.quantized and not (tail.activation or tail.decides):
+    elif single and tail.quantized and not (tail.activation or tail.decides or squashed):
         # A quantiser drops a Clip and lets its own range do the work, so that range must stay.
         return _examine(model, Tail(tail.output), hints, trials)
     elif single:
@@ -241,7 +245,7 @@ def _one_channel(
         hint == "probabilities" and not tail.activation
     ):
         return Kind.PROBABILITY, ()
-    if hint or tail.activation or tail.decides or values.min() < -0.02:
+    if hint or tail.activation or tail.decides or values.min() < -0.25:
         return Kind.BINARY_LOGIT, ()
     if behaviour.within_0_and_1(values) and behaviour.is_bounded(
         lambda tensor: probe.run({probe.input.name: tensor})[0], probe.tensor
@@ -293,9 +297,9 @@ def with_folded_normalize(analysis: Analysis, normalize: Affine) -> Analysis:
         return analysis
     model = edit.ending_at(analysis.model, [value.name for value in analysis.model.graph.output])
     folded = replace(analysis, model=model, input=fold_normalize(model, analysis.input, normalize))
-    card = analysis.input.test_image(analysis.probe)
+    image = analysis.input.test_image(analysis.probe)
     ours, theirs = (
-        a.trials.open(a.model)({a.input.name: a.input.tensor(card, normalize)})[0]
+        a.trials.open(a.model)({a.input.name: a.input.tensor(image, normalize)})[0]
         for a in (folded, analysis)
     )
     (verify.same_labels if analysis.output.kind is Kind.LABELS else verify.same_scores)(

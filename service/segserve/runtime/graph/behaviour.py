@@ -1,45 +1,52 @@
 """What a graph does with other inputs: the sizes that it takes, and the range of its output."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
+import onnx
+from onnx import TensorProto
 
 from segserve.errors import ModelError
 from segserve.geometry import Size, SizeRule
 from segserve.imaging.arrays import Array
+from segserve.runtime.graph import edit
 from segserve.runtime.graph.edit import Graph
 
-_MULTIPLES = (1, 2, 4, 8, 14, 16, 28, 32, 56, 64)  # Vision transformers also have patches of 14.
-_MOST_MULTIPLE = 128
+# Vision transformers also have patches of 14.
+_MULTIPLES = (1, 2, 4, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
 _QUANTIZING_ERROR = 0.02
 
 
 def size_rule(runs: Callable[[Size], bool], known: Size) -> SizeRule:
     """The multiple that the sides must have. `known` is a size that runs."""
     candidates = [m for m in _MULTIPLES if known.width % m == known.height % m == 0]
+
+    def runs_at(across: int, down: int) -> bool:
+        return runs(Size(known.width + across, known.height + down))
+
     for multiple in candidates:
-        # A network that rounds its halves up fails just above a multiple, and one that rounds them
-        # down fails just below. Each side is tried both ways.
-        near, far = multiple, max(multiple, candidates[-1] - multiple)
-        if all(
-            runs(Size(known.width + x, known.height + y)) for x, y in {(near, far), (far, near)}
-        ):
+        # A network that rounds its halves up fails just above a multiple, one that rounds them down
+        # fails just below the next, and one that does both fails in between.
+        span = max(min(candidates[-1], 64), 2 * multiple)
+        low, high, third, between = (multiple * steps % span for steps in (1, -1, 11, 21))
+        if all(runs_at(*offsets) for offsets in {(low, high), (high, low), (third, between)}):
             break
     else:
-        multiple = _MOST_MULTIPLE
-        if not runs(SizeRule(multiple).padded(Size(known.width + 1, known.height + 1))):
-            return SizeRule()
+        return SizeRule()
 
-    def slack(sign: int) -> int:
-        base, allowed = SizeRule(multiple).padded(known), 0
-        while (trial := 2 * allowed + 1) < multiple - 1:
-            if not runs(Size(base.width + sign * trial, base.height + sign * trial)):
-                break
-            allowed = trial
-        return allowed
+    def leeway(sign: int) -> int:
+        """How many pixels a side may lie above a multiple, or below it, and still run."""
+        offsets = range(1, multiple)
+        if not offsets or not runs_at(sign, sign):
+            return 0
+        return bisect_left(
+            offsets, True, key=lambda offset: not runs_at(sign * offset, sign * offset)
+        )
 
-    return SizeRule(multiple, below=slack(-1), above=slack(1))
+    return SizeRule(multiple, below=leeway(-1), above=leeway(1))
 
 
 def is_picture(result: Size, size: Size) -> bool:
@@ -54,12 +61,29 @@ def is_picture(result: Size, size: Size) -> bool:
 
 def has_queries(model: Graph) -> bool:
     """Whether the outputs are a table of instances, beside the masks or prototypes that it indexes."""
-    shapes = [
-        [side.dim_value or side.dim_param for side in value.type.tensor_type.shape.dim]
-        for value in model.graph.output
-    ]
-    counts = {shape[1] for shape in shapes if len(shape) == 4} - {"", 1}
-    return any(len(shape) == 3 and shape[1] in counts for shape in shapes)
+    masks, tables = [], []
+    for output in (value.type.tensor_type for value in model.graph.output):
+        shape = [
+            side.dim_value if side.dim_value > 1 else side.dim_param for side in output.shape.dim
+        ]
+        masks += [shape] if len(shape) == 4 else []
+        floats = output.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
+        tables += [shape] if len(shape) == 3 and floats and shape[1] else []
+    # A plane of labels or scores has the sides of the other output, and a table does not.
+    return any(t[1] == m[1] and t[1:] not in (m[1:3], m[2:]) for t in tables for m in masks)
+
+
+def largest_tensor(model: Graph, shape: tuple[int, ...]) -> int:
+    """The most values in a tensor for an input of this shape, as far as is known without a run."""
+    fixed = edit.ending_at(model, [value.name for value in model.graph.output])
+    sides = fixed.graph.input[0].type.tensor_type.shape.dim
+    del sides[:]
+    for side in shape:
+        sides.add(dim_value=side)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        fixed = onnx.shape_inference.infer_shapes(fixed, data_prop=True)
+    shapes = (value.type.tensor_type.shape.dim for value in fixed.graph.value_info)
+    return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)
 
 
 def within_0_and_1(values: Array) -> bool:
@@ -67,7 +91,7 @@ def within_0_and_1(values: Array) -> bool:
 
 
 def is_bounded(run: Callable[[Array], Array], tensor: Array) -> bool:
-    """Whether the output stays within 0 and 1 for inputs far beyond a photo's, as no logit does."""
+    """Whether the output stays within 0 and 1 even for extreme inputs. A logit would not."""
     harsh = [255 - tensor] if tensor.dtype == np.uint8 else [4 * tensor, -4 * tensor]
     for given in harsh:
         with suppress(ModelError):

@@ -4,6 +4,7 @@ Networks have Softmax and Resize inside them too, so only an unbroken chain coun
 """
 
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 from onnx import GraphProto, NodeProto
 
@@ -75,18 +76,18 @@ def find_tail(body: GraphProto, output: str, opset: int, with_threshold: bool = 
     while not alignment and (node := made_by.get(name)):
         seen = {later.op_type for _, later in links}
         alignment = _bilinear(node, opset)
-        source = node.input[0] if alignment else _passes(body, node, seen)
+        source = node.input[0] if alignment else _input_to_follow(body, node, seen)
         if with_threshold and node.op_type == "Greater" and not Tail(output, tuple(links)).decides:
             source = node.input[0]
         if source is None:
             break
         links.insert(0, (source, node))
         name = source
-    tail = _from_floats(Tail(output, tuple(links), alignment))
+    tail = _starting_at_floats(Tail(output, tuple(links), alignment))
     return tail if tail.alignment or tail.activation or tail.decides else Tail(output)
 
 
-def _from_floats(tail: Tail) -> Tail:
+def _starting_at_floats(tail: Tail) -> Tail:
     """Leave in the graph the quantising that belongs to the last layer, and all work on integers."""
     first = next((op for op in tail.ops if op in (*QUANTIZERS, *_ACTIVATIONS, *_DECISIONS)), None)
     if first == "DequantizeLinear" or (first == "QuantizeLinear" and not tail.alignment):
@@ -96,7 +97,7 @@ def _from_floats(tail: Tail) -> Tail:
     return tail
 
 
-def _passes(body: GraphProto, node: NodeProto, seen: set[str]) -> str | None:
+def _input_to_follow(body: GraphProto, node: NodeProto, seen: set[str]) -> str | None:
     """The input to follow, if the node can belong to a tail that already holds `seen`."""
     op = node.op_type
     activated = not seen.isdisjoint(_ACTIVATIONS)
@@ -125,11 +126,22 @@ def _bilinear(node: NodeProto, opset: int) -> Alignment | None:
     return _ALIGNMENTS.get(edit.attribute(node, "coordinate_transformation_mode", default))
 
 
+def before_scaling(body: GraphProto, output: str) -> str:
+    """The probability itself, where a graph ends by multiplying a Sigmoid by 255."""
+    node = edit.producers(body).get(output)
+    for name, factor in permutations(node.input) if node and node.op_type == "Mul" else ():
+        value = edit.constant(body, factor)
+        if value is not None and (value == 255).all() and ends_in(body, name, "Sigmoid"):
+            return str(name)
+    return output
+
+
 def ends_in(body: GraphProto, name: str, op: str) -> NodeProto | None:
     """The node of this type whose values reach the tensor only moved about, or resized."""
     made_by = edit.producers(body)
+    keeping = (*_RESIZES, "Clip") if op == "Sigmoid" else _RESIZES
     while (node := made_by.get(name)) and node.op_type != op:
-        source = node.input[0] if node.op_type in _RESIZES else _passes(body, node, set())
+        source = node.input[0] if node.op_type in keeping else _input_to_follow(body, node, set())
         if source is None or node.op_type in ("ArgMax", *_ACTIVATIONS):
             return None
         name = source

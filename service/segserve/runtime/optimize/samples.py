@@ -19,9 +19,8 @@ from segserve.runtime.providers import CPU
 from segserve.runtime.trials import Feed, Trials
 
 _TOLERANCE = 1e-4  # A score may move by this share of the largest score.
-_SIGMOID_ERROR = (
-    2e-6  # onnxruntime's Sigmoid is approximate, which shows where all scores are near 0.
-)
+# onnxruntime's Sigmoid is approximate, which shows where all scores are near 0.
+_SIGMOID_ERROR = 2e-6
 _LABEL_AGREEMENT = 0.9995  # Rounding can flip a label where two classes tie.
 _ASSUMED_SIZE = Size(512, 512)
 # The second sample is the probe plus the first of these that runs. Some networks need multiples.

@@ -76,6 +76,7 @@ def test_reduced_decoding_is_libjpegs_and_never_below_the_networks_size(
     assert model.segment(file, output="cutout").cutout.shape[:2] == model.segment(file).mask.shape
 
 
+@pytest.mark.slow
 def test_check_gives_the_agreement_and_fails_under_the_gate(tmp_path):
     exact = wasteful().save(tmp_path / "exact", STEPS)
     reduced = wasteful().save(tmp_path / "reduced", STEPS, jpeg_decode="reduced")

@@ -84,6 +84,7 @@ def test_half_a_deploy_yaml_that_still_parses_leaves_the_old_model(tmp_path, ser
     assert len(server.model("road")["transforms"]) == 2
 
 
+@pytest.mark.slow
 def test_old_model_serves_through_a_slow_reload(tmp_path, serve):
     server = serve(saying(2).save(tmp_path / "road"))
     graphs.slow(20).save(tmp_path / "road", [resize(1000, 1000), NORMALIZE])
@@ -122,6 +123,7 @@ def test_graph_that_never_returns_holds_up_no_other_model_nor_the_stop(tmp_path,
     assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_graph_that_never_returns_fails_at_the_timeout_and_can_be_replaced(tmp_path, serve):
     server = serve(graphs.endless().save(tmp_path / "a"), "--timeout", 1)
     assert "endless loop" in server.model("a")["error"]
@@ -129,6 +131,7 @@ def test_graph_that_never_returns_fails_at_the_timeout_and_can_be_replaced(tmp_p
     wait_for(lambda: server.get("/readyz").status_code == 200)
 
 
+@pytest.mark.slow
 def test_load_that_failed_for_lack_of_memory_is_tried_again(tmp_path, serve):
     saying(0).save(tmp_path / "store/a")
     server = serve(tmp_path / "store", "--threads", 1)
@@ -174,6 +177,7 @@ def test_kubernetes_swaps_a_volumes_link(tmp_path, serve):
     wait_for(lambda: server.result(FILE)[0, 0] == 1)
 
 
+@pytest.mark.slow
 def test_without_watch_nothing_is_reloaded(tmp_path, serve):
     fixed, watching = serve(saying(0).save(tmp_path), "--no-watch"), serve(tmp_path)
     for answer in (1, 2):

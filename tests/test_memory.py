@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
+import pytest
 import tifffile
 from PIL import Image
 
@@ -65,6 +66,7 @@ def tiff(array, **options):
     return file.getvalue()
 
 
+@pytest.mark.slow
 def test_worst_file_of_each_format_takes_no_more_than_it_reserves(tmp_path):
     photo, deep = Image.fromarray(clouds(SIDE, SIDE, cell=50)), noise(SIDE, SIDE, 4, np.uint16)
     clear, frames = photo.convert("RGBA"), {"save_all": True, "append_images": [photo.rotate(180)]}
@@ -129,6 +131,7 @@ def test_small_file_that_claims_much_takes_no_more_than_it_reserves(tmp_path):
     assert max(result["used"] for result in results.values()) < SLACK_MB
 
 
+@pytest.mark.slow
 def test_every_output_of_a_noisy_mask_takes_no_more_than_it_reserves(tmp_path):
     small, large = encode(noise(400, 400), "BMP"), encode(noise(1600, 1500), "BMP")
     one, two = (many_classes(count).save(tmp_path / str(count)) for count in (1, 2))
@@ -164,6 +167,7 @@ def test_every_output_of_a_noisy_mask_takes_no_more_than_it_reserves(tmp_path):
     assert not any(result["error"] for result in results.values()) and not over_budget(results)
 
 
+@pytest.mark.slow
 def test_load_reserves_its_peak_and_a_model_counts_for_what_it_keeps(tmp_path):
     cases = {
         "the first, which also starts onnxruntime": {"model": Net().mix().save(tmp_path / "a")},
@@ -198,6 +202,7 @@ print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
     assert errors == str(["memory_limit", *[None] * 5]) and int(peak) < 300 << 10
 
 
+@pytest.mark.slow
 def test_many_small_models_leave_room_for_a_photo_and_a_large_one_is_refused(tmp_path, serve):
     for index in range(20):
         (tmp_path / str(index)).symlink_to(PORTRAIT)

@@ -17,6 +17,7 @@ def test_committed_file_is_the_apps(server):
     assert server.get("/openapi.json").json() == json.loads(FILE.read_text()), "run make openapi"
 
 
+@pytest.mark.slow
 def test_generated_requests_get_no_500_and_no_reply_outside_the_schema(serve, tmp_path):
     server = serve(PORTRAIT)
     # The model's name is given, or nearly every request would stop at a 404.

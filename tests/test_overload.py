@@ -138,6 +138,7 @@ def test_huge_job_does_not_starve_a_small_one(store, serve):
         assert not server.metric("segserve_requests_total", model="slow")
 
 
+@pytest.mark.slow
 def test_stalled_uploads_do_not_lock_others_out(store, serve):
     server = serve(store, "--threads", 1, "--max-queue", 1)
     with server.begin("/segment?model=rgb", 9, b"x"), server.begin("/segment?model=rgb", 9, b"x"):
@@ -214,6 +215,7 @@ def test_connection_with_no_whole_request_is_dropped(strict, sent):
             assert connection.recv(1) == b""
 
 
+@pytest.mark.slow
 def test_client_that_never_reads_its_reply_is_dropped(store, serve):
     server = serve(store, "--timeout", 3)
     with server.begin(

@@ -86,6 +86,7 @@ def test_over_the_network_limit_only_a_plain_dynamic_model_tiles_by_itself(tmp_p
     refused(server.segment(encode(image), "resizing"), 413, "network_too_large", "tile")
 
 
+@pytest.mark.slow
 def test_huge_image_never_holds_its_full_logits(tmp_path, serve):
     server = serve(many_classes(19).shrink(4).enlarge().argmax().save(tmp_path))
     mask = server.result(encode(clouds(8000, 8000, cell=400), "JPEG"))

@@ -4,6 +4,7 @@ import socket
 
 import httpx
 import psutil
+import pytest
 
 from parts.graphs import Net
 from parts.pictures import BLUE, RED, decode, encode, flat
@@ -40,6 +41,7 @@ def is_closed(server):
         return probe.connect_ex(("127.0.0.1", server.port))
 
 
+@pytest.mark.slow
 def test_workers_add_up_follow_the_store_replace_the_dead_and_drain(tmp_path):
     server = Server(
         Net().mix().save(tmp_path), "--workers", 2, "--threads", 4, "--max-memory-mb", 900

@@ -10,7 +10,7 @@ import numpy as np
 from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
 
-_BYTES_PER_RUN = 200
+_BYTES_PER_RUN = 120
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,15 @@ def _share_one_arena() -> None:
     options = session_options(1, {})
     options.add_session_config_entry("session.use_env_allocators", "1")
     tiny = Session(model, options, [CPU.ort_name])
-    # An arena can be shrunk only at the end of a run.
-    register_arena(lambda: tiny.run(None, feed, _run_options(shrink=True)))
+
+    def shrink() -> None:
+        # An arena can be shrunk only at the end of a run. An output in it would pin a region.
+        binding = tiny.io_binding()
+        binding.bind_cpu_input("x", feed["x"])
+        binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_numpy(feed["x"].copy()))
+        tiny.run_with_iobinding(binding, _run_options(shrink=True))
+
+    register_arena(shrink)
 
 
 def open_session(

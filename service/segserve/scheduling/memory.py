@@ -63,6 +63,7 @@ class MemoryBudget:
             with suppress(OSError):
                 self._size_bound = allocator.resident_memory() + self.reserved
         if self._size_bound > self.limit:
+            allocator.free_promptly()
             allocator.release_idle_memory()
 
 

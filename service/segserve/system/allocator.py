@@ -42,6 +42,13 @@ def release_idle_memory() -> None:
     trim_heap()
 
 
+def free_promptly() -> None:
+    """For a program that is not ours and has reached its limit: its threads' heaps cannot be trimmed."""
+    if _GLIBC and not _tuned:
+        _GLIBC.mallopt(_MMAP_THRESHOLD, MB)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, MB)
+
+
 @contextmanager
 def mapping_large_blocks() -> Iterator[None]:
     """For a model load, whose copies of the weights would leave holes in the heap twice their size."""

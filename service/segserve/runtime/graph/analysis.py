@@ -217,12 +217,12 @@ def _size_rule(
 def _check_picture(model: Graph, probe: _Probe, tail: Tail, layout: Layout) -> None:
     """Refuse an output that is a table or a vector, which would be stretched over the photo."""
     first, size = probe.outputs[0], probe.size
-    batched = first.ndim == 2 or (first.ndim in (3, 4) and len(first) == (probe.input.batch or 1))
-    if batched and first.size and not behaviour.has_queries(model):
+    batched = first.ndim > 2 and len(first) == (probe.input.batch or 1)
+    if (batched or first.ndim in (2, 4)) and first.size and not behaviour.has_queries(model):
         result = _result_size(probe.outputs, tail, layout)
         # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
         maybe_table = first.ndim < 4 and first.dtype.kind == "f"
-        if not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
+        if batched and not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
             return
         taller = probe.input.fitted(Size(size.width, 2 * size.height))
         other = probe.at(taller) if maybe_table and taller != size else None

@@ -30,7 +30,7 @@ def size_rule(runs: Callable[[Size], bool], known: Size) -> SizeRule:
     for multiple in candidates:
         # A network that rounds its halves up fails just above a multiple, one that rounds them down
         # fails just below the next, and one that does both fails in between.
-        span = max(min(candidates[-1], 64), 2 * multiple)
+        span = max(2, 64 // multiple) * multiple
         low, high, third, between = (multiple * steps % span for steps in (1, -1, 11, 21))
         if all(runs_at(*offsets) for offsets in {(low, high), (high, low), (third, between)}):
             break

@@ -17,6 +17,7 @@ from parts.pictures import BLUE, GREEN, RED, clouds, flag, flat
 sides = st.integers(1, 260)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     source=st.tuples(sides, sides),

@@ -36,6 +36,12 @@ _TICK_SECONDS = 0.2
 
 
 class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        # With the worker's end of its pipe open here, a ping would wait for a worker that has died.
+        for worker in self.processes:
+            worker.child_conn.close()
+        super().keep_subprocess_alive()
+
     def terminate_all(self) -> None:
         # While this copy of the socket is open, connections queue that no worker will accept.
         for listener in self.sockets:

@@ -23,7 +23,7 @@ from segserve.system.allocator import trim_heap
 from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
-_WORTH_THREADS = 0.02  # A run of fewer seconds loses more in waking threads than it gains.
+_WORTH_THREADS = 0.004  # A run of fewer seconds loses more in waking threads than it gains.
 _TIDY_SECONDS = 0.5
 _DEVICE_WORKSPACE = 2048 * MB
 _SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.

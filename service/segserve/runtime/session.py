@@ -42,7 +42,8 @@ def session_options(threads: int, weights: Weights) -> ort.SessionOptions:
     options.log_severity_level = _FATAL_ONLY
     # Left alone, onnxruntime counts the host's cores, pins threads to them and spins while idle.
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Spinning between a run's operators saves a tenth of a lone request's time.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_mem_pattern = False  # A pattern would be kept for every shape ever seen.
     if weights:
         buffers = list(weights.values())

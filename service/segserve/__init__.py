@@ -1,4 +1,4 @@
-"""Serve a PaddleSeg export, and get PaddleSeg's own mask.
+"""Serve an exported segmentation model, and get its own framework's mask.
 
 >>> result = segserve.load("model_store/portrait").segment("photo.jpg")
 """

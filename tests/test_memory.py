@@ -228,6 +228,8 @@ def test_cache_of_tables_is_bounded_in_bytes():
 def test_heic_photos_take_no_more_than_they_reserve(tmp_path, outside):
     model = Net().mix().save(tmp_path / "m", [resize(8, 8), NORMALIZE])
     files = [path for path in outside.rglob("*") if path.suffix.lower() == ".heic"]
-    results = measure_requests(tmp_path, {str(f): (model, f.read_bytes(), {}, "http") for f in files})
+    results = measure_requests(
+        tmp_path, {str(f): (model, f.read_bytes(), {}, "http") for f in files}
+    )
     whole = {name: result for name, result in results.items() if not result["error"]}
     assert whole and all(r["used"] - SLACK_MB <= r["reserved"] for r in whole.values()), whole

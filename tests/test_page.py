@@ -9,6 +9,7 @@ import pytest
 from parts import PORTRAIT
 from parts.pictures import b64, encode, flag
 from parts.proxy import haproxy
+from parts.server import cli
 
 pytestmark = pytest.mark.tools
 IMAGE, IDS = flag(300, 200)
@@ -44,6 +45,12 @@ def segment(page, server, model):
     page.select_option("#model", model)
     page.set_input_files("#file", PHOTO)
     page.wait_for_selector("#legend li")
+
+
+def test_guess_at_the_preprocessing_is_shown(page, serve, tmp_path):
+    cli("add", shutil.copy(PORTRAIT / "model.onnx", tmp_path / "bare.onnx"), cwd=tmp_path)
+    page.goto(serve(cwd=tmp_path).url)
+    assert "is a guess" in page.wait_for_selector("#notes li").inner_text()
 
 
 def test_mask_legend_pointer_opacity_and_timings(page, server):

@@ -96,6 +96,7 @@ class RequestContext:
 
     def reserve(self, size: int) -> None:
         """Add bytes to those that the work holds. This waits for them, or raises if waiting is futile."""
+        self.check_cancelled()
         if size > self._unused:
             more = max(size - self._unused, _LEAST_RESERVATION)
             if not self.scheduler.try_reserve(self.job, more):

@@ -35,7 +35,7 @@ async def answer(
     copies = 1 if bare else _COPIES
     reservation = service.admission.admit(declared * copies)
     state.held.callback(service.admission.release, reservation)
-    context = state.held.enter_context(RequestContext(service.scheduler))
+    context = state.context
 
     async def hold(size: int) -> None:
         service.admission.count_upload(reservation, size * copies)

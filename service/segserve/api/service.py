@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from starlette.requests import Request
 
 from segserve.api.metrics import Metrics
+from segserve.context import RequestContext
 from segserve.models.registry import Registry
 from segserve.scheduling.admission import AdmissionController
 from segserve.scheduling.scheduler import Scheduler
@@ -53,6 +55,10 @@ class RequestState:
     """The client's own id, for the protocols that echo one."""
     held: ExitStack = field(default_factory=ExitStack)
     """The request's reservations, which are released once the reply has been sent."""
+
+    @cached_property
+    def context(self) -> RequestContext:
+        return self.held.enter_context(RequestContext(self.service.scheduler))
 
 
 def state_of(request: Request) -> RequestState:

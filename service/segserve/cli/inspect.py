@@ -14,7 +14,8 @@ from segserve.models.manifest import onnx_files, read_manifest
 from segserve.models.model import open_graph
 from segserve.models.store import Store, open_model
 from segserve.runtime.graph import summary
-from segserve.runtime.graph.analysis import Hints, analyse
+from segserve.runtime.graph.analysis import analyse
+from segserve.runtime.graph.probe import Hints
 from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings

@@ -68,7 +68,6 @@ def _join(parts: Iterable[Part], context: RequestContext) -> bytes:
         # A copy holds the GIL, so a large part is copied in steps.
         for start in range(0, len(part), 4 * MB):
             piece = memoryview(part)[start : start + 4 * MB]
-            context.check_cancelled()
             context.reserve(int(_GROWTH * len(piece)) + 1)
             reply.write(piece)
     return reply.getvalue()

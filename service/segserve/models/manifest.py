@@ -11,7 +11,7 @@ from segserve.models.configs.config import Config
 from segserve.models.configs.serve import Serve, parse_serve
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.runtime.graph import files
-from segserve.runtime.graph.analysis import Scores
+from segserve.runtime.graph.probe import Scores
 
 # The first of these files that a folder has is its config. After them comes the graph's metadata.
 READERS: dict[str, Callable[[Path], Config]] = {

@@ -19,8 +19,9 @@ from segserve.imaging.resampler import Alignment
 from segserve.models.configs.config import Postprocess
 from segserve.models.manifest import Manifest, about, read_manifest
 from segserve.runtime.graph import edit, files, queries
-from segserve.runtime.graph.analysis import Analysis, Hints, analyse, with_folded_normalize
+from segserve.runtime.graph.analysis import Analysis, analyse, with_folded_normalize
 from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph.probe import Hints
 from segserve.runtime.network import Network
 from segserve.runtime.optimize import optimize
 from segserve.runtime.output_spec import OutputSpec

@@ -186,13 +186,16 @@ class Registry:
         thread.join(_HEAD_START)
 
     def _load(self, name: str, folder: Path, files: Fingerprint, context: RequestContext) -> None:
+        first = not self._current(name).model
         try:
             with context:
                 self._publish(name, self._attempt(self._current(name), folder, files, context))
         finally:
             with self._lock:
                 del self._loads[name]
-        _tidy()
+        # Where nothing was dropped, the first request should find the warm-up's memory still mapped.
+        if not first or self.entries.get(name, Entry(name)).error:
+            _tidy()
 
     def _current(self, name: str) -> Entry:
         with self._lock:

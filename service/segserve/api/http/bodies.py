@@ -9,14 +9,18 @@ from python_multipart import FormParser
 from python_multipart.multipart import Field, File
 
 from segserve.api.problems import InvalidBody
+from segserve.context import RequestContext
 from segserve.errors import BadOption, Malformed
+from segserve.system.limits import MB
 
 _MOST_PARTS, _MOST_VALUES = 100, 100_000
 _BLANKS = dict.fromkeys(b" \t\r\n")
 M = TypeVar("M", bound=BaseModel)
 
 
-def form_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
+def form_parts(
+    body: bytes, boundary: bytes | None, context: RequestContext
+) -> list[tuple[str, bytes]]:
     parts: list[tuple[str, bytes]] = []
 
     def keep(part: Field | File) -> None:
@@ -33,7 +37,10 @@ def form_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
     try:
         in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
         parser = FormParser("multipart/form-data", keep, keep, boundary=boundary, config=in_memory)
-        parser.write(body)
+        # Bytes that keep looking like a boundary are parsed slowly, one at a time.
+        for start in range(0, len(body), MB):
+            context.check_cancelled()
+            parser.write(body[start : start + MB])
         parser.finalize()
     except ValueError as error:
         raise Malformed(

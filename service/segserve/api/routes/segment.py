@@ -10,6 +10,8 @@ from starlette.responses import Response
 from segserve.api import openapi
 from segserve.api.http import bodies
 from segserve.api.inference import answer, model_for
+from segserve.api.service import state_of
+from segserve.context import RequestContext
 from segserve.errors import BadOption, Malformed
 from segserve.formats import outputs
 from segserve.options import Format, Options
@@ -41,9 +43,8 @@ async def segment(request: Request) -> Response:
     def read(body: bytes) -> SegmentRequest[bytes]:
         image, options = body, early
         if not bare:
-            image, fields = (
-                _json(body) if kind == _JSON else _form(body, parameters.get(b"boundary"))
-            )
+            boundary, context = parameters.get(b"boundary"), state_of(request).context
+            image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
         model = model_for(request, options.model)
         return SegmentRequest(
@@ -58,8 +59,8 @@ def _only_type(accept: str) -> Format | None:
     return _FORMATS.get(types.pop()) if len(types) == 1 else None
 
 
-def _form(body: bytes, boundary: bytes | None) -> tuple[bytes, Fields]:
-    parts = bodies.form_parts(body, boundary)
+def _form(body: bytes, boundary: bytes | None, context: RequestContext) -> tuple[bytes, Fields]:
+    parts = bodies.form_parts(body, boundary, context)
     images = [value for name, value in parts if name in ("image", "file")]
     if len(images) != 1:
         raise Malformed(

@@ -29,7 +29,6 @@ class MeteredFile(io.BytesIO):
         if self._unreserved > _FREE_BYTES:
             if self._reads > MOST_READS:
                 raise damaged(self._format, f"no picture starts in its first {self.tell()} bytes")
-            self._context.check_cancelled()
             self._context.reserve(self._unreserved)
             self._unreserved = 0
         return data

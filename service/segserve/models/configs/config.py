@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from segserve.errors import ModelError, explain, quoted, suggest
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import Normalize, Side, Transform
-from segserve.runtime.graph.analysis import Scores
+from segserve.runtime.graph.probe import Scores
 
 S = TypeVar("S", bound=BaseModel)
 IMAGENET = Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))

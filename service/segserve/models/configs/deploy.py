@@ -16,7 +16,7 @@ from segserve.imaging.preprocess.transforms import (
 )
 from segserve.models.configs.config import Config, Postprocess, Section, validated, validated_step
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
-from segserve.runtime.graph.analysis import Scores
+from segserve.runtime.graph.probe import Scores
 
 FILES = ("deploy.yaml", "deploy.yml", "inference.yml", "inference.yaml")
 _ASSUMED = "deploy.yaml lists no transforms, so Normalize with 0.5 and 0.5 is assumed"

@@ -8,7 +8,7 @@ from segserve.errors import BadOption, ModelError, quoted, suggest
 from segserve.imaging.preprocess.transforms import Sides
 from segserve.imaging.tiling import Tiling
 from segserve.models.configs.config import listed_by_id, validated
-from segserve.runtime.graph.analysis import Scores
+from segserve.runtime.graph.probe import Scores
 from segserve.runtime.providers import PROVIDERS
 
 FILES = ("serve.yaml", "serve.yml")

@@ -1,6 +1,7 @@
 """Implements `segserve quantize`: an int8 copy, with as few layers in float as its gate allows."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,43 +71,50 @@ def quantize(
         )
         # This thread goes on to wait for other jobs, so its own must hold nothing meanwhile.
         context.make_resident(quantizer, _KEPT_COPIES * size)
-        groups, ranked = list(range(len(quantizer.groups))), False
-        while True:
-            quantizer.write(groups, onnx)
-            copy = open_model(str(folder), settings, CPU, scheduler)
-            agreement = comparison.agreement(copy, unseen)
-            summary = _summary(agreement, len(groups), len(quantizer.groups))
-            log.info("%s", summary)
-            if _passes(agreement, min_agreement):
-                break
-            if len(groups) == 1:
-                raise SetupError(
-                    f"nothing was written: even {summary}, against --min-agreement {min_agreement:g}"
-                )
-            del copy
-            if not ranked:
-                feed = next(_feeds(comparison.reference, seen, settings, context))
-                groups, ranked = quantizer.by_damage(feed), True
-                context.keep_only(0)
-            del groups[0]
-        exact, fast = comparison.seconds(copy, unseen)
+        groups = list(range(len(quantizer.groups)))
+
+        def judged(in_float: int) -> Agreement:
+            """Write the copy with this many of the groups in float, and compare it."""
+            quantizer.write(groups[in_float:], onnx)
+            agreement = comparison.agreement(
+                open_model(str(folder), settings, CPU, scheduler), unseen
+            )
+            log.info("%s", _summary(agreement, in_float, len(groups)))
+            return agreement
+
+        in_float, agreement = 0, judged(0)
+        if not _passes(agreement, min_agreement):
+            groups = quantizer.by_damage(
+                next(_feeds(comparison.reference, seen, settings, context))
+            )
+            context.keep_only(0)
+            in_float = bisect_left(
+                range(len(groups) - 1),
+                True,
+                key=lambda n: n > 0 and _passes(judged(n), min_agreement),
+            )
+            agreement = judged(in_float)
+        summary = _summary(agreement, in_float, len(groups))
+        if not _passes(agreement, min_agreement):
+            raise SetupError(
+                f"nothing was written: even {summary}, against --min-agreement {min_agreement:g}"
+            )
+        exact, fast = comparison.seconds(open_model(str(folder), settings, CPU, scheduler), unseen)
         if exact / fast < _LEAST_SPEEDUP:
             raise SetupError(
                 f"nothing was written: {summary}, but on this machine the copy runs at "
                 f"{exact / fast:.2f} times the speed of the exact model"
             )
-        del copy
-    total = len(quantizer.groups)
-    return Report(agreement, exact / fast, len(unseen), total - len(groups), total)
+    return Report(agreement, exact / fast, len(unseen), in_float, len(groups))
 
 
 def _passes(agreement: Agreement, least: float) -> bool:
     return agreement.pixels >= least and agreement.worst_iou >= 1 - _CLASS_LOSS * (1 - least)
 
 
-def _summary(agreement: Agreement, quantized: int, groups: int) -> str:
+def _summary(agreement: Agreement, in_float: int, groups: int) -> str:
     return (
-        f"with {quantized} of {groups} groups of layers in int8, {agreement.pixels:.2%} of pixels "
+        f"with {in_float} of {groups} groups of layers in float, {agreement.pixels:.2%} of pixels "
         f"agree, and the worst class, {agreement.worst_class.name}, has an IoU of {agreement.worst_iou:.2f}"
     )
 

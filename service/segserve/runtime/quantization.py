@@ -1,6 +1,7 @@
 """int8 copies of a float graph, by onnxruntime's static quantiser, with chosen layers left in float."""
 
 import logging
+import math
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +22,8 @@ from segserve.runtime.trials import Feed, Trials
 _LAYERS = ("Conv", "MatMul", "Gemm")
 # These lie between layers, and would otherwise each cost a trip through floats.
 _BETWEEN = ("Relu", "Clip", "Add", "Concat", "MaxPool", "GlobalAveragePool")
-_MOST_GROUPS = 14
+_MOST_GROUPS = 48
+_WORK_PER_VALUE = 100  # Taking a value out of int8 and back costs about this many multiplications.
 
 
 class Quantizer:
@@ -41,7 +43,7 @@ class Quantizer:
         self._ranges = calibrator.compute_data()
 
     def by_damage(self, feed: Feed) -> list[int]:
-        """The groups, from the one that changes the scores most when it alone is quantised."""
+        """The groups, first those that add most to the scores' error for the work that int8 saves."""
         last = next(n.output[0] for n in self._model.graph.node if n.name == self.groups[-1][-1])
 
         def scores(groups: Collection[int]) -> Array:
@@ -52,8 +54,21 @@ class Quantizer:
             return self._trials.open(edit.ending_at(model, [name]))(feed)[0]
 
         exact = scores(())
-        damage = [np.abs(scores([group]) - exact).mean() for group in range(len(self.groups))]
-        return [int(group) for group in np.argsort(damage)[::-1]]
+        damage = [np.square(scores([group]) - exact).mean() for group in range(len(self.groups))]
+        return [int(group) for group in np.argsort(damage / self._work(feed))[::-1]]
+
+    def _work(self, feed: Feed) -> Array:
+        """About how many multiplications each group takes."""
+        layers = _layers(self._model)
+        gauge = edit.ending_at(self._model, [node.output[0] for node in layers])
+        for output in gauge.graph.output:
+            output.name = edit.append(gauge, "Size", [output.name])
+        shapes, work = {t.name: t.dims for t in self._model.graph.initializer}, {}
+        for node, values in zip(layers, self._trials.open(gauge)(feed), strict=True):
+            shape = shapes[node.input[1]]
+            each = math.prod(shape[1:]) if node.op_type == "Conv" else shape[0]
+            work[node.name] = float(values) * (each + _WORK_PER_VALUE)
+        return np.array([sum(work.get(name, 0) for name in group) for group in self.groups])
 
     def write(self, groups: Collection[int], path: Path) -> None:
         onnx.save(self._quantized(groups), path)
@@ -119,13 +134,16 @@ def _prepared(path: Path, target: Path) -> Graph:
     return model
 
 
+def _layers(model: Graph) -> list[onnx.NodeProto]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [n for n in model.graph.node if n.op_type in _LAYERS and n.input[1] in weights]
+
+
 def _groups(model: Graph) -> list[list[str]]:
     """The first and the last layer are groups by themselves, since they are often the most sensitive."""
-    weights = {tensor.name for tensor in model.graph.initializer}
     nodes = [node for node in model.graph.node if node.op_type in (*_LAYERS, *_BETWEEN)]
-    layers = [
-        i for i, node in enumerate(nodes) if node.op_type in _LAYERS and node.input[1] in weights
-    ]
+    names = {node.name for node in _layers(model)}
+    layers = [index for index, node in enumerate(nodes) if node.name in names]
     if not layers:
         raise ModelError("the graph has no convolution or linear layer to quantise")
     step = -(-len(layers) // _MOST_GROUPS)

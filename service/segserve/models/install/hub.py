@@ -122,7 +122,7 @@ def _get(path: str, target: Path, name: str, optional: bool) -> bool:
         try:
             sources.save(build_opener(_KeepTokenOnHub).open(_request(path), timeout=60), target)
         except HTTPError as error:
-            if optional and error.code == 404:
+            if optional and error.code in (403, 404):  # Some mirrors give 403 for a missing file.
                 return False
             if error.code in (401, 403):
                 raise OSError(f"{error}; check its name, and HF_TOKEN if it is private") from None

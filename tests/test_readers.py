@@ -166,6 +166,7 @@ def test_first_config_wins_and_serve_yaml_overrides_its_names(tmp_path):
 def test_json_as_windows_saves_it_is_read(tmp_path):
     text = json.dumps(SEGFORMER, indent=2).replace("\n", "\r\n")
     (exported(tmp_path, body()) / "preprocessor_config.json").write_text(text, "utf-8-sig")
+    (tmp_path / "config.json").write_text(json.dumps({"best_loss": float("inf")}), "utf-16")
     assert loaded(tmp_path).describe()["transforms"][0]["target_size"] == [64, 64]
 
 

@@ -1,11 +1,11 @@
 """What an exporter's files say of a model, in terms that name no exporter."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from segserve.errors import ModelError, explain, quoted, suggest
@@ -87,9 +87,11 @@ def validated_step(known: Mapping[str, type[S]], name: str, arguments: Any, numb
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = orjson.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{path.name} is not JSON in UTF-8 ({error}); copy it again") from None
+        content = json.loads(
+            path.read_bytes()
+        )  # Unlike orjson, it takes a BOM and Python's Infinity.
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot read the JSON of {path.name} ({error}); copy it again") from None
     if not isinstance(content, dict):
         raise ModelError(f"{path.name} must hold a JSON object")
     return content

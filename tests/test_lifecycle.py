@@ -152,8 +152,11 @@ def test_emoji_as_json_escapes_it_is_a_label_and_half_of_one_fails_its_model_alo
 
 
 def test_model_is_warmed_up_at_its_own_size_before_it_is_ready(tmp_path, serve):
-    server = serve(graphs.squares_only().save(tmp_path / "road", [resize(97, 61), NORMALIZE]))
+    graphs.squares_only().save(tmp_path / "road", [resize(97, 61), NORMALIZE])
+    graphs.squares_only().save(tmp_path / "tiled", tile=[640, 320])
+    server = serve(tmp_path)
     assert "97x61" in server.model("road")["error"] and server.get("/readyz").status_code == 503
+    assert "640x320" in server.model("tiled")["error"]
 
 
 def test_misplaced_folder_and_misspelt_default_are_pointed_out(tmp_path, serve):

@@ -184,11 +184,10 @@ def _load(
             f"its input of {usual} is over max_network_megapixels, so only tiled requests can run"
         )
         analysis = replace(analysis, notes=(*analysis.notes, note))
-    if serve.tile or too_large:
-        usual = None  # It will be tiled, so a warm-up at this size would be wasted.
+    usual = serve.tile or (None if too_large else usual)
     usual = usual and analysis.input.fed(usual)
     if settings.optimize:
-        analysis = optimized(analysis, usual or serve.tile, on_cpu=not provider.is_device)
+        analysis = optimized(analysis, usual, on_cpu=not provider.is_device)
     notes = [*manifest.config.notes, *analysis.notes]
     if settings.preprocess == "graph":
         try:
@@ -196,9 +195,10 @@ def _load(
         except ModelError as error:
             notes.append(f"normalising on the host, since doing it in the graph failed: {error}")
     with about(name):
-        largest = usual or Size(side, side)
+        expected = [usual] if usual and usual.pixels <= limit else []
+        largest = analysis.input.fitted(Size(side, side))
         network = Network(
-            analysis, provider, serve.provider_options, settings.threads, usual, largest
+            analysis, provider, serve.provider_options, settings.threads, expected, largest
         )
     with manifest.onnx.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import monotonic, perf_counter
@@ -38,15 +39,16 @@ class Network:
         provider: Provider,
         overrides: dict[str, dict[str, Any]],
         threads: int,
-        usual: Size | None,
+        expected: Sequence[Size],
         largest: Size,
     ) -> None:
-        """`usual` is the input size where it never changes; `largest` the most that is allowed."""
+        """`expected` lists the input sizes that the config fixes; `largest` is the most allowed."""
         self.input, self.output, self.provider = analysis.input, analysis.output, provider
         self.footprint, trials = footprint.measure(analysis), analysis.trials
         context = trials.context
-        if usual and self.footprint.peak(usual) > context.reservable:
-            usual = None  # Requests that run it whole will be refused, but tiled ones may fit.
+        # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
+        expected = [size for size in expected if self.footprint.peak(size) <= context.reservable]
+        usual = expected[0] if expected else None
         self.device_error: str | None = None
         """Set once the device fails even at the input that it ran at load."""
         self.known_size = self._last_size = usual or analysis.probe

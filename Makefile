@@ -49,7 +49,7 @@ $(BIN)/python:
 PIN := uv pip compile -q --python-version 3.11 --no-header --no-annotate pyproject.toml
 pins:
 	$(PIN) --universal -o requirements/cpu.txt
-	$(PIN) --universal --extra test --extra lint -c requirements/cpu.txt -o requirements/dev.txt
+	$(PIN) --universal --extra test --extra lint --extra webgpu -c requirements/cpu.txt -o requirements/dev.txt
 	$(PIN) --extra test --extra clients --extra paddle -o requirements/tools.txt
 	$(PIN) requirements/cuda.in --no-emit-package onnxruntime -o requirements/cuda.txt
 	$(PIN) requirements/cann.in --no-emit-package onnxruntime -o requirements/cann.txt

@@ -1,0 +1,68 @@
+"""segserve eval."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn import metrics
+
+from parts.graphs import Net
+from parts.pictures import GREEN, RED, clouds, encode, flat
+from parts.server import cli
+
+
+@pytest.fixture
+def work(tmp_path):
+    Net().mix(np.vstack([np.eye(3), -np.ones(3)]), [0, 0, 0, -9]).save(
+        tmp_path / "model_store/road"
+    )
+    return tmp_path
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def test_eval_agrees_with_scikit_learn(work):
+    found, true = [], []
+    for index, mode in enumerate("PLP"):
+        image = clouds(60 + index, 40, index)
+        truth = np.roll(image.argmax(axis=2), 2, axis=1).astype(np.uint8)
+        truth[:5] = 255
+        mask = Image.fromarray(truth)
+        if mode == "P":
+            mask.putpalette(clouds(256, 1).tobytes())
+        put(work / f"images/set/{index}.bmp", encode(image, "BMP"))
+        put(work / f"masks/set/{index}.png", encode(mask))
+        found += image.argmax(axis=2)[5:].ravel().tolist()
+        true += truth[5:].ravel().tolist()
+    report = json.loads(cli("eval", "images", "masks", "--json", cwd=work).stdout)
+    every = {"labels": range(4), "zero_division": 0}  # class 3 is nowhere, and counts as in val.py
+    iou = metrics.jaccard_score(true, found, average=None, **every)
+    assert [c["iou"] for c in report["classes"]] == pytest.approx(iou.tolist())
+    assert report["miou"] == pytest.approx(iou.mean())
+    assert report["accuracy"] == pytest.approx(metrics.accuracy_score(true, found))
+    assert report["dice"] == pytest.approx(metrics.f1_score(true, found, average="macro", **every))
+    assert f"mIoU {iou.mean():.4f}" in cli("eval", "images", "masks", cwd=work).stdout
+
+
+@pytest.mark.parametrize(
+    ("mask", "words"),
+    [
+        (np.eye(24, 32, dtype=np.uint8) * 255, "only 0 and 255"),
+        (np.eye(24, 32, dtype=np.uint8) * 7, "ids [7]"),
+        (flat(GREEN), "colours"),
+        (np.zeros((5, 5), np.uint8), "5x5"),
+        (None, "has no mask"),
+    ],
+)
+def test_eval_gives_a_message_rather_than_a_wrong_score(work, mask, words):
+    put(work / "images/a.png", encode(flat(RED)))
+    put(
+        work / ("masks/b.png" if mask is None else "masks/a.png"),
+        encode(flat(RED) if mask is None else mask),
+    )
+    done = cli("eval", "images", "masks", cwd=work, ok=False)
+    assert words in done.stderr and not done.stdout

@@ -1,37 +1,13 @@
 """Masks scored against true ones, as PaddleSeg's val.py does."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from segserve.errors import DamagedImage, UnsupportedImage
-from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 
 _BAND = 1 << 18
-
-
-def read_truth(path: Path, size: Size) -> Array:
-    """Class ids from a palette or grey file."""
-    try:
-        with Image.open(path) as image:
-            if image.size != size:
-                raise UnsupportedImage(f"it is {size} upright, and its mask {Size(*image.size)}")
-            ids = np.array(image)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise DamagedImage(f"its mask {path} cannot be read ({error})") from None
-    if ids.ndim == 3:
-        if ids.shape[2] > 2 and (ids[..., 1:3] != ids[..., :1]).any():
-            raise UnsupportedImage(
-                f"its mask {path} holds colours; save class ids, as palette or grey"
-            )
-        ids = ids[..., 0]
-    if ids.dtype.kind == "f":
-        raise UnsupportedImage(f"its mask {path} holds floats; save class ids, as palette or grey")
-    return ids.astype(np.uint8) if ids.dtype == bool else ids
 
 
 def areas(found: Array, truth: Array, count: int, ignored: int) -> Array:
@@ -44,6 +20,12 @@ def areas(found: Array, truth: Array, count: int, ignored: int) -> Array:
             np.bincount(ids, minlength=count)[:count] for ids in (ours[ours == true], ours, true)
         ]
     return totals
+
+
+def off_by_one(found: Array, truth: Array, count: int, ignored: int) -> int:
+    """The pixels whose class id is next to the true one, as when masks count from another start."""
+    beside = (found == truth + 1) | (found == truth - 1)
+    return int(np.count_nonzero(beside & (truth != ignored) & (found < count)))
 
 
 def scores(totals: Array, classes: tuple[Class, ...]) -> dict[str, Any]:

@@ -1,0 +1,141 @@
+"""Refusals of masks, with the flags that cure them.
+
+Values seldom prove what they mean, and a flag that fits them may still give a wrong score. So each
+flag comes with the condition under which it is right, and a class that only the user can know is
+left as the word CLASS, which is refused if it is pasted unchanged.
+"""
+
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+
+from segserve.cli.dataset.label_map import VOID, LabelMap
+from segserve.cli.dataset.masks import is_jpeg, pack
+from segserve.imaging.classes import paddleseg_color
+
+_MOST_SHOWN = 40
+_CLASS = "where each CLASS is one of the model's ids or names, or ignore"
+
+
+def pascal_voc_color(number: int) -> int:
+    return pack(paddleseg_color(number - 1))
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Numbers in short, as in 2-5, 9."""
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(sorted(numbers)), lambda item: item[1] - item[0])
+    ]
+    return _joined([f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs], ", ")
+
+
+def for_white(masks: dict[Path, set[int]], flags: LabelMap, count: int) -> str | None:
+    """The refusal, if 255 seems to mark objects. Ignoring it would hide every one that was missed."""
+    white = [path for path, held in masks.items() if VOID in held]
+    if not white or any(masks[path] - {0, VOID} for path in white):
+        return None
+    numbers = set[int]().union(*masks.values())
+    if numbers == {0, VOID}:
+        subject = "the masks hold only 0 and 255"
+    elif numbers == {0, 1, VOID} and count == 2 and flags.ignore_index != VOID:
+        subject = f"some masks hold only 0 and 1, and others, such as {white[0]}, only 0 and 255"
+    else:
+        return None
+    marks = "255=1" if count == 2 else "255=CLASS, where CLASS is the id or name of what it marks"
+    flagged = flags.renumbers or flags.ignore_index is not None
+    verb = "replace your flags for the masks' values with" if flagged else "add"
+    return (
+        f"{subject}. If 255 marks the object, {verb} --label-map {marks}. "
+        "If it marks unlabelled pixels, map it to ignore"
+    )
+
+
+def for_numbers(masks: dict[Path, set[int]], strays: set[int], flags: LabelMap, count: int) -> str:
+    path = next(path for path, held in masks.items() if held & strays)
+    numbers = set[int]().union(*masks.values()) - {flags.ignore_index}
+    cause = (
+        f"masks such as {path} hold the ids [{spans(strays)}], which stand for none of the model's "
+        f"classes, 0 to {count - 1}"
+    )
+    # A number that happens to be a class's id is as much in doubt as the strays, so it is asked too.
+    unnamed = [f"{number}=CLASS" for number in sorted(numbers) if flags.named(number) is None]
+    table = f"--label-map {_joined(unnamed)}, {_CLASS}"
+    if flags.renumbers:
+        return f"{cause}. Name each value as it is in the files, by adding to your flags {table}"
+    if _is_soft(numbers):
+        edges = f"--label-map 0-127=0,128-255={1 if count == 2 else 'CLASS'}"
+        return f"{cause}. If they are black and white with soft edges, add {edges}"
+    if is_jpeg(path):
+        return f"{cause}. JPEG changes a mask's values; get the masks as PNG"
+    cures = _readings(list(masks.values()), numbers, strays, count)
+    last = "Otherwise" if cures else "Say what each value is:"
+    return ". ".join([cause, *cures, f"{last} add {table}"])
+
+
+def for_colors(path: Path, colors: set[int], strays: set[int], mapped: bool, count: int) -> str:
+    whose = "that --label-map does not name" if mapped else "that are not the model's"
+    cause = f"masks such as {path} hold colours {whose}: {_joined(_hex(strays), ', ')}"
+    if is_jpeg(path) or len(strays) > max(256, count):
+        return f"{cause}. JPEG or a smooth resize blurs a mask's colours; get the original masks"
+    cures = []
+    voc = {pascal_voc_color(i): str(i) for i in range(min(count, VOID))}
+    voc[pascal_voc_color(VOID)] = "ignore"
+    if not mapped and colors <= voc.keys():
+        entries = ",".join(f"#{color:06x}={voc[color]}" for color in sorted(colors))
+        cures.append(
+            f"If they are Pascal VOC's or LabelMe's, with black as class 0, add --label-map '{entries}'"
+        )
+    if not mapped and len(strays) == 1 < len(colors):
+        cures.append(
+            "If that colour marks unlabelled pixels, and the others are the model's, "
+            f"add --label-map '{_hex(strays)[0]}=ignore'"
+        )
+    table = _joined([f"{color}=CLASS" for color in _hex(colors)])
+    last = "Otherwise" if cures else "Say what each colour is:"
+    return ". ".join([cause, *cures, f"{last} give --label-map '{table}', {_CLASS}"])
+
+
+def _is_soft(numbers: set[int]) -> bool:
+    """Whether there are many greys on the way from black to white, and not a few classes."""
+    if not numbers or min(numbers) < 0 or max(numbers) != VOID:
+        return False
+    return sum(number >= 128 for number in numbers) > 2 and len(numbers) > 8
+
+
+def _readings(masks: list[set[int]], numbers: set[int], strays: set[int], count: int) -> list[str]:
+    """The usual conventions that would explain these numbers, the likeliest first."""
+    void = {VOID} if VOID - 1 not in numbers else set()
+    objects = [held & numbers - void - {0} for held in masks]
+    found = []
+    if strays == {count}:
+        found.append(
+            "If the labels count from 1, and any 0 marks unlabelled pixels, add --reduce-zero-label"
+        )
+    if count == 2 and min(numbers) == 0 and (1 in numbers or len(strays) > 1):
+        top = max(VOID, *numbers)
+        spared = f",{VOID}=ignore" if void & numbers else ""
+        cure = (
+            "If 0 is the background and each object has a number of its own, "
+            f"add --label-map 1-{top}=1{spared}"
+        )
+        # Objects are numbered from 1 in each mask, whereas a class keeps its number everywhere.
+        counted = all(held == set(range(1, len(held) + 1)) for held in objects)
+        found.insert(0 if counted else len(found), cure)
+    if len(strays) == 1:
+        (stray,) = strays
+        if count == 2 and numbers - void == {0, stray}:
+            found.insert(0, f"If {stray} marks the object, add --label-map {stray}=1")
+        # With a class missing, the stray is more likely that class, as in 0, 127 and 255.
+        elif numbers >= set(range(count)) or stray in (count, -1):
+            flag = f"--label-map{'=' if stray < 0 else ' '}{stray}=ignore"
+            found.append(f"If only {stray} marks unlabelled pixels, add {flag}")
+    return found
+
+
+def _hex(colors: set[int]) -> list[str]:
+    return [f"#{color:06x}" for color in sorted(colors)]
+
+
+def _joined(items: list[str], separator: str = ",") -> str:
+    return separator.join(items[:_MOST_SHOWN] + ["..."] * (len(items) > _MOST_SHOWN))

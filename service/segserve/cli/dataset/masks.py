@@ -1,0 +1,143 @@
+"""Reads true masks as they are stored: as numbers, as colours, or as numbers with a palette."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from segserve.errors import DamagedImage, UnsupportedImage
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.classes import Color
+
+GREY = 0x010101
+"""A grey level times this is its colour."""
+_MOST_COLORS = 4096
+_BAND = 1 << 18
+
+
+@dataclass(frozen=True)
+class Shade:
+    """What some pixels of a mask hold. A colour has no number, and a 16-bit number no colour."""
+
+    number: int | None
+    color: int | None
+
+
+def pack(color: Color) -> int:
+    """A colour as the number 0xRRGGBB."""
+    return int.from_bytes(bytes(color))
+
+
+def is_jpeg(path: Path) -> bool:
+    return path.suffix.lower() in (".jpg", ".jpeg")
+
+
+def shades_in(path: Path) -> frozenset[Shade]:
+    with _opened(path) as image:
+        if image.mode == "P":
+            palette = _palette(image)
+            return frozenset(Shade(i, int(palette[i])) for i in _present(image))
+        if image.mode == "L":
+            return frozenset(Shade(level, level * GREY) for level in _present(image))
+        if image.mode != "RGB":
+            return frozenset(Shade(n, None) for n in np.unique(_numbers(image)).tolist())
+        if not (counted := image.getcolors(_MOST_COLORS)):
+            raise UnsupportedImage(
+                f"the mask {path} has over {_MOST_COLORS} colours, like a photo; "
+                "give the images first, and then their masks"
+            )
+        colors = [pack(color) for _, color in counted]  # type: ignore[arg-type]
+        return frozenset(Shade(None if c % GREY else c // GREY, c) for c in colors)
+
+
+def read_truth(path: Path, classes: dict[int, int], by_color: bool) -> Array:
+    """A mask's class ids. `classes` has the id for each of its numbers, or of its colours."""
+    values, ids = np.array(sorted(classes.items())).T
+    with _opened(path) as image:
+        truth = np.empty(image.size[::-1], np.int32)
+        step = max(1, _BAND // image.width)
+        for top in range(0, image.height, step):  # searchsorted widens each value to 8 bytes.
+            band = image.crop((0, top, image.width, min(top + step, image.height)))
+            stored = _colors(band) if by_color else _numbers(band)
+            truth[top : top + step] = ids.take(values.searchsorted(stored), mode="clip")
+    return truth
+
+
+def check_size(mask: Path, size: Size) -> None:
+    with _readable(mask), Image.open(mask) as image:
+        found = Size(*image.size)
+    if found != size:
+        raise UnsupportedImage(
+            f"it is {size} upright, and its mask {mask} is {found}; give masks of their images' sizes"
+        )
+
+
+def likely_size(photo: Path) -> Size | None:
+    """The upright size of a JPEG or PNG, at little cost. Other photos are checked as they run."""
+    with suppress(Exception), Image.open(photo, formats=("JPEG", "PNG")) as image:
+        if "Raw profile type exif" not in image.info:
+            # The PNG plugin's own getexif decodes the whole image.
+            turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return Size(*image.size[:: -1 if turned else 1])
+    return None
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise DamagedImage(f"the mask {path} cannot be read ({error})") from None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """The mask without its alpha, in a mode that has one number or one colour for each pixel."""
+    with _readable(path), Image.open(path) as file:
+        image: Image.Image = file
+        # Pillow keeps only the high byte of such samples, which is 0 for every small id.
+        deep = len(file.getbands()) > 1 and any(";16" in str(tile.args) for tile in file.tile)
+        if deep or file.mode in ("F", "CMYK", "LAB", "HSV", "YCbCr", "PA"):
+            what = "16-bit colours" if deep else "floats" if file.mode == "F" else file.mode
+            raise UnsupportedImage(
+                f"the mask {path} holds {what}; save class ids, as palette or grey"
+            )
+        if file.mode in ("LA", "RGBA"):
+            image = file.convert(file.mode[:-1])
+            if image.getcolors(1) and not file.getchannel("A").getcolors(1):
+                raise UnsupportedImage(
+                    f"the mask {path} is drawn in its alpha alone; save that channel as grey"
+                )
+        yield image
+
+
+def _present(image: Image.Image) -> list[int]:
+    return [value for value, pixels in enumerate(image.histogram()) if pixels]
+
+
+def _palette(image: Image.Image) -> Array:
+    entries = [*(image.getpalette() or ()), *[0] * 768][:768]
+    return _packed(np.reshape(entries, (256, 3)))
+
+
+def _numbers(image: Image.Image) -> Array:
+    numbers = np.asarray(image)
+    if image.mode == "1":
+        return np.where(numbers, 1, 0)
+    return numbers[..., 0] if numbers.ndim == 3 else numbers
+
+
+def _colors(image: Image.Image) -> Array:
+    if image.mode == "P":
+        return _palette(image).take(np.asarray(image))
+    return _packed(np.asarray(image.convert("RGB")))
+
+
+def _packed(colors: Array) -> Array:
+    red, green, blue = np.moveaxis(colors.astype(np.int32), -1, 0)
+    packed: Array = red << 16 | green << 8 | blue
+    return packed

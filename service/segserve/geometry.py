@@ -35,6 +35,55 @@ class Size(NamedTuple):
         return f"{self.width}x{self.height}"
 
 
+class Window(NamedTuple):
+    """A rectangle of an image, in pixels from its top left corner."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+    @staticmethod
+    def of(rows: slice, columns: slice) -> "Window":
+        return Window(
+            columns.start, rows.start, columns.stop - columns.start, rows.stop - rows.start
+        )
+
+    @staticmethod
+    def whole(size: Size) -> "Window":
+        return Window(0, 0, *size)
+
+    @property
+    def size(self) -> Size:
+        return Size(self.width, self.height)
+
+    @property
+    def right(self) -> int:
+        return self.left + self.width
+
+    @property
+    def bottom(self) -> int:
+        return self.top + self.height
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.top, self.bottom), slice(self.left, self.right)
+
+    def moved(self, across: int, down: int) -> "Window":
+        return Window(self.left + across, self.top + down, self.width, self.height)
+
+    def overlap(self, other: "Window") -> "Window | None":
+        left, top = max(self.left, other.left), max(self.top, other.top)
+        right, bottom = min(self.right, other.right), min(self.bottom, other.bottom)
+        return (
+            Window(left, top, right - left, bottom - top) if left < right and top < bottom else None
+        )
+
+    def within(self, outer: "Window") -> tuple[slice, slice]:
+        """Where this lies in an array that holds `outer`."""
+        return self.moved(-outer.left, -outer.top).slices
+
+
 class SizeRule(NamedTuple):
     """The sides that a network runs: multiples of a number, and those slightly below or above one."""
 

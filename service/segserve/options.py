@@ -1,22 +1,73 @@
 """One validated request, shared by HTTP, the command line, Python and every protocol."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from PIL import ImageColor
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
 
 from segserve.errors import BadOption, explain, quoted
-from segserve.geometry import Size, parse_size
+from segserve.geometry import Size, Window, parse_size
 
-Output = Literal["mask", "probabilities", "confidence", "overlay", "cutout", "polygons"]
-Format = Literal["png", "json", "npy"]
+Output = Literal["mask", "probabilities", "confidence", "overlay", "cutout", "polygons", "regions"]
+Format = Literal["png", "json", "npy", "tiff", "jpeg", "webp"]
 Scale = Annotated[float, Field(gt=0, le=2)]
-_LISTS = ("classes", "scales")
+_LISTS = ("classes", "scales", "bands", "range", "roi")
+_ALIASES = {"jpg": "jpeg", "tif": "tiff"}
 
 
 def _items(value: object) -> list[str]:
     items = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(item).strip() for item in items]
+
+
+def _range(value: object) -> tuple[float, float]:
+    try:
+        low, high = map(float, _items(value))
+    except ValueError:
+        raise ValueError("give two numbers, such as 0,4095") from None
+    if not -1e30 < low < high < 1e30 or high - low < 1e-30:
+        raise ValueError("give the lower number first, such as 0,4095")
+    return low, high
+
+
+def _roi(value: object) -> Window:
+    items = _items(value)
+    if len(items) != 4 or not all(re.fullmatch(r"[0-9]{1,9}(\.0*)?", item) for item in items):
+        raise ValueError("give x,y,width,height as whole pixels from the top left corner")
+    if not (window := Window(*(int(float(item)) for item in items))).size.pixels:
+        raise ValueError("its width and height must be at least 1")
+    return window
+
+
+def _background(value: object) -> object:
+    if (text := str(value).strip().lower()) == "blur":
+        return text
+    if isinstance(value, list | tuple):
+        text = f"rgb({','.join(_items(value))})"
+    # A # starts a URL's fragment, so it may be left out. CSS also allows spaces for commas.
+    text = re.sub(r"(?<=[\d%])\s+(?=\d)", ",", re.sub("^(?=[0-9a-f]+$)", "#", text[:100]))
+    try:
+        red, green, blue, *alpha = ImageColor.getrgb(text)
+    except ValueError:
+        raise ValueError("give a CSS colour, such as white or #00ff00, or blur") from None
+    if alpha not in ([], [255]) or max(red, green, blue) > 255:
+        raise ValueError("give an opaque colour, or leave it out for a transparent background")
+    return red, green, blue
+
+
+BandNumbers = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=65_535)], ...], BeforeValidator(_items), Field(min_length=1)
+]
+Range = Annotated[tuple[float, float], BeforeValidator(_range)]
 
 
 class Options(BaseModel):
@@ -58,11 +109,44 @@ class Options(BaseModel):
         max_length=5,
         description="Average over up to 5 factors, each up to 2.",
     )
+    bands: BandNumbers | None = Field(
+        None, description="Band numbers from 1, in the model's order; else RGB, grey, or all."
+    )
+    range: Range | None = Field(
+        None, description="LOW,HIGH: the sample values that become 0 and 255; else the type's."
+    )
+    roi: Annotated[Window, BeforeValidator(_roi)] | None = Field(
+        None, description="x,y,width,height: segment only this part of the image."
+    )
+    min_area: int | None = Field(
+        None,
+        ge=0,
+        le=2**31 - 1,
+        description="A region of fewer pixels takes the class of its largest neighbour.",
+    )
+    connectivity: Literal[4, 8] = Field(
+        4, description="With 8, pixels that touch at a corner are one region."
+    )
+    simplify: float = Field(0, ge=0, le=10_000, description="Pixels that a polygon may stray.")
+    crs: Literal["pixel", "source", "wgs84"] = Field(
+        "pixel", description="Coordinates of polygons and regions: pixels, a GeoTIFF's, or degrees."
+    )
+    background: (
+        Annotated[tuple[int, int, int] | Literal["blur"], BeforeValidator(_background)] | None
+    ) = Field(None, description="Behind a cut-out: a CSS colour, or blur.")
+    opacity: float = Field(0.4, ge=0, le=1, description="The colour's share of an overlay.")
 
-    @field_validator("output", "format", "encoding", "size", "blend", "flip", mode="before")
+    @field_validator("output", "format", "encoding", "size", "blend", "flip", "crs", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return _ALIASES.get(word := value.strip().lower(), word)
+
+    @field_validator("connectivity", mode="before")
+    @classmethod
+    def _number(cls, value: object) -> object:
+        return {"4": 4, "8": 8}.get(str(value).strip(), value)
 
     @field_validator("classes", "scales", mode="before")
     @classmethod
@@ -78,6 +162,11 @@ class Options(BaseModel):
     @classmethod
     def _stride(cls, value: object) -> Size:
         return parse_size(value)
+
+    @property
+    def georeferenced(self) -> bool:
+        """Whether the result is placed on the ground, and leaves out what the image has no data for."""
+        return self.format == "tiff" or self.crs != "pixel"
 
     def require_arrays(self) -> None:
         """Refuse the options that choose a model or a file format, for callers that take arrays."""
@@ -95,8 +184,10 @@ class Options(BaseModel):
                 continue
             earlier = given.get(name, value)
             if name in _LISTS:
-                before, now = _items(earlier), _items(value)
-                value = now if before == now else before + now
+                before, now = _items(earlier) if name in given else [], _items(value)
+                # A list may be repeated whole, but the numbers of a roi, say, may also be equal.
+                repeated = before == now and (len(now) > 1 or name in ("classes", "scales"))
+                value = now if repeated else before + now
             elif earlier != value and str(earlier) != str(value):
                 raise BadOption(
                     f"{quoted(name)} is given as both {quoted(earlier)} and {quoted(value)}; "

@@ -1,6 +1,6 @@
 """Every output: the array that it is made from, its formats and options, and its writer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from segserve.errors import NO_SCORES, BadOption
@@ -16,6 +16,9 @@ MEDIA_TYPES: dict[Format, str] = {
     "png": "image/png",
     "json": "application/json",
     "npy": "application/x-npy",
+    "tiff": "image/tiff",
+    "jpeg": "image/jpeg",
+    "webp": "image/webp",
 }
 GEOJSON = "application/geo+json"
 _PNG = MEDIA_TYPES["png"]
@@ -131,13 +134,15 @@ def check(spec: ResultSpec, output: str, with_mask: bool = False) -> None:
         raise BadOption(f"threshold decides a mask, and output={output} has none; leave it out")
 
 
-def choose(spec: ResultSpec, options: Options, accepted: Format | None = None) -> Writer[bytes]:
-    """`accepted` is the format that the client prefers; it is used if it can hold the result."""
+def choose(
+    spec: ResultSpec, options: Options, accepted: Sequence[Format] | Format | None = ()
+) -> Writer[bytes]:
+    """`accepted` are the client's formats, most wanted first. The first that suits is used."""
     check(spec, options.output)
+    accepted = [accepted] if isinstance(accepted, str) else accepted or ()  # type: ignore[list-item]
     formats = OUTPUTS[options.output].writers
     usable = [form for form in formats if not _why_unusable(spec, options, form)]
-    form = options.format or (accepted if accepted in usable else [*usable, *formats][0])
-    assert form
+    form = options.format or [*(f for f in accepted if f in usable), *usable, *formats][0]
     if form not in formats:
         raise BadOption(f"output={options.output} has no format={form}; use {' or '.join(formats)}")
     if reason := _why_unusable(spec, options, form):

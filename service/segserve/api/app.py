@@ -3,7 +3,8 @@
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -11,6 +12,7 @@ from starlette.responses import Response
 
 from segserve.api import openapi
 from segserve.api.compat import fastdeploy, huggingface, open_inference, paddlex
+from segserve.api.compat.open_inference_tensors import JSON_LENGTH
 from segserve.api.http.middleware import RequestMiddleware
 from segserve.api.problems import HttpError
 from segserve.api.routes import health, models, page, segment
@@ -18,7 +20,7 @@ from segserve.api.service import Service
 from segserve.errors import quoted
 
 PROTOCOLS = (open_inference.PROTOCOL, paddlex.PROTOCOL, fastdeploy.PROTOCOL, huggingface.PROTOCOL)
-_EXPOSED = ["X-Model", "X-Request-ID", "X-Tiled", "Server-Timing", "Retry-After"]
+_EXPOSED = [*openapi.RESULT_HEADERS, JSON_LENGTH, "Content-Disposition", "Retry-After"]
 
 
 def _routes() -> FastAPI:
@@ -42,14 +44,31 @@ def _routes() -> FastAPI:
     )
     for router in routers:
         app.include_router(router)
+        _add_head_routes(app, router)
     openapi.complete(app)
     return app
 
 
+def _add_head_routes(app: FastAPI, router: APIRouter) -> None:
+    """FastAPI does not answer HEAD on a GET route, and would list a route's HEAD in the reference."""
+    for route in router.routes:
+        if isinstance(route, APIRoute) and route.methods == {"GET"}:
+            app.add_api_route(
+                route.path,
+                route.endpoint,
+                methods=["HEAD"],
+                response_model=route.response_model,
+                include_in_schema=False,
+            )
+
+
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    path, headers = quoted(request.scope["path"]), dict(error.headers or {})
+    path = quoted(request.scope["path"])
     if error.status_code == 405:
-        raise HttpError("wrong_method", f"{path} takes {headers['Allow']}", headers)
+        # The router names the methods of the first route with the path, which leaves HEAD out.
+        allowed = (error.headers or {})["Allow"]
+        allowed = "GET, HEAD" if "GET" in allowed else allowed
+        raise HttpError("wrong_method", f"{path} takes {allowed}", {"Allow": allowed})
     raise HttpError("unknown_route", f"there is no route {path}; /docs lists them")
 
 
@@ -64,7 +83,7 @@ def make_app(service: Service) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/") for origin in origins],
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
             expose_headers=_EXPOSED,
         )

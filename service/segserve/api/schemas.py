@@ -40,7 +40,9 @@ class ModelInfo(BaseModel):
     name: str
     state: Literal["loading", "ready", "failed"]
     error: str | None = Field(description="Why the last load failed; an older copy may be ready.")
-    provider: Literal["cpu", "cuda", "cann"] | None = Field(None, description="The one in use.")
+    provider: Literal["cpu", "cuda", "cann", "webgpu"] | None = Field(
+        None, description="The one in use."
+    )
     provider_options: dict[str, str] = {}
     cpu_nodes: int | None = Field(None, description="Nodes that an accelerator left to the CPU.")
     sha256: str | None = Field(None, description="Of the ONNX file.")
@@ -49,6 +51,12 @@ class ModelInfo(BaseModel):
     classes: list[ColoredClass] = []
     transforms: list[dict[str, Any]] = []
     tile: tuple[int, int] | None = None
+    pad_to: list[Any] | None = Field(None, description="The sizes that inputs are padded to.")
+    bands: list[int] | None = Field(None, description="The default of the option bands.")
+    range: tuple[float, float] | None = Field(None, description="The default of the option range.")
+    resolution: float | None = Field(
+        None, description="Ground metres a pixel, which a georeferenced raster is resampled to."
+    )
     outputs: list[Output] = []
     scores: str | None = Field(None, description="What the network's output holds.")
     cut: list[str] = Field([], description="Operators taken off the end of the graph.")
@@ -63,6 +71,7 @@ class ModelList(BaseModel):
     """Every model in the store."""
 
     models: list[ModelInfo]
+    default: str | None = Field(description="The model that answers a request which names none.")
 
 
 class Rle(BaseModel):
@@ -104,17 +113,51 @@ class Scores(BaseModel):
     )
 
 
-class Region(ColoredClass):
+class Region(BaseModel):
+    """One connected region of one class, measured."""
+
+    class_id: int
+    name: str
+    pixels: int
+    bbox: tuple[float, float, float, float] = Field(description="x, y, width and height.")
+    centroid: tuple[float, float]
+    length: float = Field(description="The longer side of its smallest turned box.")
+    width: float = Field(description="The shorter side of that box.")
+    score: float | None = Field(None, description="Its mean probability, if the graph has scores.")
+    area_m2: float | None = Field(None, description="With crs=source or wgs84.")
+
+
+class Regions(BaseModel):
+    """The reply to output=regions."""
+
+    model: str
+    width: int
+    height: int
+    regions: list[Region]
+
+
+class FeatureProperties(ColoredClass):
     """A polygon's class and area."""
 
+    class_id: int = Field(
+        description="The same as id, which GIS programs take for a feature's own."
+    )
     pixels: int
+    area_m2: float | None = Field(None, description="With crs=source or wgs84.")
 
 
 class Polygon(BaseModel):
     """A GeoJSON polygon: its outline, then its holes."""
 
     type: Literal["Polygon"]
-    coordinates: list[list[tuple[int, int]]]
+    coordinates: list[list[tuple[float, float]]]
+
+
+class NamedCrs(BaseModel):
+    """A coordinate reference system, as GDAL reads it from GeoJSON."""
+
+    type: Literal["name"]
+    properties: dict[Literal["name"], str]
 
 
 class Feature(BaseModel):
@@ -122,7 +165,7 @@ class Feature(BaseModel):
 
     type: Literal["Feature"]
     geometry: Polygon
-    properties: Region
+    properties: FeatureProperties
 
 
 class Polygons(BaseModel):
@@ -133,7 +176,14 @@ class Polygons(BaseModel):
     width: int
     height: int
     units: str
+    crs: NamedCrs | None = Field(None, description="That of the coordinates, with the option crs.")
     features: list[Feature]
+
+
+class Health(BaseModel):
+    """The reply to a probe that passes."""
+
+    status: Literal["ok"]
 
 
 class Problem(BaseModel):

@@ -5,11 +5,12 @@ from itertools import chain
 from typing import Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from segserve.api import openapi
+from segserve.api.compat import options
 from segserve.api.http import bodies
 from segserve.api.inference import answer, model_for
 from segserve.api.problems import Problem
@@ -21,7 +22,6 @@ from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.postprocess import prediction
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
-from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest
 
 router = APIRouter(tags=["FastDeploy"])
@@ -39,7 +39,7 @@ class FastDeployRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     data: FastDeployData
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = Field(None, description=options.DESCRIPTION)
 
 
 class FastDeployReply(BaseModel):
@@ -57,17 +57,18 @@ class FastDeployError(BaseModel):
 @router.post(
     "/fd/{name:path}",
     summary="Segment an image",
-    responses=openapi.replies(openapi.ref(FastDeployReply), FastDeployError),
+    responses=openapi.replies(FastDeployReply, FastDeployError, headers=openapi.RESULT_HEADERS),
     openapi_extra=openapi.takes(FastDeployRequest, {"data": {"image": openapi.TINY_PNG}}),
 )
-async def predict(request: Request, name: str) -> Response:
+async def predict(request: Request, name: openapi.ModelName) -> Response:
     """A name that is no model's reaches the default model, or the only one."""
     registry = service_of(request).registry
     model = model_for(request, name if name in registry.entries else registry.default or name)
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         given = bodies.validated(FastDeployRequest, bodies.json_object(body))
-        return SegmentRequest(model, bodies.from_base64(given.data.image), Options(), _writer)
+        asked = options.read(options.given_in(request, given.parameters), model)
+        return SegmentRequest(model, bodies.from_base64(given.data.image), asked, _writer)
 
     return await answer(request, read)
 

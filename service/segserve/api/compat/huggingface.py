@@ -1,14 +1,15 @@
 """Hugging Face's image-segmentation task, as InferenceClient calls it."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from segserve.api import openapi
+from segserve.api.compat import options
 from segserve.api.http import bodies
 from segserve.api.inference import answer, model_for
 from segserve.api.problems import Problem
@@ -21,16 +22,20 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
 from segserve.imaging.postprocess import prediction
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
-from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest
 
 router = APIRouter(tags=["Hugging Face"])
+_AS_JSON = 'send {"inputs": BASE64} with Content-Type: application/json'
 _PER_CLASS = (Kind.BINARY_LOGIT, Kind.PROBABILITY, Kind.MULTILABEL)
+_HONOURED = (*options.FOR_LABELS, "classes", "threshold")
 
 
 class HubParameters(BaseModel):
-    """threshold and overlap_mask_area_threshold sift instances, so they change nothing here."""
+    """The task's parameters. Options of /segment that decide the labels may be added."""
 
+    model_config = ConfigDict(extra="allow")
+
+    threshold: Any = Field(None, description="It sifts instances, so it changes nothing here.")
     subtask: Literal["semantic", "instance", "panoptic"] | None = None
     mask_threshold: float | None = Field(None, ge=0, le=1)
 
@@ -59,24 +64,30 @@ class HubError(BaseModel):
 @router.post(
     "/hf/{name}",
     summary="Segment an image",
-    responses=openapi.replies({"type": "array", "items": openapi.ref(HubSegment)}, HubError),
+    responses=openapi.replies(
+        openapi.list_of(HubSegment), HubError, headers=openapi.RESULT_HEADERS
+    ),
     openapi_extra=openapi.takes(HubRequest, {"inputs": openapi.TINY_PNG}, binary=True),
 )
-async def image_segmentation(request: Request, name: str) -> Response:
+async def image_segmentation(request: Request, name: openapi.ModelName) -> Response:
     model = model_for(request, name)
     bare = not request.headers.get("content-type", "").lower().startswith("application/json")
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         if bare:
-            return SegmentRequest(model, body, Options(), _writer)
+            image = bodies.image_file(body, "the body", _AS_JSON)
+            asked = options.read(options.given_in(request), model, _HONOURED)
+            return SegmentRequest(model, image, asked, _writer)
         given = bodies.validated(HubRequest, bodies.json_object(body))
         parameters = given.parameters or HubParameters()
         if parameters.subtask in ("instance", "panoptic"):
             raise BadOption(f"subtask {parameters.subtask} is not on offer; use semantic")
         # mask_threshold makes a binary mask of one score, so it cannot apply to an argmax.
         binary = model.network.output.kind in _PER_CLASS
-        options = Options(threshold=parameters.mask_threshold if binary else None)
-        return SegmentRequest(model, bodies.from_base64(given.inputs), options, _writer)
+        pairs = options.given_in(request, parameters.model_extra)
+        pairs += [("threshold", parameters.mask_threshold if binary else None)]
+        asked = options.read(pairs, model, _HONOURED)
+        return SegmentRequest(model, bodies.from_base64(given.inputs), asked, _writer)
 
     return await answer(request, read, bare)
 

@@ -4,13 +4,17 @@ from importlib.metadata import version as package_version
 from typing import Any
 
 from fastapi import APIRouter
+from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from segserve.api import openapi
+from segserve.api.compat import open_inference_schemas as shapes
 from segserve.api.compat import open_inference_tensors as wire
+from segserve.api.compat import options
 from segserve.api.http import bodies, upload
 from segserve.api.inference import answer, model_for
+from segserve.api.openapi import ModelName
 from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState, service_of
@@ -18,13 +22,28 @@ from segserve.errors import Malformed, UnknownModel, quoted
 from segserve.models.model import Model
 from segserve.models.registry import Entry
 
-_OBJECT = {"type": "object"}
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 _MODEL, _VERSION = "/models/{name}", "/models/{name}/versions/{version}"
-_INFER = openapi.takes(wire.InferRequest, wire.EXAMPLE, binary=True)
-_RESULT = openapi.replies(_OBJECT, wire.InferError, binary=True)
-_STATE = openapi.replies(_OBJECT, _OBJECT)
-router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"], responses=_STATE)
+_LENGTH = {
+    "name": wire.JSON_LENGTH,
+    "in": "header",
+    "description": "For a binary body: the bytes of JSON before the tensor's data, or 0 where the "
+    "body is the image file alone. Leave it out for JSON.",
+    "schema": {"type": "integer", "minimum": 0},
+}
+_INFER = openapi.takes(wire.InferRequest, wire.EXAMPLE, binary=True) | {"parameters": [_LENGTH]}
+_HEADERS = openapi.RESULT_HEADERS | {wire.JSON_LENGTH: "In a binary reply, the bytes of its JSON."}
+_RESULT = openapi.replies(shapes.InferReply, shapes.InferError, binary=True, headers=_HEADERS)
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+
+def _gives(shape: openapi.Json | type[BaseModel]) -> dict[int | str, openapi.Json]:
+    return openapi.replies(shape, shapes.InferError)
+
+
+def _yes_or_no(shape: type[BaseModel]) -> dict[int | str, openapi.Json]:
+    no = {"description": "The answer is no.", "content": openapi.json_of(openapi.ref(shape))}
+    return _gives(shape) | {400: no}
 
 
 def _entry(request: Request, name: str) -> Entry:
@@ -43,19 +62,29 @@ def _state(content: dict[str, Any], good: bool) -> Response:
     return JSONResponse(content, 200 if good else 400)
 
 
-@router.get("/health/live", summary="Liveness", openapi_extra=openapi.NO_KEY)
+@router.get(
+    "/health/live",
+    summary="Liveness",
+    responses=_yes_or_no(shapes.ServerLive),
+    openapi_extra=openapi.NO_KEY,
+)
 async def v2_live(request: Request) -> Response:
     live = not service_of(request).why_dead
     return _state({"live": live}, live)
 
 
-@router.get("/health/ready", summary="Readiness", openapi_extra=openapi.NO_KEY)
+@router.get(
+    "/health/ready",
+    summary="Readiness",
+    responses=_yes_or_no(shapes.ServerReady),
+    openapi_extra=openapi.NO_KEY,
+)
 async def v2_ready(request: Request) -> Response:
     ready = not service_of(request).why_unready
     return _state({"ready": ready}, ready)
 
 
-@router.get("", summary="Server metadata")
+@router.get("", summary="Server metadata", responses=_gives(shapes.ServerMetadata))
 async def server_metadata() -> Response:
     extensions = ["binary_tensor_data", "model_configuration", "model_repository"]
     return JSONResponse(
@@ -63,29 +92,33 @@ async def server_metadata() -> Response:
     )
 
 
-@router.get("/models", summary="Model names")
+@router.get("/models", summary="Model names", responses=_gives(shapes.ModelNames))
 async def model_names(request: Request) -> Response:
     return JSONResponse({"models": list(service_of(request).registry.entries)})
 
 
-@router.get(_MODEL + "/ready", summary="Model readiness")
+@router.get(_MODEL + "/ready", summary="Model readiness", responses=_yes_or_no(shapes.ModelReady))
 @router.get(_VERSION + "/ready", include_in_schema=False)
-async def model_ready(request: Request, name: str) -> Response:
+async def model_ready(request: Request, name: ModelName) -> Response:
     ready = bool(_entry(request, name).model)
     return _state({"name": name, "ready": ready}, ready)
 
 
-@router.get(_MODEL, summary="Model metadata")
+@router.get(_MODEL, summary="Model metadata", responses=_gives(shapes.ModelMetadata))
 @router.get(_VERSION, include_in_schema=False)
-async def model_metadata(request: Request, name: str) -> Response:
+async def model_metadata(request: Request, name: ModelName) -> Response:
     inputs, outputs = wire.signature(_model(request, name))
     about = {"name": name, "versions": ["1"], "platform": "segserve"}
     return JSONResponse(about | {"inputs": inputs, "outputs": outputs})
 
 
-@router.get(_MODEL + "/config", summary="Model configuration, as Triton gives it")
+@router.get(
+    _MODEL + "/config",
+    summary="Model configuration, as Triton gives it",
+    responses=_gives(shapes.ModelConfig),
+)
 @router.get(_VERSION + "/config", include_in_schema=False)
-async def model_config(request: Request, name: str) -> Response:
+async def model_config(request: Request, name: ModelName) -> Response:
     inputs, outputs = (
         [
             {
@@ -103,16 +136,17 @@ async def model_config(request: Request, name: str) -> Response:
 
 @router.post(_MODEL + "/infer", summary="Segment an image", responses=_RESULT, openapi_extra=_INFER)
 @router.post(_VERSION + "/infer", include_in_schema=False)
-async def infer(request: Request, name: str) -> Response:
+async def infer(request: Request, name: ModelName) -> Response:
     """The options of /segment go in `parameters`. The binary tensor extension works both ways."""
     model, length = _model(request, name), request.headers.get(wire.JSON_LENGTH)
-    return await answer(request, lambda body: wire.read_request(model, body, length))
+    query = options.given_in(request)
+    return await answer(request, lambda body: wire.read_request(model, body, length, query))
 
 
 @router.post(
     "/repository/index",
     summary="Every model and its state",
-    responses=openapi.replies({"type": "array"}, _OBJECT),
+    responses=_gives(openapi.list_of(shapes.RepositoryEntry)),
 )
 async def repository_index(request: Request) -> Response:
     service = service_of(request)

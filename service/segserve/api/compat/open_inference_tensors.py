@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from pydantic import BaseModel, Field
 
+from segserve.api.compat import options
 from segserve.api.http import bodies
 from segserve.api.openapi import TINY_PNG
 from segserve.errors import BadOption, Malformed, quoted
@@ -53,12 +54,6 @@ class InferRequest(BaseModel):
     outputs: list[InferOutput] | None = None
 
 
-class InferError(BaseModel):
-    """An error as the protocol gives it."""
-
-    error: str
-
-
 def signature(model: Model) -> tuple[list[Json], list[Json]]:
     kind, count = model.network.output.kind, len(model.classes)
     shapes: dict[str, tuple[str, list[int]]] = {
@@ -75,30 +70,37 @@ def signature(model: Model) -> tuple[list[Json], list[Json]]:
     )
 
 
-def read_request(model: Model, body: bytes, json_length: str | None) -> SegmentRequest[bytes]:
+def read_request(
+    model: Model, body: bytes, json_length: str | None, query: options.Pairs
+) -> SegmentRequest[bytes]:
     if json_length == "0":  # The whole body is the one input.
-        return SegmentRequest(
-            model, body, Options(), lambda spec: _writer(spec, {"mask": True}, None)
-        )
+        image = bodies.image_file(body, "the body", f"send JSON with no {JSON_LENGTH}")
+        asked = _options(query, model)
+        return SegmentRequest(model, image, asked, lambda spec: _writer(spec, {asked.output: True}))
     length = len(body) if json_length is None else _number(json_length, JSON_LENGTH, len(body))
     given = bodies.validated(InferRequest, bodies.json_object(body[:length]))
     parameters = given.parameters or {}
-    options = Options.read(
+    pairs = [
         (name, value)
         for name, value in parameters.items()
         if name not in _NOT_OPTIONS and not name.startswith("sequence_")
-    )
-    options.require_arrays()
-    if options.output not in get_args(Name):
-        raise BadOption(f"output={options.output} is not a tensor; use /segment for it")
+    ]
+    asked = _options(query + pairs, model)
     binary = parameters.get("binary_data_output") is True
     wanted: dict[Output, bool] = {
         item.name: (item.parameters or {}).get("binary_data", binary) is True
         for item in given.outputs or ()
     }
-    wanted = wanted or {options.output: binary}
+    wanted = wanted or {asked.output: binary}
     image = _image(given.inputs[0], body, length)
-    return SegmentRequest(model, image, options, lambda spec: _writer(spec, wanted, given.id))
+    return SegmentRequest(model, image, asked, lambda spec: _writer(spec, wanted, given.id))
+
+
+def _options(pairs: options.Pairs, model: Model) -> Options:
+    asked = options.read(pairs, model, (*options.FOR_LABELS, "output", "classes", "threshold"))
+    if asked.output not in get_args(Name):
+        raise BadOption(f"output={asked.output} is not a tensor; use /segment for it")
+    return asked
 
 
 def _number(value: object, name: str, most: int) -> int:
@@ -121,10 +123,12 @@ def _image(tensor: InferInput, body: bytes, start: int) -> bytes:
             f"{left} bytes follow the JSON, but binary_data_size is {size} and the element's own "
             f"length is {inner}; send one element: 4 bytes of length, then the file"
         )
-    return body[start + 4 :]
+    return bodies.image_file(body[start + 4 :], "the binary input", "put base64 in the JSON's data")
 
 
-def _writer(spec: ResultSpec, wanted: dict[Output, bool], request_id: str | None) -> Writer[bytes]:
+def _writer(
+    spec: ResultSpec, wanted: dict[Output, bool], request_id: str | None = None
+) -> Writer[bytes]:
     """`wanted` says of each output whether it goes as binary."""
     for name in wanted:
         outputs.check(spec, name, with_mask="mask" in wanted)

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from segserve.api import openapi
+from segserve.api.compat import options
 from segserve.api.http import bodies
 from segserve.api.inference import answer, model_for
 from segserve.api.problems import Problem
@@ -27,7 +28,6 @@ from segserve.imaging.postprocess import paint, prediction
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.imaging.preprocess.transforms import Resize
 from segserve.models.model import Model
-from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest
 
 router = APIRouter(tags=["PaddleX"])
@@ -35,7 +35,7 @@ _LONGEST_JPEG = 65_500
 
 
 class PaddleXRequest(BaseModel):
-    """What PaddleX's clients send."""
+    """What PaddleX's clients send. Options of /segment that decide the labels may be added."""
 
     image: str = Field(description="The file in base64. URLs are not fetched.")
     targetSize: int | tuple[int, int] | None = Field(None, description="-1 for no resize.")
@@ -71,7 +71,7 @@ def _envelope(state: RequestState, message: str, code: int = 0) -> dict[str, Any
 @router.get(
     "/health",
     summary="Readiness",
-    responses=openapi.replies(openapi.ref(PaddleXStatus), PaddleXStatus),
+    responses=openapi.replies(PaddleXStatus, PaddleXStatus),
     openapi_extra=openapi.NO_KEY,
     response_model=None,
 )
@@ -84,10 +84,11 @@ async def health(request: Request) -> dict[str, Any]:
 @router.post(
     "/semantic-segmentation",
     summary="Segment an image with the default model",
-    responses=openapi.replies(openapi.ref(PaddleXReply), PaddleXStatus),
+    responses=openapi.replies(PaddleXReply, PaddleXStatus, headers=openapi.RESULT_HEADERS),
     openapi_extra=openapi.takes(PaddleXRequest, {"image": openapi.TINY_PNG}),
 )
 async def semantic_segmentation(request: Request) -> Response:
+    """The route names no model, so the server needs just one, or --default-model."""
     state, registry = state_of(request), service_of(request).registry
     if registry.entries and not registry.default:
         raise BadOption("this route names no model; start the server with --default-model")
@@ -102,7 +103,7 @@ async def semantic_segmentation(request: Request) -> Response:
         return SegmentRequest(
             model if given.targetSize is None else _resized(model, given.targetSize),
             bodies.from_base64(given.image),
-            Options(),
+            options.read(options.given_in(request, content), model),
             lambda spec: _writer(spec, visualize, _envelope(state, "Success")),
         )
 

@@ -1,5 +1,6 @@
 """Forms, JSON and base64. All of this runs off the event loop."""
 
+import re
 from typing import Any, TypeVar
 
 import pybase64
@@ -10,12 +11,30 @@ from python_multipart.multipart import Field, File
 
 from segserve.api.problems import InvalidBody
 from segserve.context import RequestContext
-from segserve.errors import BadOption, Malformed
+from segserve.errors import BadOption, Malformed, NotAnImage
 from segserve.system.limits import MB
 
 _MOST_PARTS, _MOST_VALUES = 100, 100_000
 _BLANKS = dict.fromkeys(b" \t\r\n")
 M = TypeVar("M", bound=BaseModel)
+# How the texts begin that clients send in an image's place. No image format begins like any of them.
+_TEXTS = {
+    "JSON": re.compile(rb'(\xef\xbb\xbf)?\s*[{\[]\s*["{]'),
+    "a data URL": re.compile(rb'\s*"?data:[\w/+.-]*[;,]', re.IGNORECASE),
+    "a URL, which this server does not fetch": re.compile(rb"\s*https?://", re.IGNORECASE),
+    "base64": re.compile(rb"\s*(b?[\"'])?[\w+/-]{48}"),
+    "a URL-encoded form": re.compile(rb"[a-z_]{3,20}="),
+    "a multipart form without its Content-Type": re.compile(rb"--[ -~]+\r\n(?i:content-)"),
+    "a file's name, not its content": re.compile(rb"[ -~]+\.[A-Za-z]\w{1,3}\Z"),
+}
+
+
+def image_file(data: bytes, subject: str, cure: str) -> bytes:
+    """Return what should be an image file, unless it is text that stands for one."""
+    for kind, start in _TEXTS.items():
+        if start.match(data[:256]):
+            raise NotAnImage(f"{subject} is {kind}; send the image file's own bytes, or {cure}")
+    return data
 
 
 def form_parts(

@@ -7,6 +7,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from segserve.api import openapi
 from segserve.api.problems import HttpError
+from segserve.api.schemas import Health
 from segserve.api.service import service_of
 from segserve.errors import NotReady
 
@@ -17,22 +18,19 @@ _PROBE = openapi.problems(503) | openapi.NO_KEY
 
 @router.get("/livez", summary="Liveness", openapi_extra=_PROBE)
 @router.get("/healthz", summary="Liveness, under its older name", openapi_extra=_PROBE)
-@router.head("/livez", include_in_schema=False)
-@router.head("/healthz", include_in_schema=False)
-async def live(request: Request) -> dict[str, str]:
+async def live(request: Request) -> Health:
     """Fails only when an accelerator has stopped working, which a restart may cure."""
     if reason := service_of(request).why_dead:
         raise HttpError("device_failed", reason)
-    return {"status": "ok"}
+    return Health(status="ok")
 
 
 @router.get("/readyz", summary="Readiness", openapi_extra=_PROBE)
-@router.head("/readyz", include_in_schema=False)
-async def ready(request: Request) -> dict[str, str]:
+async def ready(request: Request) -> Health:
     """Passes once the first scan is over and a model is ready. Load and reloads do not change it."""
     if reason := service_of(request).why_unready:
         raise NotReady(reason)
-    return {"status": "ok"}
+    return Health(status="ok")
 
 
 @router.get(

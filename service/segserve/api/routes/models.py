@@ -20,7 +20,9 @@ router = APIRouter(tags=["segserve"])
     openapi_extra=openapi.problems(401),
 )
 def list_models(request: Request) -> dict[str, Any]:
-    return {"models": [entry.describe() for entry in service_of(request).registry.entries.values()]}
+    registry = service_of(request).registry
+    models = [entry.describe() for entry in registry.entries.values()]
+    return {"models": models, "default": registry.default}
 
 
 @router.get(
@@ -29,5 +31,5 @@ def list_models(request: Request) -> dict[str, Any]:
     response_model=ModelInfo,
     responses=openapi.problems(401, 404, 422)["responses"],
 )
-def describe_model(request: Request, name: str) -> dict[str, Any]:
+def describe_model(request: Request, name: openapi.ModelName) -> dict[str, Any]:
     return service_of(request).registry.entry(name).describe()

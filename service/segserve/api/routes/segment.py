@@ -7,56 +7,60 @@ from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 from starlette.responses import Response
 
-from segserve.api import openapi
 from segserve.api.http import bodies
+from segserve.api.http.accept import preferred_formats
 from segserve.api.inference import answer, model_for
-from segserve.api.service import state_of
+from segserve.api.routes.segment_reference import SEGMENT
+from segserve.api.service import service_of, state_of
 from segserve.context import RequestContext
 from segserve.errors import BadOption, Malformed
 from segserve.formats import outputs
+from segserve.formats.writer import Writer
+from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.options import Format, Options
 from segserve.pipeline.task import SegmentRequest
 
 router = APIRouter(tags=["segserve"])
 _FORM, _JSON = b"multipart/form-data", b"application/json"
 _LONGEST_OPTION = 1 << 16
-_FORMATS: dict[str, Format] = {media: form for form, media in outputs.MEDIA_TYPES.items()}
-_FORMATS[outputs.GEOJSON] = "json"
+_AS_JSON = 'send {"image": BASE64} with Content-Type: application/json'
+# Browsers cannot show these types, and /docs would spoil them by reading them as text.
+_ATTACHED = {"application/x-npy": "npy", "image/tiff": "tif"}
 Fields = list[tuple[str, Any]]
 
 
-@router.post(
-    "/segment", summary="Segment an image", response_class=Response, openapi_extra=openapi.SEGMENT
-)
+@router.post("/segment", summary="Segment an image", response_class=Response, openapi_extra=SEGMENT)
 async def segment(request: Request) -> Response:
     """Send a multipart form, the file itself, or JSON. Options go in the query or beside the image."""
     query = request.query_params.multi_items()
     kind, parameters = parse_options_header(request.headers.get("content-type", ""))
     kind = kind.lower()
     bare = kind not in (_FORM, _JSON)
-    # A bad query is refused before the upload is read.
+    # A bad query is refused before the upload is read. A missing model is not, since the body may
+    # be JSON that names one under the wrong Content-Type.
     early = Options.read(query)
-    if early.model or bare:
+    if early.model or (bare and service_of(request).registry.default):
         model_for(request, early.model)
-    accepted = _only_type(request.headers.get("accept", ""))
+    accepted = preferred_formats(",".join(request.headers.getlist("accept")))
 
     def read(body: bytes) -> SegmentRequest[bytes]:
-        image, options = body, early
-        if not bare:
+        if bare:
+            image, options = bodies.image_file(body, "the body", _AS_JSON), early
+        else:
             boundary, context = parameters.get(b"boundary"), state_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
         model = model_for(request, options.model)
-        return SegmentRequest(
-            model, image, options, lambda spec: outputs.choose(spec, options, accepted)
-        )
+        return SegmentRequest(model, image, options, lambda spec: _writer(spec, options, accepted))
 
     return await answer(request, read, bare)
 
 
-def _only_type(accept: str) -> Format | None:
-    types = {item.partition(";")[0].strip().lower() for item in accept.split(",")}
-    return _FORMATS.get(types.pop()) if len(types) == 1 else None
+def _writer(spec: ResultSpec, options: Options, accepted: list[Format]) -> Writer[bytes]:
+    writer = outputs.choose(spec, options, accepted)
+    if ending := _ATTACHED.get(writer.media_type):
+        writer.headers["Content-Disposition"] = f'attachment; filename="{options.output}.{ending}"'
+    return writer
 
 
 def _form(body: bytes, boundary: bytes | None, context: RequestContext) -> tuple[bytes, Fields]:
@@ -68,7 +72,8 @@ def _form(body: bytes, boundary: bytes | None, context: RequestContext) -> tuple
             "as in curl -F image=@photo.jpg"
         )
     fields = [(name, value) for name, value in parts if name not in ("image", "file")]
-    return images[0], _short([(name, value.decode(errors="replace")) for name, value in fields])
+    image = bodies.image_file(images[0], "the form's image", _AS_JSON)
+    return image, _short([(name, value.decode(errors="replace")) for name, value in fields])
 
 
 def _json(body: bytes) -> tuple[bytes, Fields]:

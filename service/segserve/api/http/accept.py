@@ -1,0 +1,33 @@
+"""The formats that an Accept header prefers (RFC 9110, section 12.5.1)."""
+
+import re
+
+from segserve.formats.outputs import GEOJSON, MEDIA_TYPES
+from segserve.options import Format
+
+_WEIGHT = re.compile(r";\s*q\s*=\s*(\d+\.?\d*|\.\d+)\s*(?:;|$)")
+_REFUSED, _UNNAMED = -1.0, 0.0
+
+
+def preferred_formats(header: str) -> list[Format]:
+    """The formats that the client ranks above some other, most wanted first.
+
+    Equals keep our own order, so a header that ranks nothing leaves each output its default.
+    """
+    weights: dict[str, float] = {}
+    for item in header.lower().split(","):
+        media_type, given = item.partition(";")[0].strip(), _WEIGHT.search(item)
+        media_type = MEDIA_TYPES["json"] if media_type == GEOJSON else media_type
+        weight = min(float(given[1]) if given else 1.0, 1.0) or _REFUSED
+        weights[media_type] = max(weight, weights.get(media_type, _REFUSED))
+    # Browsers and Java list HTML beside their favourite images unasked, whatever their user wants.
+    if "text/html" in weights:
+        return []
+    ranks = {form: _weight_of(media_type, weights) for form, media_type in MEDIA_TYPES.items()}
+    wanted = [form for form, rank in ranks.items() if rank > min(ranks.values())]
+    return sorted(wanted, key=lambda form: -ranks[form])
+
+
+def _weight_of(media_type: str, weights: dict[str, float]) -> float:
+    most_specific_first = (media_type, f"{media_type.partition('/')[0]}/*", "*/*")
+    return next((weights[name] for name in most_specific_first if name in weights), _UNNAMED)

@@ -1,0 +1,121 @@
+"""POST /segment in the OpenAPI document: its options, its bodies and its replies."""
+
+from segserve.api import schemas
+from segserve.api.openapi import (
+    FILE,
+    RESULT_HEADERS,
+    TINY_PNG,
+    Json,
+    described,
+    json_of,
+    problems,
+    ref,
+)
+from segserve.formats.outputs import GEOJSON, MEDIA_TYPES
+from segserve.options import Options
+
+
+def _options() -> dict[str, Json]:
+    """The schema of each option as a query or a form gives it: text, and never null."""
+    found = {}
+    for name, field in Options.model_json_schema()["properties"].items():
+        given = field.get("anyOf", [field])[0]
+        schema = {key: given[key] for key in ("type", "enum", "minimum", "maximum") if key in given}
+        schema = schema if schema.get("type", "array") != "array" else {"type": "string"}
+        if (default := field.get("default")) is not None:
+            listed = isinstance(default, list)
+            schema["default"] = ",".join(f"{item:g}" for item in default) if listed else default
+        found[name] = schema | {"description": field["description"]}
+    return found
+
+
+def _body(image: Json, options: dict[str, Json]) -> Json:
+    return {"type": "object", "required": ["image"], "properties": {"image": image, **options}}
+
+
+_OPTIONS = _options()
+_LISTED = {"type": ["string", "number", "array"]}
+_IN_JSON = _OPTIONS | {
+    name: _OPTIONS[name] | _LISTED
+    for name in ("classes", "scales", "tile", "stride", "bands", "range", "roi", "background")
+}
+_SIZE = {"model": "portrait", "width": 3, "height": 2}
+_PERSON = {"id": 1, "name": "person", "color": [0, 128, 0], "pixels": 3}
+_RLE = {"size": [2, 3], "counts": "021O1"}
+_RING = [[0, 0], [1, 0], [1, 1], [2, 1], [2, 2], [0, 2], [0, 0]]
+_FEATURE = {
+    "type": "Feature",
+    "geometry": {"type": "Polygon", "coordinates": [_RING]},
+    "properties": _PERSON | {"class_id": 1},
+}
+_REGION = {
+    "class_id": 1,
+    "name": "person",
+    "pixels": 3,
+    "bbox": [0, 0, 2, 2],
+    "centroid": [0.83, 1.17],
+    "length": 2,
+    "width": 2,
+    "score": 0.8,
+}
+_RESULT = {
+    "description": "The output, in the format asked for.",
+    "headers": described(
+        RESULT_HEADERS | {"Content-Disposition": "A file name, for npy and TIFF."}
+    ),
+    "content": {
+        # PNG is listed first, so that /docs asks for it and shows the picture.
+        MEDIA_TYPES["png"]: {"schema": FILE},
+        MEDIA_TYPES["json"]: {
+            "schema": {"anyOf": [ref(schemas.Mask), ref(schemas.Scores), ref(schemas.Regions)]},
+            "examples": {
+                "mask": {
+                    "value": _SIZE | {"classes": [_PERSON | {"bbox": [0, 0, 2, 2], "rle": _RLE}]}
+                },
+                "probabilities": {
+                    "value": _SIZE
+                    | {
+                        "classes": [{"id": 1, "name": "person"}],
+                        "shape": [1, 2, 3],
+                        "dtype": "float32",
+                    }
+                    | {"data": [[[0.9, 0.2, 0.1], [0.8, 0.7, 0.3]]]}
+                },
+                "regions": {"value": _SIZE | {"regions": [_REGION]}},
+            },
+        },
+        **{MEDIA_TYPES[form]: {"schema": FILE} for form in ("npy", "tiff", "jpeg", "webp")},
+        GEOJSON: {
+            "schema": ref(schemas.Polygons),
+            "example": {
+                "type": "FeatureCollection",
+                **_SIZE,
+                "units": "pixels",
+                "features": [_FEATURE],
+            },
+        },
+    },
+}
+SEGMENT: Json = {
+    "parameters": [
+        {"name": name, "in": "query", "description": schema["description"], "schema": schema}
+        for name, schema in _OPTIONS.items()
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {
+            # /docs would fill each form field with a made-up value, so only the image is listed.
+            "multipart/form-data": {"schema": _body(FILE, {})},
+            "application/octet-stream": {"schema": FILE},
+            **json_of(
+                _body(
+                    {"type": "string", "description": "The file in base64, or a data URL."},
+                    _IN_JSON,
+                ),
+                {"image": TINY_PNG, "format": "json"},
+            ),
+        },
+    },
+    "responses": {"200": _RESULT}
+    | problems(400, 401, 404, 408, 413, 415, 422, 500, 503, 504)["responses"],
+}

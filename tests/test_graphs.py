@@ -142,7 +142,7 @@ def test_one_output_channel_is_two_classes(tmp_path, squash):
 def test_matting_export_gives_its_alpha(tmp_path):
     Net().mix([[1, 0, 0]]).save(tmp_path, [{"type": "LoadImages"}, UNSCALED])
     cutout = segserve.load(tmp_path).segment(IMAGE, output="cutout").cutout
-    assert (cutout == np.dstack([IMAGE, IMAGE[..., 0]])).all()
+    assert (cutout == np.dstack([IMAGE * (IMAGE[..., :1] > 0), IMAGE[..., 0]])).all()
 
 
 def test_first_output_is_used_unless_another_is_named(tmp_path):
@@ -171,7 +171,7 @@ def test_external_weights_and_weights_among_the_inputs(tmp_path):
 def test_labels_only_graph_gives_a_mask_and_says_how_to_get_probabilities(server):
     image, ids = flag()
     assert (server.result(encode(image), "labels") == ids).all()
-    assert server.model("labels")["outputs"] == ["mask", "overlay", "polygons"]
+    assert server.model("labels")["outputs"] == ["mask", "overlay", "polygons", "regions"]
     for options in (
         {"output": "probabilities"},
         {"output": "cutout"},
@@ -217,7 +217,7 @@ def test_bad_conversion_fails_alone_with_the_cure(server):
 @pytest.mark.parametrize(
     ("net", "words"),
     [
-        (Net((1, 4, 8, 8)).then("Abs"), "1 or 3 channels"),
+        (Net((1, 8, 8)).then("Abs"), "as NCHW or NHWC"),
         (Net().then("GlobalAveragePool").then("Flatten"), "not an image"),
         (Net().then("Sqrt"), "NaN"),
         (graphs.bad_adaptive_pool(), "export it again"),

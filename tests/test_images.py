@@ -133,7 +133,7 @@ def test_cut_file_is_refused(server, form, keep):
         b"%PDF-1.7",
         b"<svg/>",
         b"BMW cars",
-        encode(PHOTO, "PPM"),
+        b"P1 is the first priority",
         encode(PHOTO, "ICO"),
     ],
     ids=lambda f: str(f[:6]),

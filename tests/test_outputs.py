@@ -137,7 +137,8 @@ def test_confidence_as_numbers(server):
 )
 def test_cutout_has_a_soft_alpha(server, options, alpha):
     cutout = server.result(FILE, "rgb", output="cutout", **options)
-    assert (cutout[..., :3] == PHOTO).all() and np.abs(cutout[..., 3] - 255 * alpha).max() < 0.501
+    assert np.abs(cutout[..., 3] - 255 * alpha).max() < 0.501
+    assert (cutout[..., :3] == PHOTO * (cutout[..., 3:] > 0)).all()
 
 
 def test_overlay_of_chosen_classes_leaves_the_rest(server):

@@ -90,9 +90,12 @@ class SizeRule(NamedTuple):
     multiple: int = 1
     below: int = 0
     above: int = 0
+    preferred: tuple[Size, ...] = ()
+    """The few sizes to which inputs are padded, where one of them is large enough."""
 
     def padded(self, size: Size) -> Size:
         """The nearest size that runs and holds this one."""
+        size = min(filter(size.fits, self.preferred), key=lambda s: s.pixels, default=size)
         return Size(*(side if self._runs(side) else side + -side % self.multiple for side in size))
 
     def _runs(self, side: int) -> bool:

@@ -1,30 +1,39 @@
 """segserve from Python, through the same pipeline and scheduler as HTTP."""
 
 import os
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import orjson
 
-from segserve.errors import UnsupportedImage
-from segserve.formats import outputs, polygons
+from segserve.context import RequestContext
+from segserve.errors import BadOption, UnsupportedImage, quoted
+from segserve.formats import outputs
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.io.sources import Image
-from segserve.imaging.postprocess import prediction
+from segserve.imaging.postprocess import paint, prediction
+from segserve.imaging.postprocess.blocks import Block
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
+from segserve.imaging.vectors import finding, tracing
 from segserve.models.model import Model
 from segserve.models.store import open_model
-from segserve.options import Options, Output
+from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
 from segserve.runtime.session import working_provider
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
+
+T = TypeVar("T")
+_OBJECT_BYTES = 24  # Python's lists and numbers take this much for each byte of their JSON.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +48,7 @@ class Result:
     overlay: Array | None = None
     cutout: Array | None = None
     polygons: dict[str, Any] | None = None
+    regions: dict[str, Any] | None = None
 
 
 class Segmenter:
@@ -52,15 +62,43 @@ class Segmenter:
         return self._model.classes
 
     def segment(self, image: str | os.PathLike[str] | bytes | Array, **options: Any) -> Result:
-        """Segment a path, a file's bytes or a uint8 RGB array, with the options of POST /segment."""
-        parsed = Options.read(
-            (k, v.tolist() if isinstance(v, np.ndarray) else v) for k, v in options.items()
-        )
+        """Segment a path, a file's bytes or an RGB array, with the options of POST /segment."""
+        parsed = _options(options)
         parsed.require_arrays()
-        request = SegmentRequest(
-            self._model, _image(image), parsed, lambda spec: _writer(spec, parsed.output)
+        return self._run(SegmentRequest(self._model, _image(image), parsed, _writer))
+
+    def save(
+        self,
+        image: str | os.PathLike[str] | bytes | Array,
+        target: str | os.PathLike[str],
+        progress: Callable[[int, int], None] = lambda done, total: None,
+        **options: Any,
+    ) -> None:
+        """Write the file that POST /segment would answer, in the format of the target's suffix.
+
+        From a TIFF's path to a TIFF, polygons or regions, the image may be larger than memory.
+        `progress` is then told the pixels that are done, and how many there are.
+        """
+        source, path = _image(image), Path(target)
+        if isinstance(source, Path) and path.exists() and path.samefile(source):
+            raise BadOption(f"the result would overwrite the image {quoted(path)}; choose another")
+        suffix = path.suffix[1:].lower()
+        implied = {"output": "polygons"} if suffix == "geojson" else {"format": suffix}
+        if "model" in (parsed := _options(implied | options)).model_fields_set:
+            raise BadOption("model does not apply here, where the model is given")
+
+        def to_file(spec: ResultSpec) -> Writer[None]:
+            return outputs.choose(spec, parsed).to_file(path)
+
+        self._run(
+            SegmentRequest(self._model, source, parsed, to_file, outputs.by_block(parsed), progress)
         )
-        return run_request(request, self._settings, self._scheduler)
+
+    def _run(self, request: SegmentRequest[T]) -> T:
+        outcome = run_request(request, self._settings, self._scheduler)
+        for warning in outcome.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return outcome.value
 
 
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
@@ -92,23 +130,47 @@ def _image(image: object) -> Image:
     return image
 
 
-def _writer(spec: ResultSpec, name: Output) -> Writer[Result]:
-    outputs.check(spec, name)
-    output = outputs.OUTPUTS[name]
-    makers = [output.array] if name == "mask" else dict.fromkeys([prediction.mask, output.array])
-
-    def write(done: Prediction, *arrays: Array) -> Result:
-        value: Any = arrays[-1]
-        if output.draw and done.photo is not None:
-            value = output.draw(done.photo, value, spec)
-        elif name == "polygons":
-            value = polygons.feature_collection(value, spec, done.context)
-        classes = tuple(spec.classes[i] for i in spec.ids)
-        return Result(classes=classes, **{"mask": arrays[0], name: value})
-
-    return Writer(
-        tuple(make(spec) for make in makers),
-        write,
-        scratch_bytes=polygons.BYTES_PER_PIXEL if name == "polygons" else output.channels,
-        needs_photo=bool(output.draw),
+def _options(given: dict[str, Any]) -> Options:
+    return Options.read(
+        (k, v.tolist() if isinstance(v, np.ndarray) else v) for k, v in given.items()
     )
+
+
+def _writer(spec: ResultSpec) -> Writer[Result]:
+    outputs.check(spec, name := spec.options.output)
+    output = outputs.OUTPUTS[name]
+    if output.document:
+        arrays = finding.arrays_for(spec, scored=name == "regions")
+    else:
+        makers = (
+            [output.array] if name == "mask" else dict.fromkeys([prediction.mask, output.array])
+        )
+        arrays = tuple(make(spec) for make in makers)
+
+    def write(done: Prediction, blocks: Iterator[Block]) -> Result:
+        (block,) = blocks
+        value: Any = block.arrays[-1]
+        if output.draw and done.photo:
+            value = output.draw(done.photo, value, spec)
+        elif output.document:
+            value = _plain(output.document([block], spec, done.context), done.context)
+        classes = tuple(spec.classes[i] for i in spec.ids)
+        return Result(classes=classes, **{"mask": block.arrays[0], name: value})
+
+    scratch = (
+        tracing.BYTES_PER_PIXEL if output.document else paint.BYTES_PER_PIXEL * bool(output.draw)
+    )
+    return Writer(
+        arrays, write, scratch_bytes=scratch, needs_photo=bool(output.draw), by_block=True
+    )
+
+
+def _plain(document: dict[str, Any], context: RequestContext) -> dict[str, Any]:
+    """What a client would parse from the document's JSON."""
+
+    def parsed(item: object) -> Any:
+        text = orjson.dumps(item, option=orjson.OPT_SERIALIZE_NUMPY)
+        context.reserve(_OBJECT_BYTES * len(text))
+        return orjson.loads(text)
+
+    return {k: list(map(parsed, v)) if isinstance(v, Iterator) else v for k, v in document.items()}

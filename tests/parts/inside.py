@@ -1,6 +1,9 @@
 """segserve's own steps, for the tests that compare one of them with an oracle."""
 
 from segserve.context import RequestContext
+from segserve.geometry import Window
+from segserve.imaging.io.bands import select_bands
+from segserve.imaging.io.reader import ImageReader
 from segserve.imaging.io.sources import open_source
 from segserve.models.store import open_model
 from segserve.runtime.providers import CPU
@@ -22,4 +25,6 @@ def source_of(data):
 
 
 def pixels_of(data, grey=False):
-    return source_of(data).read(grey)
+    source = source_of(data)
+    selection = select_bands(source.bands, 1 if grey else 3, False, None, None)
+    return ImageReader(source, selection).read(Window.whole(source.size))

@@ -8,6 +8,8 @@ import threading
 from contextlib import suppress
 from importlib.metadata import version
 
+import cv2
+
 from segserve import logs
 from segserve.cli import add, aipp, check, evaluate, export, inspect, quantize, segment, serve
 from segserve.cli.arguments import add_settings, settings_from
@@ -42,8 +44,16 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_joined_range(words: list[str]) -> list[str]:
+    """argparse would take the -1,1 of `--range -1,1` for a flag."""
+    if "--range" not in words[:-1]:
+        return words
+    place = words.index("--range")
+    return [*words[:place], f"--range={words[place + 1]}", *words[place + 2 :]]
+
+
 def main() -> int:
-    arguments = make_parser().parse_args()
+    arguments = make_parser().parse_args(_with_joined_range(sys.argv[1:]))
     # An exception lets a stopped command remove what it was writing.
     for number in (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ():
         if signal.getsignal(number) is signal.SIG_DFL:
@@ -65,6 +75,8 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         settings = settings_from(arguments)
         logs.configure(settings)
+        # OpenCV's failures reach us as errors, and it would warn of every tag of a GeoTIFF.
+        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
         tune_process()
         return int(_COMMANDS[arguments.command].run(arguments, settings))
     except (SegserveError, OSError) as error:

@@ -42,7 +42,9 @@ def add_options(parser: ArgumentParser, names: Iterable[str]) -> None:
     schemas = Options.model_json_schema()["properties"]
     for name in names:
         choices = schemas[name].get("anyOf", [schemas[name]])[0].get("enum", [name.upper()])
-        group.add_argument(flag(name), metavar="|".join(choices), help=schemas[name]["description"])
+        group.add_argument(
+            flag(name), metavar="|".join(map(str, choices)), help=schemas[name]["description"]
+        )
 
 
 def options_from(arguments: Namespace, names: Iterable[str]) -> Options:
@@ -62,7 +64,7 @@ def add_min_agreement(parser: ArgumentParser) -> None:
 def add_preprocessing(parser: ArgumentParser) -> None:
     parser.add_argument("--size", nargs="+", metavar="WxH", help="the network's input size")
     for name in ("mean", "std"):
-        text = f"Normalize's {name}, on a scale of 0 to 1: one value, or three for R, G and B"
+        text = f"Normalize's {name}, on a scale of 0 to 1: one value, or one for each channel"
         parser.add_argument(f"--{name}", nargs="+", metavar="VALUE", help=text)
 
 

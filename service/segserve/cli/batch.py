@@ -1,5 +1,6 @@
 """Many image files through one model, on every core and within the memory limit."""
 
+import logging
 import os
 import sys
 from collections import Counter, deque
@@ -7,24 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from segserve.context import RequestContext
 from segserve.errors import Busy, Cancelled, SegserveError, SetupError, printable
 from segserve.formats.writer import Writer
-from segserve.geometry import Size
-from segserve.imaging.io.header import looks_like_image
+from segserve.imaging.io.formats import looks_like_image
 from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.models.store import open_model
 from segserve.options import Options
-from segserve.pipeline.plan import make_plan
+from segserve.pipeline.plan import stand_in_spec
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _MOST_TRIES = 50
 
@@ -50,20 +51,47 @@ def photos_in(paths: Sequence[Path]) -> list[Path]:
     return found
 
 
+class _RasterProgress:
+    """A bar on a terminal. Elsewhere, as in a cluster's log, a line for each tenth."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._tenths = path, 0
+        self._bar: Any = None
+
+    def __call__(self, done: int, total: int) -> None:
+        if not sys.stderr.isatty():
+            if 10 * done // total > self._tenths:
+                self._tenths = 10 * done // total
+                log.info("%s: %d%% done", self._path, 100 * done // total)
+            return
+        if self._bar is None:
+            name = printable(self._path.name)
+            self._bar = tqdm(desc=name, total=total, unit="px", unit_scale=True, leave=False)
+        self._bar.update(done - self._bar.n)
+        if done == total:
+            self._bar.close()
+
+
 class Batch:
     """Runs image files through one model, and counts those that fail."""
 
     def __init__(self, model: str | None, options: Options, settings: Settings) -> None:
         provider = working_provider(settings.provider)
         self._scheduler = Scheduler.of_process(settings, provider.is_device)
-        self._options, self._settings = options, settings
+        self._settings = settings
         self.model = open_model(model, settings, provider, self._scheduler)
-        self.spec = make_plan(self.model, Size(64, 64), options, settings).spec
-        """The result of a stand-in image, so that a bad option is reported once and not per file."""
+        self.use(options)
         self.failures = 0
 
+    def use(self, options: Options) -> None:
+        """Take these options. A bad one is refused here, and not once for each file."""
+        self._options, self.spec = options, stand_in_spec(self.model, options, self._settings)
+
     def each(
-        self, paths: Sequence[Path], choose_writer: Callable[[Path, ResultSpec], Writer[T]]
+        self,
+        paths: Sequence[Path],
+        choose_writer: Callable[[Path, ResultSpec], Writer[T]],
+        may_stream: bool = False,
     ) -> Iterator[T]:
         """Yield each file's result as it is done. A file that fails is reported, and the rest go on."""
         if not paths:
@@ -71,17 +99,22 @@ class Batch:
         todo, tries = deque(paths), Counter[Path]()
         under_way: dict[Future[Outcome[T]], tuple[Path, RequestContext]] = {}
         try:
-            with tqdm(total=len(paths), unit="image") as progress:
+            with tqdm(total=len(paths), unit="image", disable=None) as progress:
                 while todo or under_way:
                     # One file waits, so that a worker that finishes has the next at hand.
                     while todo and len(under_way) <= self._scheduler.slots:
                         path, context = todo.popleft(), RequestContext(self._scheduler)
-                        future = self._submit(path, partial(choose_writer, path), context)
+                        future = self._submit(
+                            path, partial(choose_writer, path), may_stream, context
+                        )
                         under_way[future] = path, context
                     for future in wait(under_way, return_when=FIRST_COMPLETED).done:
                         path, context = under_way.pop(future)
                         try:
                             with context:
+                                for warning in future.result().warnings:
+                                    with tqdm.external_write_mode(sys.stderr):
+                                        log.warning("%s: %s", path, warning)
                                 yield future.result().value
                         except (SegserveError, OSError) as error:
                             # An earlier file needed this one's memory, or no thread could start.
@@ -97,9 +130,16 @@ class Batch:
                 context.cancel(Cancelled("the command was stopped"))
 
     def _submit(
-        self, path: Path, choose_writer: Callable[[ResultSpec], Writer[T]], context: RequestContext
+        self,
+        path: Path,
+        choose_writer: Callable[[ResultSpec], Writer[T]],
+        may_stream: bool,
+        context: RequestContext,
     ) -> Future[Outcome[T]]:
-        request = SegmentRequest(self.model, path, self._options, choose_writer)
+        progress = _RasterProgress(path)
+        request = SegmentRequest(
+            self.model, path, self._options, choose_writer, may_stream, progress
+        )
         return self._scheduler.submit(SegmentTask(lambda: request, self._settings, context))
 
     def _report(self, path: Path, error: Exception) -> None:

@@ -1,24 +1,27 @@
 """Segment files and folders, with no server."""
 
-import os
+import re
 import sys
-from argparse import ArgumentParser, Namespace
-from collections import Counter
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
+from segserve.cli.annotate import Annotator
 from segserve.cli.arguments import add_options, options_from
-from segserve.cli.batch import Batch, images_in
+from segserve.cli.batch import Batch
+from segserve.cli.targets import Shard, Target, find_targets
 from segserve.errors import SetupError
 from segserve.formats import outputs
+from segserve.formats.annotations.tools import TOOLS
 from segserve.formats.writer import Writer
 from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.options import Options
 from segserve.settings import Settings
-from segserve.system.files import whole_file
 
 _OPTIONS = [name for name in Options.model_fields if name != "model"]
 _SUFFIXES = {media: f".{form}" for form, media in outputs.MEDIA_TYPES.items()} | {
-    outputs.GEOJSON: ".geojson"
+    outputs.GEOJSON: ".geojson",
+    outputs.MEDIA_TYPES["tiff"]: ".tif",
+    outputs.MEDIA_TYPES["jpeg"]: ".jpg",
 }
 
 
@@ -29,58 +32,62 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--out", required=True, type=Path, metavar="DIR", help="where results go"
     )
+    text = "write what this labelling tool imports, in place of masks"
+    parser.add_argument("--annotations", choices=TOOLS, type=str.lower, help=text)
+    parser.add_argument("--skip-existing", action="store_true", help="keep results that are there")
+    text = "take every Nth image, starting with number I from 0"
+    parser.add_argument("--shard", type=_shard, default=Shard(0, 1), metavar="I/N", help=text)
     add_options(parser, _OPTIONS)
 
 
+def _shard(text: str) -> Shard:
+    found = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise ArgumentTypeError("give I/N with I from 0 to N-1, such as 0/4")
+    return Shard(int(found[1]), int(found[2]))
+
+
 def run(arguments: Namespace, settings: Settings) -> int:
-    options = options_from(arguments, _OPTIONS)
+    options, out, shard = options_from(arguments, _OPTIONS), arguments.out, arguments.shard
     batch = Batch(arguments.model, options, settings)
-    suffix = _SUFFIXES[outputs.choose(batch.spec, options).media_type]
-    targets = _targets(arguments.paths, arguments.out, suffix)
-    inputs = {_identity(path) for path in targets if path.exists()}
+    annotator = arguments.annotations and Annotator(arguments.annotations, batch, out)
+    if annotator:
+        every = find_targets(arguments.paths, out, annotator.folder, annotator.suffix)
+    else:
+        suffix = _SUFFIXES[outputs.choose(batch.spec, options).media_type]
+        every = find_targets(arguments.paths, out, out, suffix)
+    if not every:
+        raise SetupError("there are no images there")
+    inputs = {_identity(path) for path in every if path.exists()}
+    own = {path: target for path, target in every.items() if shard.holds(target)}
+
+    def is_input(target: Target) -> bool:
+        return target.result.exists() and _identity(target.result) in inputs
 
     def to_file(path: Path, spec: ResultSpec) -> Writer[None]:
-        target, encoder = targets[path], outputs.choose(spec, options)
-        if target.exists() and _identity(target) in inputs:
-            raise SetupError(f"its result would overwrite the input {target}; choose another -o")
+        if is_input(target := own[path]):
+            raise SetupError(
+                f"its result would overwrite the input {target.result}; choose another -o"
+            )
+        writer = (
+            annotator.writer(path, target, spec) if annotator else outputs.choose(spec, options)
+        )
+        return writer.to_file(target.result)
 
-        def save(content: bytes) -> None:
-            with whole_file(target) as partial:
-                partial.write_bytes(content)
-
-        return encoder.then(save)
-
-    written = sum(1 for _ in batch.each(list(targets), to_file))
-    print(f"{written} written to {arguments.out}, {batch.failures} failed", file=sys.stderr)
+    todo = [
+        path
+        for path, target in own.items()
+        if not (arguments.skip_existing and target.result.is_file() and not is_input(target))
+    ]
+    may_stream = outputs.by_block(options) and not annotator
+    written = sum(1 for _ in batch.each(todo, to_file, may_stream)) if todo else 0
+    if annotator:
+        annotator.finish(list(own.values()), shard)
+    skipped = f", {len(own) - len(todo)} skipped" if arguments.skip_existing else ""
+    print(f"{written} written to {out}{skipped}, {batch.failures} failed", file=sys.stderr)
     return 1 if batch.failures else 0
 
 
 def _identity(path: Path) -> tuple[int, int]:
     info = path.stat()
     return info.st_dev, info.st_ino
-
-
-def _targets(paths: list[Path], out: Path, suffix: str) -> dict[Path, Path]:
-    """Each image's result: the shortest of three names that no other image wants."""
-    places: dict[Path, Path] = {}
-    several, results = sum(path.is_dir() for path in paths) > 1, Path(os.path.abspath(out))
-    for path in (Path(os.path.abspath(path)) for path in paths):
-        base = path if path.is_dir() and not several else path.parent
-        for image in images_in(path):
-            # An earlier run's results are not inputs.
-            if not (path in results.parents and results in image.parents):
-                places.setdefault(image, image.relative_to(base))
-    shared = os.path.commonpath([image.parent for image in places] or [results])
-    names = {
-        image: [
-            p.with_suffix(suffix),
-            Path(f"{p}{suffix}"),
-            Path(f"{image.relative_to(shared)}{suffix}"),
-        ]
-        for image, p in places.items()
-    }
-    wanted = Counter(str(name).lower() for own in names.values() for name in set(own))
-    return {
-        image: out / next((name for name in own if wanted[str(name).lower()] == 1), own[-1])
-        for image, own in names.items()
-    }

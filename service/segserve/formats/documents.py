@@ -29,7 +29,9 @@ def mask_document(
     mask: Array, spec: ResultSpec, as_array: bool, context: RequestContext
 ) -> Iterator[bytes]:
     def entry(class_id: int, runs: rle.Runs) -> dict[str, Any]:
-        about = vars(spec.classes[class_id]) | {"pixels": runs.pixels, "bbox": runs.bbox}
+        (left, top, *sides), (across, down) = runs.bbox, spec.origin
+        bbox = [left + across, top + down, *sides]
+        about = vars(spec.classes[class_id]) | {"pixels": runs.pixels, "bbox": bbox}
         if as_array:
             return about
         return about | {"rle": {"size": spec.size.shape, "counts": runs.counts()}}

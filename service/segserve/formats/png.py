@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from isal import isal_zlib
 
+from segserve.formats.signature import SIGNATURE
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Color
 
@@ -14,12 +15,17 @@ _PALETTE, _FILTER_UP = 3, 2
 _BAND = 1 << 18  # A band of this many bytes stays in the CPU's cache between filter and deflate.
 
 
-def encode(image: Array, palette: Sequence[Color] = ()) -> Iterator[bytes]:
+def encode(
+    image: Array, palette: Sequence[Color] = (), profile: bytes | None = None
+) -> Iterator[bytes]:
     """Grey of 8 or 16 bits, RGB, RGBA, or indices into `palette`."""
     height, width = image.shape[:2]
     color_type = _PALETTE if palette else _COLOR_TYPES[image.shape[2] if image.ndim == 3 else 1]
     header = struct.pack(">IIBBxxx", width, height, 8 * image.itemsize, color_type)
-    yield b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", header)
+    software = _chunk(b"tEXt", f"Software\0{SIGNATURE}".encode())
+    yield b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", header) + software
+    if profile:
+        yield _chunk(b"iCCP", b"ICC profile\0\0" + isal_zlib.compress(profile))
     if palette:
         yield _chunk(b"PLTE", np.array(palette, np.uint8).tobytes())
 

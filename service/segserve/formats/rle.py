@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from segserve.context import RequestContext
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 
 _BYTES_PER_RUN = 120
@@ -50,6 +51,19 @@ class Runs:
             characters[:, digit] = alive * (48 + group + 0x20 * more)
             alive &= more
         return characters[characters > 0].tobytes().decode()
+
+
+def runs_inside(rings: list[Array], size: Size) -> Runs:
+    """Of a polygon along pixel edges. In each column, its level edges start and stop runs in turn."""
+    starts, ends = (np.concatenate([ring[part] for ring in rings]) for part in np.s_[:-1, 1:])
+    widths = np.abs(ends[:, 0] - starts[:, 0])
+    first = np.minimum(starts[:, 0], ends[:, 0]) - (np.cumsum(widths) - widths)
+    columns = np.repeat(first, widths) + np.arange(widths.sum())
+    edges, counts = np.unique(
+        columns * size.height + np.repeat(starts[:, 1], widths), return_counts=True
+    )
+    edges = edges[counts == 1]  # A run that ends a column goes on in one that starts the next.
+    return Runs(edges[::2], edges[1::2], *size.shape)
 
 
 @contextmanager

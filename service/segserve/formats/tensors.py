@@ -67,6 +67,14 @@ def items(values: Iterable[Any]) -> Iterator[bytes]:
     yield b"]"
 
 
+def records(values: Iterable[dict[str, Any]]) -> Iterator[bytes]:
+    """A JSON list of many small objects, which may hold arrays."""
+    yield b"["
+    for index, value in enumerate(values):
+        yield b"," * bool(index) + orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    yield b"]"
+
+
 def document(value: Any) -> Iterator[bytes]:
     """JSON. A dict may hold the iterators above, whose parts are passed on as they are."""
     if isinstance(value, Iterator):

@@ -1,15 +1,23 @@
 """Array types and the arithmetic on class scores. Classes are always the first axis."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+_BAND = 1 << 18
 
 
 def id_type(count: int) -> np.dtype[Any]:
     return np.dtype(np.uint8 if count <= 256 else np.uint16)
+
+
+def row_bands(image: Array) -> Iterator[slice]:
+    """A few rows at a time, so that what is computed from them stays small."""
+    step = max(1, _BAND // image.shape[1])
+    return (slice(top, top + step) for top in range(0, len(image), step))
 
 
 def argmax(scores: Array) -> Array:

@@ -57,6 +57,16 @@ class Resampler1D:
         part = rounded - low
         return _table(np.stack([low, low + 1], 1), np.stack([1 - part, part], 1), cells)
 
+    @staticmethod
+    def box(cells: int, pixels: int) -> "Resampler1D":
+        """Each pixel is the mean of the cells that it covers. An enlargement is linear."""
+        if pixels >= cells:
+            return Resampler1D.linear(cells, pixels)
+        edges = np.arange(pixels + 1)[:, None] * cells / pixels
+        indices = edges[:-1].astype(np.intp) + np.arange(-(-cells // pixels) + 1)
+        covered = np.minimum(indices + 1, edges[1:]) - np.maximum(indices, edges[:-1])
+        return _table(indices, np.maximum(covered, 0) * pixels / cells, cells)
+
     def __len__(self) -> int:
         return len(self.first)
 

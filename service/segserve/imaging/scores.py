@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segserve.geometry import Size
+from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.resampler import Resampler1D
 
@@ -73,6 +73,15 @@ class ScoreRegion:
     def size(self) -> Size:
         return self.terms[0].size
 
+    @property
+    def window(self) -> Window:
+        return Window(self.left, self.top, *self.size)
+
+    def crop(self, window: Window) -> "ScoreRegion":
+        rows, columns = window.within(self.window)
+        terms = (LazyResize(b.cells, b.rows[rows], b.columns[columns]) for b in self.terms)
+        return ScoreRegion(tuple(terms), window.top, window.left)
+
     def values(self) -> Array:
         total = self.terms[0].values()
         for term in self.terms[1:]:
@@ -89,8 +98,10 @@ class ScoreRegion:
             rows = slice(top, min(top + most.height, self.size.height))
             for left in range(0, self.size.width, most.width):
                 columns = slice(left, min(left + most.width, self.size.width))
-                terms = (LazyResize(b.cells, b.rows[rows], b.columns[columns]) for b in self.terms)
-                yield (rows, columns), ScoreRegion(tuple(terms), self.top + top, self.left + left)
+                yield (
+                    (rows, columns),
+                    self.crop(Window.of(rows, columns).moved(self.left, self.top)),
+                )
 
     def pieces(self) -> Iterator[tuple[tuple[slice, slice], "ScoreRegion"]]:
         """Rectangles whose `values` are cheap to hold."""

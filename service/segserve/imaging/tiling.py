@@ -52,6 +52,8 @@ class Tiling:
     tile: Size
     stride: Size
     smooth: bool
+    keeps_scale: bool = False
+    """Whether an image smaller than the tile is padded up to a fixed graph, and not stretched."""
 
     @staticmethod
     def checked(tile: Size, stride: Size | None, smooth: bool = False) -> "Tiling":
@@ -135,7 +137,7 @@ class AxisWindows:
 WayBack = Literal["stepwise", "nearest", "single"]
 """How an output reaches the result's size: each op undone bilinearly or by nearest, or, where there
 is one window and no padding, by a single bilinear resize."""
-Window = tuple[AxisWindows, int]
+Position = tuple[AxisWindows, int]  # One window of an axis, by where it starts.
 Augmentation = tuple[AxisWindows, AxisWindows]  # across, down
 
 
@@ -160,7 +162,8 @@ def make_augmentations(
                 grid.stride[s],
                 grid.smooth,
                 fed[s],
-                padded=not fixed[s] and fed[s] != window[s],
+                padded=fed[s] > window[s]
+                and (not fixed[s] or (grid.keeps_scale and fixed[s] == grid.tile[s])),
             )
             for s in (0, 1)
         )
@@ -199,8 +202,13 @@ class _Side:
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self._undo.values()) + 1024 * len(self.covered)
 
+    def windows_over(self, part: slice) -> tuple[set[int], list[Position]]:
+        """The spans that lie in a part of the result, and the windows that cover them."""
+        spans = {i for i, s in enumerate(self.spans) if s.start < part.stop and s.stop > part.start}
+        return spans, [window for window, own in self.covered.items() if spans.intersection(own)]
+
     def tables(
-        self, window: Window, cells: int, upsample: Upsample | None
+        self, window: Position, cells: int, upsample: Upsample | None
     ) -> dict[int, Resampler1D]:
         """From a run's cells to each span that it covers."""
         # The reference is weak, so that a cached table does not keep a dropped side alive.
@@ -214,7 +222,7 @@ class _Side:
         return (int(hit[0]), int(hit[-1]) + 1) if len(hit) else (0, 0)
 
     def build_tables(
-        self, window: Window, cells: int, upsample: Upsample | None
+        self, window: Position, cells: int, upsample: Upsample | None
     ) -> dict[int, Resampler1D]:
         windows, start = window
         resize = Resampler1D.nearest if self._nearest else Resampler1D.linear
@@ -249,7 +257,7 @@ def _cached_side(
 
 @cached(lambda tables: sum(table.nbytes + 1024 for table in tables.values()))
 def _cached_tables(
-    side: weakref.ref[_Side], window: Window, cells: int, upsample: Upsample | None
+    side: weakref.ref[_Side], window: Position, cells: int, upsample: Upsample | None
 ) -> dict[int, Resampler1D]:
     alive = side()
     assert alive
@@ -270,18 +278,35 @@ def windows_held(augmentations: tuple[Augmentation, ...]) -> float:
     return held
 
 
+def canvas_columns(
+    augmentations: tuple[Augmentation, ...], ops: tuple[GeometryOp, ...], way: WayBack, strip: slice
+) -> slice:
+    """The columns of the canvas that `sliding_window` reads for a strip of the result."""
+    xs = _cached_side(tuple(augmentation[0] for augmentation in augmentations), ops, 0, way)
+    reaches = [windows.read(start).reach for windows, start in xs.windows_over(strip)[1]]
+    return slice(min(reach.start for reach in reaches), max(reach.stop for reach in reaches))
+
+
 def sliding_window(
-    canvas: Array,
     augmentations: tuple[Augmentation, ...],
     ops: tuple[GeometryOp, ...],
-    network: Callable[[Array], RawOutput],
     way: WayBack,
+    strip: slice,
+    network: Callable[[Resampler1D, Resampler1D], RawOutput],
 ) -> Iterator[ScoreRegion]:
-    """Run every window, and yield the result's scores by region, with `ops` undone."""
+    """Run the windows over a strip of the result's columns, and yield its scores, with `ops` undone.
+
+    `network` is given the rows and the columns of the canvas that make its input.
+    """
     xs = _cached_side(tuple(augmentation[0] for augmentation in augmentations), ops, 0, way)
     ys = _cached_side(tuple(augmentation[1] for augmentation in augmentations), ops, 1, way)
+    spans, over = xs.windows_over(strip)
     runs = [
-        ((x, left), (y, top)) for x, y in augmentations for top in y.starts for left in x.starts
+        (across, (y, top))
+        for x, y in augmentations
+        for top in y.starts
+        for across in over
+        if across[0] == x
     ]
     # The last row can overlap the one before almost wholly, so the two run side by side.
     last_rows = max(ys.position.values()) - augmentations[0][1].stride
@@ -289,13 +314,12 @@ def sliding_window(
 
     waiting: dict[tuple[int, int], list[LazyResize]] = defaultdict(list)
 
-    def run(across: Window, down: Window) -> Iterator[ScoreRegion]:
-        planes = LazyResize(canvas, down[0].read(down[1]), across[0].read(across[1])).values()
-        cells = network(planes)
+    def run(across: Position, down: Position) -> Iterator[ScoreRegion]:
+        cells = network(down[0].read(down[1]), across[0].read(across[1]))
         values = cells.values
         rows = ys.tables(down, values.shape[1], cells.upsample[1])
         columns = xs.tables(across, values.shape[2], cells.upsample[0])
-        for row, column in product(rows, columns):
+        for row, column in product(rows, filter(spans.__contains__, columns)):
             terms = waiting[row, column]
             term = LazyResize(values, rows[row], columns[column])
             if len(terms) + 1 == sum(

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from segserve.errors import ModelError
-from segserve.models.configs import deploy, huggingface, mmdeploy, paddlex, serve, ultralytics
+from segserve.models.configs import (
+    deepness,
+    deploy,
+    huggingface,
+    mmdeploy,
+    paddlex,
+    serve,
+    ultralytics,
+)
 from segserve.models.configs.config import Config
 from segserve.models.configs.serve import Serve, parse_serve
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
@@ -51,7 +59,7 @@ class Manifest:
             update["channel_order"] = "bgr" if self.bgr else "rgb"
         if spelt and spelt.scores != self.scores:
             update["scores"] = self.scores
-        write_serve(folder, self.serve.model_copy(update=update))
+        write_serve(folder, self.serve.over(self.config.serve).model_copy(update=update))
 
 
 @contextmanager
@@ -93,7 +101,7 @@ def read_manifest(folder: Path, name: str) -> Manifest:
         with about(name):
             onnx = find_onnx(folder, config.onnx if config else "")
         if config := config or read_metadata(onnx, name):
-            return Manifest(onnx, config, read_serve(folder, name))
+            return Manifest(onnx, config, read_serve(folder, name).over(config.serve))
     raise ModelError(
         f"{name}: there is no deploy.yaml, nor a config of Hugging Face, MMDeploy or PaddleX; copy "
         "the one from the export, or write one with segserve add MODEL.onnx --preset NAME"
@@ -113,7 +121,8 @@ def read_metadata(onnx: Path, name: str) -> Config | None:
         metadata = files.metadata(onnx)
     source = f"{onnx.name} metadata"
     with about(f"{name}/{source}"):
-        return ultralytics.read(metadata, source) if ultralytics.wrote(metadata) else None
+        readers = (reader for reader in (ultralytics, deepness) if reader.wrote(metadata))
+        return next((reader.read(metadata, source) for reader in readers), None)
 
 
 def read_serve(folder: Path, name: str) -> Serve:

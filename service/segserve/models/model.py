@@ -17,11 +17,13 @@ from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize
 from segserve.imaging.resampler import Alignment
 from segserve.models.configs.config import Postprocess
+from segserve.models.configs.serve import Serve
 from segserve.models.manifest import Manifest, about, read_manifest
 from segserve.runtime.graph import edit, files, queries
 from segserve.runtime.graph.analysis import Analysis, analyse, with_folded_normalize
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.probe import Hints
+from segserve.runtime.input_spec import InputSpec
 from segserve.runtime.network import Network
 from segserve.runtime.optimize import optimize
 from segserve.runtime.output_spec import OutputSpec
@@ -63,6 +65,10 @@ class Model:
             "classes": [vars(item) for item in self.classes],
             "transforms": transforms,
             "tile": serve.tile and list(serve.tile),
+            "pad_to": list(map(list, serve.pad_to)),
+            "bands": serve.bands and list(serve.bands),
+            "range": list(serve.range) if isinstance(serve.range, tuple) else serve.range,
+            "resolution": serve.resolution,
             "jpeg_decode": serve.jpeg_decode,
             "outputs": on_offer(network.output.kind),
             **self.findings,
@@ -86,7 +92,11 @@ def examine(
     """Read a folder's graph, and fit its transforms to it."""
     config, serve = manifest.config, manifest.serve
     steps, postprocess = config.steps, config.postprocess
-    sizes = [Preprocessor(steps).network_size(Size(640, 480)), config.input_size, serve.tile]
+    listed = [len(serve.bands or ()), *(count for step in steps for count in step.value_counts)]
+    channels = max(listed) if max(listed) > 1 else None
+    with about(name):
+        usual = Preprocessor(steps, channels or 3).network_size(Size(640, 480))
+    sizes = [usual, config.input_size, serve.tile, *serve.pad_to]
     hints = Hints(
         serve.graph_output,
         manifest.scores,
@@ -96,12 +106,14 @@ def examine(
         lambda channels: Affine.of(steps, channels),
         postprocess.threshold,
         postprocess.same_size,
+        channels,
     )
     with about(name):
         graph, trials = open_graph(manifest.onnx, settings, context)
         if postprocess.mask_queries:
             queries.append_class_scores(graph, postprocess.mask_queries.size)
-        analysis = analyse(graph, hints, trials, cut_resize and not postprocess.min_max)
+        whole_output = postprocess.min_max or postprocess.least_output
+        analysis = analyse(graph, hints, trials, cut_resize and not whole_output)
         if postprocess.min_max and (analysis.channels > 1 or analysis.output.kind is Kind.LABELS):
             raise ModelError(
                 "min_max, which the background removers' presets set, needs one channel of scores, "
@@ -111,8 +123,23 @@ def examine(
         for step in steps if spec.channels == 1 else ():
             if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
                 raise ModelError("the graph takes one channel; give Normalize one mean and one std")
+        _check_serve(serve, spec)
     alignment: Alignment = "align_corners" if postprocess.align_corners else "half_pixel"
-    return analysis, Preprocessor(steps, spec.channels, manifest.bgr, spec.fixed, alignment)
+    bgr = manifest.bgr and spec.channels in (1, 3)
+    return analysis, Preprocessor(steps, spec.channels, bgr, spec.fixed, alignment)
+
+
+def _check_serve(serve: Serve, spec: InputSpec) -> None:
+    if serve.bands and len(serve.bands) != spec.channels:
+        raise ModelError(
+            f"bands in serve.yaml has {len(serve.bands)} numbers, but the graph takes "
+            f"{spec.channels} channels; give one for each"
+        )
+    for size in serve.pad_to:
+        if spec.fed(size) != size:
+            raise ModelError(
+                f"pad_to in serve.yaml has {size}, which the graph does not take; use {spec.fed(size)}"
+            )
 
 
 def optimized(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Analysis:
@@ -135,7 +162,11 @@ def optimized(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Analysis:
     )
 
 
-def _postprocessed(output: OutputSpec, postprocess: Postprocess) -> OutputSpec:
+def _postprocessed(analysis: Analysis, postprocess: Postprocess) -> OutputSpec:
+    output = analysis.output
+    if postprocess.least_output and not analysis.tail.decides:
+        activation, single = analysis.tail.activation, analysis.channels == 1
+        output = output.with_least_output(postprocess.least_output, activation, single)
     if postprocess.min_max and output.kind is Kind.BINARY_LOGIT:
         output = replace(output, kind=Kind.PROBABILITY, convert=sigmoid)
     return replace(output, threshold=postprocess.threshold or output.threshold)
@@ -174,9 +205,7 @@ def _load(
     manifest = read_manifest(folder, name)
     analysis, preprocessor = examine(manifest, name, settings, context)
     serve, classes = manifest.serve, _classes(manifest, name, analysis.output.classes)
-    analysis = replace(
-        analysis, output=_postprocessed(analysis.output, manifest.config.postprocess)
-    )
+    analysis = replace(analysis, output=_postprocessed(analysis, manifest.config.postprocess))
     limit = settings.max_network_megapixels * 1e6
     usual, side = preprocessor.usual_size, math.isqrt(int(limit))
     if too_large := bool(usual and usual.pixels > limit and not serve.tile):
@@ -189,13 +218,18 @@ def _load(
     if settings.optimize:
         analysis = optimized(analysis, usual, on_cpu=not provider.is_device)
     notes = [*manifest.config.notes, *analysis.notes]
-    if settings.preprocess == "graph":
+    if settings.preprocess == "graph" and isinstance(serve.range, tuple):
+        notes.append("normalising on the host, since the graph would round the samples to 8 bits")
+    elif settings.preprocess == "graph":
         try:
             analysis = with_folded_normalize(analysis, preprocessor.normalize)
         except ModelError as error:
             notes.append(f"normalising on the host, since doing it in the graph failed: {error}")
     with about(name):
-        expected = [usual] if usual and usual.pixels <= limit else []
+        rule = analysis.input.sizes._replace(preferred=serve.pad_to)
+        analysis = replace(analysis, input=replace(analysis.input, sizes=rule))
+        sizes = [analysis.input.fed(usual)] if usual else serve.pad_to
+        expected = [size for size in sizes if size.pixels <= limit]
         largest = analysis.input.fitted(Size(side, side))
         network = Network(
             analysis, provider, serve.provider_options, settings.threads, expected, largest

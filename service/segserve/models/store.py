@@ -81,6 +81,8 @@ class Store:
         names = ", ".join(folders) or "none"
         if name is None:
             raise SetupError(f"name a model with --model; {self.root} has: {names}")
+        if name not in folders and name == _BUILT_IN.name:
+            return _BUILT_IN, name
         if name not in folders:
             raise UnknownModel(
                 f"{quoted(name)} is not a model folder, and {self.root} has: {names}"

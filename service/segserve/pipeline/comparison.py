@@ -87,6 +87,6 @@ class Comparison:
 
         try:
             request = SegmentRequest(model, photo, Options(), writer)
-            return run_request(request, self.settings, self.scheduler)
+            return run_request(request, self.settings, self.scheduler).value
         except SegserveError as error:
             raise SetupError(f"{photo}: {error}") from None

@@ -1,12 +1,17 @@
 """Every size and cost of a request, from the image's header and the options alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from segserve.errors import NO_SCORES, BadOption, OverLimit
-from segserve.geometry import MAX_SIDE, Size
+from segserve.geometry import MAX_SIDE, Size, Window
 from segserve.imaging import tiling
 from segserve.imaging.classes import Kind, select, with_unknown
+from segserve.imaging.geo.extra import require_geo
+from segserve.imaging.io.bands import BandSelection, check_count, select_bands
+from segserve.imaging.io.sources import ArraySource, Source
 from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.imaging.preprocess.geometry_ops import (
     GeometryOp,
@@ -23,7 +28,13 @@ from segserve.system.limits import MB
 
 AUTO_TILE = 1024
 MAX_RUNS = 20_000
+STREAMED_PIXELS = 1 << 24  # A larger raster is read by window wherever that can be done.
+_MOST_ENLARGED = 64
 _SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
+_BY_WINDOW = (
+    "send a smaller one. With the geo extra, segserve segment takes a TIFF of any size, given a "
+    "tile and format=tiff, output=polygons or output=regions"
+)
 
 
 @dataclass(frozen=True)
@@ -31,13 +42,21 @@ class Plan:
     """The sizes and steps of one request, fixed before any pixel is decoded."""
 
     model: Model
-    source: Size
+    window: Window
+    """The part of the image that is segmented."""
+    selection: BandSelection
     ops: tuple[GeometryOp, ...]
     augmentations: tuple[Augmentation, ...]
     undo: tuple[GeometryOp, ...]
     way_back: WayBack
     tiled: bool
+    streamed: bool
+    """Whether the image is read, and the result written, a window at a time."""
     spec: ResultSpec
+
+    @property
+    def canvas(self) -> Size:
+        return size_after(self.window.size, self.ops)
 
     @property
     def least_decoded(self) -> Size | None:
@@ -48,83 +67,176 @@ class Plan:
         )
 
     @property
+    def _fed(self) -> Size:
+        return max(
+            (Size(x.fed, y.fed) for x, y in self.augmentations), key=lambda size: size.pixels
+        )
+
+    @property
+    def held_bytes(self) -> float:
+        """The bytes of the network's outputs that wait for the windows that overlap them."""
+        return (
+            self.model.network.footprint.cells
+            * self._fed.pixels
+            * tiling.windows_held(self.augmentations)
+        )
+
+    @property
     def memory(self) -> int:
         """The bytes that preprocessing, the network and postprocessing need."""
         footprint, channels = self.model.network.footprint, self.model.preprocessor.channels
-        fed = max((Size(x.fed, y.fed) for x, y in self.augmentations), key=lambda size: size.pixels)
-        padded = any(x.padded or y.padded for x, y in self.augmentations)
-        floats = (
-            2 * max((op.floats_held for op in self.ops), default=0) + (3 + 2 * padded) * fed.pixels
-        )
-        cells = footprint.cells * fed.pixels * tiling.windows_held(self.augmentations)
+        fed, padded = self._fed, any(x.padded or y.padded for x, y in self.augmentations)
+        floats = (3 + 2 * padded) * fed.pixels
+        if self.streamed:  # The rest depends on the width of a strip.
+            cells = 3 * footprint.cells * fed.pixels * len(self.augmentations)
+        else:
+            floats += 2 * max((op.floats_held for op in self.ops), default=0)
+            cells = self.held_bytes
         scratch = min(_SCRATCH, 16 * len(self.spec.classes) * self.spec.size.pixels)
         return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
 
 
-def make_plan(model: Model, source: Size, options: Options, settings: Settings) -> Plan:
-    _check_size(f"the image is {source}", source, settings)
-    preprocessor, kind = model.preprocessor, model.network.output.kind
+def make_plan(
+    model: Model, source: Source, options: Options, settings: Settings, may_stream: bool = False
+) -> Plan:
+    """`may_stream` says that the result goes to a file, in a form that is written by block."""
+    preprocessor, kind, serve = model.preprocessor, model.network.output.kind, model.manifest.serve
+    window = _window(source.size, options)
+    size, may_stream = window.size, may_stream and source.on_disk and options.size == "source"
+    if not may_stream:
+        _check_size("the image is", size if source.on_disk else source.size, settings, _BY_WINDOW)
     averaged = options.flip != "none" or options.scales != (1.0,)
     if kind is Kind.LABELS and (averaged or options.threshold is not None):
         raise BadOption(f"{'flip or scales' if averaged else 'threshold'} {NO_SCORES}")
+    selection = select_bands(
+        source.bands,
+        preprocessor.channels,
+        preprocessor.bgr,
+        options.bands or serve.bands,
+        options.range or serve.range,
+    )
 
-    grid = _tiling(model, source, options, settings)
+    resampling = _resampling(source, size, serve.resolution)
+    scaled = size_after(size, resampling)
+    grid = _tiling(model, scaled, options, settings)
     if any(preprocessor.fixed) and options.scales != (1.0,) and not grid:
         raise BadOption(
             "scales changes the input's size, which this graph fixes; add tile, or use flip"
         )
-    ops = () if grid else preprocessor.ops(source)
-    canvas = size_after(source, ops)
+    floats = selection.gives_floats or bool(resampling)
+    ops = resampling if grid else (*resampling, *preprocessor.ops(scaled, floats))
+    canvas = size_after(size, ops)
     augmentations = tiling.make_augmentations(
         canvas, options.scales, options.flip, grid, preprocessor.fixed, model.network.input.sizes
     )
-    _check_network(augmentations, bool(grid), settings)
-    for op in ops:
-        _check_size(f"the model's transforms make this image {op.after}", op.after, settings)
+    large = is_large(size, settings) or is_large(canvas, settings)
+    streamed = bool(may_stream and grid and (large or tiling.count_runs(augmentations) > MAX_RUNS))
+    _check_network(augmentations, bool(grid), streamed, settings)
+    if not streamed:
+        _check_size("the image is", size, settings, _BY_WINDOW)
+        for op in ops:
+            cause = "resolution makes" if op in resampling else "transforms make"
+            _check_size(f"the model's {cause} this image", op.after, settings, "send a smaller one")
 
-    undo = (padding_only(source, ops),) if options.size == "model" else ops
-    spec = _result_spec(model, undo[0].before if undo else source, options)
+    undo = (padding_only(size, ops),) if options.size == "model" else ops
+    spec = _result_spec(model, source, window, undo[0].before if undo else size, options)
     only_resized = not grid and not any(isinstance(op, Pad) for op in undo)
     single = only_resized and model.manifest.config.postprocess.single_resize
     way_back: WayBack = "nearest" if kind is Kind.LABELS else "single" if single else "stepwise"
-    return Plan(model, source, ops, augmentations, undo, way_back, bool(grid), spec)
+    return Plan(
+        model, window, selection, ops, augmentations, undo, way_back, bool(grid), streamed, spec
+    )
 
 
-def _check_size(subject: str, size: Size, settings: Settings) -> None:
-    if size.pixels > settings.max_megapixels * 1e6 or max(size) > MAX_SIDE:
+def stand_in_spec(model: Model, options: Options, settings: Settings) -> ResultSpec:
+    """The result of a made-up image, so that a bad option is reported once and not for each file."""
+    channels = model.preprocessor.channels
+    if options.bands:
+        check_count(options.bands, channels)
+    if options.crs != "pixel":
+        require_geo("crs")
+    suited = options.model_copy(update={"roi": None, "crs": "pixel", "bands": (1,) * channels})
+    plan = make_plan(model, ArraySource(np.zeros((64, 64), np.uint8)), suited, settings)
+    return replace(plan.spec, options=options)
+
+
+def is_large(size: Size, settings: Settings) -> bool:
+    return size.pixels > STREAMED_PIXELS or over_limit(size, settings)
+
+
+def over_limit(size: Size, settings: Settings) -> bool:
+    return size.pixels > settings.max_megapixels * 1e6 or max(size) > MAX_SIDE
+
+
+def _check_size(subject: str, size: Size, settings: Settings, cure: str) -> None:
+    if over_limit(size, settings):
         raise OverLimit(
             "image_too_large",
-            f"{subject}, over the limit of {settings.max_megapixels:g} megapixels (max_megapixels) "
-            f"and {MAX_SIDE} pixels a side; send a smaller one",
+            f"{subject} {size}, over the limit of {settings.max_megapixels:g} megapixels "
+            f"(max_megapixels) and {MAX_SIDE} pixels a side; {cure}",
         )
+
+
+def _window(size: Size, options: Options) -> Window:
+    if not (roi := options.roi):
+        return Window.whole(size)
+    if options.size == "model":
+        raise BadOption("roi keeps the image's coordinates, and size=model has others; use one")
+    if roi.right > size.width or roi.bottom > size.height:
+        raise BadOption(
+            f"roi reaches to x={roi.right}, y={roi.bottom}, but the image is {size} when upright; "
+            "give x,y,width,height inside it"
+        )
+    return roi
+
+
+def _resampling(source: Source, size: Size, resolution: float | None) -> tuple[GeometryOp, ...]:
+    """The resize that gives a georeferenced image the model's scale."""
+    if resolution and source.has_geo_tags:
+        require_geo("this model's resolution")
+    if not (resolution and source.georeference and source.georeference.crs):
+        return ()
+    metres = source.georeference.pixel_metres
+    if not max(metres) < _MOST_ENLARGED * resolution:
+        raise BadOption(
+            f"the image's pixels are {max(metres):.4g} m, and the model is for {resolution:g} m; "
+            "use finer imagery, or mend resolution in serve.yaml, which is in metres"
+        )
+    after = Size(
+        *(max(1, round(side * step / resolution)) for side, step in zip(size, metres, strict=True))
+    )
+    return (Stretch(size, after, "BOX"),) if after != size else ()
 
 
 def _tiling(model: Model, source: Size, options: Options, settings: Settings) -> Tiling | None:
     serve, preprocessor = model.manifest.serve, model.preprocessor
     tile = serve.tile if options.tile is None else options.tile
     stride = options.stride or (serve.stride if options.tile is None else None)
+    if tile is None and serve.resolution:  # A resize of the whole image would undo the resampling.
+        tile = preprocessor.usual_size
     if isinstance(tile, Size):
-        return Tiling.checked(tile, stride, options.blend == "smooth")
-    automatic = tile is None and not any(preprocessor.fixed) and not preprocessor.resizes
+        grid = Tiling.checked(tile, stride, options.blend == "smooth")
+        return replace(grid, keeps_scale=bool(serve.resolution))
+    free = not any(preprocessor.fixed)
+    automatic = tile is None and free and not (preprocessor.resizes and not serve.resolution)
     if options.stride or (options.blend == "smooth" and not automatic):
         raise BadOption(
             f"{'stride' if options.stride else 'blend'} applies only with tile; add a tile size"
         )
-    limit = settings.max_network_megapixels * 1e6
-    if (
-        automatic
-        and model.network.input.fed(
-            preprocessor.network_size(source).scaled(max(options.scales))
-        ).pixels
-        > limit
-    ):
+    if not automatic:
+        return None
+    limit, smooth = settings.max_network_megapixels * 1e6, options.blend != "mean"
+    fed = model.network.input.fed(preprocessor.network_size(source).scaled(max(options.scales)))
+    if serve.pad_to and fed not in serve.pad_to:
+        return Tiling.checked(max(serve.pad_to, key=lambda size: size.pixels), None, smooth)
+    if fed.pixels > limit or preprocessor.resizes:
         side = max(32, min(AUTO_TILE, math.isqrt(int(limit)) // 32 * 32))
-        return Tiling.checked(Size(side, side), None, options.blend != "mean")
+        return Tiling.checked(Size(side, side), None, smooth)
     return None
 
 
 def _check_network(
-    augmentations: tuple[Augmentation, ...], tiled: bool, settings: Settings
+    augmentations: tuple[Augmentation, ...], tiled: bool, streamed: bool, settings: Settings
 ) -> None:
     limit = settings.max_network_megapixels
     for across, down in augmentations:
@@ -134,20 +246,43 @@ def _check_network(
                 f"the network's input would be {fed}, over the limit of {limit:g} megapixels "
                 f"(max_network_megapixels); use {'a smaller tile' if tiled else 'tile=512'}",
             )
-    if (runs := tiling.count_runs(augmentations)) > MAX_RUNS:
+    if (runs := tiling.count_runs(augmentations)) > MAX_RUNS and not streamed:
         raise BadOption(
             f"this tile and stride mean {runs} runs of the network, and the most is {MAX_RUNS}; "
             "use larger ones"
         )
 
 
-def _result_spec(model: Model, size: Size, options: Options) -> ResultSpec:
+def _result_spec(
+    model: Model, source: Source, window: Window, size: Size, options: Options
+) -> ResultSpec:
     kind, classes = model.network.output.kind, model.classes
     if kind.has_winner and options.threshold is not None:
         classes = with_unknown(classes)
     chosen = select(classes, options.classes) if options.classes else None
     if options.output == "cutout" and not chosen:
         chosen = tuple(range(1, len(model.classes)))
+    if options.crs != "pixel":
+        _check_crs(source, options)
+    grid = source.georeference and source.georeference.part(window, size)
+    threshold = model.network.output.threshold
     return ResultSpec(
-        model.name, size, kind, classes, chosen, options.threshold, model.network.output.threshold
+        model.name, size, kind, classes, chosen, options, threshold, source.size, grid
     )
+
+
+def _check_crs(source: Source, options: Options) -> None:
+    if source.has_geo_tags:
+        require_geo("crs")
+    grid = source.georeference
+    if grid and grid.has_control_points:
+        raise BadOption(
+            "the image is placed by control points, and crs needs a grid; warp it first"
+        )
+    if not (grid and grid.crs):
+        raise BadOption(
+            f"crs={options.crs} needs a GeoTIFF with a CRS and a transform, and this image has none; "
+            "leave crs out for pixels"
+        )
+    if options.crs == "wgs84" and not grid.on_earth:
+        raise BadOption("the image's CRS is a local grid with no longitudes; use crs=source")

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-
 from segserve.context import RequestContext
 from segserve.errors import SegserveError, SetupError
-from segserve.imaging.io.sources import open_source
-from segserve.imaging.scores import LazyResize
+from segserve.imaging.io.reader import ImageReader
 from segserve.models.install import export, staging
 from segserve.models.model import Model
 from segserve.models.store import Store, open_model
 from segserve.options import Options
+from segserve.pipeline.canvas import WholeCanvas
 from segserve.pipeline.comparison import Agreement, Comparison
 from segserve.pipeline.plan import make_plan
+from segserve.pipeline.predict import network_input
+from segserve.pipeline.task import open_for
 from segserve.runtime.providers import CPU
 from segserve.runtime.quantization import Quantizer
 from segserve.runtime.trials import Feed, Trials
@@ -123,18 +123,20 @@ def _feeds(
     model: Model, photos: Sequence[Path], settings: Settings, context: RequestContext
 ) -> Iterator[Feed]:
     """What the network is fed for each photo: of a tiled one, the middle window."""
-    preprocessor, spec = model.preprocessor, model.network.input
+    preprocessor = model.preprocessor
     for photo in photos:
         try:
-            source = open_source(photo, context)
-            plan = make_plan(model, source.size, Options(), settings)
-            with context.reserving(source.decoding_bytes + plan.memory):
-                canvas = preprocessor.apply(source.read(spec.channels == 1), plan.ops)
+            source = open_for(model, photo, Options(), settings, context)
+            plan = make_plan(model, source, Options(), settings)
+            converting = plan.selection.converting_bytes * source.size.pixels
+            with context.reserving(source.decoding_bytes(samples=True) + converting + plan.memory):
+                pixels = ImageReader(source, plan.selection).read(plan.window)
+                planes = preprocessor.apply(pixels, plan.ops)
+                canvas = WholeCanvas(planes, preprocessor.gain(planes), None)
                 across, down = (x.read(x.starts[len(x.starts) // 2]) for x in plan.augmentations[0])
-                planes = LazyResize(canvas, down, across).values() * np.float32(
-                    preprocessor.gain(canvas)
-                )
-                yield {spec.name: spec.tensor(planes, preprocessor.normalize)}
+                tensor = network_input(plan, canvas, down, across)
+                assert tensor is not None
+                yield {model.network.input.name: tensor}
             context.mark_unused(source.stored_bytes)
         except SegserveError as error:
             raise SetupError(f"{photo}: {error}") from None

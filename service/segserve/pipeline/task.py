@@ -1,26 +1,24 @@
 """The one way in, for every protocol and command: plan, decode, segment, encode."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 from typing import Generic, TypeVar
-
-import cv2
-import numpy as np
 
 from segserve.context import RequestContext, run_inline
 from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
-from segserve.geometry import Size
-from segserve.imaging import arrays, tiling
-from segserve.imaging.arrays import Array
+from segserve.imaging.io.reader import ImageReader
 from segserve.imaging.io.sources import Image, Source, open_source
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
-from segserve.imaging.scores import ScoreRegion
-from segserve.imaging.tiling import RawOutput
+from segserve.imaging.postprocess import sieve
+from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.models.model import Model
 from segserve.options import Options
-from segserve.pipeline.plan import Plan, make_plan
+from segserve.pipeline import doubts, predict
+from segserve.pipeline.plan import Plan, is_large, make_plan, over_limit
+from segserve.pipeline.predict import Progress
+from segserve.pipeline.strips import Strips, cut_into_strips
 from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
@@ -36,6 +34,9 @@ class SegmentRequest(Generic[T]):
     image: Image
     options: Options
     choose_writer: Callable[[ResultSpec], Writer[T]]
+    may_stream: bool = False
+    """Whether the writer saves blocks to a file, so that a raster may be larger than memory."""
+    progress: Progress = lambda done, total: None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,17 @@ class Outcome(Generic[T]):
     media_type: str
     headers: dict[str, str]
     tiled: bool
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Planned(Generic[T]):
+    source: Source
+    plan: Plan
+    strips: Strips | None
+    writer: Writer[T]
+    progress: Progress
+    since: float
 
 
 class SegmentTask(Generic[T]):
@@ -60,7 +72,7 @@ class SegmentTask(Generic[T]):
     ) -> None:
         self._read, self._settings, self._context = read, settings, context
         self._max_reply_mb = max_reply_mb
-        self._planned: tuple[Source, Plan, Writer[T], float] | None = None
+        self._planned: _Planned[T] | None = None
 
     @property
     def job(self) -> Job:
@@ -68,42 +80,52 @@ class SegmentTask(Generic[T]):
 
     def plan(self) -> int:
         """Apply every limit, having read only the image's header. Returns the peak of `run`."""
-        context = self._context
+        context, settings = self._context, self._settings
         with context.timed("decode"):
             request = self._read()
-            source = open_source(request.image, context)
-            plan = make_plan(request.model, source.size, request.options, self._settings)
+            source = open_for(
+                request.model, request.image, request.options, settings, context, request.may_stream
+            )
+            plan = make_plan(request.model, source, request.options, settings, request.may_stream)
             writer = request.choose_writer(plan.spec)
-        pixels = plan.spec.size.pixels
-        self._check_reply(writer.reply_bytes * pixels, "would be about")
+        self._check_reply(writer.reply_bytes * plan.spec.size.pixels, "would be about")
         context.keep_only(source.stored_bytes)
-        self._planned = source, plan, writer, perf_counter()
-        # A grey model's photo is decoded a second time, in colour, beside the grey pixels.
-        decoding = source.decoding_bytes + source.size.pixels * writer.needs_photo
-        working = 4 * source.size.pixels + plan.memory + int(writer.memory_bytes * pixels)
-        return max(decoding, working)
+        if plan.streamed:
+            fixed = plan.memory + source.decoding_bytes(samples=True)
+            strips = cut_into_strips(
+                plan,
+                source.block_height or 1,
+                writer.array_bytes,
+                writer.scratch_bytes,
+                context.scheduler.capacity - fixed,
+            )
+            peak = fixed + strips.memory
+        else:
+            strips, peak = None, _peak_in_memory(source, plan, writer)
+        self._planned = _Planned(source, plan, strips, writer, request.progress, perf_counter())
+        return peak
 
     def run(self) -> Outcome[T]:
         assert self._planned
-        (source, plan, writer, queued), self._planned, context = self._planned, None, self._context
-        context.seconds["queue"] += perf_counter() - queued
-        with context.timed("decode"):
-            least = None if writer.needs_photo else plan.least_decoded
-            pixels = source.read(plan.model.preprocessor.channels == 1, least)
-            photo = _photo(source, pixels, plan) if writer.needs_photo else None
-        with context.timed("preprocess"):
-            ops = plan.ops
-            if least:
-                ops = (replace(ops[0], before=Size(*pixels.shape[1::-1])), *ops[1:])
-            canvas = plan.model.preprocessor.apply(pixels, ops)
-        regions = _segment(plan, canvas, context)
-        # This frees a large image as soon as the network is done with it.
-        del source, pixels, canvas
-        value = writer(Prediction(plan.spec, regions, photo, context))
+        planned, self._planned, context = self._planned, None, self._context
+        context.seconds["queue"] += perf_counter() - planned.since
+        plan, writer = planned.plan, planned.writer
+        reader = ImageReader(planned.source, plan.selection)
+        warnings = list(doubts.about_request(plan, planned.source))
+        if planned.strips:
+            value = writer(
+                predict.by_window(plan, reader, planned.strips, planned.progress, context)
+            )
+            warnings += doubts.about_samples(plan, reader.greatest)
+        else:
+            prediction = predict.in_memory(plan, reader, writer.needs_photo, context)
+            warnings += doubts.about_samples(plan, reader.greatest)
+            del planned, reader  # This frees a large file before the network runs.
+            value = writer(prediction)
         if isinstance(value, bytes):
             self._check_reply(len(value), "is")
             context.keep_only(len(value))
-        return Outcome(value, writer.media_type, writer.headers, plan.tiled)
+        return Outcome(value, writer.media_type, writer.headers, plan.tiled, warnings)
 
     def _check_reply(self, size: float, verb: str) -> None:
         if (limit := self._max_reply_mb) and size > limit * MB:
@@ -114,37 +136,44 @@ class SegmentTask(Generic[T]):
             )
 
 
-def run_request(request: SegmentRequest[T], settings: Settings, scheduler: Scheduler) -> T:
+def open_for(
+    model: Model,
+    image: Image,
+    options: Options,
+    settings: Settings,
+    context: RequestContext,
+    may_stream: bool = False,
+) -> Source:
+    """A TIFF is read as any photo is, unless the request needs its samples, its place or a window."""
+    serve = model.manifest.serve
+    samples = options.bands or options.range or serve.bands or serve.range
+    always = (
+        options.georeferenced
+        or serve.resolution
+        or samples
+        or model.preprocessor.channels not in (1, 3)
+    )
+    windowed = isinstance(image, Path) and (may_stream or options.roi)
+    large = is_large if windowed else over_limit
+    return open_source(image, context, lambda tags: bool(always) or large(tags.size, settings))
+
+
+def _peak_in_memory(source: Source, plan: Plan, writer: Writer[T]) -> int:
+    selection, spec, pixels = plan.selection, plan.spec, plan.window.size.pixels
+    deep, masked = source.bands.white != 255, spec.options.georeferenced
+    alpha = source.bands.alpha is not None and (masked or writer.needs_photo)
+    kept = max(4, selection.pixel_bytes) + 2 * masked + 4 * (writer.needs_photo and deep) + alpha
+    # A grey model's photo is decoded a second time, in colour, beside the grey pixels.
+    again = kept if alpha or deep or masked else writer.needs_photo
+    viewing = 32 * (writer.needs_photo and deep)
+    decoding = source.decoding_bytes(samples=alpha or deep or not selection.as_picture)
+    decoding += (selection.converting_bytes + again + viewing) * pixels
+    result = writer.memory_bytes + sieve.BYTES_PER_PIXEL * spec.sieved
+    return int(max(decoding, kept * pixels + plan.memory + result * spec.size.pixels))
+
+
+def run_request(request: SegmentRequest[T], settings: Settings, scheduler: Scheduler) -> Outcome[T]:
     """Run a request on the caller's thread."""
     return run_inline(
-        scheduler,
-        lambda context: scheduler.run(SegmentTask(lambda: request, settings, context)).value,
+        scheduler, lambda context: scheduler.run(SegmentTask(lambda: request, settings, context))
     )
-
-
-def _photo(source: Source, pixels: Array, plan: Plan) -> Array:
-    photo = pixels if pixels.shape[2] == 3 else source.read(grey=False)
-    size = plan.spec.size
-    return photo if size == source.size else cv2.resize(photo, size, interpolation=cv2.INTER_AREA)
-
-
-def _segment(plan: Plan, canvas: Array, context: RequestContext) -> Iterator[ScoreRegion]:
-    network, normalize = plan.model.network, plan.model.preprocessor.normalize
-    many_runs = tiling.count_runs(plan.augmentations) > 1
-
-    gain = plan.model.preprocessor.gain(canvas)
-    # Stretching each tile to its own range would leave seams.
-    min_max = plan.model.manifest.config.postprocess.min_max and not plan.tiled
-
-    def run(planes: Array) -> RawOutput:
-        if many_runs:
-            context.yield_slot()
-        with context.timed("preprocess"):
-            tensor = network.input.tensor(
-                planes if gain == 1 else planes * np.float32(gain), normalize
-            )
-        with context.timed("infer"):
-            output = network.run(tensor, context)
-        return RawOutput(arrays.min_max(output.values)) if min_max else output
-
-    return tiling.sliding_window(canvas, plan.augmentations, plan.undo, run, plan.way_back)

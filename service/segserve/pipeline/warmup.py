@@ -45,6 +45,9 @@ def _request(model: Model, size: Size, settings: Settings, context: RequestConte
     colours = np.random.default_rng(0).integers(0, 256, (9, 16, 3), np.uint8)
     with context.reserving(4 * size.pixels):
         photo = simplejpeg.encode_jpeg(cv2.resize(colours, size))
-    request = SegmentRequest(model, photo, Options(), lambda spec: outputs.choose(spec, Options()))
+    options, channels = Options(), model.preprocessor.channels
+    if channels not in (1, 3) or model.manifest.serve.bands:
+        options = Options(bands=tuple(1 + index % 3 for index in range(channels)), range=(0, 255))
+    request = SegmentRequest(model, photo, options, lambda spec: outputs.choose(spec, options))
     task = SegmentTask(lambda: request, settings, context)
     context.scheduler.run(task)

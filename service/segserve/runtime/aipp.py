@@ -77,6 +77,10 @@ def _check(target: AippTarget) -> None:
             "this graph takes uint8 and normalises by itself, so AIPP would do it twice; "
             "use the unfolded model"
         )
+    if spec.channels not in (1, 3):
+        raise SetupError(
+            f"AIPP feeds grey or colour images, and this graph takes {spec.channels} bands"
+        )
     if spec.layout != "NCHW":
         raise SetupError(
             "this graph takes NHWC, and AIPP feeds an ONNX model NCHW; export it as NCHW"

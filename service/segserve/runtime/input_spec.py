@@ -83,8 +83,11 @@ class InputSpec:
         return pixels
 
 
-def possible_inputs(model: Graph) -> list[InputSpec]:
-    """The readings of the input that its declared shape allows, likeliest first."""
+def possible_inputs(model: Graph, channels: int | None = None) -> list[InputSpec]:
+    """The readings of the input that its declared shape allows, likeliest first.
+
+    `channels` is the config's count, for a graph that leaves it open.
+    """
     inputs = edit.real_inputs(model.graph)
     if len(inputs) != 1:
         names = ", ".join(value.name for value in inputs) or "none"
@@ -100,15 +103,19 @@ def possible_inputs(model: Graph) -> list[InputSpec]:
         first = InputSpec(name, "NCHW", dims[1] or 0, dtype, dims[0], (dims[3], dims[2]))
         last = InputSpec(name, "NHWC", dims[3] or 0, dtype, dims[0], (dims[2], dims[1]))
         specs = [spec for spec in (first, last) if spec.channels in (1, 3)]
-        if not specs and not (first.channels and not any(first.fixed)):
+        stated = sorted((p for p in (first, last) if p.channels), key=lambda p: p.channels)
+        # A graph seldom fixes one side alone, so such a reading has taken a side for the channels.
+        specs = specs or [p for p in stated if all(p.fixed) or not any(p.fixed)][:1]
+        if not specs:
+            counts = dict.fromkeys((channels or 3, 3, 1))
             specs = [
-                replace(p, channels=c) for c in (3, 1) for p in (first, last) if not p.channels
+                replace(p, channels=c) for c in counts for p in (first, last) if not p.channels
             ]
+            specs += stated[:1]
     if not specs:
         raise ModelError(
             f"the graph's input is {TensorProto.DataType.Name(tensor.elem_type).lower()} "
-            f"{[d or -1 for d in dims]}; segserve feeds float or uint8 images of 1 or 3 channels, "
-            "as NCHW or NHWC"
+            f"{[d or -1 for d in dims]}; segserve feeds float or uint8 images, as NCHW or NHWC"
         )
     return specs
 

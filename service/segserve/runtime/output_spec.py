@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from segserve.errors import ModelError
 from segserve.geometry import Size
-from segserve.imaging.arrays import Array, id_type
+from segserve.imaging.arrays import Array, id_type, sigmoid, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.resampler import Alignment
 from segserve.imaging.tiling import RawOutput, Upsample
@@ -92,6 +92,30 @@ class OutputSpec:
         if not self.alignment:
             return RawOutput(values)
         return RawOutput(values, upsample(values, outputs[1], self.layout, self.alignment))
+
+    def blank(self) -> RawOutput:
+        """What stands in for a run that is not needed."""
+        if self.kind is Kind.LABELS:
+            return RawOutput(np.zeros((1, 1, 1), id_type(self.classes)))
+        single = self.kind in (Kind.BINARY_LOGIT, Kind.PROBABILITY)
+        return RawOutput(np.zeros((1 if single else self.classes, 1, 1), np.float32))
+
+    def with_least_output(self, level: float, activation: str | None, single: bool) -> "OutputSpec":
+        """Class 0 wins where the uncut graph's output stays under a level. `activation` was cut."""
+        if self.kind in (Kind.LABELS, Kind.MULTILABEL):
+            return self
+        if single:
+            is_logit = self.kind is Kind.BINARY_LOGIT and not activation
+            return replace(self, threshold=float(sigmoid(np.array(level))) if is_logit else level)
+        restore = {"Softmax": softmax, "Sigmoid": sigmoid}.get(activation or "", np.asarray)
+
+        def convert(values: Array) -> Array:
+            unsure = restore(values).max(axis=0) < level
+            scores = self.convert(values) if self.convert else values.copy()
+            scores[0] = np.where(unsure, scores.max(axis=0), scores[0])  # Class 0 wins a tie.
+            return scores
+
+        return replace(self, convert=convert)
 
     def _labels(self, values: Array) -> Array:
         low, high = int(values.min()), int(values.max())

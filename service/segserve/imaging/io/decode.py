@@ -1,4 +1,4 @@
-"""Image files to upright 8-bit pixels, the same that PaddleSeg's cv2.imread gives."""
+"""Image files to upright pixels: the bytes that PaddleSeg's cv2.imread gives, or the samples."""
 
 import io
 
@@ -7,45 +7,79 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from segserve.errors import UnsupportedImage
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.imaging.io.header import Header, decoding, open_image
-from segserve.imaging.io.metered import damaged
+from segserve.imaging.geo.extra import INSTALL
+from segserve.imaging.io import jpeg_scans
+from segserve.imaging.io.header import Header, open_image
+from segserve.imaging.io.metered import damaged, decoding
 
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code
-
+_BY_OPENCV = ("JPEG", "PNG", "BMP", "PPM", "JPEG2000")
 
 # These are the bytes for each pixel, in one pass and in several, in each format's worst case.
-_DECODING_BYTES = {"JPEG": (7, 15), "PNG": (8, 36), "BMP": (7, 7)}
+_DECODING_BYTES = {"JPEG": (7, 15), "PNG": (8, 36), "BMP": (7, 7), "JPEG2000": (44, 44)}
 _OTHER_FORMATS = 26
 _TILE_BYTES = 16
+_SAMPLE_BYTES = 16  # Reading the samples takes this much more for each pixel.
 
 
-def decoding_bytes(header: Header, file_bytes: int) -> int:
-    """The most memory that `decode` holds at once, which may include two copies of the file."""
+def decoding_bytes(header: Header, file_bytes: int, samples: bool) -> int:
+    """The most memory that decoding holds at once, which may include two copies of the file."""
     per_pixel = _DECODING_BYTES.get(header.format, (_OTHER_FORMATS,) * 2)[header.multipass]
     copies = 0 if header.format == "JPEG" else 2 * file_bytes
-    return per_pixel * header.stored.pixels + _TILE_BYTES * header.block_pixels + copies
+    blocks = _TILE_BYTES * header.block_pixels
+    return (per_pixel + _SAMPLE_BYTES * samples) * header.stored.pixels + blocks + copies
 
 
-def decode(data: bytes, header: Header, grey: bool, least: Size | None) -> Array:
+def decode(data: bytes, header: Header, grey: bool, least: Size | None = None) -> Array:
     """(height, width, 3) in RGB, or (height, width, 1). A JPEG may be shrunk, but not below `least`."""
-    orientation = header.orientation
-    if header.spans:
-        data = b"".join(memoryview(data)[span] for span in header.spans)
-    # OpenCV multiplies a TIFF's colours by its alpha, and lacks the newer formats in some builds.
-    plain_tiff = header.format == "TIFF" and not header.mode.endswith(("A", "a", "X"))
-    plain_tiff &= header.compression not in ("zstd", "lzma", "webp")
-    if header.format == "JPEG" and header.mode != "CMYK":
+    data = _without_text(data, header)
+    if header.format == "JPEG":
         pixels = _jpeg(data, header, grey, least)
-    elif header.format in ("JPEG", "PNG", "BMP") or plain_tiff:
-        pixels = _with_opencv(data, header, grey)
+    elif header.format in _BY_OPENCV or (header.tiff and not header.tiff.needs_pillow):
+        pixels = _bytes_with_opencv(data, header, grey)
     else:
-        pixels = _with_pillow(data, header, grey)
-    if orientation > 4:
+        pixels = _with_pillow(data, header, "RGB")
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if grey else pixels
+    return _upright(pixels, header)
+
+
+def decode_samples(data: bytes, header: Header, indexes: tuple[int, ...]) -> Array:
+    """These bands, at the file's own depth, as (height, width, bands)."""
+    bands = header.bands
+    if bands.white != 255:
+        if header.tiff and header.tiff.by_band:  # OpenCV would take them for interleaved ones.
+            raise _needs_gdal("16-bit samples that are stored band by band")
+        whole = _with_opencv(_without_text(data, header), header, cv2.IMREAD_UNCHANGED)
+        whole = _upright(whole, header)
+        if whole.shape[2] < bands.count or whole.dtype != bands.dtype:
+            raise _needs_gdal("a rare layout of samples")
+        order = (0, -1) if len(bands.colors) == 1 else (2, 1, 0, -1)
+        return whole[..., [order[index] for index in indexes]]
+    parts = [decode(data, header, len(bands.colors) == 1)] if indexes != (bands.alpha,) else []
+    if bands.alpha in indexes:
+        with_alpha = _with_pillow(_without_text(data, header), header, "RGBA")
+        parts.append(_upright(with_alpha[..., 3].copy(), header))
+    if indexes == (bands.alpha,):
+        return parts[0]
+    return np.concatenate(parts, axis=2)[..., list(indexes)]
+
+
+def _needs_gdal(cause: str) -> UnsupportedImage:
+    return UnsupportedImage(f"the image has {cause}; as a TIFF, the geo extra reads it: {INSTALL}")
+
+
+def _without_text(data: bytes, header: Header) -> bytes:
+    return b"".join(memoryview(data)[span] for span in header.spans) if header.spans else data
+
+
+def _upright(pixels: Array, header: Header) -> Array:
+    if header.orientation > 4:
         pixels = cv2.transpose(pixels)
-    if orientation in _FLIPS:
-        pixels = cv2.flip(pixels, _FLIPS[orientation], pixels)
+    if header.orientation in _FLIPS:
+        pixels = cv2.flip(pixels, _FLIPS[header.orientation], pixels)
     return pixels.reshape(*pixels.shape[:2], -1)
 
 
@@ -59,30 +93,51 @@ def _jpeg(data: bytes, header: Header, grey: bool, least: Size | None) -> Array:
             smaller = {"min_width": width, "min_height": height}
     try:
         pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", **smaller)
+        if header.mode != "CMYK":  # For those it only shows that the file is whole.
+            return pixels
+        del pixels
     except ValueError as error:
         if "premature end" in str(error).lower():
+            data = _completed(data, header, error)
+    # simplejpeg also refuses harmless flaws that cameras write, and rare chroma layouts.
+    return _bytes_with_opencv(data, header, grey)
+
+
+def _completed(data: bytes, header: Header, error: ValueError) -> bytes:
+    """A JPEG that lacks only its end marker, with one. If it lacks more, this raises."""
+    if not header.all_scans:
+        raise damaged("JPEG", error) from None
+    data = jpeg_scans.with_end_marker(data)
+    try:
+        simplejpeg.decode_jpeg(data, "RGB", min_factor=8, min_width=1, min_height=1)
+    except ValueError as again:
+        if "extraneous bytes before marker 0xd9" not in str(again):
             raise damaged("JPEG", error) from None
-        # simplejpeg also refuses harmless flaws that cameras write, and rare chroma layouts.
-        return _with_opencv(data, header, grey)
-    return pixels
+    return data
 
 
-def _with_opencv(data: bytes, header: Header, grey: bool) -> Array:
+def _bytes_with_opencv(data: bytes, header: Header, grey: bool) -> Array:
     flags = (cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = _with_opencv(data, header, flags)
+    return pixels if grey else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
+
+
+def _with_opencv(data: bytes, header: Header, flags: int) -> Array:
     try:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error as error:
         raise damaged(header.format, error.err) from None
+    if pixels is None and header.tiff and header.tiff.compression:
+        raise _needs_gdal(f"{header.tiff.compression} compression")
     if pixels is None or pixels.shape[:2] != header.stored.shape:
         raise damaged(header.format, "its pixels cannot be decoded")
-    return pixels if grey else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
+    return pixels
 
 
-def _with_pillow(data: bytes, header: Header, grey: bool) -> Array:
+def _with_pillow(data: bytes, header: Header, mode: str) -> Array:
     with decoding(header.format):
         image = open_image(io.BytesIO(data), header.format)
         if image.mode.startswith("I;16"):  # convert() would clip 16-bit samples.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert("RGB")  # Rebinding frees the decoder and its copies of the pixels.
-        pixels = np.array(image)
-    return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if grey else pixels
+        image = image.convert(mode)  # Rebinding frees the decoder and its copies of the pixels.
+        return np.array(image)

@@ -2,30 +2,24 @@
 
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+import struct
+from dataclasses import dataclass, replace
 from typing import Any
 
-import pi_heif
 from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin
 
 from segserve.context import RequestContext
-from segserve.errors import NotAnImage, OverLimit, SegserveError, UnsupportedImage
+from segserve.errors import DamagedImage, UnsupportedImage
 from segserve.geometry import Size
-from segserve.imaging.io import png_chunks, tiff_tags
-from segserve.imaging.io.metered import MeteredFile, damaged
+from segserve.imaging.io import jpeg_scans, png_chunks, tiff_tags
+from segserve.imaging.io.bands import Bands
+from segserve.imaging.io.formats import NETPBM, format_of
+from segserve.imaging.io.metered import MeteredFile, damaged, decoding
+from segserve.imaging.io.tiff_tags import TiffTags
 from segserve.system.limits import MB
 
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
-_MOST_SEGMENTS = 250  # Each scan visits every pixel, however short it is. Encoders write about 20.
 _WEBP_CANVASES = 32 * MB  # libwebp allocates two as it opens a file; larger ones stay untouched.
-
-_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # The other markers have no length.
-
-Image.init()
-pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+_JPEG2000_TILE = 1024  # OpenJPEG's record of a tile takes as much memory as this many pixels.
 
 
 @dataclass(frozen=True)
@@ -35,14 +29,19 @@ class Header:
     format: str
     mode: str
     stored: Size
-    orientation: int
-    compression: str | None
+    bands: Bands
+    orientation: int = 1
+    profile: bytes | None = None
+    """The ICC profile."""
     multipass: bool = False
     """Whether the decoder keeps more than one copy: for a JPEG's scans, or a PNG's animation."""
+    all_scans: bool = True
+    """Whether a JPEG's last scan has at least begun."""
     block_pixels: int = 0
-    """The pixels in a TIFF's tile, which may be far larger than its image."""
+    """The pixels in a tile, which may be far larger than its image."""
     spans: tuple[slice, ...] = ()
     """The parts of the file to decode, where others must be left out."""
+    tiff: TiffTags | None = None
 
     @property
     def size(self) -> Size:
@@ -68,58 +67,101 @@ _OPENERS: dict[str, Any] = {"GIF": _FirstGifFrame, "JPEG": _LazyJpeg}
 
 def read_header(data: bytes, context: RequestContext) -> Header:
     """This reserves the memory that it takes, and stops if the work is cancelled."""
-    name, details = _format_of(data), dict[str, Any]()
+    name = format_of(data)
     if name == "PNG":
-        layout = png_chunks.scan(data, context)
-        data, details = layout.metadata, {"multipass": layout.animated, "spans": layout.spans}
-    elif name == "TIFF":
-        with decoding(name):
-            details = {"block_pixels": tiff_tags.check(data, context)}
-    elif name == "HEIF":
+        return _png_header(data, context)
+    if name == "HEIF":
         _check_length(data)
     elif name == "WEBP":
         context.reserve(_WEBP_CANVASES)
     image = open_image(file := MeteredFile(data, name, context), name)
+    header = _from_pillow(name, image, context)
     if name == "JPEG":
-        details = {"multipass": _has_several_scans(data, file.tell(), image)}
-    # Both TIFF readers turn the image themselves, and Pillow reports the turned size.
-    orientation = 1 if name == "TIFF" else _orientation(image, context)
-    size, compression = Size(*image.size), image.info.get("compression")
-    return Header(name, image.mode, size, orientation, compression, **details)
+        return _with_scans(header, data, file.tell(), image)
+    if name == "PPM":
+        return _with_netpbm_depth(header, data)
+    if name == "JPEG2000":
+        with decoding(name):
+            return _with_codestream(header, data)
+    return header
 
 
-def looks_like_image(path: Path) -> bool:
-    if Image.EXTENSION.get(path.suffix.lower()) in (*FORMATS, "MPO"):
-        return True  # A damaged image must be reported, not skipped.
-    try:
-        with path.open("rb") as file:
-            return bool(_format_of(file.read(48)))
-    except (NotAnImage, OSError):
-        return False
+def tiff_header(data: bytes, tags: TiffTags, context: RequestContext) -> Header:
+    """Both of its decoders turn a TIFF upright by themselves."""
+    if tags.needs_pillow:
+        try:
+            open_image(MeteredFile(data, "TIFF", context), "TIFF")
+        except DamagedImage:
+            raise UnsupportedImage("the TIFF has a rare layout of samples") from None
+    return Header(
+        "TIFF",
+        "",
+        tags.size,
+        tags.bands,
+        profile=tags.profile,
+        block_pixels=tags.block_pixels,
+        tiff=tags,
+    )
 
 
-def _format_of(data: bytes) -> str:
-    # AVIF shares its generic brands with HEIF, and "BM" starts many a text, so both need more.
-    unconfirmed = {"AVIF": b"avi" not in data[8:48], "BMP": data[15:18] != bytes(3)}
-    for name in FORMATS:
-        accepts = Image.OPEN[name][1]
-        if accepts and accepts(data[:16]) is True and not unconfirmed.get(name):
-            return name
-    what = "the file is not an image that segserve reads" if data else "the file is empty"
-    raise NotAnImage(f"{what}; send a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF")
+def _from_pillow(name: str, image: Image.Image, context: RequestContext) -> Header:
+    grey = image.mode.startswith(("1", "L", "I"))
+    bands = Bands.of_picture(grey, image.mode.endswith("A") or "transparency" in image.info)
+    orientation, profile = _orientation(image, context), image.info.get("icc_profile")
+    return Header(name, image.mode, Size(*image.size), bands, orientation, profile)
 
 
-@contextmanager
-def decoding(name: str) -> Iterator[None]:
-    """Report whatever a library raises about a file's bytes as damage to the file."""
-    try:
-        yield
-    except (SegserveError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise OverLimit("image_too_large", f"{error} Send a smaller image.") from None
-    except Exception as error:  # Pillow's plugins raise a dozen types.
-        raise damaged(name, error) from None
+def _png_header(data: bytes, context: RequestContext) -> Header:
+    layout = png_chunks.scan(data, context)
+    image = open_image(MeteredFile(layout.metadata, "PNG", context), "PNG")
+    deep, kind = layout.metadata[24] == 16, layout.metadata[25]
+    alpha = kind in (4, 6) or (layout.transparent_color and not deep)
+    return replace(
+        _from_pillow("PNG", image, context),
+        bands=Bands.of_picture(kind in (0, 4), alpha, 65535 if deep else 255),
+        profile=png_chunks.inflated_profile(data[layout.profile]) if layout.profile else None,
+        multipass=layout.animated,
+        spans=layout.spans,
+    )
+
+
+def _with_scans(header: Header, data: bytes, first_scan: int, image: Image.Image) -> Header:
+    scans, components = jpeg_scans.scan_headers(data, first_scan), len(image.getbands())
+    first = next(scans, b"")
+    if "progressive" not in image.info and int.from_bytes(first[:1]) >= components:
+        return header
+    whole = jpeg_scans.cover_everything([first, *scans], components)
+    return replace(header, multipass=True, all_scans=whole)
+
+
+def _with_netpbm_depth(header: Header, data: bytes) -> Header:
+    found = NETPBM.match(data)
+    white = int(found[1]) if found and found[1] else 255
+    if data[1:2] in b"23" and white < 256:
+        white = 255  # OpenCV scales such samples by itself, where they are written as text.
+    return replace(header, bands=Bands.of_picture(header.mode != "RGB", False, white))
+
+
+def _with_codestream(header: Header, data: bytes) -> Header:
+    """The decoder goes by a JPEG 2000's codestream, and Pillow by the box around it."""
+    start = data.index(b"\xff\x4f\xff\x51")
+    right, bottom, left, top, *tile, _, _, count, depth = struct.unpack_from(
+        ">8IHB", data, start + 8
+    )
+    if depth > 15 or count > 4:
+        raise UnsupportedImage(
+            "the JPEG 2000 has over 4 bands, or samples that are signed or over 16 bits; convert it "
+            "to a TIFF"
+        )
+    white = 255 if header.mode.startswith("P") else 2 ** (depth + 1) - 1
+    grey = count < 3 and not header.mode.startswith("P")
+    tiles = -(-right // tile[0]) * -(-bottom // tile[1])
+    return replace(
+        header,
+        stored=Size(right - left, bottom - top),
+        bands=Bands.of_picture(grey, count in (2, 4), white),
+        block_pixels=_JPEG2000_TILE * tiles,
+    )
 
 
 def open_image(file: io.BytesIO, name: str) -> Image.Image:
@@ -142,23 +184,6 @@ def _orientation(image: Image.Image, context: RequestContext) -> int:
         context.check_cancelled()
         return 1
     return int(value) if value and value in range(1, 9) else 1
-
-
-def _has_several_scans(data: bytes, first_scan: int, image: Image.Image) -> bool:
-    """`first_scan` is where the first scan's data starts."""
-    marker = data.rfind(b"\xff\xda", 0, first_scan)
-    components = int.from_bytes(data[marker + 4 : marker + 5])
-    if "progressive" not in image.info and components >= len(image.getbands()):
-        return False
-    place = first_scan
-    for _ in range(_MOST_SEGMENTS):
-        found = _SEGMENT.search(data, place)
-        if not found or found[0] == b"\xff\xd9":
-            return True
-        place = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
-    raise UnsupportedImage(
-        f"the JPEG has over {_MOST_SEGMENTS} scans and tables, which no encoder writes; save it again"
-    )
 
 
 def _check_length(data: bytes) -> None:

@@ -1,9 +1,13 @@
-"""Bounds on the time and memory that reading a file's header may take."""
+"""Bounds on the time and memory that reading a file's header may take, and its errors."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import Image
 
 from segserve.context import RequestContext
-from segserve.errors import DamagedImage
+from segserve.errors import DamagedImage, OverLimit, SegserveError
 
 MOST_READS = 300_000
 _FREE_BYTES = 1 << 18  # An ordinary header is smaller than this, and needs no reservation.
@@ -12,6 +16,19 @@ _COPIES, _BYTES_PER_READ = 3, 64  # Pillow keeps what it reads, with this overhe
 
 def damaged(name: str, cause: object) -> DamagedImage:
     return DamagedImage(f"the {name} file is damaged or cut short ({cause}); send the whole file")
+
+
+@contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Report whatever a library raises about a file's bytes as damage to the file."""
+    try:
+        yield
+    except (SegserveError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise OverLimit("image_too_large", f"{error} Send a smaller image.") from None
+    except Exception as error:  # Pillow's plugins raise a dozen types.
+        raise damaged(name, error.__cause__ or error) from None
 
 
 class MeteredFile(io.BytesIO):

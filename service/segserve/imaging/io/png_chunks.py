@@ -27,12 +27,16 @@ class PngLayout:
     spans: tuple[slice, ...]
     """The file without its text; empty if it has none."""
     animated: bool
+    transparent_color: bool
+    profile: slice | None
+    """The body of the iCCP chunk."""
 
 
 def scan(data: bytes, context: RequestContext) -> PngLayout:
     metadata: dict[bytes, slice] = {}
     spans: list[slice] = []
-    start, kept_from, animated = _SIGNATURE, 0, False
+    others: dict[bytes, slice] = {}
+    start, kept_from = _SIGNATURE, 0
     for count in range(MOST_READS):
         name, end = (
             data[start + 4 : start + 8],
@@ -50,7 +54,8 @@ def scan(data: bytes, context: RequestContext) -> PngLayout:
                     metadata[keyword] = slice(start, end)
         elif name in (b"IHDR", b"eXIf"):
             metadata.setdefault(name, slice(start, end))
-        animated |= name == b"acTL"
+        elif name in (b"acTL", b"tRNS", b"iCCP"):
+            others[name] = slice(start + 8, end - 4)
         if count % 4096 == 4095:
             context.check_cancelled()
         start = end
@@ -61,5 +66,17 @@ def scan(data: bytes, context: RequestContext) -> PngLayout:
     return PngLayout(
         b"".join([data[:_SIGNATURE], *(data[part] for part in metadata.values()), _EMPTY_IDAT]),
         (*spans, slice(kept_from, None)) if spans else (),
-        animated,
+        b"acTL" in others,
+        b"tRNS" in others,
+        others.get(b"iCCP"),
     )
+
+
+def inflated_profile(chunk: bytes) -> bytes | None:
+    """The ICC profile in an iCCP chunk, unless it is broken or absurdly large."""
+    inflater = zlib.decompressobj()
+    try:
+        profile = inflater.decompress(chunk.partition(b"\0")[2][1:], MB)
+    except zlib.error:
+        return None
+    return profile if inflater.eof else None

@@ -1,98 +1,158 @@
 """An image to segment: its size and its cost first, and its pixels when there is room for them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import cv2
 import numpy as np
 
 from segserve.context import RequestContext
 from segserve.errors import UnsupportedImage
-from segserve.geometry import Size
+from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.io.decode import decode, decoding_bytes
-from segserve.imaging.io.header import Header, read_header
+from segserve.imaging.geo.extra import INSTALL, has_geo
+from segserve.imaging.io.bands import Bands
+from segserve.imaging.io.decode import decode, decode_samples, decoding_bytes
+from segserve.imaging.io.header import Header, read_header, tiff_header
+from segserve.imaging.io.tiff_tags import TiffTags, is_tiff, read_tags
+
+if TYPE_CHECKING:
+    from segserve.imaging.geo.georeference import Georeference
 
 Image = bytes | Path | Array
 """A file's bytes, its path, or upright pixels."""
 
 
 class Source(Protocol):
-    """What the pipeline needs of an image."""
+    """What the pipeline needs of an image. The defaults are those of a photo."""
 
-    @property
-    def size(self) -> Size: ...
+    size: Size
+    bands: Bands
+    stored_bytes: int = 0
+    """The memory that the source holds by itself."""
+    profile: bytes | None = None
+    """The ICC profile."""
+    has_geo_tags: bool = False
+    georeference: "Georeference | None" = None
+    """Only GDAL reads this."""
+    block_height: int | None = None
+    """For a source that reads a window without the rest: the rows that it decodes at once."""
+    on_disk: bool = False
+    """Whether it reads those windows from a file, which may be larger than memory."""
 
-    @property
-    def stored_bytes(self) -> int:
-        """The memory that the source holds by itself."""
+    def decoding_bytes(self, samples: bool) -> int:
+        """The most memory that `picture` or `samples` holds at once, beside a raster's window."""
 
-    @property
-    def decoding_bytes(self) -> int:
-        """The most memory that `read` holds at once."""
-
-    def read(self, grey: bool, least: Size | None = None) -> Array:
-        """The upright pixels, as (height, width, 3) in RGB or as (height, width, 1).
+    def picture(self, grey: bool, least: Size | None = None) -> Array:
+        """Upright bytes, as (height, width, 3) in RGB or (height, width, 1), if `bands.picture`.
 
         Given `least`, they may be shrunk towards that size, where that saves time.
         """
 
+    def samples(self, indexes: tuple[int, ...], window: Window) -> Array:
+        """These bands at their own depth, as (height, width, bands)."""
 
-def open_source(image: Image, context: RequestContext) -> Source:
+    def mask(self, window: Window) -> Array | None:
+        """Where there is data, for a file that says so apart from its bands."""
+        return None
+
+
+def open_source(
+    image: Image, context: RequestContext, wants_gdal: Callable[[TiffTags], bool] = lambda _: False
+) -> Source:
+    """GDAL opens the TIFFs that the caller wants it for, and those that nothing else reads."""
     if isinstance(image, np.ndarray):
-        return _Pixels(image)
-    if isinstance(image, Path):
-        context.reserve(image.stat().st_size)
-        image = image.read_bytes()
-    return _File(image, read_header(image, context))
+        return ArraySource(image)
+    if not (tags := _tiff_tags(image, context)):
+        data = _bytes_of(image, context)
+        return _Photo(data, read_header(data, context))
+    # GDAL does not turn an image upright, and not every build of OpenCV reads WebP in a TIFF.
+    wanted = (wants_gdal(tags) or tags.compression == "WebP") and (
+        tags.georeferenced or not tags.turned
+    )
+    try:
+        if tags.obstacle:
+            raise UnsupportedImage(f"the TIFF has {tags.obstacle}")
+        if not (wanted and has_geo()):
+            data = _bytes_of(image, context)
+            return _Photo(data, tiff_header(data, tags, context))
+    except UnsupportedImage as error:
+        if not has_geo():
+            raise UnsupportedImage(
+                f"{error}, which only the geo extra reads; install it: {INSTALL}"
+            ) from None
+    from segserve.imaging.geo.raster import Raster
+
+    return Raster(image, tags, context)
 
 
-@dataclass(frozen=True)
-class _File:
-    data: bytes
-    header: Header
+def _bytes_of(image: bytes | Path, context: RequestContext) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    context.reserve(image.stat().st_size)
+    return image.read_bytes()
 
-    @property
-    def size(self) -> Size:
-        return self.header.size
 
-    @property
-    def stored_bytes(self) -> int:
-        return len(self.data)
+def _tiff_tags(image: bytes | Path, context: RequestContext) -> TiffTags | None:
+    """A file is mapped and not read, since it may be larger than memory."""
+    with ExitStack() as stack:
+        data: bytes | mmap
+        if isinstance(image, bytes):
+            data = image
+        elif image.is_file() and image.stat().st_size:
+            file = stack.enter_context(image.open("rb"))
+            if not is_tiff(file.read(4)):
+                return None
+            data = stack.enter_context(mmap(file.fileno(), 0, access=ACCESS_READ))
+        else:
+            return None
+        return read_tags(data, context) if is_tiff(data) else None
 
-    @property
-    def decoding_bytes(self) -> int:
-        return decoding_bytes(self.header, len(self.data))
 
-    def read(self, grey: bool, least: Size | None = None) -> Array:
+class _Photo(Source):
+    def __init__(self, data: bytes, header: Header) -> None:
+        self.data, self.header, self.stored_bytes = data, header, len(data)
+        self.size, self.bands, self.profile = header.size, header.bands, header.profile
+        self.has_geo_tags = bool(header.tiff and header.tiff.georeferenced)
+
+    def decoding_bytes(self, samples: bool) -> int:
+        return decoding_bytes(self.header, len(self.data), samples)
+
+    def picture(self, grey: bool, least: Size | None = None) -> Array:
         return decode(self.data, self.header, grey, least)
 
+    def samples(self, indexes: tuple[int, ...], window: Window) -> Array:
+        return decode_samples(self.data, self.header, indexes)[window.slices]
 
-@dataclass(frozen=True)
-class _Pixels:
-    array: Array
-    stored_bytes = 0  # The array is the caller's.
 
-    def __post_init__(self) -> None:
-        array = self.array
-        shaped = array.size and array.ndim >= 2 and array.shape[2:] in ((), (1,), (3,), (4,))
-        if array.dtype != np.uint8 or not shaped:
+class ArraySource(Source):
+    """The caller's own array. Three or four channels are RGB or RGBA."""
+
+    def __init__(self, array: Array) -> None:
+        if not array.size or array.ndim not in (2, 3) or array.dtype.kind not in "uif":
             raise UnsupportedImage(
-                f"the array is {array.dtype} {array.shape}; pass uint8 RGB as (height, width, 3)"
+                f"the array is {array.dtype} {array.shape}; pass numbers as (height, width, bands), "
+                "such as uint8 RGB"
             )
+        self._array, self.size = np.atleast_3d(array), Size(*array.shape[1::-1])
+        count, dtype = self._array.shape[2], array.dtype
+        colors = {1: (0,), 3: (0, 1, 2), 4: (0, 1, 2)}.get(count, ())
+        white = np.iinfo(dtype).max if dtype.kind == "u" else None
+        alpha = 3 if count == 4 and white else None
+        self.bands = Bands(count, dtype, white, colors, alpha, bool(colors) and white == 255)
 
-    @property
-    def size(self) -> Size:
-        return Size(*self.array.shape[1::-1])
-
-    @property
-    def decoding_bytes(self) -> int:
+    def decoding_bytes(self, samples: bool) -> int:
         return 4 * self.size.pixels
 
-    def read(self, grey: bool, least: Size | None = None) -> Array:
-        if self.array.shape[2:] in ((), (1,)):
-            rgb = cv2.cvtColor(self.array, cv2.COLOR_GRAY2RGB)
+    def picture(self, grey: bool, least: Size | None = None) -> Array:
+        if self.bands.count == 1:
+            rgb = cv2.cvtColor(self._array, cv2.COLOR_GRAY2RGB)
         else:
-            rgb = np.ascontiguousarray(self.array[..., :3])
+            rgb = np.ascontiguousarray(self._array[..., :3])
         return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None] if grey else rgb
+
+    def samples(self, indexes: tuple[int, ...], window: Window) -> Array:
+        return self._array[window.slices][..., list(indexes)]

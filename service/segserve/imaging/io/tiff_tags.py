@@ -1,22 +1,64 @@
-"""Checks of a TIFF directory, which is also the form that EXIF takes."""
+"""A TIFF's first directory, which is also the form that EXIF takes."""
 
 import io
 import struct
+from dataclasses import dataclass, replace
+from mmap import mmap
+from typing import Any
 
 from PIL import ExifTags
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from segserve.context import RequestContext
-from segserve.errors import UnsupportedImage
+from segserve.geometry import Size
+from segserve.imaging.io.bands import Bands
+from segserve.imaging.io.metered import decoding
 from segserve.system.limits import MB
 
 _Tag = ExifTags.Base
 _NUMBER_BYTES = {3: 2, 4: 4, 5: 8, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8}
 _BYTES_PER_NUMBER = 200  # Pillow makes Python objects of each number, and a tile of each offset.
 _MOST_TAGS = 65_535
+_GEO_KEYS = 34735
+_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
+_USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
+_COMPRESSIONS = {
+    34712: "JPEG 2000",
+    34887: "LERC",
+    34925: "LZMA",
+    50000: "Zstandard",
+    50001: "WebP",
+    50002: "JPEG XL",
+    52546: "JPEG XL",
+}
 
 
-def reserve_directory(data: bytes, context: RequestContext) -> None:
+@dataclass(frozen=True)
+class TiffTags:
+    """What a TIFF says of its first image."""
+
+    size: Size
+    """The size once it is turned upright."""
+    turned: bool
+    bands: Bands
+    """As a decoder of photos sees them."""
+    obstacle: str | None
+    """What keeps OpenCV and Pillow from reading it."""
+    compression: str | None
+    """Its name, unless every build of libtiff has it."""
+    needs_pillow: bool
+    by_band: bool
+    block_pixels: int
+    georeferenced: bool
+    profile: bytes | None
+    software: object
+
+
+def is_tiff(data: bytes | mmap) -> bool:
+    return data[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"MM*\0", b"II\0*")
+
+
+def reserve_directory(data: bytes | mmap, context: RequestContext) -> None:
     """Reserve what Pillow needs for the first directory, whose tags may all claim the whole file."""
     order, big = "<" if data[:2] == b"II" else ">", 43 in data[2:4]
     pointer, counter, entry = ("8xQ", "Q", "HHQ8x") if big else ("4xI", "H", "HHI4x")
@@ -36,27 +78,68 @@ def reserve_directory(data: bytes, context: RequestContext) -> None:
         context.reserve(total)
 
 
-def check(data: bytes, context: RequestContext) -> int:
-    """Refuse the TIFFs that decoders read as something else. Returns the pixels in one tile."""
-    reserve_directory(data, context)
-    big = data[2] == 43  # BigTIFF has a longer header.
-    tags, file = ImageFileDirectory_v2(data[: 16 if big else 8]), io.BytesIO(data)
+def directory(data: bytes | mmap) -> ImageFileDirectory_v2:
+    # Pillow knows a BigTIFF only by its little-endian signature.
+    start = b"II+\0" + data[4:16] if 43 in data[2:4] else data[:8]
+    tags = ImageFileDirectory_v2(start, prefix=data[:2])
+    file: Any = io.BytesIO(data) if isinstance(data, bytes) else data
     file.seek(tags.next)
     tags.load(file)
-    bands, colors = int(tags.get(_Tag.SamplesPerPixel, 1)), tags.get(_Tag.PhotometricInterpretation)
-    bits, formats, extra = (
-        set(value) if isinstance(value := tags.get(tag, default), tuple) else {value}
-        for tag, default in (
-            (_Tag.BitsPerSample, 1),
-            (_Tag.SampleFormat, 1),
-            (_Tag.ExtraSamples, 0),
-        )
+    return tags
+
+
+def read_tags(data: bytes | mmap, context: RequestContext) -> TiffTags:
+    with decoding("TIFF"):
+        reserve_directory(data, context)
+        tags = directory(data)
+        if not (tags.get(_Tag.ImageWidth) and tags.get(_Tag.ImageLength)):
+            raise ValueError("it gives no size")
+        return _described(tags)
+
+
+def _described(tags: ImageFileDirectory_v2) -> TiffTags:
+    def values(tag: int, default: int) -> set[int]:
+        return set(value) if isinstance(value := tags.get(tag, default), tuple) else {value}
+
+    count, colors = int(tags.get(_Tag.SamplesPerPixel, 1)), tags.get(_Tag.PhotometricInterpretation)
+    bits, formats = values(_Tag.BitsPerSample, 1), values(_Tag.SampleFormat, 1)
+    grey = colors in (_WHITE_IS_ZERO, _GREY) or (colors is None and count < 3)
+    color_count = 1 if grey or colors == _PALETTE else 4 if colors == _CMYK else 3
+    # OpenCV writes RGBA without saying that the last band is alpha.
+    alpha = count > color_count and values(_Tag.ExtraSamples, 2) <= {1, 2}
+    number = tags.get(_Tag.Compression, 1)
+    compression = (
+        None if number in _USUAL_COMPRESSIONS else _COMPRESSIONS.get(number, f"no. {number}")
     )
-    cure = "convert it to RGB or grey with 8 or 16 unsigned bits"
+
+    obstacle = None
     if formats != {1} or not bits <= {1, 2, 4, 8, 16}:
         kind = "floating-point" if 3 in formats else "signed" if 2 in formats else "unsigned"
-        raise UnsupportedImage(f"the TIFF has {max(bits)}-bit {kind} samples; {cure}")
-    grey, has_alpha = colors in (0, 1), extra <= {1, 2}
-    if bands > (1 if grey else 4 if colors == 5 else 3) + has_alpha and (grey or bands > 4):
-        raise UnsupportedImage(f"the TIFF has {bands} bands that are not RGB or grey; {cure}")
-    return int(tags.get(_Tag.TileWidth, 0)) * int(tags.get(_Tag.TileLength, 0))
+        obstacle = f"{max(bits)}-bit {kind} samples"
+    elif count > color_count + alpha and (grey or count > 4):
+        obstacle = f"{count} bands that are not RGB or grey"
+    elif compression not in (None, "LZMA", "Zstandard", "WebP"):
+        obstacle = f"{compression} compression"
+    elif colors not in (None, _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB):
+        obstacle = f"colours of photometric kind {colors}"
+
+    deep = bits == {16} and (grey or colors == _RGB)
+    bands = Bands.of_picture(grey, alpha, 65535 if deep else 255)
+    # OpenCV multiplies colours by their alpha, and lacks the rarer depths and compressions.
+    needs_pillow = alpha or colors is None or compression in ("LZMA", "Zstandard")
+    needs_pillow |= bits <= {2, 4} or (bits == {16} and not deep)
+    size = Size(int(tags[_Tag.ImageWidth]), int(tags[_Tag.ImageLength]))
+    orientation, profile = tags.get(_Tag.Orientation, 1), tags.get(_Tag.InterColorProfile)
+    return TiffTags(
+        Size(*size.shape) if orientation in (5, 6, 7, 8) else size,
+        orientation in range(2, 9),
+        replace(bands, inverted=deep and colors == _WHITE_IS_ZERO),
+        obstacle,
+        compression,
+        needs_pillow,
+        count > 1 and tags.get(_Tag.PlanarConfiguration) == 2,
+        int(tags.get(_Tag.TileWidth, 0)) * int(tags.get(_Tag.TileLength, 0)),
+        _GEO_KEYS in tags,
+        profile if isinstance(profile, bytes) else None,
+        tags.get(_Tag.Software),
+    )

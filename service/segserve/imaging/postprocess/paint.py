@@ -1,34 +1,85 @@
 """Masks drawn for people to look at."""
 
+import io
+
 import cv2
 import numpy as np
+from PIL import Image, ImageCms
 
-from segserve.imaging.arrays import Array
+from segserve.imaging.arrays import Array, row_bands
+from segserve.imaging.classes import Color
+from segserve.imaging.io.reader import Photo
 from segserve.imaging.postprocess.prediction import ResultSpec, union
 
-_BAND = 1 << 18
+BYTES_PER_PIXEL = 6
+_BLUR_SIDE, _BLUR_SIGMA = (
+    256,
+    4,
+)  # The background is blurred at this size, so any photo looks alike.
 
 
 def colored(ids: Array, spec: ResultSpec) -> Array:
     return np.array([c.color for c in spec.classes], np.uint8).take(ids, axis=0)
 
 
-def overlay(photo: Array, mask: Array, spec: ResultSpec) -> Array:
-    """0.6 photo + 0.4 colour. Classes that were not chosen leave the photo as it is."""
-    result = np.empty_like(photo)
-    step = max(1, _BAND // photo.shape[1])
-    for top in range(0, len(photo), step):
-        rows = slice(top, top + step)
+def overlay(photo: Photo, mask: Array, spec: ResultSpec) -> Array:
+    """Classes that were not chosen leave the photo as it is."""
+    rgb, result, share = photo.rgb, np.empty_like(photo.rgb), spec.options.opacity
+    for rows in row_bands(rgb):
         part = ids = mask[..., rows, :]
         if mask.ndim == 3:  # Where classes overlap, the last one shows.
             ids = np.array(spec.ids[::-1])[part[::-1].argmax(axis=0)]
-        result[rows] = cv2.addWeighted(photo[rows], 0.6, colored(ids, spec), 0.4, 0)
+        result[rows] = cv2.addWeighted(rgb[rows], 1 - share, colored(ids, spec), share, 0)
         if spec.chosen or mask.ndim == 3:
-            np.copyto(result[rows], photo[rows], where=union(part, spec)[..., None] == 0)
+            np.copyto(result[rows], rgb[rows], where=union(part, spec)[..., None] == 0)
     return result
 
 
-def cutout(photo: Array, alpha: Array, spec: ResultSpec) -> Array:
-    result = cv2.cvtColor(photo, cv2.COLOR_RGB2RGBA)
-    result[..., 3] = alpha
+def cutout(photo: Photo, alpha: Array, spec: ResultSpec) -> Array:
+    """RGBA that holds no picture where it is clear, or RGB over `background`."""
+    rgb, background = photo.rgb, spec.options.background
+    if photo.alpha is not None:
+        alpha = cv2.multiply(alpha, photo.alpha, scale=1 / 255)
+    if not background:
+        result = np.zeros((*alpha.shape, 4), np.uint8)
+        for rows in row_bands(rgb):
+            rgba = cv2.cvtColor(rgb[rows], cv2.COLOR_RGB2RGBA)
+            rgba[..., 3] = alpha[rows]
+            cv2.copyTo(rgba, alpha[rows], result[rows])
+        return result
+    if background == "blur":
+        result = _blurred(photo, alpha)
+    else:
+        result = np.full_like(rgb, _in_profile(background, photo.profile))
+    for rows in row_bands(rgb):
+        front = alpha[rows] * np.float32(1 / 255)
+        result[rows] = cv2.blendLinear(rgb[rows], result[rows], front, 1 - front)
     return result
+
+
+def _blurred(photo: Photo, alpha: Array) -> Array:
+    """The subject is left out of the blur, where it would make a halo round itself."""
+    height, width = alpha.shape
+    factor = min(1, _BLUR_SIDE / max(width, height))
+    size = max(1, round(width * factor)), max(1, round(height * factor))
+    behind = cv2.subtract(np.full_like(alpha, 255) if photo.alpha is None else photo.alpha, alpha)
+    small, weights = (
+        cv2.resize(x, size, interpolation=cv2.INTER_AREA) for x in (photo.rgb, behind)
+    )
+    weights = (weights[..., None] / np.float32(255)) ** 4 + np.float32(1e-6)
+    stacked: Array = cv2.GaussianBlur(np.dstack([small * weights, weights]), (0, 0), _BLUR_SIGMA)
+    return cv2.resize(cv2.convertScaleAbs(stacked[..., :3] / stacked[..., 3:]), (width, height))
+
+
+def _in_profile(color: Color, profile: bytes | None) -> Color:
+    """A CSS colour is sRGB, and the result is in the photo's colour space."""
+    if not profile or set(color) in ({0}, {255}):
+        return color
+    try:
+        pixel = ImageCms.profileToProfile(
+            Image.new("RGB", (1, 1), color), ImageCms.createProfile("sRGB"), io.BytesIO(profile)
+        )
+    except ImageCms.PyCMSError:  # A viewer ignores such a profile too.
+        return color
+    red, green, blue = np.ravel(np.asarray(pixel)).tolist()
+    return red, green, blue

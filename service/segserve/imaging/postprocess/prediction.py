@@ -1,8 +1,9 @@
 """The arrays that a request asks for, filled in a single pass over its score regions."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
@@ -12,81 +13,95 @@ from segserve.errors import BadOption
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array, id_type, to_byte
 from segserve.imaging.classes import Class, Kind
-from segserve.imaging.postprocess import decision
+from segserve.imaging.io.reader import Photo
+from segserve.imaging.postprocess import decision, sieve
+from segserve.imaging.postprocess.blocks import Block, OutputArray, Strip
 from segserve.imaging.scores import ScoreRegion
+from segserve.options import Options
 
-_BAND = 1 << 22  # Cancellation is checked after this many pixels.
-_CELLS = 1 << 22  # This many scores are examined at once.
+if TYPE_CHECKING:
+    from segserve.imaging.geo.georeference import Georeference
+
+CERTAIN = 65_535
+"""A probability of 1, in `label_scores`."""
 
 
 @dataclass(frozen=True)
 class ResultSpec:
-    """The result's size and classes, which are known before any pixel is decoded."""
+    """The result's size, place and classes, which are known before any pixel is decoded."""
 
     model: str
     size: Size
     kind: Kind
     classes: tuple[Class, ...]
     """Every class that can appear, `unknown` included."""
-    chosen: tuple[int, ...] | None = None
-    threshold: float | None = None
-    usual_threshold: float = 0.5
+    chosen: tuple[int, ...] | None
+    options: Options
+    usual_threshold: float
     """The model's own, for a request that gives none."""
+    source: Size
+    """The whole image's size."""
+    georeference: "Georeference | None"
+    """The result's own grid."""
 
     @property
     def ids(self) -> list[int]:
         return list(self.chosen or range(len(self.classes)))
 
-
-@dataclass(frozen=True)
-class OutputArray:
-    """An array of the result's size, and the function that computes a region of it."""
-
-    depth: tuple[int, ...]
-    dtype: np.dtype[Any]
-    read: Callable[[ScoreRegion], Array]
-    dense: bool = False
+    @property
+    def threshold(self) -> float | None:
+        return self.options.threshold
 
     @property
-    def planes(self) -> int:
-        return self.depth[0] if self.depth else 1
+    def origin(self) -> tuple[int, int]:
+        """Where the result's top left corner lies in the image."""
+        return self.options.roi[:2] if self.options.roi else (0, 0)
 
     @property
-    def pixel_bytes(self) -> int:
-        return self.dtype.itemsize * self.planes
+    def sieved(self) -> bool:
+        return (self.options.min_area or 0) > 1
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One request's scores, which are computed as `gather` reads them."""
+    """One request's scores, which are computed as `blocks` reads them."""
 
     spec: ResultSpec
-    regions: Iterable[ScoreRegion]
+    strips: Iterable[Strip]
     """The network runs as these are read, so they can be read only once."""
-    photo: Array | None
-    """RGB at the result's size, for the outputs that show it."""
+    streamed: bool
+    """Whether the result comes in several blocks, which are never in memory together."""
+    photo: Photo | None
+    """At the result's size, for the outputs that show it."""
     context: RequestContext
 
-    def gather(self, *wanted: OutputArray) -> list[Array]:
-        with self.context.timed("postprocess"):
-            arrays = [np.empty(x.depth + self.spec.size.shape, x.dtype) for x in wanted]
-            for region in self.regions:
-                arrays = [self._fill(a, x, region) for a, x in zip(arrays, wanted, strict=True)]
-                del region  # Otherwise its scores would stay alive through the next run.
-            return arrays
+    def blocks(self, *wanted: OutputArray) -> Iterator[Block]:
+        """Each strip from the top down, with `min_area` applied."""
+        spec, context = self.spec, self.context
+        blocks: Iterator[Block] = (
+            b for strip in self.strips for b in strip.blocks(wanted, context)
+        )
+        if spec.sieved:
+            blocks = self._sieved(blocks, [array.is_labels for array in wanted])
+        for block in blocks:
+            with context.timed("postprocess"):
+                pairs = zip(wanted, block.arrays, strict=True)
+                block.arrays[:] = [x.finish(array) if x.finish else array for x, array in pairs]
+            yield block
 
-    def _fill(self, array: Array, output: OutputArray, region: ScoreRegion) -> Array:
-        width, height = region.size
-        bands = max(region.size.pixels // _BAND, region.terms[0].cells.size // _CELLS) + 1
-        if bands == 1 and region.size == self.spec.size and not output.dense:
-            return np.ascontiguousarray(output.read(region), output.dtype)  # This saves a copy.
-        for _, part in (
-            region.pieces() if output.dense else region.split(Size(width, -(-height // bands)))
-        ):
-            self.context.check_cancelled()
-            rows = slice(part.top, part.top + part.size.height)
-            array[..., rows, part.left : part.left + part.size.width] = output.read(part)
-        return array
+    def _sieved(self, blocks: Iterator[Block], is_labels: list[bool]) -> Iterator[Block]:
+        least, connectivity = self.spec.options.min_area or 0, self.spec.options.connectivity
+        if self.streamed:
+            from segserve.imaging.geo.sieve import sieved
+
+            yield from sieved(blocks, is_labels, self.spec.size, least, connectivity, self.context)
+            return
+        for block in blocks:
+            with self.context.timed("postprocess"):
+                for labels in compress(block.arrays, is_labels):
+                    for plane in labels.reshape(-1, *labels.shape[-2:]):
+                        sieve.sieve(plane, block.valid, least, connectivity, self.context)
+            yield block
 
 
 def mask(spec: ResultSpec) -> OutputArray:
@@ -97,12 +112,13 @@ def mask(spec: ResultSpec) -> OutputArray:
             (),
             id_type(len(spec.classes)),
             lambda p: decision.labels(p, kind, threshold, spec.usual_threshold),
+            is_labels=True,
         )
 
     def read(region: ScoreRegion) -> Array:
         return np.stack([decision.foreground(region.channel(i), kind, threshold) for i in spec.ids])
 
-    return OutputArray((len(spec.ids),), np.dtype(np.uint8), read)
+    return OutputArray((len(spec.ids),), np.dtype(np.uint8), read, is_labels=True)
 
 
 def chosen_mask(spec: ResultSpec) -> OutputArray:
@@ -112,6 +128,8 @@ def chosen_mask(spec: ResultSpec) -> OutputArray:
 
 def union_mask(spec: ResultSpec) -> OutputArray:
     ids = mask(spec)
+    if spec.sieved:
+        return replace(ids, finish=lambda labels: union(labels, spec))
     return OutputArray((), np.dtype(np.uint8), lambda region: union(ids.read(region), spec))
 
 
@@ -149,6 +167,24 @@ def probabilities(spec: ResultSpec) -> OutputArray:
 
 def confidence(spec: ResultSpec) -> OutputArray:
     return _of_probabilities(spec, (), np.float32, lambda p: p.max(axis=0))
+
+
+def label_scores(spec: ResultSpec) -> OutputArray:
+    """The probability of each pixel's class, or of each plane's, as a share of `CERTAIN`."""
+    ids = mask(spec)
+
+    def read(region: ScoreRegion) -> Array:
+        values = decision.probabilities(region, spec.kind)
+        if spec.kind is Kind.MULTILABEL:
+            own = values[spec.ids]
+        elif spec.kind.has_winner:
+            own = values.max(axis=0)
+        else:
+            own = np.where(ids.read(region), values[1], values[0])
+        scores: Array = (own * CERTAIN + 0.5).astype(np.uint16)
+        return scores
+
+    return OutputArray(ids.depth, np.dtype(np.uint16), read, dense=True)
 
 
 def grey(spec: ResultSpec) -> OutputArray:

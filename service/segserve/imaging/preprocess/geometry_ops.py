@@ -9,7 +9,7 @@ from PIL import Image
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.resampler import Alignment, Resampler1D
-from segserve.imaging.scores import PIECE
+from segserve.imaging.scores import PIECE, LazyResize
 from segserve.system.cache import cached
 
 _MOST_GATHERED = 1 << 17  # For a larger result, the table of places costs more than it saves.
@@ -31,7 +31,7 @@ class Stretch:
     before: Size
     after: Size
     filter: str = "LINEAR"
-    """One of OpenCV's, without its INTER_, or one of `PILLOW_FILTERS`."""
+    """One of OpenCV's, without its INTER_, or one of `PILLOW_FILTERS`, or `Resampler1D`'s BOX."""
     on_bytes: bool = False
     alignment: Alignment = "half_pixel"
     """How scores are resized back."""
@@ -53,18 +53,31 @@ class Stretch:
         """How many floats `apply` holds at once, for each channel."""
         if self._in_bands and self._reads_few_pixels:
             return 4 * self.after.pixels
+        first_pass = self.before.height * self.after.width
+        if self.filter == "BOX":
+            return self.after.pixels + 2 * first_pass
         if self.filter in PILLOW_FILTERS:  # Pillow holds a copy, and the result of its first pass.
-            return (
-                self.after.pixels
-                + (self.before.pixels + self.before.height * self.after.width) // 4
+            return self.after.pixels + (self.before.pixels + first_pass) // (
+                4 if self.on_bytes else 1
             )
         whole = not (self.on_bytes or self._in_bands)
         return self.after.pixels + (self.before.pixels if whole else 0)
 
     def apply(self, image: Array) -> Array:
+        channels = image.shape[2]
+        if self.filter == "BOX":
+            across, down = map(Resampler1D.box, self.before, self.after)
+            return LazyResize(image.transpose(2, 0, 1), down, across).values().transpose(1, 2, 0)
+        # Pillow resizes RGB bytes or a single channel, and not all of OpenCV's filters take over four.
+        most = (
+            4 if self.filter not in PILLOW_FILTERS else 3 if self.on_bytes and channels == 3 else 1
+        )
+        if channels > most:
+            parts = (image[..., start : start + most] for start in range(0, channels, most))
+            return np.concatenate(list(map(self.apply, parts)), axis=2)
         if self.filter in PILLOW_FILTERS:
-            pixels = image.astype(np.uint8, copy=False)
-            picture = Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0])
+            pixels = image.astype(np.uint8 if self.on_bytes else np.float32, copy=False)
+            picture = Image.fromarray(pixels if channels > 1 else pixels[..., 0])
             picture = picture.resize(self.after, PILLOW_FILTERS[self.filter])
             return np.asarray(picture).reshape(*self.after.shape, -1)
         if self._in_bands and not self.on_bytes:

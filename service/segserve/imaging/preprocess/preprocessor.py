@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, Stretch, size_after
@@ -27,6 +28,12 @@ class Affine:
     def of(steps: tuple[Transform, ...], channels: int) -> "Affine":
         scale, offset = np.ones(channels), np.zeros(channels)
         for step in steps:
+            # A grey model's config often keeps the three equal values of a colour one.
+            for count in step.value_counts - {1, channels, 3 if channels == 1 else 1}:
+                raise ModelError(
+                    f"{type(step).__name__} has {count} values, but the graph takes {channels} "
+                    "channels; give one value, or one for each channel"
+                )
             if isinstance(step, Normalize):
                 mean, std = np.array(step.mean[:channels]), np.array(step.std[:channels])
                 scale, offset = scale / 255 / std, (offset / 255 - mean) / std
@@ -64,8 +71,11 @@ class Preprocessor:
     def network_size(self, source: Size) -> Size:
         return size_after(source, self.ops(source))
 
-    def ops(self, size: Size) -> tuple[GeometryOp, ...]:
-        """Everything that happens to an image of this size on its way to the network."""
+    def ops(self, size: Size, floats: bool = False) -> tuple[GeometryOp, ...]:
+        """Everything that happens to an image of this size on its way to the network.
+
+        An image that comes as `floats` is never rounded to bytes, whatever the transforms say.
+        """
         ops: list[GeometryOp] = []
         on_bytes = False
         for index, step in enumerate(self.steps):
@@ -76,7 +86,9 @@ class Preprocessor:
                     ops.append(replace(op, on_bytes=True) if on_bytes else op)
                     size = op.after
         ops.append(Stretch(size, size.fitted(self.fixed), on_bytes=on_bytes))
-        needed = (op for op in ops if op.before != op.after)
+        needed = (
+            replace(op, on_bytes=False) if floats else op for op in ops if op.before != op.after
+        )
         return tuple(
             replace(op, alignment=self.alignment) if isinstance(op, Stretch) else op
             for op in needed
@@ -92,7 +104,7 @@ class Preprocessor:
         return [Stretch(pad.before, shrunk), replace(pad, before=shrunk)]
 
     def apply(self, image: Array, ops: tuple[GeometryOp, ...]) -> Array:
-        """An RGB or grey image to (channels, height, width) in the model's order, in pixel units."""
+        """An image to (channels, height, width) in the model's order, in pixel units. Colour is RGB."""
         swap = slice(None, None, -1 if self.bgr else 1)
         for op in ops:
             in_rgb = replace(op, fill=op.fill[swap]) if isinstance(op, Pad) else op

@@ -20,8 +20,8 @@ from segserve.imaging.preprocess.geometry_ops import PILLOW_FILTERS, GeometryOp,
 
 def _per_channel(value: object) -> object:
     values = value if isinstance(value, list | tuple) else [value]
-    if len(values) not in (1, 3):
-        raise ValueError("give one value, or three")
+    if not values:
+        raise ValueError("give one value, or one for each channel")
     return values
 
 
@@ -52,6 +52,11 @@ class Transform(BaseModel):
 
     def plan(self, size: Size) -> list[GeometryOp]:
         return []
+
+    @property
+    def value_counts(self) -> set[int]:
+        """The lengths of its arguments that have a value for each channel."""
+        return {len(value) for name, value in self if name in ("mean", "std", "im_padding_value")}
 
     def describe(self) -> dict[str, Any]:
         return {"type": type(self).__name__, **self.model_dump(mode="json", exclude_none=True)}

@@ -44,6 +44,8 @@ class Postprocess(Section):
     min_max: bool = False
     """Whether each image's least and greatest probability become 0 and 1."""
     mask_queries: MaskQueries | None = None
+    least_output: float | None = Field(None, gt=0)
+    """Where no channel of the graph's own output reaches this, the class is 0."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Config:
     """This is only a size to try first, since the graph says what is fixed."""
     assumed: bool = False
     """Whether the file lists no transforms, so that the default stands in."""
+    serve: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of serve.yaml that the exporter has values for, such as a tile."""
 
 
 def validated(shape: type[S], content: Any, place: str = "", noun: str = "key") -> S:

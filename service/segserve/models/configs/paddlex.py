@@ -31,6 +31,11 @@ _TIFF_NOTE = (
     "set channel_order: bgr in serve.yaml"
 )
 
+_EQUALISED_NOTE = (
+    "PaddleRS equalises the histogram of a raster of over 8 bits, and segserve does not; convert "
+    "such rasters to 8 bits as in training"
+)
+
 
 class _Step(Section):
     def transform(self, version_1: bool, on_bytes: bool) -> Transform | None:
@@ -95,11 +100,15 @@ class _Normalize(_Step):
     apply_to_tar: bool = True
 
     def transform(self, version_1: bool, on_bytes: bool) -> Transform:
-        usual, span = (
-            transforms.Normalize() if version_1 else IMAGENET,
-            np.subtract(self.max_val, self.min_val),
-        )
-        mean, std = self.min_val + span * (self.mean or usual.mean), span * (self.std or usual.std)
+        usual = transforms.Normalize() if version_1 else IMAGENET
+        try:
+            span = np.subtract(self.max_val, self.min_val)
+            mean = self.min_val + span * (self.mean or usual.mean)
+            std = span * (self.std or usual.std)
+        except ValueError:
+            raise ModelError(
+                "the lists of Normalize differ in length; give a value for each band"
+            ) from None
         return in_pixel_units(mean.tolist(), std.tolist())
 
 
@@ -154,6 +163,11 @@ def read(path: Path) -> Config:
         notes.append(
             "the padding is cropped where it was added; the framework swaps x and y, which misplaces its mask"
         )
+    # Normalize then scales the samples by itself, from the units that the sensor gave.
+    deep = any(isinstance(step, _Normalize) and max(step.max_val) > 255 for step in listed)
+    equalises = all(step.to_uint8 for step in listed if isinstance(step, _Decode))
+    if about.get("in_channels", 3) != 3 and equalises and not deep:
+        notes.append(_EQUALISED_NOTE)
     return Config(
         FILE,
         tuple(steps),
@@ -161,6 +175,7 @@ def read(path: Path) -> Config:
         bgr=bgr or content.get("TransformsMode") == "BGR",
         notes=tuple(notes),
         onnx="model.onnx",
+        serve={"range": "raw"} if deep else {},
     )
 
 

@@ -1,5 +1,6 @@
 """serve.yaml: what a user says of a model, which overrides what its exporter wrote."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -8,6 +9,7 @@ from segserve.errors import BadOption, ModelError, quoted, suggest
 from segserve.imaging.preprocess.transforms import Sides
 from segserve.imaging.tiling import Tiling
 from segserve.models.configs.config import listed_by_id, validated
+from segserve.options import BandNumbers, Range
 from segserve.runtime.graph.probe import Scores
 from segserve.runtime.providers import PROVIDERS
 
@@ -27,6 +29,10 @@ class Serve(BaseModel):
     scores: Scores | None = None
     tile: Sides | None = None
     stride: Sides | None = None
+    bands: BandNumbers | None = None
+    range: Range | Literal["raw"] | None = None
+    resolution: float | None = Field(None, ge=1e-9, le=1e6)
+    pad_to: tuple[Sides, ...] = Field((), max_length=16)
     jpeg_decode: Literal["exact", "reduced"] = "exact"
     provider_options: dict[str, dict[str, bool | int | str]] = {}
     description: str | None = None
@@ -61,6 +67,12 @@ class Serve(BaseModel):
             except BadOption as error:
                 raise ValueError(str(error)) from None
         return self
+
+    def over(self, defaults: Mapping[str, Any]) -> "Serve":
+        """With an exporter's values for the keys that are not set. A stride belongs to its tile."""
+        left_out = {"stride"} if self.tile else set()
+        usable = {key: value for key, value in defaults.items() if key not in left_out}
+        return parse_serve(usable | self.model_dump(exclude_defaults=True)) if usable else self
 
 
 def parse_serve(content: Any) -> Serve:

@@ -91,7 +91,8 @@ def _output_op(
 ) -> OutputOp:
     postprocess, kind = manifest.config.postprocess, analysis.output.kind
     # An ArgMax or a Softmax in the graph would come before these steps, and change their result.
-    needs_scores = postprocess.min_max or postprocess.threshold or kind is Kind.CLASS_WEIGHTS
+    decided_later = postprocess.min_max or postprocess.threshold or postprocess.least_output
+    needs_scores = decided_later or kind is Kind.CLASS_WEIGHTS
     if needs_scores and wanted not in (None, "keep", "none"):
         raise SetupError(f"--output-op {wanted} would change this model's mask; use none")
     if wanted == "keep" or needs_scores:

@@ -41,6 +41,7 @@ class Hints:
     threshold: float | None = None
     """Given this, a comparison with it at the end of the graph is cut off too."""
     same_size: bool = False
+    channels: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Probe:
 def first_run(model: Graph, hints: Hints, trials: Trials) -> Probe:
     """Run on the first input that the graph takes, small where it may be."""
     run, failures = trials.open(model), []
-    for spec in possible_inputs(model):
+    for spec in possible_inputs(model, hints.channels):
         for size in dict.fromkeys(map(spec.fitted, (_SMALL, *hints.sizes, *_COMMON))):
             if size.pixels > hints.most_pixels:
                 failures.append(f"{size}: it is over max_network_megapixels")

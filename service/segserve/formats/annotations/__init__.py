@@ -1,0 +1,1 @@
+"""Polygons in the files that labelling tools import."""

@@ -1,0 +1,87 @@
+"""`crs`: regions in pixels, in the raster's own CRS, or in longitude and latitude."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import shapely
+
+from segserve.context import RequestContext
+from segserve.imaging.arrays import Array
+from segserve.imaging.postprocess.prediction import ResultSpec
+from segserve.imaging.vectors.regions import SHAPELY_BYTES_PER_POINT, Regions
+
+# An edge that is straight in one CRS is curved in another, so a long one gets more points.
+_STRAIGHT_PIXELS, _STRAIGHT_METRES = 64, 10_000
+
+
+class Coordinates:
+    """Turns the source's pixels into the coordinates that a request asked for."""
+
+    def __init__(self, spec: ResultSpec, context: RequestContext) -> None:
+        self._crs, self._origin, self._context = spec.options.crs, spec.origin, context
+        self._grid = spec.georeference if self._crs != "pixel" else None
+
+    @property
+    def on_ground(self) -> bool:
+        return self._grid is not None
+
+    @property
+    def heading(self) -> dict[str, Any]:
+        """GeoJSON is in longitude and latitude unless it has a `crs` member."""
+        if not self._grid:
+            return {"units": "pixels, from the top left corner"}
+        if self._crs == "wgs84":
+            return {"units": "degree"}
+        crs = {"type": "name", "properties": {"name": self._grid.name}}
+        return {"units": self._grid.units, "crs": crs}
+
+    def place(self, points: Array) -> Array:
+        if not self._grid:
+            return points
+        own = points - self._origin
+        return self._grid.to_wgs84(own) if self._crs == "wgs84" else self._grid.to_source(own)
+
+    def metres(self, points: Array) -> Array:
+        assert self._grid
+        return self._grid.to_metres(points - self._origin)
+
+    def areas(self, regions: Regions) -> Array:
+        """In square metres."""
+        assert self._grid
+        regions = regions if self._grid.true_to_scale else self._densified(regions)
+        points = self.metres(regions.points)
+        # Measuring from each region's own corner keeps the precision that large coordinates lose.
+        x, y = (points - np.repeat(points[regions.starts[:-1]], np.diff(regions.starts), axis=0)).T
+        areas: Array = np.abs(regions.edge_sums((x[:-1] + x[1:]) / 2 * np.diff(y)))
+        return areas
+
+    def geometries(self, regions: Regions) -> Iterator[dict[str, Any]]:
+        """GeoJSON geometries whose rings are arrays. Outlines run anticlockwise on a map."""
+        grid, in_degrees = self._grid, self._crs == "wgs84"
+        regions = self._densified(regions) if in_degrees else regions
+        placed = regions.with_points(self.place(regions.points))
+        mirrored = bool(grid and grid.transform.determinant < 0)
+        # A region that jumps from 180 to -180 would otherwise be drawn round the rest of the world.
+        jumps = placed.edge_sums(np.abs(np.diff(placed.points[:, 0])) > 180) if in_degrees else ()
+        for index, polygons in enumerate(placed.nested()):
+            if grid and in_degrees and jumps[index]:
+                own = regions.take(np.array([index]))
+                (polygons,) = own.with_points(grid.to_source(own.points - self._origin)).nested()
+                yield grid.cut_at_antimeridian({"type": "MultiPolygon", "coordinates": polygons})
+                continue
+            if mirrored:
+                polygons = [[ring[::-1].copy() for ring in rings] for rings in polygons]
+            if len(polygons) == 1:
+                yield {"type": "Polygon", "coordinates": polygons[0]}
+            else:
+                yield {"type": "MultiPolygon", "coordinates": polygons}
+
+    def _densified(self, regions: Regions) -> Regions:
+        assert self._grid
+        most = min(_STRAIGHT_PIXELS, max(1, _STRAIGHT_METRES / max(self._grid.pixel_metres)))
+        lengths = np.hypot(*np.diff(regions.points, axis=0).T)
+        if not (added := int(regions.edge_sums(np.ceil(lengths / most) - 1).sum())):
+            return regions
+        with self._context.reserving(SHAPELY_BYTES_PER_POINT * (len(regions.points) + added)):
+            return regions.with_geometries(shapely.segmentize(regions.geometries(), most))

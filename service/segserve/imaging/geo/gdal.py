@@ -1,0 +1,69 @@
+"""GDAL's settings, its share of the memory budget, and the GeoTIFFs that we write with it."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import rasterio
+from rasterio.errors import NotGeoreferencedWarning
+
+from segserve.context import RequestContext
+from segserve.geometry import Size, Window
+from segserve.scheduling.scheduler import Scheduler
+from segserve.system.limits import MB
+
+Dataset = Any
+BLOCK = 256
+_CACHE_BYTES, _LIBRARY_BYTES = 32 * MB, 48 * MB
+
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+if "GDAL_CACHEMAX" not in os.environ:  # Left alone, it takes a twentieth of the machine's memory.
+    rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
+
+
+@cache
+def count_in_budget(scheduler: Scheduler) -> None:
+    RequestContext(scheduler).make_resident(scheduler, _CACHE_BYTES + _LIBRARY_BYTES)
+
+
+def environment(sidecars: bool = False) -> Any:
+    """Every call of GDAL is made inside this. Without `sidecars` it looks for no other file."""
+    alone = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
+    # Otherwise a JPEG block that is cut short would be filled with grey.
+    return rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING="YES", **{} if sidecars else alone)
+
+
+def window_of(window: Window) -> Any:
+    return rasterio.windows.Window(*window)
+
+
+@contextmanager
+def new_tiff(
+    path: str, size: Size, count: int, dtype: np.dtype[Any], **more: Any
+) -> Iterator[Dataset]:
+    """A tiled and deflated TIFF, open for writing and reading."""
+    with environment():
+        with rasterio.open(
+            path,
+            "w+",
+            "GTiff",
+            *size,
+            count,
+            dtype=dtype,
+            tiled=True,
+            blockxsize=BLOCK,
+            blockysize=BLOCK,
+            interleave="band",
+            compress="deflate",
+            zlevel=1 if dtype.kind == "f" else 3,
+            bigtiff="if_safer",
+            **more,
+        ) as dataset:
+            yield dataset
+        # GDAL writes the last blocks as it closes a file, and only logs it if the disk is full.
+        with rasterio.open(path, driver="GTiff") as dataset:
+            dataset.read(count, window=window_of(Window(size.width - 1, size.height - 1, 1, 1)))

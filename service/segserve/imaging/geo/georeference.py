@@ -1,0 +1,137 @@
+"""Where a raster's pixels lie on the ground, and how large they are there."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from affine import Affine
+from rasterio import warp
+from rasterio.crs import CRS
+
+from segserve.errors import BadOption
+from segserve.geometry import Size, Window
+from segserve.imaging.arrays import Array
+from segserve.imaging.geo import gdal
+
+_WGS84, _GEOCENTRIC = "EPSG:4326", "EPSG:4978"
+_TRUE_TO_SCALE = (
+    0.01  # UTM and national grids are within this, and a GIS takes their units as true.
+)
+
+
+@dataclass(frozen=True)
+class Georeference:
+    """An image's grid: its size, its affine transform and its CRS."""
+
+    size: Size
+    transform: Affine
+    crs: CRS | None
+    has_control_points: bool = False
+
+    @staticmethod
+    def of(dataset: gdal.Dataset) -> "Georeference":
+        # Without a usable transform, a CRS does not say where the pixels are.
+        placed = (
+            not dataset.transform.is_identity and 0 < abs(dataset.transform.determinant) < np.inf
+        )
+        return Georeference(
+            Size(dataset.width, dataset.height),
+            dataset.transform,
+            dataset.crs if placed else None,
+            not placed and bool(dataset.gcps[0] or dataset.tags(ns="RPC")),
+        )
+
+    def part(self, window: Window, size: Size) -> "Georeference":
+        """The grid of a window, resized to `size`."""
+        scale = Affine.scale(window.width / size.width, window.height / size.height)
+        moved = self.transform * Affine.translation(window.left, window.top)
+        return replace(self, size=size, transform=moved * scale)
+
+    @property
+    def on_earth(self) -> bool:
+        """A survey's local grid has units, but no longitude and latitude."""
+        return bool(self.crs and (self.crs.is_projected or self.crs.is_geographic))
+
+    @property
+    def name(self) -> str:
+        """The CRS as GeoJSON's `crs` member gives it. GDAL also reads WKT there."""
+        assert self.crs
+        code = self.crs.to_authority(confidence_threshold=100)
+        return "urn:ogc:def:crs:{}::{}".format(*code) if code else str(self.crs.to_wkt())
+
+    @property
+    def units(self) -> str:
+        assert self.crs
+        return str(self.crs.units_factor[0])
+
+    def to_source(self, points: Array) -> Array:
+        """From (points, 2) in pixels to the CRS."""
+        matrix = np.reshape(tuple(self.transform)[:6], (2, 3))
+        placed: Array = points @ matrix[:, :2].T + matrix[:, 2]
+        return placed
+
+    def to_wgs84(self, points: Array) -> Array:
+        return self._projected(points, _WGS84)
+
+    def cut_at_antimeridian(self, geometry: dict[str, Any]) -> dict[str, Any]:
+        """A GeoJSON geometry in the CRS, in longitude and latitude."""
+        with gdal.environment():
+            return dict(warp.transform_geom(self.crs, _WGS84, geometry))
+
+    @cached_property
+    def _ground_steps(self) -> Array:
+        """How far a column and a row reach at the centre, as two vectors in metres."""
+        points = np.add(np.divide(self.size, 2), [[-0.5, 0], [0.5, 0], [0, -0.5], [0, 0.5]])
+        ends = self._projected(points, _GEOCENTRIC)
+        return ends[1::2] - ends[::2]
+
+    @cached_property
+    def true_to_scale(self) -> bool:
+        """Whether the CRS's units are lengths on the ground here. Web Mercator's seldom are."""
+        if not self.on_earth or not self.crs or not self.crs.is_projected:
+            return not self.on_earth
+        ground = np.linalg.norm(np.cross(*self._ground_steps))
+        mapped = abs(self.transform.determinant) * self.crs.units_factor[1] ** 2
+        return bool(abs(mapped / ground - 1) < _TRUE_TO_SCALE)
+
+    @property
+    def pixel_metres(self) -> tuple[float, float]:
+        """The width and the height of a pixel on the ground."""
+        if self.true_to_scale:
+            origin, *ends = self.to_metres(np.array([[0, 0], [1, 0], [0, 1]]))
+            width, height = np.linalg.norm(np.subtract(ends, origin), axis=1)
+        else:
+            width, height = np.linalg.norm(self._ground_steps, axis=1)
+        return float(width), float(height)
+
+    def to_metres(self, points: Array) -> Array:
+        """From pixels to a plane in metres, on which areas are those on the ground."""
+        assert self.crs
+        if self.true_to_scale:
+            metres: Array = self.to_source(points) * self.crs.units_factor[1]
+            return metres
+        return self._projected(points, self._equal_area)
+
+    @cached_property
+    def _equal_area(self) -> CRS:
+        ((longitude, latitude),) = self.to_wgs84(np.divide([self.size], 2))
+        # A map of the whole world would reach the azimuthal projection's antipode.
+        wide = self.size.width * self.pixel_metres[0] > 1e7
+        kind = "cea" if wide else f"laea +lat_0={latitude}"
+        return CRS.from_proj4(f"+proj={kind} +lon_0={longitude} +datum=WGS84")
+
+    def _projected(self, points: Array, crs: CRS | str) -> Array:
+        x, y = self.to_source(points).T
+        heights = np.zeros(len(x)) if crs is _GEOCENTRIC else None
+        try:
+            with gdal.environment():
+                result = np.transpose(warp.transform(self.crs, crs, x, y, heights))
+            if not np.isfinite(result).all():
+                raise ValueError("a point lies outside the projection")
+        except Exception as error:  # GDAL's errors share no public base class.
+            raise BadOption(
+                f"the image cannot be placed on the Earth ({str(error)[:200]}); mend its CRS and "
+                "transform, or use crs=pixel"
+            ) from None
+        return result

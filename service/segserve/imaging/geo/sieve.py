@@ -1,0 +1,66 @@
+"""`min_area` for a result that is larger than memory: GDAL sieves it in a temporary file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import rasterio
+from rasterio import features
+
+from segserve.context import RequestContext
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.geo import gdal
+from segserve.imaging.postprocess.blocks import Block
+
+_BYTES_PER_START = (
+    48  # GDAL keeps a record of each pixel that continues no region above or to its left.
+)
+
+
+def sieved(
+    blocks: Iterator[Block],
+    is_labels: Sequence[bool],
+    size: Size,
+    least: int,
+    connectivity: int,
+    context: RequestContext,
+) -> Iterator[Block]:
+    """The same blocks, once the last of them has been computed."""
+    with TemporaryDirectory(prefix="segserve-") as folder, ExitStack() as stack:
+        files: list[gdal.Dataset] = []
+        windows, starts = [], 0
+        for block in blocks:
+            valid = np.ones(block.window.size.shape, bool) if block.valid is None else block.valid
+            stored, depths = (
+                [*block.arrays, valid.view(np.uint8)],
+                [a.shape[:-2] for a in block.arrays],
+            )
+            for index, array in enumerate(stored):
+                planes = array.reshape(-1, *array.shape[-2:])
+                if index == len(files):
+                    new = gdal.new_tiff(f"{folder}/{index}.tif", size, len(planes), planes.dtype)
+                    files.append(stack.enter_context(new))
+                files[index].write(planes, window=gdal.window_of(block.window))
+            windows.append(block.window)
+            starts += sum(_starts(a) for a, own in zip(block.arrays, is_labels, strict=True) if own)
+
+        *files, mask = files
+        with context.reserving(_BYTES_PER_START * starts), context.timed("postprocess"):
+            for file, own in zip(files, is_labels, strict=True):
+                for band in (rasterio.band(file, number) for number in file.indexes if own):
+                    within = min(least, size.pixels - 1)  # GDAL refuses more.
+                    features.sieve(band, within, band, rasterio.band(mask, 1), connectivity)
+        for window in windows:
+            place = gdal.window_of(window)
+            arrays = [
+                file.read(window=place).reshape(depth + window.size.shape)
+                for file, depth in zip(files, depths, strict=True)
+            ]
+            yield Block(window, arrays, mask.read(1, window=place).view(bool))
+
+
+def _starts(labels: Array) -> int:
+    inner = labels[..., 1:, 1:]
+    return int(np.count_nonzero((inner != labels[..., :-1, 1:]) & (inner != labels[..., 1:, :-1])))

@@ -1,0 +1,54 @@
+"""Which format a file is in, and which files in a folder are meant as images."""
+
+import re
+from pathlib import Path
+
+import pi_heif
+from PIL import Image
+
+from segserve.errors import NotAnImage
+
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+_GAP = rb"(?:\s|#[^\r\n]*+)++"
+NETPBM = re.compile(rb"P(?:[14]%b\d+%b\d+|[2356]%b\d+%b\d+%b(\d{1,5}))\s" % ((_GAP,) * 5))
+"""The header of a PBM, PGM or PPM. Its group is the greatest sample."""
+_START = 4096
+
+Image.init()
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+_DOCUMENTS = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF")
+_OTHER_SUFFIXES = ".arw .cr2 .cr3 .dcm .dng .ecw .exr .hdr .jxl .nef .orf .pam .raf .rw2 .sid .vrt"
+_IMAGE_SUFFIXES = {
+    *(suffix for suffix, name in Image.EXTENSION.items() if name not in _DOCUMENTS),
+    *_OTHER_SUFFIXES.split(),
+}
+_GDAL_SIDECARS = (".ovr", ".msk")  # These are TIFFs that belong to the raster beside them.
+
+
+def format_of(data: bytes) -> str:
+    # AVIF shares its generic brands with HEIF, and "BM" or "P1" starts many a text.
+    unconfirmed = {
+        "AVIF": b"avi" not in data[8:48],
+        "BMP": data[15:18] != bytes(3),
+        "PPM": not NETPBM.match(data, 0, _START),
+    }
+    for name in FORMATS:
+        accepts = Image.OPEN[name][1]
+        if accepts and accepts(data[:16]) is True and not unconfirmed.get(name):
+            return name
+    what = "the file is not an image that segserve reads" if data else "the file is empty"
+    raise NotAnImage(
+        f"{what}; send a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF, PPM, PGM or JPEG 2000"
+    )
+
+
+def looks_like_image(path: Path) -> bool:
+    """An image that is damaged, or in a format that we lack, must be reported and not skipped."""
+    if (suffix := path.suffix.lower()) in _IMAGE_SUFFIXES:
+        return True
+    try:
+        with path.open("rb") as file:
+            return suffix not in _GDAL_SIDECARS and bool(format_of(file.read(_START)))
+    except (NotAnImage, OSError):
+        return False

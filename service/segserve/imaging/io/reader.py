@@ -1,0 +1,120 @@
+"""A source's pixels as a model takes them, with where it has data and how it looks."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import cv2
+import numpy as np
+
+from segserve.geometry import Size, Window
+from segserve.imaging.arrays import Array
+from segserve.imaging.io.bands import BandSelection
+from segserve.imaging.io.sources import Source
+
+_DIM = 64  # A deep image with no brighter pixel is stretched for people to look at.
+
+
+@dataclass(frozen=True)
+class Photo:
+    """An image as people see it."""
+
+    rgb: Array
+    alpha: Array | None = None
+    profile: bytes | None = None
+    """The ICC profile of `rgb`."""
+
+
+class ImageReader:
+    """Reads windows of one source with one selection of bands."""
+
+    def __init__(self, source: Source, selection: BandSelection) -> None:
+        self._source, self._selection, self._bands = source, selection, source.bands
+        self._unscaled = not selection.range and (self._bands.white or 0) >= 65535
+        self.greatest: float | None = None
+        """The greatest sample so far, of a deep image with no `range` that may not suit the model."""
+
+    def read(self, window: Window, least: Size | None = None) -> Array:
+        """(height, width, channels), in pixel units. A whole JPEG may be shrunk towards `least`."""
+        selection = self._selection
+        if not selection.as_picture:
+            return selection.convert(self._samples(window))
+        whole = window.size == self._source.size
+        pixels = self._source.picture(selection.channels == 1, least if whole else None)
+        pixels = pixels if whole else pixels[window.slices].copy()
+        if self._unscaled and pixels.max() < _DIM:
+            self._samples(window)
+        return pixels
+
+    def read_with_mask(self, window: Window) -> tuple[Array, Array | None]:
+        """The pixels, and `valid`, with the samples decoded once."""
+        if self._selection.as_picture:
+            return self.read(window), self.valid(window)
+        samples = self._samples(window)
+        return self._selection.convert(samples), self.valid(window, samples)
+
+    def valid(self, window: Window, samples: Array | None = None) -> Array | None:
+        """Where the image has data; None if that is everywhere. One band with data is enough."""
+        masks = [self._source.mask(window)]
+        if (alpha := self._alpha(window)) is not None:
+            masks.append(alpha > 0)
+        if self._bands.nodata is not None or self._bands.dtype.kind == "f":
+            samples = self._samples(window) if samples is None else samples
+            planes = (self._has_data(plane) for plane in samples.transpose(2, 0, 1))
+            masks.append(reduce(np.logical_or, planes))
+        given = [mask for mask in masks if mask is not None]
+        return reduce(np.logical_and, given) if given else None
+
+    def photo(self, pixels: Array, window: Window, size: Size, with_alpha: bool) -> Photo:
+        """`pixels` are what `read` gave for this window."""
+        selection, bands = self._selection, self._bands
+        in_color = selection.as_picture or selection.indexes == bands.colors
+        if selection.as_picture and self._unscaled and pixels.max() < _DIM:
+            pixels = replace(selection, channels=3, as_picture=False).convert(self._samples(window))
+        elif selection.as_picture and selection.channels == 1:
+            pixels = self._source.picture(grey=False)[window.slices]
+        elif selection.channels == 1 and len(selection.indexes) == 3:
+            pixels = replace(selection, channels=3).convert(self._samples(window))
+        rgb = self._viewable(pixels)
+        alpha = self._alpha(window) if with_alpha else None
+        if alpha is not None and bands.white != 255:
+            alpha = cv2.convertScaleAbs(alpha.astype(np.float32), alpha=255 / (bands.white or 1))
+        if size != window.size:
+            rgb = cv2.resize(rgb, size, interpolation=cv2.INTER_AREA)
+            alpha = None if alpha is None else cv2.resize(alpha, size, interpolation=cv2.INTER_AREA)
+        profile = self._source.profile
+        return Photo(
+            rgb, alpha, profile if in_color and profile and profile[16:20] == b"RGB " else None
+        )
+
+    def _viewable(self, pixels: Array) -> Array:
+        """The red, green and blue bands, or else the first three, as bytes."""
+        indexes, colors = self._selection.indexes, self._bands.colors
+        if pixels.shape[2] > 3 and len(colors) == 3 and set(colors) <= set(indexes):
+            pixels = pixels[..., [indexes.index(color) for color in colors]]
+        elif pixels.shape[2] != 3:
+            pixels = pixels[..., [0, 1, 2] if pixels.shape[2] > 3 else [0, 0, 0]]
+        if pixels.dtype == np.uint8:
+            return np.ascontiguousarray(pixels)
+        pixels, greatest = np.maximum(pixels, 0, order="C"), float(pixels.max())
+        stretch = self._selection.range == "raw" or (self._unscaled and greatest < _DIM)
+        return cv2.convertScaleAbs(pixels, alpha=255 / greatest if stretch and greatest > 0 else 1)
+
+    def _samples(self, window: Window) -> Array:
+        samples = self._source.samples(self._selection.indexes, window)
+        raw = self._selection.range == "raw" and self._selection.gives_floats
+        if (self._unscaled or raw) and (counted := self._has_data(samples)).any():
+            self.greatest = max(self.greatest or 0, float(samples.max(where=counted, initial=0)))
+        return samples
+
+    def _has_data(self, plane: Array) -> Array:
+        found: Array = np.isfinite(plane) if plane.dtype.kind == "f" else np.ones(plane.shape, bool)
+        if (nodata := self._bands.nodata) is not None:
+            found &= plane != (plane.dtype.type(nodata) if plane.dtype.kind == "f" else nodata)
+        return found
+
+    def _alpha(self, window: Window) -> Array | None:
+        """A band that the model takes is data, whatever the file calls it."""
+        alpha = self._bands.alpha
+        if alpha is None or alpha in self._selection.indexes:
+            return None
+        return self._source.samples((alpha,), window)[..., 0]

@@ -2,6 +2,7 @@
 
 import json
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -66,3 +67,21 @@ def test_eval_gives_a_message_rather_than_a_wrong_score(work, mask, words):
     )
     done = cli("eval", "images", "masks", cwd=work, ok=False)
     assert words in done.stderr and not done.stdout
+
+
+@pytest.mark.slow
+def test_eval_scores_the_mask_that_segment_would_write(work):
+    """A 12-bit camera with its bands reversed, and one speck that the true mask lacks."""
+    truth = np.repeat([[0] * 16 + [2] * 16], 24, axis=0).astype(np.uint8)
+    samples = np.eye(3, dtype=np.uint16)[2 - truth] * 4000
+    samples[5, 5] = 0, 4000, 0
+    put(work / "images/a.png", cv2.imencode(".png", samples[..., ::-1])[1].tobytes())
+    put(work / "masks/a.png", encode(truth))
+
+    def accuracy(*flags):
+        done = cli("eval", "images", "masks", "--json", "--range=0,4095", *flags, cwd=work)
+        return json.loads(done.stdout)["accuracy"]
+
+    assert accuracy() == 0
+    assert accuracy("--bands=3,2,1") == pytest.approx(1 - 1 / truth.size)
+    assert accuracy("--bands=3,2,1", "--min-area=2", "--connectivity=8") == 1

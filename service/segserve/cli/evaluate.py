@@ -26,7 +26,10 @@ from segserve.system.files import whole_file
 
 log = logging.getLogger(__name__)
 _SCORING_BYTES = 20  # A true mask and its comparison take this much for each pixel.
-_OPTIONS = ("threshold", "tile", "stride", "blend", "flip", "scales")
+_OPTIONS = (
+    *("bands", "range", "tile", "stride", "blend", "flip", "scales"),
+    *("threshold", "min_area", "connectivity"),
+)
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -46,10 +46,18 @@ $(BIN)/python:
 	touch $@
 
 # Needs uv. The accelerators' wheels replace onnxruntime, so their lists leave it out.
+# An extra's list holds only what it adds, since the images install it on top of another.
 PIN := uv pip compile -q --python-version 3.11 --no-header --no-annotate pyproject.toml
+FLOORS := sed -nE '/^dependencies/,/^paddle/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/'
+pins: SHELL := bash -eo pipefail
 pins:
 	$(PIN) --universal -o requirements/cpu.txt
 	$(PIN) --universal --extra test --extra lint --extra webgpu -c requirements/cpu.txt -o requirements/dev.txt
 	$(PIN) --extra test --extra clients --extra paddle -o requirements/tools.txt
 	$(PIN) requirements/cuda.in --no-emit-package onnxruntime -o requirements/cuda.txt
 	$(PIN) requirements/cann.in --no-emit-package onnxruntime -o requirements/cann.txt
+	$(FLOORS) | $(PIN) --extra test --extra webgpu -c - -o requirements/lowest.txt
+	for extra in geo tracing; do \
+		$(PIN) --extra $$extra -c requirements/dev.txt | grep -vwFf <(cut -d' ' -f1 requirements/cpu.txt) \
+			> requirements/$$extra.txt; \
+	done

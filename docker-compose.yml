@@ -3,6 +3,9 @@
 # docker compose up cann   Ascend, on port 8082
 x-models: &models ./model_store:/model_store:ro
 
+x-args: &args
+  EXTRAS: ${EXTRAS:-}
+
 x-common: &common
   volumes: [*models]
   environment:
@@ -18,13 +21,13 @@ x-common: &common
 services:
   segserve:
     <<: *common
-    build: {context: ., target: cpu}
+    build: {context: ., target: cpu, args: *args}
     ports: ["127.0.0.1:8080:8080"]
 
   cuda:
     <<: *common
     profiles: [cuda]
-    build: {context: ., target: cuda}
+    build: {context: ., target: cuda, args: *args}
     ports: ["127.0.0.1:8081:8080"]
     deploy:
       resources:
@@ -34,7 +37,7 @@ services:
   cann:
     <<: *common
     profiles: [cann]
-    build: {context: ., target: cann}
+    build: {context: ., target: cann, args: *args}
     ports: ["127.0.0.1:8082:8080"]
     devices: [/dev/davinci0, /dev/davinci_manager, /dev/devmm_svm, /dev/hisi_hdc]
     volumes:

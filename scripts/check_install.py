@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
+assert not find_spec("rasterio"), "the base install must stay without the geo extra"
 fetch = build_opener(ProxyHandler({})).open
 command = [Path(sys.executable).with_name("segserve"), "serve", "--port", "0"]
 with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

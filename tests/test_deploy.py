@@ -1,6 +1,8 @@
 """Compose and Kubernetes files against the real tools, and replicas behind a real proxy."""
 
 import json
+import re
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +13,13 @@ import yaml
 
 from parts import PORTRAIT, ROOT
 from parts.proxy import free_port, haproxy, is_open
-from parts.server import wait_for
+from parts.server import cli, wait_for
 from segserve.cli import make_parser
 from segserve.settings import Settings, variable
 
 pytestmark = pytest.mark.tools
 KUSTOMIZATIONS = [ROOT / "deploy/base", *sorted((ROOT / "deploy/overlays").iterdir())]
+JOB = ROOT / "deploy/job"
 NAMES = {variable(name): name for name in Settings.model_fields}
 
 
@@ -24,10 +27,20 @@ def output(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+def arguments_of(container, index=0):
+    """As the kubelet expands them."""
+    words = container.get("args", ["serve"])
+    return [word.replace("$(JOB_COMPLETION_INDEX)", str(index)) for word in words]
+
+
+def render(folder):
+    return {r["kind"]: r for r in yaml.safe_load_all(output("kustomize", "build", folder))}
+
+
 def assert_fits_the_app(container, server):
     variables = {e["name"]: e.get("value", "from a secret") for e in container.get("env", [])}
     settings = Settings.model_validate({NAMES[name]: value for name, value in variables.items()})
-    make_parser().parse_args(container.get("args", ["serve"]))
+    make_parser().parse_args(arguments_of(container))
     ports = {port["name"]: port["containerPort"] for port in container.get("ports", [])}
     assert set(ports.values()) <= {settings.port}
     for probe in (value["httpGet"] for key, value in container.items() if key.endswith("Probe")):
@@ -50,7 +63,7 @@ def test_compose_file_is_valid_and_fits_the_app():
 def test_rendered_manifests_are_valid_and_fit_the_app(server, folder):
     import kubernetes_validate
 
-    resources = {r["kind"]: r for r in yaml.safe_load_all(output("kustomize", "build", folder))}
+    resources = render(folder)
     assert resources.keys() >= {
         "Deployment",
         "Service",
@@ -63,6 +76,56 @@ def test_rendered_manifests_are_valid_and_fit_the_app(server, folder):
     assert server.get(pod["metadata"]["annotations"]["prometheus.io/path"]).status_code == 200
     for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
         assert_fits_the_app(container, server)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cann"])
+def test_a_rollout_needs_no_spare_device(device):
+    resources = render(ROOT / "deploy/overlays" / device)
+    rollout = resources["Deployment"]["spec"]["strategy"]["rollingUpdate"]
+    assert rollout["maxSurge"] == 0
+    assert rollout["maxUnavailable"] < resources["HorizontalPodAutoscaler"]["spec"]["minReplicas"]
+
+
+def test_job_is_valid_and_the_service_leaves_its_pods_alone(server):
+    import kubernetes_validate
+
+    kubernetes_validate.validate(job := render(JOB)["Job"], "1.33", strict=True)
+    pod, selector = (
+        job["spec"]["template"],
+        render(KUSTOMIZATIONS[0])["Service"]["spec"]["selector"],
+    )
+    assert not selector.items() <= pod["metadata"]["labels"].items()
+    assert_fits_the_app(pod["spec"]["containers"][0], server)
+
+
+def test_jobs_pods_cover_every_file_once_and_resume(tmp_path):
+    manifest = shutil.copytree(JOB, tmp_path / "job") / "job.yaml"
+    manifest.write_text(manifest.read_text().replace("completions: 8", "completions: 3"))
+    (container,) = render(manifest.parent)["Job"]["spec"]["template"]["spec"]["containers"]
+    (tmp_path / "data/input").mkdir(parents=True)
+    for name in "abcdefg":
+        shutil.copy(PORTRAIT / "astronaut.jpg", tmp_path / f"data/input/{name}.jpg")
+
+    def pod(index):
+        words = arguments_of(container, index)
+        cli(*(word.replace("/data/", "data/") for word in words), cwd=tmp_path)
+        return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("data/output/*")}
+
+    first, _, every = map(pod, range(3))
+    assert sorted(every) == [f"{name}.png" for name in "abcdefg"] and len(first) == 3
+    (tmp_path / "data/output" / (lost := min(first))).unlink()
+    assert {name for name, _ in pod(0).items() - every.items()} == {lost}
+
+
+def test_kserve_example_has_the_deployments_grace_period():
+    from kserve import V1beta1PredictorSpec
+
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    predictor, key = yaml.safe_load(example)["spec"]["predictor"], "terminationGracePeriodSeconds"
+    assert predictor.keys() <= set(V1beta1PredictorSpec.attribute_map.values())
+    assert (
+        predictor[key] == render(KUSTOMIZATIONS[0])["Deployment"]["spec"]["template"]["spec"][key]
+    )
 
 
 def test_serving_runtime_fits_kserves_schema_and_the_app(server):
@@ -123,7 +186,7 @@ def kubectl(tmp_path_factory):
             process.wait()
 
 
-@pytest.mark.parametrize("folder", KUSTOMIZATIONS, ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", [*KUSTOMIZATIONS, JOB], ids=lambda path: path.name)
 def test_real_api_server_admits_them_at_the_restricted_level(kubectl, folder):
     labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
     space, text = folder.name, output("kustomize", "build", folder)
@@ -144,9 +207,7 @@ def test_real_api_server_admits_them_at_the_restricted_level(kubectl, folder):
         == 0
     )
     assert (done := apply(text)).returncode == 0, done.stderr
-    spec = next(r for r in yaml.safe_load_all(text) if r["kind"] == "Deployment")["spec"][
-        "template"
-    ]["spec"]
+    spec = render(folder)["Job" if folder == JOB else "Deployment"]["spec"]["template"]["spec"]
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "as-deployed"}, "spec": spec}
     assert (done := apply(json.dumps(pod))).returncode == 0, done.stderr
     del spec["securityContext"]

@@ -10,6 +10,9 @@ patches:
       kind: Deployment
       metadata: {name: segserve}
       spec:
+        # A new pod takes the device of an old one, so a rollout needs no spare device.
+        strategy:
+          rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
         template:
           spec:
             tolerations:

@@ -1,7 +1,7 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["SEGSERVE_PROVIDER"] = "cpu"
+os.environ["SEGSERVE_PROVIDER"] = os.environ.setdefault("TEST_PROVIDER", "cpu")
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin in each of hundreds of processes.
 
 from pathlib import Path

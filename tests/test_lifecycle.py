@@ -15,7 +15,7 @@ import pytest
 from parts import graphs
 from parts.graphs import NORMALIZE, Net, resize
 from parts.pictures import RED, encode, flat
-from parts.server import cli, refused, wait_for
+from parts.server import PROVIDER, cli, refused, wait_for
 
 FILE = encode(flat(RED))
 
@@ -87,8 +87,9 @@ def test_half_a_deploy_yaml_that_still_parses_leaves_the_old_model(tmp_path, ser
 @pytest.mark.slow
 def test_old_model_serves_through_a_slow_reload(tmp_path, serve):
     server = serve(saying(2).save(tmp_path / "road"))
-    graphs.slow(20).save(tmp_path / "road", [resize(1000, 1000), NORMALIZE])
-    while (answer := server.result(FILE, size="model")).shape != (1000, 1000):
+    side = 1000 if PROVIDER == "cpu" else 128  # A software GPU is far slower.
+    graphs.slow(20).save(tmp_path / "road", [resize(side, side), NORMALIZE])
+    while (answer := server.result(FILE, size="model")).shape != (side, side):
         assert answer[0, 0] == 2 and server.get("/readyz").status_code == 200
 
 

@@ -16,18 +16,19 @@ import pytest
 from parts import graphs
 from parts.graphs import Net
 from parts.pictures import RED, clouds, encode, flat
-from parts.server import Server, cli, refused, wait_for
+from parts.server import PROVIDER, Server, cli, refused, wait_for
 from segserve.system.limits import MB
 
 SMALL, ENDLESS = encode(flat(RED)), encode(flat(RED, 2000, 2000))
 FOR_AGES = "/segment?model=slow&tile=256&stride=64"
+ON_CPU = PROVIDER == "cpu"
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     root = tmp_path_factory.mktemp("store")
     Net().mix().save(root / "rgb")
-    graphs.slow().save(root / "slow")
+    graphs.slow(60 if ON_CPU else 2).save(root / "slow")  # A software GPU is far slower.
     return root
 
 
@@ -102,23 +103,24 @@ def test_endless_headers_are_cut_off(strict):
 
 @pytest.mark.parametrize("options", [{}, {"tile": 256, "stride": 64}], ids=["one run", "tiles"])
 def test_deadline_stops_the_work(strict, options):
+    if not (ON_CPU or options):
+        pytest.skip("a run that a device has been given cannot be stopped")
     refused(strict.segment(ENDLESS, "slow", **options), 504, "deadline_exceeded", "2 s")
     wait_for(lambda: not strict.metric("segserve_reserved_bytes"), 10)
 
 
 def test_full_queue_is_a_503_and_work_for_a_client_that_left_is_dropped(store, serve):
-    server = serve(store, "--threads", 1, "--max-queue", 1)
-    with (
-        server.begin(FOR_AGES, len(ENDLESS), ENDLESS),
-        server.begin(FOR_AGES, len(ENDLESS), ENDLESS),
-    ):
+    server, admitted = serve(store, "--threads", 1, "--max-queue", 1), 2 if ON_CPU else 3
+    with ExitStack() as clients:
+        for _ in range(admitted):
+            clients.enter_context(server.begin(FOR_AGES, len(ENDLESS), ENDLESS))
         wait_for(
             lambda: (
-                server.metric("segserve_queue_depth")
-                == 1
-                == server.metric("segserve_requests_running")
+                (running := server.metric("segserve_requests_running"))
+                and running + server.metric("segserve_queue_depth") == admitted
             )
         )
+        assert server.metric("segserve_workers") == admitted - 1
         reply = server.segment(SMALL, "rgb")
         refused(reply, 503, "busy")
         assert int(reply.headers["retry-after"]) >= 1
@@ -126,7 +128,7 @@ def test_full_queue_is_a_503_and_work_for_a_client_that_left_is_dropped(store, s
             200
         ] * 3
     wait_for(lambda: not server.metric("segserve_reserved_bytes"), 10)
-    assert server.metric("segserve_requests_total", status="499") == 2
+    assert server.metric("segserve_requests_total", status="499") == admitted
     assert server.segment(SMALL, "rgb").status_code == 200
 
 
@@ -176,7 +178,8 @@ def test_headers_may_take_64_kilobytes(strict, kilobytes, status):
 
 def test_unread_reply_and_a_request_that_waits_for_it_do_not_hold_up_a_photo(tmp_path, serve):
     folder = Net().mix().save(tmp_path, [graphs.resize(64, 64), graphs.NORMALIZE])
-    server = serve(folder, "--threads", 1, "--max-memory-mb", 600)
+    # A software GPU's driver is in the process, and counts against its memory.
+    server = serve(folder, "--threads", 1, "--max-memory-mb", 600 if ON_CPU else 700)
     photo, huge = (encode(flat(RED, *size), "JPEG") for size in ((4000, 3000), (7500, 6500)))
     with server.begin("/segment?output=probabilities&format=npy", len(photo), photo) as unread:
         assert unread.recv(12) == b"HTTP/1.1 200"

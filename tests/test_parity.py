@@ -12,6 +12,7 @@ from parts import GOLDEN
 from parts.graphs import Net
 from parts.inside import loaded, pixels_of
 from parts.pictures import agreement, decode
+from parts.server import PROVIDER
 from segserve.geometry import Size
 
 EXPECTED = GOLDEN / "expected"
@@ -31,6 +32,7 @@ def expected(path):
 
 @pytest.mark.parametrize(("model", "image"), MASKS)
 def test_mask_is_the_one_from_predict_py(server, model, image):
+    assert server.model(model)["provider"] == PROVIDER
     assert (
         agreement(server.result(photo(image), model), expected(f"{model}/{image}.predict.png"))
         >= 0.9998

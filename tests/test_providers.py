@@ -1,23 +1,21 @@
-"""No road leads to a silent CPU. What needs no device runs on a real CPU session."""
+"""No road leads to a silent CPU. test_cann.py and test_webgpu.py run those providers."""
 
 import importlib.metadata
-from dataclasses import replace
+import json
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from starlette.testclient import TestClient
 
 import segserve
-from parts import PORTRAIT
+from parts import PORTRAIT, ROOT
 from parts.graphs import Net, built_for
-from parts.pictures import RED, encode, flag, flat
-from parts.server import cli, refused, wait_for
-from segserve.api.app import make_app
-from segserve.api.server import make_service
+from parts.pictures import flag
+from parts.server import cli
 from segserve.errors import ModelError
-from segserve.models.store import Store
 from segserve.runtime import providers, session
-from segserve.settings import Settings
 
 DEVICES = {"cuda": "/dev/nvidiactl", "cann": "/dev/davinci_manager"}
 
@@ -32,6 +30,20 @@ def test_provider_that_cannot_work_is_refused_with_its_install_command(name, whe
         message = cli("serve", PORTRAIT, "--port", 0, "--provider", asked, ok=False).stderr
         assert ("cannot run here" if built_for(name) else "not in the installed") in message
         assert wheel in message and "listening" not in message
+        if name == "cuda":
+            assert all(word in message for word in ("driver 580", "Turing", "V100", "==1.24.4"))
+
+
+def test_cann_install_command_has_all_that_the_image_installs():
+    lines = (ROOT / "requirements/cann.in").read_text().splitlines()
+    wanted = {line for line in lines if line and not line.startswith("#")}
+    assert wanted <= {word.strip("'") for word in providers.CANN.install.split()}
+
+
+def test_webgpu_without_its_extra_is_refused_with_the_install_command(tmp_path):
+    (tmp_path / "onnxruntime_ep_webgpu.py").write_text("raise ModuleNotFoundError")
+    done = cli("serve", "--port", 0, "--provider", "webgpu", cwd=tmp_path, ok=False)
+    assert "pip install '.[webgpu]'" in done.stderr and "listening" not in done.stderr
 
 
 def test_two_onnxruntime_wheels_are_refused(tmp_path):
@@ -42,10 +54,7 @@ def test_two_onnxruntime_wheels_are_refused(tmp_path):
     )
     (info := tmp_path / f"{other}-1.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: {other}\nVersion: 1.0\n")
-    assert (
-        "both installed"
-        in cli("serve", "--port", 0, env={"PYTHONPATH": str(tmp_path)}, ok=False).stderr
-    )
+    assert "both installed" in cli("serve", "--port", 0, cwd=tmp_path, ok=False).stderr
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
@@ -63,44 +72,15 @@ def test_serve_yaml_overrides_our_exact_defaults():
     assert (options["use_tf32"], options["gpu_mem_limit"], "x" in options) == ("1", "9", False)
 
 
-def test_a_second_model_cannot_change_canns_precision():
-    providers.options_for(providers.CANN, {}, 9)
-    with pytest.raises(ModelError, match="whole process"):
-        providers.options_for(providers.CANN, {"cann": {"precision_mode": "force_fp16"}}, 9)
-
-
-@pytest.fixture
-def on_device(tmp_path):
-    """The app under CANN's rules, with the CPU standing in for the NPU."""
-    stand_in = replace(providers.CPU, name="cann", max_shapes=3)
-    settings = Settings.read(watch=False)
-    service = make_service(Store(Net().mix().save(tmp_path / "road")), settings, stand_in)
-    service.registry.start()
-    wait_for(lambda: service.registry.scanned)
-    yield TestClient(make_app(service)), service.registry
-    service.registry.stop()
-
-
-def test_compiled_shapes_are_bounded_and_cpu_nodes_counted(on_device):
-    client, _ = on_device
-    replies = [
-        client.post("/segment", content=encode(flat(RED, width))) for width in (10, 11, 10, 12)
-    ]
-    assert [reply.status_code for reply in replies[:3]] == [200] * 3
-    refused(replies[3], 422, "unsupported_size", "compiles and keeps")
-    assert client.get("/models/road").json()["cpu_nodes"] >= 1
-
-
-def test_device_that_fails_for_good_fails_liveness(on_device):
-    client, registry = on_device
-    network = registry.get("road").network
-    fails_always = Net().then("Reshape", [7]).model().SerializeToString()
-    network._one_thread = network._all_threads = session.open_session(
-        fails_always, {}, providers.CPU, {}, 1
-    )
-    assert client.get("/livez").status_code == 200
-    refused(client.post("/segment", content=encode(flat(RED))), 500, "model_failed")
-    refused(client.get("/livez"), 503, "device_failed")
+@pytest.mark.slow
+def test_growing_sizes_never_fill_a_bounded_arena_and_a_real_shortage_passes(tmp_path):
+    """Each size needs at most a quarter of the arena, and together they need four times all of it."""
+    folder, growing = Net().mix(np.eye(16, 3)).mix(np.eye(3, 16)).save(tmp_path), range(300, 600, 5)
+    sides = [*growing, 1500, 600, 64]
+    command = [sys.executable, "-m", "parts.bounded_arena", folder, 200, *sides]
+    done = subprocess.run(map(str, command), cwd=ROOT / "tests", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == ["right"] * len(growing) + ["memory_limit", "right", "right"]
 
 
 @pytest.mark.cuda

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from parts.server import wait_for
 from segserve.context import RequestContext
 from segserve.errors import Busy, ClientGone, OverLimit
+from segserve.scheduling.fifo_lock import FifoLock
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.system.limits import MB
@@ -90,6 +91,34 @@ def test_of_two_jobs_that_wait_for_each_others_memory_the_older_goes_on():
     assert isinstance(younger.error, Busy)
     scheduler.close(younger)
     assert started(older) and older.held == 80
+
+
+def test_job_on_a_device_frees_its_core_and_gets_it_back_before_new_work():
+    scheduler = make(slots=1)
+    first, second, third = (ask(scheduler, 1) for _ in range(3))
+    scheduler.leave_core(first)
+    assert started(second) and (scheduler.running, scheduler.working) == (1, 2)
+    scheduler.return_to_core(first)
+    scheduler.close(second)
+    assert started(first) and not started(third)
+
+
+def test_jobs_on_a_device_cannot_starve_one_that_waits_for_memory():
+    scheduler = make()
+    first, big, small = ask(scheduler, 50), ask(scheduler, 80), ask(scheduler, 30)
+    scheduler.leave_core(small)
+    scheduler.close(first)
+    assert not started(ask(scheduler, 30)) and not started(big)
+
+
+def test_device_is_taken_in_turn_and_one_that_gives_up_keeps_nobody_waiting():
+    lock = FifoLock()
+    places = [lock.queued() for _ in range(4)]
+    turns = [place.__enter__() for place in places]
+    places[1].__exit__(None, None, None)
+    assert [turn.is_set() for turn in turns] == [True, False, False, False]
+    places[0].__exit__(None, None, None)
+    assert [turn.is_set() for turn in turns[2:]] == [True, False]
 
 
 def test_reservations_add_up():

@@ -8,6 +8,7 @@ from time import monotonic, perf_counter
 from typing import Self, TypeVar
 
 from segserve.errors import Busy, Cancelled, DeadlinePassed, SegserveError
+from segserve.scheduling.fifo_lock import FifoLock
 from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.system.limits import MB
 
@@ -29,6 +30,7 @@ class RequestContext:
         self.call_began: float | None = None
         """When the `call_within` that is under way began."""
         self._unused = 0
+        self._stage: str | None = None
         self._slice_began: float | None = None
         self._interrupts: list[Callable[[], None]] = []
         self._lock = threading.Lock()
@@ -146,6 +148,33 @@ class RequestContext:
             self._wait_for(0)
             self._slice_began = monotonic()
 
+    @contextmanager
+    def without_slot(self) -> Iterator[None]:
+        """Let other work have the CPU slot, for a block that waits for a device or runs on one."""
+        if not self.scheduler.has_slot(self.job):
+            yield
+            return
+        self.scheduler.leave_core(self.job)
+        try:
+            yield
+        finally:
+            if not (resumed := self.scheduler.return_to_core(self.job)).done():
+                with self.timed("queue"):
+                    resumed.result()
+        self.check_cancelled()
+
+    @contextmanager
+    def holding(self, lock: FifoLock) -> Iterator[None]:
+        """Hold a lock for a block. The wait counts as queueing, and ends if the work is cancelled."""
+        with lock.queued() as turn:
+            if not turn.is_set():
+                self.job.blocked = True
+                with self.timed("queue"), self.interruptible(turn.set):
+                    turn.wait()
+                self.job.blocked = False
+            self.check_cancelled()
+            yield
+
     def _wait_for(self, size: int) -> None:
         with self.timed("queue"):
             self.scheduler.acquire(self.job, size).result()
@@ -156,9 +185,13 @@ class RequestContext:
         """Time a stage, less the stages inside it."""
         self.check_cancelled()
         start, counted = perf_counter(), sum(self.seconds.values())
+        outer, self._stage = self._stage, stage
+        self.job.mark(stage)
         try:
             yield
         finally:
+            self._stage = outer
+            self.job.mark(outer)
             inside = sum(self.seconds.values()) - counted
             self.seconds[stage] += perf_counter() - start - inside
 

@@ -4,6 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from segserve import tracing
 from segserve.errors import printable
 from segserve.settings import Settings
 
@@ -15,7 +16,7 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        fields = dict(getattr(record, "fields", {}))
+        fields = getattr(record, "fields", {}) | (tracing.log_fields.get() or {})
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         level, message = record.levelname.lower(), record.getMessage()
@@ -30,4 +31,6 @@ def configure(settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("segserve").setLevel(settings.log_level.upper())
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It would quote uploads.
+    # Its warnings quote clients' headers, and report each retry of an export that then fails.
+    logging.getLogger("opentelemetry").setLevel(logging.ERROR)
     logging.captureWarnings(True)

@@ -17,8 +17,8 @@ class Settings(BaseModel):
 
     store: Path | None = Field(None, description="folder of models; else ./model_store")
     default_model: str | None = Field(None, description="the model to use when none is named")
-    provider: Literal["auto", "cpu", "cuda", "cann"] = Field(
-        "auto", description="where the network runs: auto, cpu, cuda or cann"
+    provider: Literal["auto", "cpu", "cuda", "cann", "webgpu"] = Field(
+        "auto", description="where the network runs: auto, cpu, cuda, cann or webgpu"
     )
     preprocess: Literal["opencv", "graph"] = Field(
         "opencv", description="where pixels are normalised: opencv or graph"

@@ -17,19 +17,21 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from parts.pictures import decode
 
+# With an accelerator's wheel installed and no device, `auto` is rightly an error.
+PROVIDER = os.environ.get("TEST_PROVIDER", "cpu")
+
 
 def _command(arguments):
     return [sys.executable, "-m", "segserve", *map(str, arguments)]
 
 
 def _environment(extra):
-    # With an accelerator's wheel installed and no device, `auto` is rightly an error.
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("SEGSERVE_", "PYTHONDONTWRITEBYTECODE"))
+        if not name.startswith(("SEGSERVE_", "OTEL_", "PYTHONDONTWRITEBYTECODE"))
     }
-    return inherited | {"SEGSERVE_PROVIDER": "cpu"} | (extra or {})
+    return inherited | {"SEGSERVE_PROVIDER": PROVIDER} | (extra or {})
 
 
 def cli(*arguments, ok=True, env=None, cwd=None):

@@ -16,9 +16,9 @@ from segserve.scheduling.scheduler import Scheduler
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _GAUGES: dict[str, tuple[str, Callable[[Scheduler], float]]] = {
-    "queue_depth": ("Requests waiting for a core.", lambda s: s.unfinished - s.running),
-    "requests_running": ("Requests on a core.", lambda s: s.running),
-    "workers": ("CPU slots, in all processes: requests that can run at once.", lambda s: s.slots),
+    "queue_depth": ("Requests waiting for a core or a device.", lambda s: s.unfinished - s.working),
+    "requests_running": ("Requests on a core or a device.", lambda s: s.working),
+    "workers": ("Requests that can run at once, in all processes.", lambda s: s.slots),
     "reserved_bytes": ("Memory set aside for requests and loads.", lambda s: s.memory.reserved),
 }
 

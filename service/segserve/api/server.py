@@ -10,6 +10,7 @@ from typing import Any
 
 import uvicorn
 
+from segserve import tracing
 from segserve.api.app import make_app
 from segserve.api.http.connection import Connection
 from segserve.api.metrics import Metrics
@@ -54,7 +55,8 @@ def make_service(store: Store, settings: Settings, provider: Provider) -> Servic
         raise SetupError(admission.shortage)
     registry = Registry(store, settings, provider, scheduler, warm_up)
     metrics = Metrics(registry, scheduler, among_workers=settings.workers > 1)
-    return Service(settings, registry, scheduler, admission, metrics)
+    tracer = tracing.Tracer() if tracing.wanted() else None
+    return Service(settings, registry, scheduler, admission, metrics, tracer)
 
 
 def configure(app: Any, settings: Settings, **more: Any) -> uvicorn.Config:
@@ -62,7 +64,7 @@ def configure(app: Any, settings: Settings, **more: Any) -> uvicorn.Config:
         app,
         http=partial(Connection, settings.timeout),  # type: ignore[arg-type]
         ws="none",
-        lifespan="off",
+        lifespan="on" if tracing.wanted() else "off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
@@ -83,6 +85,7 @@ def announce(listener: socket.socket, settings: Settings, store: Store, provider
         "workers": settings.workers,
         "threads": settings.threads,
         "max_memory_mb": round(settings.max_memory_mb),
+        "tracing": tracing.wanted(),
     }
     log.info("listening on http://%s:%d", host, listener.getsockname()[1], extra={"fields": fields})
 

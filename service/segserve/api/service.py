@@ -12,7 +12,9 @@ from segserve.context import RequestContext
 from segserve.models.registry import Registry
 from segserve.scheduling.admission import AdmissionController
 from segserve.scheduling.scheduler import Scheduler
+from segserve.scheduling.timeline import Timeline
 from segserve.settings import Settings
+from segserve.tracing import Tracer
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Service:
     scheduler: Scheduler
     admission: AdmissionController
     metrics: Metrics
+    tracer: Tracer | None = None
     draining: Callable[[], bool] = lambda: False
     peers_loading: Callable[[], bool] = lambda: False
 
@@ -55,10 +58,14 @@ class RequestState:
     """The client's own id, for the protocols that echo one."""
     held: ExitStack = field(default_factory=ExitStack)
     """The request's reservations, which are released once the reply has been sent."""
+    timeline: Timeline | None = None
+    """Set where the request is traced."""
 
     @cached_property
     def context(self) -> RequestContext:
-        return self.held.enter_context(RequestContext(self.service.scheduler))
+        context = self.held.enter_context(RequestContext(self.service.scheduler))
+        context.job.timeline = self.timeline
+        return context
 
 
 def state_of(request: Request) -> RequestState:

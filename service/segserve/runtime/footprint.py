@@ -30,6 +30,12 @@ class Footprint:
     """For each node, the bytes then alive: constant, a pixel, and a pixel squared."""
     cells: float
     """Bytes of output for each input pixel."""
+    widest: Array
+    """The bytes of the largest tensor of each kind: constant, a pixel, and a pixel squared."""
+
+    def largest(self, size: Size) -> int:
+        """The bytes of the largest single tensor."""
+        return round(float((self.widest * float(size.pixels) ** np.arange(3)).max()))
 
     def peak(self, size: Size) -> int:
         return int(_OVERHEAD * (self.terms @ float(size.pixels) ** np.arange(3)).max())
@@ -66,7 +72,8 @@ def measure(analysis: Analysis) -> Footprint:
         run = analysis.trials.open(gauge)
         first = sizes(small)
     except ModelError:  # The Size operator refuses a graph that has sequences.
-        return Footprint(np.array([[0, _UNMEASURED, 0]]), 4 * analysis.output.classes)
+        guess = np.array([0, _UNMEASURED, 0])
+        return Footprint(guess[None], 4 * analysis.output.classes, guess)
     powers = np.ones(len(first), int)
     large = spec.fitted(Size(2 * small.width, 2 * small.height))
     if small != large and large.pixels <= 512 * 512:
@@ -77,9 +84,11 @@ def measure(analysis: Analysis) -> Footprint:
             pass  # The graph runs at few sizes, so growth hardly matters.
 
     terms, convolved = np.zeros((len(nodes), 3)), _convolved_channels(body)
+    widest = np.array([0, 4.0 * spec.channels * (spec.batch or 1), 0])
     for (name, start), size, power in zip(born.items(), first, powers, strict=True):
+        widest[power] = max(widest[power], size / small.pixels**power)
         terms[start : last_used.get(name, len(nodes)) + 1, power] += size / small.pixels**power
         if (channels := convolved.get(name, 0)) % _BLOCK:
             padded = size / channels * (channels // _BLOCK + 1) * _BLOCK
             terms[start, power] += padded / _OVERHEAD / small.pixels**power
-    return Footprint(terms, first[list(born).index(body.output[0].name)] / small.pixels)
+    return Footprint(terms, first[list(born).index(body.output[0].name)] / small.pixels, widest)

@@ -2,9 +2,8 @@
 
 import hashlib
 import logging
-import threading
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import monotonic, perf_counter
 from typing import Any
@@ -16,10 +15,11 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.imaging.tiling import RawOutput
 from segserve.runtime import footprint, providers, session
+from segserve.runtime.device import DeviceSession
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.providers import Provider
-from segserve.runtime.session import Session
+from segserve.runtime.session import Feed, Session
 from segserve.system.allocator import trim_heap
 from segserve.system.limits import MB
 
@@ -44,69 +44,117 @@ class Network:
     ) -> None:
         """`expected` lists the input sizes that the config fixes; `largest` is the most allowed."""
         self.input, self.output, self.provider = analysis.input, analysis.output, provider
-        self.footprint, trials = footprint.measure(analysis), analysis.trials
-        context = trials.context
+        self.footprint = footprint.measure(analysis)
+        weight_bytes, nodes = edit.weight_bytes(analysis.model), len(analysis.model.graph.node)
+        self.resident_bytes = int(1.1 * weight_bytes) + _SESSION_BYTES + _NODE_BYTES * nodes
+        # An arena that cannot be shrunk may keep regions for each of its shapes.
+        runs = provider.max_shapes or 2
+        arena = _DEVICE_WORKSPACE + 2 * weight_bytes + runs * self.footprint.peak(largest)
+        self.options = providers.options_for(provider, overrides, arena)
+        self._largest_tensor = providers.largest_tensor(self.options)
+
         # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
-        expected = [size for size in expected if self.footprint.peak(size) <= context.reservable]
-        usual = expected[0] if expected else None
+        room = analysis.trials.context.reservable
+        expected = [s for s in expected if self.footprint.peak(s) <= room and self._addressable(s)]
+        self.known_size = self._last_size = expected[0] if expected else analysis.probe
+        """An input size that has been seen to run."""
         self.device_error: str | None = None
         """Set once the device fails even at the input that it ran at load."""
-        self.known_size = self._last_size = usual or analysis.probe
-        """An input size that has been seen to run."""
-        self._shapes, self._tidied = {self.known_size}, 0.0
-        # A device runs one request at a time, while other threads decode and encode.
-        self._device_lock: AbstractContextManager[Any] = (
-            threading.Lock() if provider.is_device else nullcontext()
-        )
+        self.cpu_nodes: int | None = None
+        self._device: DeviceSession | None = None
+        self._tidied = 0.0
+        if provider.is_device:
+            self._open_on_device(analysis, expected)
+        else:
+            self._open_on_cpu(analysis, threads, bool(expected))
 
-        if provider.max_shapes:
-            # Compiled graphs are cached under the graph's name and a hash that ignores weights.
-            digest = hashlib.sha256(analysis.model.SerializeToString())
-            for data in trials.weights.values():
-                digest.update(data)
-            analysis.model.graph.name = digest.hexdigest()[:32]
-        model, weight_bytes = analysis.model.SerializeToString(), edit.weight_bytes(analysis.model)
-        arena = _DEVICE_WORKSPACE + 2 * (weight_bytes + self.footprint.peak(largest))
-        self.options = providers.options_for(provider, overrides, arena)
-        nodes = len(analysis.model.graph.node)
-        self.resident_bytes = int(1.1 * weight_bytes) + _SESSION_BYTES + _NODE_BYTES * nodes
+    def _open_on_cpu(self, analysis: Analysis, threads: int, usual: bool) -> None:
+        model, trials, size = analysis.model.SerializeToString(), analysis.trials, self.known_size
+        context, peak = trials.context, self.footprint.peak(size)
+
+        def seconds_on(opened: Session) -> float:
+            feed, start = self._test_feed(size), perf_counter()
+            try:
+                session.run(opened, feed, context)
+            except ModelError as error:
+                raise self._bad_size(size, error) from None
+            return perf_counter() - start
 
         def warmed_session(threads: int) -> tuple[Session, float]:
-            opened = session.open_session(model, trials.weights, provider, self.options, threads)
-            # A device may compile for minutes, and the trials have shown that the graph returns.
-            timeout = None if provider.is_device else trials.timeout
-            with context.reserving(self.footprint.peak(self.known_size)):
-                warm_up = partial(self._warm_up, opened, context)
-                return opened, min(context.call_within(timeout, warm_up) for _ in range(2))
+            opened = session.open_session(
+                model, trials.weights, self.provider, self.options, threads
+            )
+            with context.reserving(peak):
+                warm_up = partial(seconds_on, opened)
+                return opened, min(context.call_within(trials.timeout, warm_up) for _ in range(2))
 
         self._one_thread, seconds = warmed_session(1)
         self._all_threads = self._one_thread
-        self.cpu_nodes = session.nodes_on_cpu(self._one_thread) if provider.is_device else None
         # A session's thread count is fixed. Under load one thread a request is fastest, but a
         # request that is alone should have every core, if there is memory for a second session.
-        slow = (
-            threads > 1 and not provider.is_device and (usual is None or seconds > _WORTH_THREADS)
-        )
-        if (
-            slow
-            and 2 * self.resident_bytes + self.footprint.peak(self.known_size) < context.reservable
-        ):
+        slow = threads > 1 and (not usual or seconds > _WORTH_THREADS)
+        if slow and 2 * self.resident_bytes + peak < context.reservable:
             context.reserve(self.resident_bytes)
             self._all_threads, _ = warmed_session(threads)
             self.resident_bytes *= 2
 
-    def _warm_up(self, on: Session, context: RequestContext) -> float:
-        size = self.known_size
-        tensor = self.input.tensor(self.input.test_image(size), Affine.of((), self.input.channels))
-        start = perf_counter()
+    def _open_on_device(self, analysis: Analysis, expected: Sequence[Size]) -> None:
+        weights, context = analysis.trials.weights, analysis.trials.context
+        if self.provider.max_shapes:
+            # Compiled graphs are cached under the graph's name and a hash that ignores weights.
+            digest = hashlib.sha256(analysis.model.SerializeToString())
+            for data in weights.values():
+                digest.update(data)
+            analysis.model.graph.name = digest.hexdigest()[:32]
+        self._device = device = DeviceSession(self.provider, self.options, expected, context)
+
+        def warm_up(size: Size) -> None:
+            # A device may compile for minutes, and the trials have shown that the graph returns.
+            context.call_within(None, partial(self._run, self._test_feed(size), size, context))
+
+        size, sizes = self.known_size, [self.known_size, *expected[1:]]
         try:
-            session.run(on, {self.input.name: tensor}, context)
-        except ModelError as error:
-            raise ModelError(
-                f"the network cannot run its {size} input on {self.provider.name} "
-                f"({error}); check the sizes in deploy.yaml, and provider_options"
-            ) from None
-        return perf_counter() - start
+            with context.reserving(max(map(self.footprint.peak, sizes))):
+                with device.starting(context):
+                    device.open(analysis.model.SerializeToString(), weights, context)
+                    warm_up(size)
+                for size in sizes[1:]:
+                    warm_up(size)
+        except session.RunError as error:
+            raise self._explain_warm_up(analysis, size, error) from None
+        except UnsupportedSize as error:
+            raise ModelError(str(error)) from None
+        self.cpu_nodes = len(device.cpu_operators)
+        if device.cpu_operators:
+            counts = ", ".join(f"{n} {op}" for op, n in Counter(device.cpu_operators).items())
+            log.info("%s leaves these nodes to the CPU: %s", self.provider.name, counts)
+
+    def _explain_warm_up(self, analysis: Analysis, size: Size, error: Exception) -> ModelError:
+        """Only where the CPU fails too is the size at fault."""
+        name = self.provider.name
+        if fault := self.provider.fault_in(str(error)):
+            return ModelError(f"{fault.cause} ({error}); {fault.cure}")
+        try:
+            analysis.trials.open(analysis.model)(self._test_feed(size))
+        except ModelError:
+            return self._bad_size(size, error)
+        return ModelError(
+            f"the network runs its {size} input on the CPU, but not on {name} ({error}); check "
+            "the device and provider_options, or pass --provider cpu"
+        )
+
+    def _bad_size(self, size: Size, error: Exception) -> ModelError:
+        return ModelError(
+            f"the network cannot run its {size} input on {self.provider.name} ({error}); check "
+            "the sizes in deploy.yaml and serve.yaml, and provider_options"
+        )
+
+    def _test_feed(self, size: Size) -> Feed:
+        image, unchanged = self.input.test_image(size), Affine.of((), self.input.channels)
+        return {self.input.name: self.input.tensor(image, unchanged)}
+
+    def _addressable(self, size: Size) -> bool:
+        return not self._largest_tensor or self.footprint.largest(size) <= self._largest_tensor
 
     def run(self, tensor: Array, context: RequestContext) -> RawOutput:
         size = self.input.size_of(tensor)
@@ -116,36 +164,33 @@ class Network:
             self._tidied = monotonic()
             trim_heap()
         self._last_size = size
-        with self._device_lock:
-            new = size not in self._shapes
-            self._admit_shape(size)
-            chosen = self._all_threads if context.alone else self._one_thread
-            try:
-                outputs = session.run(chosen, {self.input.name: tensor}, context, shrink=tidy)
-            except (ModelError, OverLimit) as error:
-                if new:
-                    self._shapes.discard(size)
-                raise self._classify_error(size, error, context) from None
+        if not self._addressable(size):
+            raise OverLimit(
+                "network_too_large",
+                f"at {size} the network has a tensor of {self.footprint.largest(size) / MB:.0f} MB, "
+                f"and {self.provider.name} is exact on this GPU only up to "
+                f"{self._largest_tensor / MB:.0f} MB; use a smaller tile or image",
+            )
+        try:
+            outputs = self._run({self.input.name: tensor}, size, context, tidy)
+        except (ModelError, OverLimit) as error:
+            raise self._classify_error(size, error, context) from None
         self.device_error = None
         return self.output.read(outputs)
 
-    def _admit_shape(self, size: Size) -> None:
-        most = self.provider.max_shapes
-        if most and size not in self._shapes:
-            if len(self._shapes) >= most:
-                raise UnsupportedSize(
-                    f"{self.provider.name} compiles and keeps every input size, and this model has "
-                    f"its {most}: {', '.join(map(str, sorted(self._shapes)))}. For {size}, use "
-                    "tile with one of those, or fix the size with segserve export --input-shape"
-                )
-            log.info("%s compiles input size %s", self.provider.name, size)
-            self._shapes.add(size)
+    def _run(
+        self, feed: Feed, size: Size, context: RequestContext, shrink: bool = False
+    ) -> list[Array]:
+        if self._device:
+            return self._device.run(feed, size, context, shrink)
+        chosen = self._all_threads if context.alone else self._one_thread
+        return session.run(chosen, feed, context, shrink)
 
     def _classify_error(self, size: Size, cause: Exception, context: RequestContext) -> Exception:
         """Tell a size that the network cannot take from a device that has stopped working."""
-        if self.provider.is_device:
+        if self._device:
             try:
-                self._warm_up(self._one_thread, context)
+                self._run(self._test_feed(self.known_size), self.known_size, context)
             except (ModelError, OverLimit):
                 self.device_error = f"the {self.provider.name} device has failed: {cause}"
                 return ModelError(self.device_error)

@@ -1,6 +1,9 @@
 """Making onnxruntime sessions, running them, and reading their errors."""
 
 import re
+import threading
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
@@ -9,32 +12,45 @@ import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 from segserve.context import RequestContext
-from segserve.errors import ModelError, OverLimit, SetupError
+from segserve.errors import ModelError, OverLimit
 from segserve.imaging.arrays import Array
-from segserve.runtime import providers
+from segserve.runtime import providers, webgpu
 from segserve.runtime.graph.edit import IR_VERSION, OPSET
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.providers import CANN, CPU, Provider
 from segserve.system.allocator import register_arena
 
 Session: TypeAlias = ort.InferenceSession
+Feed: TypeAlias = dict[str, Array]
+HOST_ARENA = "cpu:0"
 _FATAL_ONLY = 4  # Errors reach us as exceptions, so onnxruntime need not print them.
 _NO_MEMORY = re.compile("allocate memory|available memory|bad_alloc|out of memory", re.IGNORECASE)
 
 
+_checking = threading.Lock()
+
+
+class RunError(ModelError):
+    """A run failed. The message is onnxruntime's alone, so the caller adds the cure."""
+
+
 def cause(error: Exception) -> str:
     """onnxruntime's message on one line, without its source paths and C++ signatures."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
-    return re.sub(r"/\S+\.(cc|h|cu):\d+ (\S+ )?\S*\(.*?\)( const)? ", "", text)[:400].rstrip(". ")
+    text = re.sub(r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = re.sub(r"/\S+\.(cc|h|cu):\d+ (\S+ )?\S*\(.*?\)(::<lambda.*?>| const)? ", "", text)
+    text = re.sub(r"\[with .*?\] | ; (hostname|file|line)=\S*", "", text)
+    return text[:400].rstrip(". ")
 
 
-def failure(error: Exception, message: str) -> ModelError | OverLimit:
+def failure(
+    error: Exception, message: str, kind: type[ModelError] = ModelError
+) -> ModelError | OverLimit:
     """A shortage of memory may pass, so it must not be taken for a fault of the graph."""
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return OverLimit(
             "memory_limit", "onnxruntime ran out of memory; use a smaller tile, or add memory"
         )
-    return ModelError(message)
+    return kind(message)
 
 
 def session_options(threads: int, weights: Weights) -> ort.SessionOptions:
@@ -73,7 +89,7 @@ def _share_one_arena() -> None:
         binding = tiny.io_binding()
         binding.bind_cpu_input("x", feed["x"])
         binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_numpy(feed["x"].copy()))
-        tiny.run_with_iobinding(binding, _run_options(shrink=True))
+        tiny.run_with_iobinding(binding, _run_options(HOST_ARENA))
 
     register_arena(shrink)
 
@@ -96,10 +112,11 @@ def open_session(
         # Higher levels fuse into operators of onnxruntime's own, which Huawei's parser lacks.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
+        by_name = [(provider.ort_name, provider_options)]
+        if provider.ort_name == webgpu.ORT_NAME:
+            webgpu.add_to(options, by_name.pop()[1])
         # Without enable_fallback=0, a failure now or in any later run rebuilds this on the CPU.
-        session = Session(
-            model, options, [(provider.ort_name, provider_options)], enable_fallback=0
-        )
+        session = Session(model, options, by_name, enable_fallback=0)
     except Exception as error:  # onnxruntime's errors share no base class.
         raise failure(
             error, f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}"
@@ -109,33 +126,47 @@ def open_session(
     return session
 
 
-def nodes_on_cpu(session: Session) -> int:
+def placement(session: Session) -> tuple[list[str], int]:
+    """The operator of each node that runs on the CPU, and the number of parts on the device."""
     parts = session.get_provider_graph_assignment_info()
-    return sum(len(part.get_nodes()) for part in parts if part.ep_name == CPU.ort_name)
+    on_cpu = [part for part in parts if part.ep_name == CPU.ort_name]
+    return [node.op_type for part in on_cpu for node in part.get_nodes()], len(parts) - len(on_cpu)
 
 
-def _run_options(shrink: bool) -> ort.RunOptions:
+def _run_options(arenas: str) -> ort.RunOptions:
     options = ort.RunOptions()
     options.log_severity_level = _FATAL_ONLY
-    if shrink:
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    if arenas:
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
     return options
 
 
 def run(
-    session: Session, feed: dict[str, Array], context: RequestContext, shrink: bool = False
+    session: Session,
+    feed: Feed,
+    context: RequestContext,
+    shrink: bool = False,
+    arenas: str = HOST_ARENA,
 ) -> list[Array]:
-    """Run until done or cancelled. `shrink` gives the arena's unused regions back afterwards."""
-    options = _run_options(shrink)
+    """Run until done or cancelled. With `shrink`, these arenas then give their unused regions back."""
+    options = _run_options(arenas if shrink else "")
     with context.interruptible(lambda: setattr(options, "terminate", True)):
         try:
             return list(session.run(None, feed, options))
         except Exception as error:  # onnxruntime's errors share no base class.
             context.check_cancelled()
-            raise failure(error, cause(error)) from None
+            raise failure(error, cause(error), RunError) from None
 
 
-def _tiny_convolution() -> tuple[bytes, dict[str, Array]]:
+def shrink(session: Session, feed: Feed, arenas: str) -> None:
+    """An arena can be shrunk only at the end of a run, so this starts one that is already stopped."""
+    options = _run_options(arenas)
+    options.terminate = True
+    with suppress(Exception):
+        session.run(None, feed, options)
+
+
+def _tiny_convolution() -> tuple[bytes, Feed]:
     one = np.ones((1, 1, 1, 1), np.float32)
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, one.shape) for name in "xy")
     node = helper.make_node("Conv", ["x", "w"], ["y"])
@@ -148,19 +179,25 @@ def _tiny_convolution() -> tuple[bytes, dict[str, Array]]:
 
 def working_provider(name: str) -> Provider:
     """The provider that a setting means, once it has been seen to work."""
+    # The check would disturb a WebGPU run on another thread, so it is made once, before any.
+    with _checking:
+        return _checked(name)
+
+
+@cache
+def _checked(name: str) -> Provider:
     provider = providers.resolve(name)
     if provider.is_device:
         model, feed = _tiny_convolution()
         try:
+            if provider is providers.WEBGPU:
+                limit = {webgpu.BINDING_OPTION: str(webgpu.largest_binding(model))}
+                provider = replace(provider, defaults=provider.defaults | limit)
             session = open_session(model, {}, provider, provider.defaults, 1)
             # A missing cuDNN shows only at the first Conv. On CANN a run here would fix the
             # precision for the process before any model has had its say.
-            if not provider.process_wide:
-                session.run(None, feed)
+            if provider is not CANN:
+                session.run(None, feed, _run_options(""))
         except Exception as error:
-            raise SetupError(
-                f"provider {provider.name} cannot run here ({cause(error)}). It needs "
-                f"{provider.needs}; its packages install with: {provider.install}. "
-                "To use the CPU, pass --provider cpu"
-            ) from None
+            raise providers.cannot_run(provider, cause(error)) from None
     return provider

@@ -12,7 +12,7 @@ from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.providers import CPU
 
-Feed = dict[str, Array]
+Feed = session.Feed
 _BYTES_PER_VALUE = 400  # Until a graph has been measured, each value of its input counts this much.
 
 

@@ -6,12 +6,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from segserve.errors import Busy, SegserveError
 from segserve.scheduling.memory import MemoryBudget, memory_refusal
+from segserve.scheduling.timeline import Timeline
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
@@ -22,7 +24,7 @@ _MOST_THREADS = 20_000  # Callers bound their own jobs, and a thread starts only
 
 @dataclass(eq=False)
 class Job:
-    """The scheduler's record of one request or one model load. Only the scheduler changes it."""
+    """The scheduler's record of one request or one model load. Work changes it through its context."""
 
     held: int = 0
     wanted: int = 0
@@ -36,6 +38,14 @@ class Job:
     """Set in place of `step` where the caller is itself waiting."""
     closed: bool = False
     arrival: int = field(default_factory=lambda: next(_ARRIVALS))
+    blocked: bool = False
+    """Whether it is waiting for a device."""
+    timeline: Timeline | None = None
+    """Set where the job is traced."""
+
+    def mark(self, stage: str | None) -> None:
+        if self.timeline:
+            self.timeline.enter(stage)
 
     def check(self) -> None:
         if self.error:
@@ -62,8 +72,12 @@ class Scheduler:
     is in the earlier one's way. So no core idles behind a slow client, and large jobs do not starve.
     """
 
-    def __init__(self, slots: int, memory: MemoryBudget) -> None:
-        self.slots, self.memory = slots, memory
+    def __init__(self, cores: int, memory: MemoryBudget, on_device: bool = False) -> None:
+        self._cores, self.memory = cores, memory
+        self.slots = cores + on_device
+        """The jobs that can work at once: one on each core, and one on the device."""
+        self._off_core: set[Job] = set()
+        """The jobs that have given their CPU slot up for a device, and will want one again."""
         self._waiting: list[Job] = []
         self._running: set[Job] = set()
         self._submitted: set[Job] = set()
@@ -72,13 +86,18 @@ class Scheduler:
 
     @staticmethod
     def of_process(settings: Settings, on_device: bool = False) -> "Scheduler":
-        # The spare slot keeps a device fed while every core decodes or encodes.
         memory = MemoryBudget.of_process(settings.max_memory_mb * MB)
-        return Scheduler(settings.threads + on_device, memory)
+        return Scheduler(settings.threads, memory, on_device)
 
     @property
     def running(self) -> int:
         return len(self._running)
+
+    @property
+    def working(self) -> int:
+        """The jobs that are on a core or on a device."""
+        with self._lock:
+            return self.running + sum(not job.blocked for job in self._off_core - {*self._waiting})
 
     @property
     def waiting(self) -> int:
@@ -101,7 +120,8 @@ class Scheduler:
         future: Future[T] = _uncancellable()
         with self._lock:
             self._submitted.add(task.job)
-        task.job.step = partial(self._plan_step, task, future)
+        # The caller's context variables go with the task, so that its log lines name its trace.
+        task.job.step = partial(self._plan_step, task, future, copy_context())
         self._wake([task.job])
         return future
 
@@ -131,6 +151,24 @@ class Scheduler:
         """
         job.resumed = resumed = _uncancellable()
         self._wake(self._enqueue(job, size, self.has_slot(job) if slot is None else slot))
+        return resumed
+
+    def leave_core(self, job: Job) -> None:
+        """Give a job's CPU slot to other work, while it waits for a device and runs there."""
+        with self._lock:
+            self._running.remove(job)
+            self._off_core.add(job)
+            woken = self._dispatch()
+        self._wake(woken)
+
+    def return_to_core(self, job: Job) -> Future[None]:
+        """Wait for a CPU slot ahead of new work, which would only lengthen the device's queue."""
+        job.resumed = resumed = _uncancellable()
+        with self._lock:
+            job.wanted, job.wants_slot = 0, True
+            self._waiting.insert(sum(other in self._off_core for other in self._waiting), job)
+            woken = self._dispatch()
+        self._wake(woken)
         return resumed
 
     def shrink(self, job: Job, size: int) -> None:
@@ -168,20 +206,22 @@ class Scheduler:
         self._lock, self._waiting, self._running = threading.Lock(), [], set()
         self.memory.change(-self.memory.reserved)
 
-    def _plan_step(self, task: Task[Any], future: Future[Any]) -> list[Job]:
+    def _plan_step(self, task: Task[Any], future: Future[Any], variables: Context) -> list[Job]:
         try:
             task.job.check()
-            size = task.plan()
+            size = variables.run(task.plan)
         except BaseException as error:
             return self._finish(task.job, future, error)
-        task.job.step = partial(self._run_step, task, future)
+        task.job.step = partial(self._run_step, task, future, variables)
+        task.job.mark("queue")
         return self._enqueue(task.job, size, slot=True)
 
-    def _run_step(self, task: Task[Any], future: Future[Any]) -> list[Job]:
+    def _run_step(self, task: Task[Any], future: Future[Any], variables: Context) -> list[Job]:
         try:
             task.job.check()
             self.memory.make_room()
-            result = task.run()
+            task.job.mark(None)
+            result = variables.run(task.run)
         except BaseException as error:
             return self._finish(task.job, future, error)
         return self._finish(task.job, future, result)
@@ -228,7 +268,7 @@ class Scheduler:
                 job.error = memory_refusal(job.held + job.wanted, capacity)
             if not job.error:
                 free = capacity - self.memory.reserved
-                if job.wants_slot and self.running >= self.slots:
+                if job.wants_slot and self.running >= self._cores:
                     continue
                 if job.wanted and not (overtaking and job.wanted <= free):
                     overtaking = overtaking and not self._only_overtakers_block(job, free)
@@ -237,11 +277,13 @@ class Scheduler:
                 if job.wants_slot:
                     self._running.add(job)
             self._waiting.remove(job)
+            self._off_core.discard(job)
             woken.append(job)
         return woken + self._break_deadlock(capacity)
 
     def _only_overtakers_block(self, job: Job, free: float) -> bool:
-        later = sum(other.held for other in self._running if other.arrival > job.arrival)
+        started = self._running | self._off_core
+        later = sum(other.held for other in started if other.arrival > job.arrival)
         return job.wanted <= free + later
 
     def _break_deadlock(self, capacity: float) -> list[Job]:

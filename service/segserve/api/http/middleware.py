@@ -1,5 +1,6 @@
-"""What happens around every request: its id, the API key, errors, the log line and metrics."""
+"""What happens around every request: its id, the API key, errors, the log line, metrics, traces."""
 
+import asyncio
 import errno
 import hmac
 import logging
@@ -19,6 +20,8 @@ from segserve.api.protocol import Protocol
 from segserve.api.routes import health, page
 from segserve.api.service import RequestState, Service
 from segserve.errors import Busy, ClientGone, SegserveError
+from segserve.scheduling.timeline import Timeline
+from segserve.tracing import Tracer
 
 log = logging.getLogger(__name__)
 _PLAIN_ID = re.compile(r"[\w.:@=+/-]{1,128}", re.ASCII)
@@ -30,8 +33,39 @@ def _is_shortage(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "can't start new thread" in str(error)
 
 
+def _route(scope: Scope) -> str | None:
+    return getattr(scope.get("route"), "path_format", None)
+
+
+def _span_attributes(
+    scope: Scope, state: RequestState, status: int, problem: Problem | None
+) -> dict[str, str | int]:
+    """What the log line holds, under OpenTelemetry's names."""
+    attributes = {
+        "http.request.method": scope["method"],
+        "http.route": _route(scope),
+        "http.response.status_code": status,
+        "url.path": scope["path"][:200],
+        "url.scheme": scope["scheme"],
+        "segserve.request_id": state.id,
+        "segserve.model": state.model,
+        "segserve.code": problem and problem.code,
+    }
+    return {name: value for name, value in attributes.items() if value}
+
+
+async def _flush_at_shutdown(tracer: Tracer, receive: Receive, send: Send) -> None:
+    """ASGI's lifespan. A worker process ends by a signal, so atexit would never be called."""
+    await receive()
+    await send({"type": "lifespan.startup.complete"})
+    with suppress(asyncio.CancelledError):  # A second Ctrl-C skips the shutdown.
+        await receive()
+        tracer.close()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
 class RequestMiddleware:
-    """Wraps every request: its id, the API key, error replies, the log line and metrics."""
+    """Wraps every request: its id, the API key, error replies, the log line, metrics and its trace."""
 
     def __init__(self, app: ASGIApp, service: Service, protocols: Sequence[Protocol]) -> None:
         self._app, self._service = app, service
@@ -40,12 +74,36 @@ class RequestMiddleware:
         self._probes = {*health.PROBES, *(path for p in protocols for path in p.probes)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, headers = perf_counter(), Headers(scope=scope)
+        tracer = self._service.tracer
+        if tracer and scope["type"] == "lifespan":
+            await _flush_at_shutdown(tracer, receive, send)
+            return
+        headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
         state = RequestState(
             self._service, given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(16)
         )
         scope["segserve"] = state
+        if not tracer or self._is_routine(scope["path"]):
+            await self._handle(scope, receive, send, headers, state)
+            return
+        with tracer.request(scope["method"], headers) as span:
+            state.timeline = Timeline() if span.is_recording() else None
+            status, problem = await self._handle(scope, receive, send, headers, state)
+            if state.timeline:
+                span.update_name(f"{scope['method']} {_route(scope) or ''}".strip())
+                span.set_attributes(_span_attributes(scope, state, status, problem))
+                if problem and status >= 500:
+                    tracer.mark_failed(span, problem.code)
+                tracer.add_stages(span, state.timeline)
+
+    def _is_routine(self, path: str) -> bool:
+        return path in self._probes or path == "/metrics"
+
+    async def _handle(
+        self, scope: Scope, receive: Receive, send: Send, headers: Headers, state: RequestState
+    ) -> tuple[int, Problem | None]:
+        start = perf_counter()
         stream = HttpStream(
             headers, receive, send, state.id, self._service.settings.timeout, self._throttle
         )
@@ -53,7 +111,9 @@ class RequestMiddleware:
         if problem and stream.status is None and problem.code != ClientGone.code:
             with suppress(ClientGone):
                 await self._render(problem, scope, state)(scope, stream.receive, stream.send)
-        self._record(scope, state, problem, stream.status or 0, perf_counter() - start)
+        status = problem.status if problem else stream.status or 0
+        self._record(scope, state, problem, status, perf_counter() - start)
+        return status, problem
 
     async def _answer(
         self, scope: Scope, stream: HttpStream, headers: Headers, state: RequestState
@@ -96,13 +156,16 @@ class RequestMiddleware:
         return protocol.error(problem, state) if protocol else as_rfc_9457(problem, state.id)
 
     def _record(
-        self, scope: Scope, state: RequestState, problem: Problem | None, sent: int, seconds: float
+        self,
+        scope: Scope,
+        state: RequestState,
+        problem: Problem | None,
+        status: int,
+        seconds: float,
     ) -> None:
-        status, path = problem.status if problem else sent, scope["path"]
-        routine = path in self._probes or path == "/metrics"
-        if not routine:
-            route = getattr(scope.get("route"), "path_format", "other")
-            self._service.metrics.count(route, state.model, status)
+        path = scope["path"]
+        if not (routine := self._is_routine(path)):
+            self._service.metrics.count(_route(scope) or "other", state.model, status)
         if state.seconds and not problem:
             self._service.metrics.time(state.model, seconds, state.seconds)
         level = logging.DEBUG if routine else logging.ERROR if status == 500 else logging.INFO

@@ -1,0 +1,165 @@
+"""A session on an accelerator: whose turn it is, which shapes are compiled, and its memory."""
+
+import logging
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from segserve.context import RequestContext
+from segserve.errors import ModelError, OverLimit, UnsupportedSize
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.runtime import session
+from segserve.runtime.graph.files import Weights
+from segserve.runtime.providers import Provider
+from segserve.runtime.session import Feed, Session
+from segserve.scheduling.fifo_lock import FifoLock
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Device:
+    """One GPU or NPU, which every model on it shares."""
+
+    lock: FifoLock = field(default_factory=FifoLock)
+    users: list[weakref.ref["DeviceSession"]] = field(default_factory=list)
+    retired: list[Session] = field(default_factory=list)
+    """Sessions that are no longer used, and may be closed only while the device is held."""
+
+    @contextmanager
+    def held(self, context: RequestContext) -> Iterator[None]:
+        with context.holding(self.lock):
+            self.retired.clear()
+            yield
+
+
+_devices: dict[tuple[str, str], _Device] = {}
+_first_start = FifoLock()
+_fixed: dict[str, dict[str, str]] = {}
+"""For each provider, the options with which it has started."""
+
+
+class DeviceSession:
+    """A model's one session on its device. Requests use a device in turn, with no CPU slot."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        options: dict[str, str],
+        expected: Collection[Size],
+        load: RequestContext,
+    ) -> None:
+        self._provider, self._options, self._expected = provider, options, expected
+        self._id = options.get("device_id", "0")
+        self._device = _devices.setdefault((provider.name, self._id), _Device())
+        self._lock, self._load = FifoLock(), load.job
+        self._compiled: set[Size] = set()
+        self._counted: set[Size] = set()
+        """The compiled sizes, but for those that only the load had a use for."""
+        self._blank: Feed = {}
+        self._opened: list[Session] = []
+        self.cpu_operators: list[str] = []
+        """One entry for each node that runs on the CPU."""
+        self._parts = 0
+
+    def open(self, model: bytes, weights: Weights, context: RequestContext) -> None:
+        provider, device, opened = self._provider, self._device, self._opened
+        with device.held(context) if provider.one_caller else nullcontext():
+            opened.append(session.open_session(model, weights, provider, self._options, 1))
+        if provider.one_caller:
+            # The list is emptied, so that the last reference goes with the device held.
+            weakref.finalize(self, lambda: device.retired.append(opened.pop()))
+        self.cpu_operators, self._parts = session.placement(opened[0])
+
+    @contextmanager
+    def starting(self, context: RequestContext) -> Iterator[None]:
+        """For the opening and the first run, which may fix options for the whole process."""
+        provider = self._provider
+        first = provider.process_wide and provider.name not in _fixed
+        with context.holding(_first_start) if first else nullcontext():
+            self._check_process_wide()
+            try:
+                yield
+            except BaseException as error:
+                if self._may_have_started_compiler(error):
+                    _fixed.setdefault(provider.name, self._options)
+                raise
+            _fixed.setdefault(provider.name, self._options)
+
+    def _check_process_wide(self) -> None:
+        name, fixed = self._provider.name, _fixed.get(self._provider.name, self._options)
+        for key in self._provider.process_wide:
+            if fixed.get(key) != self._options.get(key):
+                raise ModelError(
+                    f"provider_options: {key} is {fixed.get(key, 'unset')} for this whole process, "
+                    f"because {name} takes it from the first model that it compiles; give every "
+                    "model the same value, and restart"
+                )
+
+    def _may_have_started_compiler(self, error: BaseException) -> bool:
+        """A compiler that has started keeps its options, even if the model then fails."""
+        if not (self._provider.max_shapes and self._opened):
+            return False
+        # A graph in several parts may fail in a later one, after the first has been compiled.
+        fault = self._provider.fault_in(str(error))
+        return not fault or (fault.for_each_part and self._parts > 1)
+
+    def run(self, feed: Feed, size: Size, context: RequestContext, shrink: bool) -> list[Array]:
+        with context.without_slot(), context.holding(self._lock):
+            if self._provider.max_shapes and size not in self._compiled:
+                return self._compile_and_run(feed, size, context)
+            with self._device.held(context):
+                return self._run_with_room(feed, context, shrink)
+
+    def _compile_and_run(self, feed: Feed, size: Size, context: RequestContext) -> list[Array]:
+        """The host compiles, maybe for minutes, so other models keep the device meanwhile."""
+        name, most = self._provider.name, self._provider.max_shapes or 0
+        counts = (
+            context.job is not self._load or size in self._expected
+        ) and size not in self._counted
+        if counts and len(self._counted) >= most:
+            raise UnsupportedSize(
+                f"{name} compiles and keeps every input size, and this model has its {most}: "
+                f"{', '.join(map(str, sorted(self._counted)))}. For {size}, use tile with one of "
+                "those; or list a few sizes as pad_to in serve.yaml, or fix the size with segserve "
+                "export --input-shape"
+            )
+        log.info("%s compiles input size %s", name, size)
+        if counts:
+            self._counted.add(size)  # It stays compiled even if this request is cancelled.
+        try:
+            outputs = session.run(self._opened[0], feed, context)
+        except (ModelError, OverLimit):
+            self._counted.discard(size)
+            raise
+        self._compiled.add(size)
+        return outputs
+
+    def _run_with_room(self, feed: Feed, context: RequestContext, shrink: bool) -> list[Array]:
+        """An arena keeps each region that it has had, and a larger tensor fits in none of them."""
+        if not self._provider.arena_name:
+            return session.run(self._opened[0], feed, context, shrink)
+        if not self._blank:
+            self._blank = {k: np.broadcast_to(v.dtype.type(0), v.shape) for k, v in feed.items()}
+            self._device.users = [*(u for u in self._device.users if u()), weakref.ref(self)]
+        with suppress(OverLimit):
+            return session.run(self._opened[0], feed, context, shrink, self._arenas)
+        self._shrink_device()
+        try:
+            return session.run(self._opened[0], feed, context)
+        except OverLimit:
+            self._shrink_device()
+            raise
+
+    @property
+    def _arenas(self) -> str:
+        return f"{session.HOST_ARENA};{self._provider.arena_name}:{self._id}"
+
+    def _shrink_device(self) -> None:
+        for user in self._device.users:
+            if alive := user():
+                session.shrink(alive._opened[0], alive._blank, alive._arenas)

@@ -1,157 +1,326 @@
-"""The try-it page and /docs, in real Chromium."""
+"""The try-it page, in real Chromium and Firefox."""
 
+import base64
 import json
+import os
 import shutil
 import subprocess
 
+import numpy as np
+import pi_heif
 import pytest
+from PIL import ExifTags, Image
 
 from parts import PORTRAIT
-from parts.pictures import b64, encode, flag
+from parts.graphs import Net
+from parts.pictures import b64, clouds, decode, encode, flag
 from parts.proxy import haproxy
-from parts.server import cli
+from parts.server import cli, wait_for
 
+pytest_plugins = ["parts.browser"]
 pytestmark = pytest.mark.tools
 IMAGE, IDS = flag(300, 200)
-PHOTO = {"name": "it's mine.png", "mimeType": "image/png", "buffer": encode(IMAGE)}
-QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-QUIET += ["--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+COLORS = np.array([[128, 0, 0], [0, 128, 0], [128, 128, 0]])
+LEFT, RIGHT, HOME = "\ue012", "\ue014", "\ue011"
 
 
 @pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog.message))
-    page.on(
-        "request",
-        lambda r: "//127.0.0.1:" in r.url or r.url.startswith("data:") or faults.append(r.url),
+def photo(tmp_path):
+    (path := tmp_path / "it's mine.png").write_bytes(encode(IMAGE))
+    return path
+
+
+def segment(page, server, model, photo):
+    page.open(server.url)
+    page.choose("#model", model)
+    page.upload("#file", photo)
+    page.sees("#status", "×")
+
+
+def set_option(page, name, text):
+    page.run("document.querySelector('details').open = true")
+    page.type(f"[name={name}]", f"{text}\n")
+
+
+def run_copied(page, folder, **variables):
+    page.click("#copy")
+    page.sees("#done", "Copied")
+    environment = {"PATH": os.environ["PATH"], **variables}
+    return subprocess.run(
+        page.clipboard(), shell=True, cwd=folder, env=environment, capture_output=True, text=True
     )
-    yield page
-    page.close()
-    assert not faults
 
 
-def segment(page, server, model):
-    page.goto(server.url)
-    page.select_option("#model", model)
-    page.set_input_files("#file", PHOTO)
-    page.wait_for_selector("#legend li")
+def wait_for_polls(page):
+    count = "return performance.getEntriesByName(new URL('models', location).href).length"
+    before = page.run(count)
+    wait_for(lambda: page.run(count) >= before + 2)
+
+
+def drawn_mask(page):
+    return decode(base64.b64decode(page.run("return mask.toDataURL().split(',')[1]")))[..., :3]
 
 
 def test_guess_at_the_preprocessing_is_shown(page, serve, tmp_path):
     cli("add", shutil.copy(PORTRAIT / "model.onnx", tmp_path / "bare.onnx"), cwd=tmp_path)
-    page.goto(serve(cwd=tmp_path).url)
-    assert "is a guess" in page.wait_for_selector("#notes li").inner_text()
+    page.open(serve(cwd=tmp_path).url)
+    page.sees("#notes", "is a guess")
 
 
-def test_mask_legend_pointer_opacity_and_timings(page, server):
-    segment(page, server, "rgb")
-    assert page.locator("#legend").inner_text().split() == [
-        "red",
-        "58.3%",
-        "blue",
-        "25.0%",
-        "green",
-        "16.7%",
-    ]
-    drawn = page.evaluate("() => [...mask.getContext('2d').getImageData(0, 0, 300, 200).data]")
-    colors = [[128, 0, 0, 255], [0, 128, 0, 255], [128, 128, 0, 255]]
-    assert drawn == [value for i in IDS.ravel() for value in colors[i]]
-    page.hover("#mask", position={"x": 20, "y": 20})
-    assert page.inner_text("#pointer") == "green (id 1)"
-    page.fill("#opacity", "20")
-    assert page.evaluate("() => getComputedStyle(mask).opacity") == "0.2"
-    assert "infer" in page.inner_text("#timings")
+def test_mask_legend_pointer_opacity_and_timings(page, server, photo):
+    segment(page, server, "rgb", photo)
+    assert page.text("#legend").split() == ["red", "58.3%", "blue", "25.0%", "green", "16.7%"]
+    assert (drawn_mask(page) == COLORS[IDS]).all()
+    page.point("#mask", -130, -80)
+    page.sees("#pointer", "green (id 1)")
+    page.find("#opacity").send_keys(LEFT * 20)
+    assert page.run("return getComputedStyle(mask).opacity") == "0.2"
+    assert "infer" in page.text("#timings")
 
 
-def test_download_and_the_copied_command_give_the_same_file(page, server, tmp_path):
-    segment(page, server, "道路 1")
-    page.select_option("#output", label="Polygons (GeoJSON)")
-    with page.expect_download() as download:
-        page.click("#download")
-    page.click("#copy")
-    (tmp_path / PHOTO["name"]).write_bytes(PHOTO["buffer"])
-    subprocess.run(
-        page.evaluate("() => navigator.clipboard.readText()"), shell=True, cwd=tmp_path, check=True
-    )
-    saved = download.value.path().read_text()
-    assert (
-        saved == (tmp_path / "polygons.geojson").read_text()
-        and len(json.loads(saved)["features"]) == 3
-    )
+def turned(pixels, form, **options):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return encode(np.rot90(pixels), form, exif=exif, **options)
 
 
-def test_class_names_stay_text_and_failures_are_in_words(page, server):
-    segment(page, server, "道路 1")
-    assert "<img src=x onerror=alert(1)>" in page.inner_text("#legend")
-    assert "adaptive pooling" in page.inner_text("#failures")
-    page.set_input_files("#file", PHOTO | {"buffer": b"text"})
-    assert "not an image" in page.wait_for_selector("#error").inner_text()
+def check_photo_on_screen(page, server, path, upright):
+    segment(page, server, "rgb", path)
+    page.find("#opacity").send_keys(HOME)
+    # On whole pixels, the screenshot is not resampled.
+    page.run("picture.style.cssText = 'position: fixed; left: 0; top: 0'")
+    decoded = server.result(path.read_bytes(), "rgb", output="overlay", opacity=0)
+    assert (page.screenshot("#picture") == decoded).all() and (decoded == upright).all()
 
 
 @pytest.mark.parametrize(
-    "event",
+    "save",
     [
-        "new DragEvent('drop', {dataTransfer: data})",
-        "new ClipboardEvent('paste', {clipboardData: data})",
+        lambda pixels: encode(pixels, "TIFF"),
+        lambda pixels: turned(pixels, "WEBP", lossless=True),
+        lambda pixels: turned(pixels, "PNG"),
     ],
+    ids=["tiff", "turned webp", "turned png"],
 )
-def test_photo_can_be_dropped_or_pasted(page, server, event):
-    page.goto(server.url)
-    page.select_option("#model", "rgb")
-    page.evaluate(
-        f"""text => {{
-            const data = new DataTransfer();
-            data.items.add(new File([Uint8Array.from(atob(text), c => c.charCodeAt())], "a.png"));
-            document.dispatchEvent({event});
-        }}""",
-        b64(PHOTO["buffer"]),
+def test_photo_on_screen_is_what_the_server_decoded(page, server, tmp_path, save):
+    (path := tmp_path / "photo").write_bytes(save(upright := clouds(300, 200)))
+    check_photo_on_screen(page, server, path, upright)
+
+
+@pytest.mark.outside
+def test_heic_photo_is_on_screen(page, server, outside):
+    path = outside / "images/heic/hopper.heif"
+    check_photo_on_screen(page, server, path, np.asarray(pi_heif.open_heif(path)))
+
+
+def test_large_photo_is_shown_too(page, server, tmp_path):
+    (path := tmp_path / "large.png").write_bytes(encode(flag(3000, 2000)[0]))
+    segment(page, server, "rgb", path)
+    assert page.run("return [photo.hidden, photo.naturalWidth]") == [False, 3000]
+    assert (drawn_mask(page) == COLORS[flag(2048, 1366)[1]]).all(-1).mean() > 0.998
+
+
+def test_every_output_downloads_what_its_copied_command_gives(page, server, photo):
+    segment(page, server, "portrait", photo)
+    set_option(page, "min_area", "9")
+    page.choose("[name=connectivity]", "8: sides and corners")
+    labels = [option.text for option in page.all("#output option")]
+    assert len(labels) == 15
+    for label in labels:
+        page.choose("#output", label)
+        name, content = page.download("#download")
+        page.sees("#done", f"Downloaded {name}")
+        assert run_copied(page, photo.parent).returncode == 0
+        assert (photo.parent / name).read_bytes() == content, label
+
+
+def test_downloaded_npy_loads(page, server, photo):
+    segment(page, server, "道路 1", photo)
+    page.choose("#output", "Mask (npy)")
+    name, _ = page.download("#download")
+    assert (np.load(page.downloads / name) == IDS).all()
+
+
+def test_overlay_file_follows_the_slider(page, server, photo):
+    segment(page, server, "rgb", photo)
+    page.choose("#output", "Overlay (PNG)")
+    page.find("#opacity").send_keys(RIGHT * 35)
+    overlay = decode(page.download("#download")[1])
+    assert np.abs(overlay - (0.25 * IMAGE + 0.75 * COLORS[IDS])).max() <= 1
+
+
+def test_options_reach_the_picture_and_the_file(page, server, photo):
+    segment(page, server, "rgb", photo)
+    set_option(page, "roi", "50,60,120,130")
+    page.sees("#status", "120 × 130")
+    assert (drawn_mask(page) == COLORS[IDS[60:190, 50:170]]).all()
+    assert page.run("return [photo.naturalWidth, photo.naturalHeight]") == [120, 130]
+    set_option(page, "min_area", "2500")  # The region holds 2000 green pixels.
+    wait_for(lambda: page.text("#legend").split()[::2] == ["red", "blue"])
+    page.choose("#output", "Regions (JSON)")
+    regions = json.loads(page.download("#download")[1])["regions"]
+    assert sorted(region["pixels"] for region in regions) == [120 * 40, 120 * 90]
+
+
+def test_each_output_shows_only_its_own_options(page, server, photo):
+    segment(page, server, "道路 1", photo)
+    assert not page.text("#output-options label")
+    page.choose("#output", "Cut-out (PNG)")
+    page.type("[name=background]", "#102030")
+    assert tuple(decode(page.download("#download")[1])[0, -1, :3]) != (255, 0, 0)
+    page.choose("#output", "Polygons (GeoJSON)")
+    page.type("[name=simplify]", "2")
+    assert "simplify=2" in page.text("#curl") and "background" not in page.text("#curl")
+
+
+def test_warning_is_shown_until_its_cure_is_given(page, server, tmp_path):
+    (path := tmp_path / "camera.png").write_bytes(encode(IDS.astype(np.uint16) * 2000))
+    segment(page, server, "rgb", path)
+    page.sees("#warnings", "range")
+    set_option(page, "range", "0,4095")
+    wait_for(lambda: "×" in page.text("#status") and not page.text("#warnings"))
+
+
+def test_copied_command_needs_no_sample_and_names_the_keys_variable(page, serve, tmp_path):
+    page.open(serve(PORTRAIT, "--api-key", "sesame").url)
+    page.sees("#error", "needs an API key")
+    page.type("#key", "sesame\n")
+    page.click("#sample")
+    page.sees("#legend", "person")
+    assert "SEGSERVE_API_KEY" in page.text("#needs") and "sesame" not in page.text("#curl")
+    unset, wrong = run_copied(page, tmp_path), run_copied(page, tmp_path, SEGSERVE_API_KEY="no")
+    assert unset.returncode and "SEGSERVE_API_KEY" in unset.stderr
+    assert wrong.returncode and "401" in wrong.stderr and not list(tmp_path.iterdir())
+    assert run_copied(page, tmp_path, SEGSERVE_API_KEY="sesame").returncode == 0
+    assert decode((tmp_path / "mask.png").read_bytes()).shape == (512, 512)
+
+
+def test_copied_command_fails_and_saves_nothing_where_the_photo_is_not(page, server, photo):
+    segment(page, server, "rgb", photo)
+    photo.unlink()
+    assert run_copied(page, photo.parent).returncode and not list(photo.parent.iterdir())
+
+
+def test_right_key_after_wrong_ones_runs_the_waiting_photo(page, serve, photo):
+    page.open(serve(PORTRAIT, "--api-key", "sésame").url)
+    page.sees("#error", "needs an API key")
+    page.upload("#file", photo)
+    page.sees("#status", "waiting")
+    page.type("#key", "“sesame”\n")
+    page.sees("#error", "key is wrong. It holds “")
+    page.type("#key", "sésame\n")
+    page.sees("#status", "300 × 200")
+    assert not page.text("#error, #login")
+
+
+def test_page_follows_the_store_and_its_default_model(page, serve, tmp_path, photo):
+    store = tmp_path / "store"
+    for name in ("a", "b", "c"):
+        Net().mix().save(store / name)
+    (store / "c/model.onnx").write_text("cut")
+    page.open(serve(store, "--default-model", "b").url)
+    page.sees("#failures", "c failed to load")
+    assert page.value("#model") == "b"
+    page.upload("#file", photo)
+    page.sees("#status", "×")
+    page.point("#mask", -130, -80)
+    page.sees("#pointer", "(id 1)")
+
+    Net().mix().save(store / "b", labels=["rot", "grün", "blau"])
+    Net().mix().save(store / "c")
+    Net().mix().save(store / "d")
+    shutil.rmtree(store / "a")
+    page.sees("#legend", "grün")
+    names = "return [...model.options].map((option) => option.text)"
+    wait_for(lambda: page.run(names) == ["b", "c", "d"] and not page.text("#failures"))
+    assert page.text("#pointer") in ("grün (id 1)", "Point at the picture to see its class")
+
+
+def test_poll_leaves_an_error_alone_and_notices_a_dead_server(page, serve, photo):
+    photo.write_text("text")
+    server = serve(PORTRAIT)
+    page.open(server.url)
+    page.upload("#file", photo)
+    page.sees("#error", "not an image")
+    wait_for_polls(page)
+    server.process.terminate()
+    page.sees("#failures", "cannot be reached")
+    assert "not an image" in page.text("#error")
+
+
+def test_slider_and_mask_agree_after_back(page, server, photo):
+    segment(page, server, "rgb", photo)
+    page.find("#opacity").send_keys(RIGHT * 50)
+    page.run("addEventListener('unload', () => {})")  # This keeps the page out of the cache.
+    page.click("header a")
+    page.find(".opblock")
+    page.driver.back()
+    page.upload("#file", photo)
+    page.sees("#status", "×")
+    assert float(page.run("return mask.style.opacity")) == int(page.value("#opacity")) / 100
+
+
+def test_class_names_stay_text_and_failures_are_in_words(page, server, photo):
+    segment(page, server, "道路 1", photo)
+    assert "<img src=x onerror=alert(1)>" in page.text("#legend")
+    assert "adaptive pooling" in page.text("#failures")
+    set_option(page, "roi", "<b>")
+    page.sees("#error", "<b>")
+    assert not page.text("#legend")
+
+
+def test_moved_file_is_not_blamed_on_the_server(page, server, photo):
+    segment(page, server, "rgb", photo)
+    photo.rename(photo.with_name("elsewhere.png"))
+    page.click("#download")
+    page.sees("#output-error", "moved or changed")
+
+
+@pytest.mark.parametrize("browser", ["chromium"], indirect=True, scope="module")
+def test_dropped_folder_is_called_a_folder(page, server, tmp_path):
+    page.open(server.url)
+    page.choose("#model", "rgb")
+    # Only Chromium's own protocol can drag from the desktop.
+    dragged = {"items": [], "files": [str(tmp_path)], "dragOperationsMask": 1}
+    for step in ("dragEnter", "dragOver", "drop"):
+        event = {"type": step, "x": 200, "y": 200, "data": dragged}
+        page.driver.execute_cdp_cmd("Input.dispatchDragEvent", event)
+    page.sees("#error", "is a folder")
+
+
+@pytest.mark.parametrize(("event", "field"), [("drop", "dataTransfer"), ("paste", "clipboardData")])
+def test_photo_can_be_dropped_or_pasted(page, server, event, field):
+    page.open(server.url)
+    page.choose("#model", "rgb")
+    page.run(
+        """const [event, field, text] = arguments, data = new DataTransfer();
+        data.items.add(new File([Uint8Array.from(atob(text), (c) => c.charCodeAt())], "a.png"));
+        document.dispatchEvent(Object.assign(new Event(event), { [field]: data }));""",
+        *(event, field, b64(encode(IMAGE))),
     )
-    assert "red" in page.wait_for_selector("#legend li").inner_text()
+    page.sees("#legend", "red")
 
 
-def test_phone_with_a_key_under_a_path_prefix(page, serve, tmp_path):
-    server = serve(PORTRAIT, "--api-key", "sesame")
+def test_phone_under_a_path_prefix(page, serve, tmp_path):
+    (path := tmp_path / f"{'long' * 50}.png").write_bytes(encode(IMAGE))
     rules = [
         "http-request deny unless { path_beg /ml/seg/ }",
         r"http-request replace-path /ml/seg(.*) \1",
+        f"server one 127.0.0.1:{serve(PORTRAIT).port}",
     ]
-    with haproxy(tmp_path, *rules, f"server one 127.0.0.1:{server.port}") as url:
-        page.set_viewport_size({"width": 360, "height": 700})
-        page.goto(f"{url}/ml/seg/")
-        assert "API key" in page.wait_for_selector("#error").inner_text()
-        page.fill("#key", "sesame")
-        page.press("#key", "Enter")
-        page.click("#sample")
-        page.wait_for_selector("#legend >> text=person")
-        assert page.evaluate("() => document.documentElement.scrollWidth") <= 360
-        assert "sesame" not in page.inner_text("#curl")
+    with haproxy(tmp_path, *rules) as url:
+        page.resize(360, 640)
+        page.open(f"{url}/ml/seg/")
+        page.upload("#file", path)
+        page.sees("#status", "×")
+        page.choose("#output", "Polygons (GeoJSON)")
+        page.choose("[name=crs]", "longitude, latitude")
+        page.click("#download")
+        page.sees("#output-error", "crs")
+        assert page.on_screen("#output-error")
+        assert page.run("return document.documentElement.scrollWidth") <= 360
 
-        page.goto(f"{url}/ml/seg/docs")
-        page.click("text=Readiness >> nth=0")
-        with page.expect_response(f"{url}/ml/seg/readyz") as reply:
-            page.click("button.execute")
-        assert reply.value.status == 200
-
-
-def test_docs_uploads_a_photo_and_shows_the_mask(page, serve):
-    server = serve(PORTRAIT)
-    page.goto(f"{server.url}/docs")
-    page.click("text=Segment an image >> nth=0")
-    page.set_input_files("input[type=file]", PORTRAIT / "astronaut.jpg")
-    with page.expect_response("**/segment*") as reply:
+        page.open(f"{url}/ml/seg/docs")
+        page.click("[data-path='/readyz']")
         page.click("button.execute")
-    page.wait_for_selector(".live-responses-table img")
-    assert reply.value.status == 200
-    assert page.evaluate(
-        "() => document.querySelector('.live-responses-table img').decode().then(() => 1)"
-    )
+        page.sees(".live-responses-table", '"ok"')

@@ -51,9 +51,13 @@ class ModelInfo(BaseModel):
     classes: list[ColoredClass] = []
     transforms: list[dict[str, Any]] = []
     tile: tuple[int, int] | None = None
-    pad_to: list[Any] | None = Field(None, description="The sizes that inputs are padded to.")
+    pad_to: list[tuple[int, int]] = Field(
+        [], description="The widths and heights that inputs are padded to."
+    )
     bands: list[int] | None = Field(None, description="The default of the option bands.")
-    range: tuple[float, float] | None = Field(None, description="The default of the option range.")
+    range: tuple[float, float] | Literal["raw"] | None = Field(
+        None, description="The default of the option range. With raw, samples are not scaled."
+    )
     resolution: float | None = Field(
         None, description="Ground metres a pixel, which a georeferenced raster is resampled to."
     )
@@ -113,18 +117,31 @@ class Scores(BaseModel):
     )
 
 
+class NamedCrs(BaseModel):
+    """A coordinate reference system, as GDAL reads it from GeoJSON."""
+
+    type: Literal["name"]
+    properties: dict[Literal["name"], str]
+
+
 class Region(BaseModel):
     """One connected region of one class, measured."""
 
     class_id: int
     name: str
     pixels: int
-    bbox: tuple[float, float, float, float] = Field(description="x, y, width and height.")
-    centroid: tuple[float, float]
-    length: float = Field(description="The longer side of its smallest turned box.")
-    width: float = Field(description="The shorter side of that box.")
+    bbox: tuple[float, float, float, float] = Field(
+        description="The least x and y, then width and height; in pixels, or in the crs."
+    )
+    centroid: tuple[float, float] = Field(
+        description="The mean column and row of its pixels, or its centre in the crs."
+    )
+    length: float = Field(description="The longer side of its smallest turned box, in pixels.")
+    width: float = Field(description="The shorter side of that box, in pixels.")
     score: float | None = Field(None, description="Its mean probability, if the graph has scores.")
     area_m2: float | None = Field(None, description="With crs=source or wgs84.")
+    length_m: float | None = Field(None, description="With crs=source or wgs84.")
+    width_m: float | None = Field(None, description="With crs=source or wgs84.")
 
 
 class Regions(BaseModel):
@@ -133,15 +150,15 @@ class Regions(BaseModel):
     model: str
     width: int
     height: int
+    units: str | None = Field(None, description="Of bbox and centroid, with crs=source or wgs84.")
+    crs: NamedCrs | None = Field(None, description="With crs=source.")
     regions: list[Region]
 
 
 class FeatureProperties(ColoredClass):
     """A polygon's class and area."""
 
-    class_id: int = Field(
-        description="The same as id, which GIS programs take for a feature's own."
-    )
+    class_id: int = Field(description="The same as id, which a GIS may take for a feature's own.")
     pixels: int
     area_m2: float | None = Field(None, description="With crs=source or wgs84.")
 
@@ -153,18 +170,19 @@ class Polygon(BaseModel):
     coordinates: list[list[tuple[float, float]]]
 
 
-class NamedCrs(BaseModel):
-    """A coordinate reference system, as GDAL reads it from GeoJSON."""
+class MultiPolygon(BaseModel):
+    """A region whose parts touch only at corners, or that the antimeridian cuts."""
 
-    type: Literal["name"]
-    properties: dict[Literal["name"], str]
+    type: Literal["MultiPolygon"]
+    coordinates: list[list[list[tuple[float, float]]]]
 
 
 class Feature(BaseModel):
     """One connected region of one class."""
 
     type: Literal["Feature"]
-    geometry: Polygon
+    id: int = Field(description="Unique in the reply, from 1.")
+    geometry: Polygon | MultiPolygon
     properties: FeatureProperties
 
 
@@ -176,7 +194,7 @@ class Polygons(BaseModel):
     width: int
     height: int
     units: str
-    crs: NamedCrs | None = Field(None, description="That of the coordinates, with the option crs.")
+    crs: NamedCrs | None = Field(None, description="With crs=source.")
     features: list[Feature]
 
 

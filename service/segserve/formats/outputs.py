@@ -124,7 +124,7 @@ def choose(spec: ResultSpec, options: Options, accepted: Sequence[Format] = ()) 
     """`accepted` are the client's formats, most wanted first. The first that suits is used."""
     check(spec, options.output)
     formats = OUTPUTS[options.output].writers
-    # A TIFF decides how the image is read, so only `format` can choose it.
+    # A TIFF decides how the image is read, so it is too late to choose one here.
     usable = [form for form in formats if form != "tiff" and not _why_unusable(spec, form)]
     form = options.format or [*(f for f in accepted if f in usable), *usable, *formats][0]
     if form not in formats:

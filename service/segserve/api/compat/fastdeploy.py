@@ -17,7 +17,7 @@ from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState, service_of
 from segserve.errors import BadOption
-from segserve.formats import tensors
+from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.postprocess import prediction
@@ -74,6 +74,7 @@ async def predict(request: Request, name: openapi.ModelName) -> Response:
 
 
 def _writer(spec: ResultSpec) -> Writer[bytes]:
+    outputs.check(spec, "mask")
     if len(spec.classes) > 256:
         raise BadOption("FastDeploy's result holds at most 256 classes; use /segment")
 

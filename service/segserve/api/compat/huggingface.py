@@ -16,7 +16,7 @@ from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState
 from segserve.errors import BadOption
-from segserve.formats import png, tensors
+from segserve.formats import outputs, png, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
@@ -93,6 +93,8 @@ async def image_segmentation(request: Request, name: openapi.ModelName) -> Respo
 
 
 def _writer(spec: ResultSpec) -> Writer[bytes]:
+    outputs.check(spec, "mask")
+
     def write(done: Prediction, mask: Array) -> Iterator[bytes]:
         return tensors.items(
             {"label": of.name, "mask": tensors.base64(png.encode(plane * 255)), "score": None}

@@ -20,7 +20,7 @@ from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState, service_of, state_of
 from segserve.errors import BadOption, NotReady
-from segserve.formats import tensors
+from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.geometry import MAX_SIDE
 from segserve.imaging.arrays import Array
@@ -124,6 +124,7 @@ def _resized(model: Model, target: int | tuple[int, int]) -> Model:
 
 
 def _writer(spec: ResultSpec, visualize: bool, envelope: dict[str, Any]) -> Writer[bytes]:
+    outputs.check(spec, "mask")
     if visualize and max(spec.size) > _LONGEST_JPEG:
         raise BadOption(f"a JPEG holds {_LONGEST_JPEG} pixels a side; set visualize to false")
 

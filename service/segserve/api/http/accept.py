@@ -2,8 +2,8 @@
 
 import re
 
-from segserve.formats.outputs import GEOJSON, MEDIA_TYPES
-from segserve.options import Format
+from segserve.formats.outputs import GEOJSON, MEDIA_TYPES, OUTPUTS
+from segserve.options import Format, Options
 
 _WEIGHT = re.compile(r";\s*q\s*=\s*(\d+\.?\d*|\.\d+)\s*(?:;|$)")
 _REFUSED, _UNNAMED = -1.0, 0.0
@@ -26,6 +26,18 @@ def preferred_formats(header: str) -> list[Format]:
     ranks = {form: _weight_of(media_type, weights) for form, media_type in MEDIA_TYPES.items()}
     wanted = [form for form, rank in ranks.items() if rank > min(ranks.values())]
     return sorted(wanted, key=lambda form: -ranks[form])
+
+
+def with_accepted_tiff(options: Options, accepted: list[Format]) -> Options:
+    """Set format=tiff if the client wants that most.
+
+    A TIFF leaves out nodata, which decides how the image is read, so it is chosen before planning.
+    The other formats are chosen afterwards, when it is known which of them can hold the result.
+    """
+    offered = [form for form in accepted if form in OUTPUTS[options.output].writers]
+    if options.format or options.encoding == "array" or offered[:1] != ["tiff"]:
+        return options
+    return options.model_copy(update={"format": "tiff"})
 
 
 def _weight_of(media_type: str, weights: dict[str, float]) -> float:

@@ -13,11 +13,12 @@ _OWN, _SWAGGER = files("segserve.api") / "static", files("fastapi_offline") / "s
 _FILES: dict[str, tuple[Traversable, str]] = {
     "/": (_OWN / "index.html", "text/html"),
     "/static/page.css": (_OWN / "page.css", "text/css"),
-    "/static/page.js": (_OWN / "page.js", "text/javascript"),
-    "/static/mask.js": (_OWN / "mask.js", "text/javascript"),
+    **{
+        f"/static/{name}.js": (_OWN / f"{name}.js", "text/javascript")
+        for name in ("page", "client", "dom", "mask", "output", "viewer", "docs")
+    },
     "/static/sample.jpg": (SAMPLE_PHOTO, "image/jpeg"),
     "/docs": (_OWN / "docs.html", "text/html"),
-    "/static/docs.js": (_OWN / "docs.js", "text/javascript"),
     "/static/swagger-ui.css": (_SWAGGER / "swagger-ui.css", "text/css"),
     "/static/swagger-ui.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
 }
@@ -32,4 +33,4 @@ def _static(request: Request) -> Response:
 
 
 for _path in _FILES:
-    router.add_api_route(_path, _static, methods=["GET", "HEAD"])
+    router.add_api_route(_path, _static)

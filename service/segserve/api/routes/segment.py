@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from segserve.api.http import bodies
-from segserve.api.http.accept import preferred_formats
+from segserve.api.http.accept import preferred_formats, with_accepted_tiff
 from segserve.api.inference import answer, model_for
 from segserve.api.routes.segment_reference import SEGMENT
 from segserve.api.service import service_of, state_of
@@ -50,7 +50,7 @@ async def segment(request: Request) -> Response:
             boundary, context = parameters.get(b"boundary"), state_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
-        model = model_for(request, options.model)
+        model, options = model_for(request, options.model), with_accepted_tiff(options, accepted)
         return SegmentRequest(model, image, options, lambda spec: _writer(spec, options, accepted))
 
     return await answer(request, read, bare)

@@ -45,6 +45,7 @@ _RLE = {"size": [2, 3], "counts": "021O1"}
 _RING = [[0, 0], [1, 0], [1, 1], [2, 1], [2, 2], [0, 2], [0, 0]]
 _FEATURE = {
     "type": "Feature",
+    "id": 1,
     "geometry": {"type": "Polygon", "coordinates": [_RING]},
     "properties": _PERSON | {"class_id": 1},
 }
@@ -53,7 +54,7 @@ _REGION = {
     "name": "person",
     "pixels": 3,
     "bbox": [0, 0, 2, 2],
-    "centroid": [0.83, 1.17],
+    "centroid": [1 / 3, 2 / 3],
     "length": 2,
     "width": 2,
     "score": 0.8,
@@ -90,7 +91,7 @@ _RESULT = {
             "example": {
                 "type": "FeatureCollection",
                 **_SIZE,
-                "units": "pixels",
+                "units": "pixels, from the top left corner",
                 "features": [_FEATURE],
             },
         },

@@ -26,11 +26,13 @@ export function paint(canvas, { width, height, classes }) {
   const down = (canvas.height = Math.ceil(height * shrink));
   const image = new ImageData(across, down);
   const owners = new Int32Array(across * down).fill(-1);
-  classes.forEach(({ rle, color, bbox }, index) => {
+  classes.forEach(({ rle, color }, index) => {
     const ends = runEnds(rle.counts), rgba = [...color, 255];
-    const stop = Math.min(across, Math.ceil((bbox[0] + bbox[2]) * shrink));
+    // Runs go down the columns, and every second one is the class, starting with the second.
+    const last = ends.at(ends.length % 2 ? -2 : -1) ?? 0;
+    const stop = Math.min(across, Math.ceil(Math.ceil(last / height) * shrink));
     let run = 0;
-    for (let x = Math.floor(bbox[0] * shrink); x < stop; x++) {
+    for (let x = Math.floor(Math.floor(ends[0] / height) * shrink); x < stop; x++) {
       const column = Math.floor(x / shrink) * height;
       for (let y = 0; y < down; y++) {
         while (ends[run] <= column + Math.min(height - 1, Math.floor(y / shrink))) run++;

@@ -1,0 +1,161 @@
+"""Chromium and Firefox, driven through WebDriver."""
+
+import base64
+import os
+import shutil
+
+import pytest
+
+from parts.pictures import decode
+from parts.server import wait_for
+
+_QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+_QUIET += ["--disable-component-update", "--disable-sync"]
+
+
+def _program(*names):
+    found = next(filter(None, map(shutil.which, names)), None)
+    assert found, f"{names[0]} is not on PATH; .ci/run shows how to install it"
+    return found
+
+
+def _start(name, downloads):
+    """The driver's path is given, so that Selenium does not try to download one."""
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions() if name == "chromium" else webdriver.FirefoxOptions()
+    options.enable_bidi = True
+    if name == "chromium":
+        options.binary_location = _program("chromium")
+        for flag in ["--headless", *_QUIET, *["--no-sandbox"] * (os.geteuid() == 0)]:
+            options.add_argument(flag)
+        preferences = {
+            "download.default_directory": str(downloads),
+            "profile.default_content_setting_values.automatic_downloads": 1,
+        }
+        options.add_experimental_option("prefs", preferences)
+        return webdriver.Chrome(options, webdriver.ChromeService(_program("chromedriver")))
+    options.binary_location = _program("firefox-esr", "firefox")
+    options.add_argument("-headless")
+    options.set_preference("browser.download.folderList", 2)
+    options.set_preference("browser.download.dir", str(downloads))
+    options.set_preference("browser.download.alwaysOpenPanel", False)
+    return webdriver.Firefox(options, webdriver.FirefoxService(_program("geckodriver")))
+
+
+class Browser:
+    """One tab. Elements are named by CSS selectors, and are waited for."""
+
+    def __init__(self, name, downloads):
+        self.driver, self.downloads, self.faults = _start(name, downloads), downloads, []
+        self.driver.script.add_javascript_error_handler(lambda log: self.faults.append(log.text))
+        self.open, self.run = self.driver.get, self.driver.execute_script
+
+    def resize(self, width, height):
+        tab, size = self.driver.current_window_handle, {"width": width, "height": height}
+        self.driver.browsing_context.set_viewport(context=tab, viewport=size)
+
+    def all(self, selector):
+        return self.driver.find_elements("css selector", selector)
+
+    def find(self, selector):
+        return wait_for(lambda: self.all(selector), 30)[0]
+
+    def text(self, selector):
+        """The visible text of every match."""
+        return self.run(
+            "return [...document.querySelectorAll(arguments[0])]"
+            ".filter((e) => e.checkVisibility()).map((e) => e.innerText).join('\\n')",
+            selector,
+        )
+
+    def sees(self, selector, words):
+        try:
+            wait_for(lambda: words in self.text(selector), 30)
+        except AssertionError:
+            raise AssertionError(
+                f"no {words!r} in {selector}:\n{self.text('body')[:3000]}"
+            ) from None
+
+    def value(self, selector):
+        return self.find(selector).get_property("value")
+
+    def click(self, selector):
+        wait_for(lambda: self.find(selector).is_enabled(), 30)
+        self.find(selector).click()
+
+    def type(self, selector, text):
+        """Replaces what a field holds. A final newline presses Enter."""
+        self.run("arguments[0].focus(); arguments[0].select()", self.find(selector))
+        self.find(selector).send_keys(text.replace("\n", "\ue007"))
+
+    def choose(self, selector, label):
+        from selenium.webdriver.support.select import Select
+
+        labels = "return [...arguments[0].options].map((option) => option.text)"
+        wait_for(lambda: label in self.run(labels, self.find(selector)), 30)
+        Select(self.find(selector)).select_by_visible_text(label)
+
+    def upload(self, selector, path):
+        self.find(selector).send_keys(str(path))
+
+    def point(self, selector, x, y):
+        """Moves the mouse to an offset from an element's centre."""
+        from selenium.webdriver import ActionChains
+
+        ActionChains(self.driver, 0).move_to_element_with_offset(
+            self.find(selector), x, y
+        ).perform()
+
+    def download(self, selector):
+        """Clicks, and returns the saved file's name and content."""
+        for old in self.downloads.iterdir():
+            old.unlink()
+        self.click(selector)
+
+        def saved():
+            files = list(self.downloads.iterdir())
+            whole = len(files) == 1 and files[0].suffix not in (".crdownload", ".part")
+            return whole and not files[0].name.startswith(".") and files[0].stat().st_size and files
+
+        (file,) = wait_for(saved, 30)
+        return file.name, file.read_bytes()
+
+    def clipboard(self):
+        """What a paste gives."""
+        from selenium.webdriver import Keys
+
+        box = self.run("return document.body.appendChild(document.createElement('textarea'))")
+        box.send_keys(Keys.CONTROL, "v")
+        return self.run("arguments[0].remove(); return arguments[0].value", box)
+
+    def screenshot(self, selector):
+        return decode(base64.b64decode(self.find(selector).screenshot_as_base64))[..., :3]
+
+    def on_screen(self, selector):
+        return self.run(
+            "const { top, bottom } = arguments[0].getBoundingClientRect();"
+            "return top >= 0 && bottom <= innerHeight && bottom > top",
+            self.find(selector),
+        )
+
+    def visit_ends(self):
+        """Checks that the page raised no error and asked nothing of another host."""
+        urls = self.run("return performance.getEntriesByType('resource').map((e) => e.name)")
+        self.open("about:blank")
+        faults, self.faults[:] = self.faults[:], []
+        assert not faults and not [url for url in urls if "//127.0.0.1:" not in url]
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request, tmp_path_factory):
+    started = Browser(request.param, tmp_path_factory.mktemp("downloads"))
+    yield started
+    started.driver.quit()
+
+
+@pytest.fixture
+def page(browser):
+    browser.resize(1100, 900)
+    yield browser
+    browser.visit_ends()

@@ -219,12 +219,11 @@ def test_connection_with_no_whole_request_is_dropped(strict, sent):
 
 
 @pytest.mark.slow
-def test_client_that_never_reads_its_reply_is_dropped(store, serve):
-    server = serve(store, "--timeout", 3)
-    with server.begin(
-        "/segment?model=rgb&output=probabilities&format=npy", len(ENDLESS), ENDLESS
-    ) as stalled:
-        stalled.recv(1)
+def test_client_that_never_reads_its_reply_is_dropped(tmp_path, serve):
+    folder = Net().mix().save(tmp_path, [graphs.resize(64, 64), graphs.NORMALIZE])
+    server = serve(folder, "--timeout", 3)
+    with server.begin("/segment?output=probabilities&format=npy", len(ENDLESS), ENDLESS) as stalled:
+        assert stalled.recv(12) == b"HTTP/1.1 200"
         port, process = stalled.getsockname()[1], psutil.Process(server.process.pid)
         wait_for(
             lambda: not any(c.raddr and c.raddr.port == port for c in process.net_connections())

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from segserve.errors import BadOption
 
-INSTALL = "pip install 'segserve[geo]'"
+INSTALL = "pip install '.[geo]' (in segserve's checkout)"
 
 
 @cache

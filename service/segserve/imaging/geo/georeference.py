@@ -45,8 +45,8 @@ class Georeference:
     def part(self, window: Window, size: Size) -> "Georeference":
         """The grid of a window, resized to `size`."""
         scale = Affine.scale(window.width / size.width, window.height / size.height)
-        moved = self.transform * Affine.translation(window.left, window.top)
-        return replace(self, size=size, transform=moved * scale)
+        moved = self.transform @ Affine.translation(window.left, window.top)
+        return replace(self, size=size, transform=moved @ scale)
 
     @property
     def on_earth(self) -> bool:
@@ -126,7 +126,7 @@ class Georeference:
         heights = np.zeros(len(x)) if crs is _GEOCENTRIC else None
         try:
             with gdal.environment():
-                result = np.transpose(warp.transform(self.crs, crs, x, y, heights))
+                result = np.column_stack(warp.transform(self.crs, crs, x, y, heights))
             if not np.isfinite(result).all():
                 raise ValueError("a point lies outside the projection")
         except Exception as error:  # GDAL's errors share no public base class.

@@ -14,9 +14,8 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.geo import gdal
 from segserve.imaging.postprocess.blocks import Block
 
-_BYTES_PER_START = (
-    48  # GDAL keeps a record of each pixel that continues no region above or to its left.
-)
+# GDAL keeps a record of each pixel that continues no region above it or to its left.
+_BYTES_PER_START = 48
 
 
 def sieved(
@@ -33,11 +32,8 @@ def sieved(
         windows, starts = [], 0
         for block in blocks:
             valid = np.ones(block.window.size.shape, bool) if block.valid is None else block.valid
-            stored, depths = (
-                [*block.arrays, valid.view(np.uint8)],
-                [a.shape[:-2] for a in block.arrays],
-            )
-            for index, array in enumerate(stored):
+            depths = [array.shape[:-2] for array in block.arrays]
+            for index, array in enumerate([*block.arrays, valid.view(np.uint8)]):
                 planes = array.reshape(-1, *array.shape[-2:])
                 if index == len(files):
                     new = gdal.new_tiff(f"{folder}/{index}.tif", size, len(planes), planes.dtype)
@@ -51,7 +47,7 @@ def sieved(
             for file, own in zip(files, is_labels, strict=True):
                 for band in (rasterio.band(file, number) for number in file.indexes if own):
                     within = min(least, size.pixels - 1)  # GDAL refuses more.
-                    features.sieve(band, within, band, rasterio.band(mask, 1), connectivity)
+                    _sieve_in_place(band, within, rasterio.band(mask, 1), connectivity)
         for window in windows:
             place = gdal.window_of(window)
             arrays = [
@@ -59,6 +55,17 @@ def sieved(
                 for file, depth in zip(files, depths, strict=True)
             ]
             yield Block(window, arrays, mask.read(1, window=place).view(bool))
+
+
+def _sieve_in_place(
+    band: rasterio.Band, least: int, mask: rasterio.Band, connectivity: int
+) -> None:
+    try:
+        features.sieve(band, least, band, mask, connectivity)
+    except TypeError as error:
+        # Once GDAL has written the band, rasterio tries to copy it out as if `out` were an array.
+        if "DatasetWriter to numpy.ndarray" not in str(error):
+            raise
 
 
 def _starts(labels: Array) -> int:

@@ -16,6 +16,7 @@ from segserve.imaging.io.header import Header, open_image
 from segserve.imaging.io.metered import damaged, decoding
 
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code
+_RESTARTS = b"\xff\xdd"  # A JPEG with this marker has restart markers in its scans.
 _BY_OPENCV = ("JPEG", "PNG", "BMP", "PPM", "JPEG2000")
 
 # These are the bytes for each pixel, in one pass and in several, in each format's worst case.
@@ -105,15 +106,15 @@ def _jpeg(data: bytes, header: Header, grey: bool, least: Size | None) -> Array:
 
 def _completed(data: bytes, header: Header, error: ValueError) -> bytes:
     """A JPEG that lacks only its end marker, with one. If it lacks more, this raises."""
-    if not header.all_scans:
-        raise damaged("JPEG", error) from None
-    data = jpeg_scans.with_end_marker(data)
-    try:
-        simplejpeg.decode_jpeg(data, "RGB", min_factor=8, min_width=1, min_height=1)
-    except ValueError as again:
-        if "extraneous bytes before marker 0xd9" not in str(again):
-            raise damaged("JPEG", error) from None
-    return data
+    for ended in jpeg_scans.with_end_marker(data) if header.all_scans else ():
+        try:
+            simplejpeg.decode_jpeg(ended, "RGB", min_factor=8, min_width=1, min_height=1)
+            return ended
+        except ValueError as again:
+            # Only the first flaw is reported, and this one also comes before a missing restart.
+            if "extraneous bytes before marker 0xd9" in str(again) and _RESTARTS not in data:
+                return ended
+    raise damaged("JPEG", error) from None
 
 
 def _bytes_with_opencv(data: bytes, header: Header, grey: bool) -> Array:

@@ -38,6 +38,9 @@ def cover_everything(headers: list[bytes], components: int) -> bool:
     return len(finished) >= components * _COEFFICIENTS
 
 
-def with_end_marker(data: bytes) -> bytes:
+def with_end_marker(data: bytes) -> Iterator[bytes]:
     """Zeros would decode as pixels, so those that pad the file go. The first may be the scan's."""
-    return data[: len(data.rstrip(b"\0")) + 1] + END
+    end = len(data.rstrip(b"\0"))
+    yield data[:end] + END
+    if end < len(data):
+        yield data[: end + 1] + END

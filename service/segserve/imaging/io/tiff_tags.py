@@ -4,6 +4,7 @@ import io
 import struct
 from dataclasses import dataclass, replace
 from mmap import mmap
+from operator import add
 from typing import Any
 
 from PIL import ExifTags
@@ -20,6 +21,7 @@ _NUMBER_BYTES = {3: 2, 4: 4, 5: 8, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8
 _BYTES_PER_NUMBER = 200  # Pillow makes Python objects of each number, and a tile of each offset.
 _MOST_TAGS = 65_535
 _GEO_KEYS = 34735
+_BLOCKS = ((_Tag.StripOffsets, _Tag.StripByteCounts), (_Tag.TileOffsets, _Tag.TileByteCounts))
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
 _COMPRESSIONS = {
@@ -94,6 +96,12 @@ def read_tags(data: bytes | mmap, context: RequestContext) -> TiffTags:
         tags = directory(data)
         if not (tags.get(_Tag.ImageWidth) and tags.get(_Tag.ImageLength)):
             raise ValueError("it gives no size")
+        # OpenCV leaves the missing part of a cut file black, if its bands are stored apart.
+        for offsets, counts in _BLOCKS:
+            if (end := max(map(add, tags.get(offsets, ()), tags.get(counts, ())), default=0)) > len(
+                data
+            ):
+                raise ValueError(f"it has {len(data)} of {end} bytes")
         return _described(tags)
 
 

@@ -84,6 +84,10 @@ class Regions:
 
 def gathered(offsets: Array, chosen: Array) -> tuple[Array, Array]:
     """Some of the runs that `offsets` bounds, end to end: their own offsets, and their items."""
-    lengths = offsets[chosen + 1] - offsets[chosen]
-    own = np.append(0, np.cumsum(lengths))
-    return own, np.repeat(offsets[chosen] - own[:-1], lengths) + np.arange(own[-1])
+    return ranges(offsets[chosen], offsets[chosen + 1])
+
+
+def ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
+    """The numbers of many ranges, end to end: where each range starts among them, and the numbers."""
+    own = np.append(0, np.cumsum(stops - starts))
+    return own, np.repeat(starts - own[:-1], stops - starts) + np.arange(own[-1])

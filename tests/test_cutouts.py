@@ -1,0 +1,123 @@
+"""Cut-outs and overlays that can be published as they are."""
+
+import io
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from parts.pictures import clouds, encode, flat
+from parts.server import refused
+
+SUBJECT = np.zeros((48, 64), bool)
+SUBJECT[16:32, 16:48] = True
+# The model "one" keeps what is red.
+PHOTO = np.dstack([255 * SUBJECT, clouds(64, 48, cell=2)[..., 1:]]).astype(np.uint8)
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+SWAPPED = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
+"""A profile in which the first channel is green."""
+
+
+def picture(server, file, **options):
+    reply = server.segment(file, "one", **{"output": "cutout", "threshold": 0.5} | options)
+    assert reply.headers["content-type"] == f"image/{options.get('format', 'png')}", reply.text
+    return Image.open(io.BytesIO(reply.content))
+
+
+@pytest.mark.parametrize("form", ["png", "webp"])
+def test_the_removed_background_cannot_be_recovered(server, form):
+    other = np.where(SUBJECT[..., None], PHOTO, PHOTO[::-1, ::-1] // 2)
+    ours, theirs = (
+        np.array(picture(server, encode(image), format=form)) for image in (PHOTO, other)
+    )
+    assert (ours == theirs).all() and (ours[..., 3] == 255 * SUBJECT).all()
+
+
+ALPHA = np.tile(np.arange(0, 256, 4, dtype=np.uint8), (48, 1))
+RGBA = np.dstack([PHOTO, ALPHA])
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        encode(RGBA),
+        encode(RGBA, "WEBP", lossless=True, exact=True),
+        encode(RGBA, "TIFF"),
+        encode(np.dstack([PHOTO[..., 0], ALPHA])),
+        cv2.imencode(".png", RGBA[..., [2, 1, 0, 3]] * np.uint16(257))[1].tobytes(),
+    ],
+    ids=["png", "webp", "tiff", "grey", "deep"],
+)
+def test_a_cutout_is_never_more_opaque_than_its_source(server, file):
+    assert (np.array(picture(server, file))[..., 3] == ALPHA * SUBJECT).all()
+
+
+@pytest.mark.parametrize("form", ["PNG", "GIF"])
+def test_a_transparent_colour_stays_transparent(server, form):
+    image = Image.fromarray(SUBJECT.astype(np.uint8)).convert("P")
+    image.putpalette([250, 0, 0, 255, 0, 0])
+    assert (
+        np.array(picture(server, encode(image, form, transparency=0)))[..., 3] == 255 * SUBJECT
+    ).all()
+
+
+@pytest.mark.parametrize(
+    "color", ["#0080ff", "0080FF", "rgb(0, 128, 255)", "rgb(0 128 255)", "hsl(210,100%,50%)"]
+)
+def test_background_takes_css_colours(server, color):
+    wanted = np.where(SUBJECT[..., None], PHOTO, (0, 128, 255))
+    assert np.abs(np.array(picture(server, encode(PHOTO), background=color)) - wanted).max() <= 1
+
+
+def test_a_soft_edge_mixes_with_the_background(server):
+    image = clouds(64, 48)
+    alpha = server.result(encode(image), "one", output="cutout")[..., 3:] / 255
+    mixed = server.result(encode(image), "one", output="cutout", background="white")
+    assert np.abs(mixed - (alpha * image + (1 - alpha) * 255)).max() < 0.51
+
+
+def test_blur_keeps_the_subject_sharp_and_leaves_no_halo(server):
+    result = np.array(picture(server, encode(PHOTO), background="blur"))
+    assert (result == PHOTO)[SUBJECT].all() and result[~SUBJECT, 0].max() == 0
+    assert result[~SUBJECT, 1].std() < PHOTO[~SUBJECT, 1].std() / 3
+
+
+@pytest.mark.parametrize("source", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+def test_pictures_carry_the_sources_colour_profile(server, source):
+    file = encode(PHOTO, source, icc_profile=SWAPPED)
+    for options in (
+        {},
+        {"format": "webp"},
+        {"output": "overlay"},
+        {"output": "overlay", "format": "jpeg"},
+    ):
+        assert picture(server, file, **options).info["icc_profile"] == SWAPPED
+
+
+def test_a_background_colour_looks_the_same_under_any_profile(server):
+    result = picture(server, encode(PHOTO, icc_profile=SWAPPED), background="red", format="jpeg")
+    shown = ImageCms.profileToProfile(result, io.BytesIO(SWAPPED), io.BytesIO(SRGB))
+    assert np.abs(np.array(shown)[0, 0] - (255, 0, 0)).max() < 20
+
+
+def test_a_profile_that_is_not_for_rgb_is_left_out(server):
+    file = encode(PHOTO[..., 0], icc_profile=SRGB[:16] + b"GRAY" + SRGB[20:])
+    assert "icc_profile" not in picture(server, file).info
+
+
+@pytest.mark.parametrize(("form", "tolerance"), [("png", 0.5), ("jpeg", 4), ("webp", 4)])
+@pytest.mark.parametrize("opacity", [0, 0.75])
+def test_opacity_is_the_colours_share(server, form, tolerance, opacity):
+    result = picture(
+        server, encode(flat((200, 90, 40))), output="overlay", opacity=opacity, format=form
+    )
+    wanted = (1 - opacity) * np.array([200, 90, 40]) + opacity * np.array([0, 128, 0])
+    assert np.abs(np.array(result) - wanted).max() <= tolerance
+
+
+def test_an_image_too_long_for_webp_is_refused_before_it_runs(server):
+    reply = server.segment(
+        encode(flat((0, 0, 0), 16_384, 1)), "one", output="overlay", format="webp"
+    )
+    refused(reply, 422, "invalid_option", "16383")

@@ -89,6 +89,15 @@ def test_requests_get_all_16_shapes_and_then_advice(on_npu, npu, tmp_path, trans
     assert npu.compiled()[at_load:] == [(width, 30) for width in range(40, 56)]
 
 
+def test_photos_of_many_sizes_use_only_the_sizes_of_pad_to(on_npu, npu, tmp_path):
+    server = on_npu(Net().mix().save(tmp_path, pad_to=[[64, 64], [128, 96]]))
+    assert npu.compiled() == [(64, 64), (128, 96)]
+    for width in range(30, 300, 9):
+        image, ids = flag(width, width // 2)
+        assert (server.result(encode(image)) == ids).all()
+    assert len(npu.compiled()) == 2
+
+
 def test_tiled_model_compiles_its_tile_at_load_and_nothing_else(on_npu, npu, tmp_path):
     server, (image, ids) = on_npu(Net().mix().save(tmp_path, tile=[320, 256])), flag(700, 500)
     assert npu.compiled() == [(320, 256)]

@@ -17,8 +17,9 @@ from affine import Affine
 from rasterio import warp
 
 import segserve
+from parts import PORTRAIT
 from parts.graphs import UNSCALED, Net, many_classes, resize
-from parts.pictures import agreement, clouds, encode
+from parts.pictures import agreement, clouds, decode, encode
 from parts.rasters import UTM, blobs, brightest_band, geotiff, opened, painted, rasterised
 from parts.server import cli, refused
 from segserve.errors import BadOption, ModelError
@@ -364,6 +365,14 @@ def test_ogr2ogr_keeps_each_features_class_and_place(server, tmp_path, name):
 
 
 @pytest.mark.outside
+def test_real_architecture_with_deepness_metadata_is_served_untouched(outside):
+    folder = outside / "exporters/meta-deepness"
+    with pytest.warns(UserWarning, match="not georeferenced"):
+        mask = segserve.load(folder).segment(PORTRAIT / "astronaut.jpg").mask
+    assert agreement(mask, decode((folder / "expected.png").read_bytes())) >= 0.9995
+
+
+@pytest.mark.outside
 def test_other_peoples_rasters_keep_their_grid(server, outside):
     files = sorted((outside / "rasters").glob("*.tif"))
     assert len(files) >= 7
@@ -373,7 +382,7 @@ def test_other_peoples_rasters_keep_their_grid(server, outside):
                 server.segment(file.read_bytes(), "rgb", format="tiff").content
             )
             assert (profile["crs"], profile["transform"]) == (source.crs, source.transform)
-            assert ((mask != 255) == (source.dataset_mask() > 0)).all(), file
+            assert ((mask != 255) == source.read_masks()[:3].any(axis=0)).all(), file
             options = {"crs": "source"} if source.crs else {}
             polygons = server.result(file.read_bytes(), "rgb", output="polygons", **options)
             assert (

@@ -17,6 +17,7 @@ from PIL import Image
 from parts import PORTRAIT, ROOT, graphs
 from parts.graphs import NORMALIZE, Net, many_classes, resize
 from parts.pictures import RED, clouds, encode, flat, noise, png_chunk
+from parts.rasters import brightest_band, geotiff
 from parts.server import wait_for
 from segserve.imaging.resampler import Resampler1D
 from segserve.system import cache
@@ -87,11 +88,52 @@ def test_worst_file_of_each_format_takes_no_more_than_it_reserves(tmp_path):
         "AVIF": encode(clear, "AVIF", speed=10, subsampling="4:4:4", exif=turned()),
         "TIFF, one strip": tiff(deep[..., :3] // 65535, compression="zlib", rowsperstrip=SIDE),
         "TIFF, alpha": tiff(deep // 65535, compression="zlib", rowsperstrip=SIDE),
+        "JPEG 2000": encode(clear, "JPEG2000", quality_layers=[40]),
+        "PPM, 16 bits": cv2.imencode(".ppm", deep[..., :3])[1].tobytes(),
         "TIFF, huge tile": tiff(flat(RED), compression="zlib", tile=(4096, 4096)),
     }
     model = Net().mix().save(tmp_path / "m", [resize(8, 8), NORMALIZE])
     cases = {name: (model, file, {"size": "model"}, "http") for name, file in files.items()}
     results = measure_requests(tmp_path, cases)
+    assert not any(result["error"] for result in results.values()) and not over_budget(results)
+
+
+@pytest.mark.slow
+def test_rasters_regions_and_pictures_take_no_more_than_they_reserve(tmp_path):
+    small, large = encode(noise(500, 500), "BMP"), encode(noise(1600, 1500), "BMP")
+    raster, deep = geotiff(noise(1600, 1500), nodata=0), geotiff(noise(1500, 1500, 8, np.uint16))
+    two, many = (many_classes(count).save(tmp_path / str(count)) for count in (2, 19))
+    coarse = many_classes(2).save(tmp_path / "coarse", [resize(400, 400), NORMALIZE])
+    bands, scaled = (
+        brightest_band(tmp_path / "bands", 8),
+        many_classes(2).save(tmp_path / "m", resolution=0.4),
+    )
+    outlines, cut = {"output": "polygons"}, {"output": "cutout"}
+    cases = {
+        "GDAL's own libraries": (two, geotiff(flat(RED)), outlines | {"crs": "wgs84"}),
+        "eight bands": (bands, deep, {"range": "0,9000", "tile": 256}),
+        "overlay of bands": (bands, deep, {"output": "overlay", "tile": 256}),
+        "range of a PNG": (
+            coarse,
+            cv2.imencode(".png", noise(1600, 1500, 3, np.uint16))[1],
+            {"range": "0,9"},
+        ),
+        "TIFF": (coarse, raster, {"format": "tiff"}),
+        "TIFF of scores": (coarse, raster, {"format": "tiff", "output": "probabilities"}),
+        "resolution": (scaled, raster, {"tile": 256}),
+        "min_area": (two, large, {"min_area": 20}),
+        "regions": (many, small, {"output": "regions"}),
+        "regions, sieved": (two, large, {"output": "regions", "min_area": 9, "connectivity": 8}),
+        "corners join": (two, small, outlines | {"connectivity": 8}),
+        "simplify": (two, small, outlines | {"simplify": 50}),
+        "wgs84": (two, geotiff(noise(500, 500)), outlines | {"crs": "wgs84"}),
+        "blur": (coarse, large, cut | {"background": "blur"}),
+        "JPEG": (coarse, large, cut | {"background": "white", "format": "jpeg"}),
+        "WebP": (coarse, large, cut | {"format": "webp"}),
+        "WebP overlay": (coarse, large, {"output": "overlay", "format": "webp"}),
+    }
+    results = measure_requests(tmp_path, {name: (*case, "http") for name, case in cases.items()})
+    del results["GDAL's own libraries"]  # They are counted once, for the whole process.
     assert not any(result["error"] for result in results.values()) and not over_budget(results)
 
 

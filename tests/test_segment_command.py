@@ -1,10 +1,16 @@
 """segserve segment."""
 
 import json
+import os
+import pty
+import subprocess
+import sys
+import termios
 
 import numpy as np
 import pytest
 
+from parts import PORTRAIT
 from parts.graphs import Net
 from parts.pictures import BLUE, GREEN, RED, decode, encode, flat
 from parts.server import cli
@@ -74,3 +80,56 @@ def test_options_of_segment_apply(work):
         "segment", "a.png", "-o", "out", "--classes", 9, cwd=work, ok=False
     ).stderr.splitlines()
     assert "unknown class" in line
+
+
+@pytest.mark.slow
+def test_shards_take_every_nth_file_and_skip_existing_resumes(work):
+    for name in "abcde":
+        put(work / f"in/{name}.png", encode(flat(GREEN)))
+    cli("segment", "in", "-o", "out", "--shard", "1/3", cwd=work)
+    assert sorted(path.name for path in (work / "out").iterdir()) == ["b.png", "e.png"]
+    put(work / "out/b.png", b"kept")
+    done = cli("segment", "in", "-o", "out", "--skip-existing", cwd=work)
+    assert (
+        "3 written to out, 2 skipped" in done.stderr
+        and (work / "out/b.png").read_bytes() == b"kept"
+    )
+    assert (
+        "from 0" in cli("segment", "in", "-o", "out", "--shard", "3/3", cwd=work, ok=False).stderr
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["png", "jpeg", "webp", "tiff"])
+def test_second_run_into_the_input_folder_leaves_the_first_runs_results_alone(work, form):
+    put(work / "in/a.bmp", encode(flat(GREEN), "BMP"))
+    flags = ("--format", form, "--output", "mask" if form == "tiff" else "overlay")
+    for _ in range(2):
+        assert "1 written" in cli("segment", "in", "-o", "in", *flags, cwd=work).stderr
+    assert len(list((work / "in").iterdir())) == 2
+
+
+def test_rarer_formats_are_read_and_an_unreadable_image_is_never_passed_over(work):
+    for name, form in {"a.ppm": "PPM", "b.jp2": "JPEG2000", "c.tga": "TGA"}.items():
+        put(work / "in" / name, encode(flat(BLUE), form))
+    said = cli("segment", "in", "-o", "out", cwd=work, ok=False).stderr
+    assert "c.tga" in said and "2 written to out, 1 failed" in said
+    assert [decode(path.read_bytes())[0, 0] for path in (work / "out").iterdir()] == [2, 2]
+
+
+@pytest.mark.slow
+def test_progress_bar_appears_only_on_a_terminal(work):
+    put(work / "a.png", encode(flat(RED)))
+    command = ("segment", "a.png", "-o", "out")
+    assert "image/s" not in cli(*command, cwd=work).stderr
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    subprocess.run(
+        [sys.executable, "-m", "segserve", *command], cwd=work, stderr=theirs, check=True
+    )
+    assert b"image/s" in os.read(ours, 10_000)
+
+
+def test_built_in_model_works_beside_a_store_that_lacks_it(work):
+    cli("segment", PORTRAIT / "astronaut.jpg", "-o", "out", "--model", "portrait", cwd=work)
+    assert 0.3 < decode((work / "out/astronaut.png").read_bytes()).mean() < 0.7

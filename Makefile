@@ -21,7 +21,7 @@ bench: .venv/serve.done $(if $(WORKLOADS),.venv-convert/done)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.speed $(WORKLOADS) $(FLAGS)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.fast_paths $(WORKLOADS) $(FLAGS)
 
-stress: .venv/serve.done
+stress: .venv/geo.done
 	$(BIN)/python -m benchmarks.stress $(CASES)
 
 openapi: .venv/serve.done

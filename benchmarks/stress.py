@@ -1,8 +1,10 @@
 """Load cases: python -m benchmarks.stress [CASE...]. Each prints what it measured."""
 
 import io
+import re
 import shutil
 import struct
+import subprocess
 import sys
 import tempfile
 import threading
@@ -16,7 +18,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from benchmarks.driving import Call, Running, segserve
+from benchmarks.driving import SEGSERVE, Call, Running, segserve
 from benchmarks.workloads import PORTRAIT, jpeg, resized
 
 DYNAMIC = PORTRAIT.parents[1] / "tests/golden/models/argmax_dynamic"
@@ -144,6 +146,49 @@ def huge() -> str:
         return f"a {width}x{height} mask in {time.perf_counter() - start:.1f} s; peak {server.peak_mb:.0f} MB"
 
 
+def _raster_run(folder: Path, side: int, tiled: bool) -> tuple[float, float]:
+    """The seconds and the peak megabytes in which a GeoTIFF becomes a GeoTIFF."""
+    import rasterio
+
+    photo = cv2.resize(cv2.imread(str(PORTRAIT / "astronaut.jpg")), (2048, 2048))
+    band = np.tile(photo.transpose(2, 0, 1) & 0xF0, side // 2048 + 1)[..., :side]
+    grid = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.1, 0, 5e5, 0, -0.1, 5e6)}
+    layout = {
+        "dtype": "uint8",
+        "tiled": tiled,
+        "compress": "zstd",
+        "zstd_level": 1,
+        "bigtiff": "yes",
+    }
+    with rasterio.open(folder / "a.tif", "w", "GTiff", side, side, 3, **grid, **layout) as file:
+        for top in range(0, side, 2048):
+            file.write(band[:, : side - top], window=((top, min(side, top + 2048)), (0, side)))
+    command = [*SEGSERVE, "segment", "a.tif", "-o", "out", "--model", DYNAMIC, "--format", "tiff"]
+    start, peak = time.perf_counter(), 0
+    with subprocess.Popen([*command, "--log-level", "error"], cwd=folder) as process:
+        while process.poll() is None:
+            found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak = int(found[1]) if found else peak
+            time.sleep(0.05)
+    seconds = time.perf_counter() - start
+    with rasterio.open(folder / "out/a.tif") as result:
+        assert not process.returncode and result.shape == (side, side)
+    return seconds, peak / 1024
+
+
+def raster() -> str:
+    lines = []
+    for name, tiled in (("tiles", True), ("strips", False)):
+        with tempfile.TemporaryDirectory() as folder:
+            (small, _), (large, peak) = (
+                _raster_run(Path(folder), n, tiled) for n in (12_649, 40_000)
+            )
+        lines.append(
+            f"in {name}, {large:.0f} s, {large / small:.1f} times a tenth's; peak {peak:.0f} MB"
+        )
+    return "40000x40000 " + "; ".join(lines)
+
+
 def rounding() -> str:
     """What preprocess=graph costs, by sending bytes where floats were resized."""
     shares = []
@@ -160,7 +205,9 @@ def rounding() -> str:
     return ", ".join(shares)
 
 
-CASES = {case.__name__: case for case in (burst, sizes, reloads, overwrite, bomb, huge, rounding)}
+CASES = {
+    case.__name__: case for case in (burst, sizes, reloads, overwrite, bomb, huge, raster, rounding)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:

@@ -85,7 +85,7 @@ def test_yolo_lines_draw_the_mask(annotate, tmp_path):
 def test_label_studios_tasks_fit_its_config_and_draw_the_mask(annotate, tmp_path):
     annotate("label-studio")
     _, task = json.loads((tmp_path / "out/tasks.json").read_bytes())
-    assert task["data"]["image"].endswith("more/a%20b.png")
+    assert task["data"]["image"] == "/data/local-files/?d=in/more/a%20b.png"
     control = ElementTree.parse(tmp_path / "out/labeling-config.xml").find("PolygonLabels")
     labels, results = [label.get("value") for label in control], task["predictions"][0]["result"]
     assert {(r["from_name"], r["to_name"]) for r in results} == {

@@ -347,9 +347,9 @@ def test_ogr2ogr_keeps_each_features_class_and_place(server, tmp_path, name):
     reply = server.segment(geotiff(IMAGE, **grid), "rgb", output="polygons", crs="source")
     (tmp_path / "a.geojson").write_bytes(reply.content)
     for command in (["a.gpkg", "a.geojson"], ["-t_srs", "EPSG:4326", "b.geojson", "a.gpkg"]):
-        assert not subprocess.run(
-            ["ogr2ogr", *command], cwd=tmp_path, capture_output=True, check=True
-        ).stderr
+        done = subprocess.run(["ogr2ogr", *command], cwd=tmp_path, capture_output=True, check=True)
+        # A GeoPackage has no lists, so it keeps the colour as text.
+        assert all(b"field color" in line for line in done.stderr.splitlines())
     rows = (
         sqlite3.connect(tmp_path / "a.gpkg")
         .execute("select id, class_id, pixels from a")

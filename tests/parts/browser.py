@@ -40,6 +40,8 @@ def _start(name, downloads):
     options.set_preference("browser.download.folderList", 2)
     options.set_preference("browser.download.dir", str(downloads))
     options.set_preference("browser.download.alwaysOpenPanel", False)
+    # Otherwise a downloaded WebP opens in a new tab, and the page's own is hidden.
+    options.set_preference("browser.download.viewableInternally.enabledTypes", "")
     return webdriver.Firefox(options, webdriver.FirefoxService(_program("geckodriver")))
 
 

@@ -43,7 +43,8 @@ class Annotator:
             shapes = shapes_of(blocks, spec, done.context)
             self._holes.append(sum(shape.holes for shape in shapes))
             from_result = Path(os.path.relpath(path, target.result.resolve().parent))
-            names = _as_text(target.name), _as_text(from_result)
+            folder = Path(path.parts[-1 - len(target.name.parts)])
+            names = _as_text(folder), _as_text(target.name), _as_text(from_result)
             yield self._tool.image(Annotated(*names, spec, shapes))
 
         arrays = finding.arrays_for(spec, scored=self._name == "label-studio")

@@ -24,8 +24,10 @@ Parts = Callable[[], Iterable[tuple[int, bytes]]]
 class Annotated:
     """One image of a set."""
 
+    folder: str
+    """The input folder's own name."""
     name: str
-    """Its path within the input folder."""
+    """Its path within that folder."""
     from_result: str
     """Its path from the folder of its own result."""
     spec: ResultSpec
@@ -137,7 +139,8 @@ def _label_studio_task(image: Annotated) -> bytes:
     prediction: Json = {"model_version": image.spec.model, "result": results}
     if scored and results:
         prediction["score"] = round(float(np.mean([shape.score for shape in image.shapes])), 4)
-    url = f"/data/local-files/?d={quote(image.name)}"
+    # Label Studio serves only the folders inside its document root, and not the root itself.
+    url = f"/data/local-files/?d={quote(image.folder)}/{quote(image.name)}"
     return orjson.dumps({"data": {"image": url}, "predictions": [prediction]})
 
 

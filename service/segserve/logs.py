@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from datetime import UTC, datetime
 
 from segserve import tracing
@@ -34,3 +35,4 @@ def configure(settings: Settings) -> None:
     # Its warnings quote clients' headers, and report each retry of an export that then fails.
     logging.getLogger("opentelemetry").setLevel(logging.ERROR)
     logging.captureWarnings(True)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # A bad file is reported to its sender.

@@ -8,8 +8,6 @@ import threading
 from contextlib import suppress
 from importlib.metadata import version
 
-import cv2
-
 from segserve import logs
 from segserve.cli import add, aipp, check, evaluate, export, inspect, quantize, segment, serve
 from segserve.cli.arguments import add_settings, settings_from
@@ -75,8 +73,6 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         settings = settings_from(arguments)
         logs.configure(settings)
-        # OpenCV's failures reach us as errors, and it would warn of every tag of a GeoTIFF.
-        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
         tune_process()
         return int(_COMMANDS[arguments.command].run(arguments, settings))
     except (SegserveError, OSError) as error:

@@ -26,7 +26,7 @@ DECIDING = {
     "flip": {"flip": "both"},
     "scales": {"scales": "0.5,1"},
     "min_area": {"min_area": 30},
-    "connectivity": {"min_area": 30, "connectivity": 8},
+    "connectivity": {"min_area": 10, "connectivity": 8},
 }
 SHAPING = {
     "model": "other",

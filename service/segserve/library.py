@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import orjson
 
 from segserve.context import RequestContext
 from segserve.errors import BadOption, UnsupportedImage, quoted
-from segserve.formats import outputs
+from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
@@ -169,8 +168,8 @@ def _plain(document: dict[str, Any], context: RequestContext) -> dict[str, Any]:
     """What a client would parse from the document's JSON."""
 
     def parsed(item: object) -> Any:
-        text = orjson.dumps(item, option=orjson.OPT_SERIALIZE_NUMPY)
+        text = tensors.dumps(item)
         context.reserve(_OBJECT_BYTES * len(text))
-        return orjson.loads(text)
+        return tensors.loads(text)
 
     return {k: list(map(parsed, v)) if isinstance(v, Iterator) else v for k, v in document.items()}

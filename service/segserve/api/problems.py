@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-import orjson
 from pydantic import ValidationError
 from starlette.responses import Response
 
 from segserve.errors import BadOption, Busy, SegserveError, printable, quoted
+from segserve.formats import tensors
 
 PROBLEM_JSON = "application/problem+json"
 CODES = {
@@ -74,7 +74,7 @@ class Problem:
         return Problem(status, error.code, printable(str(error)), headers, fields)
 
     def reply(self, content: Any, media_type: str = "application/json") -> Response:
-        return Response(orjson.dumps(content), self.status, self.headers, media_type)
+        return Response(tensors.dumps(content), self.status, self.headers, media_type)
 
 
 def as_rfc_9457(problem: Problem, request_id: str) -> Response:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import orjson
+from pydantic_core import to_json
 
 from segserve.cli.arguments import MODEL_HELP
 from segserve.context import RequestContext
@@ -38,7 +38,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     else:
         report = _folder(arguments.model, arguments.nodes, settings, scheduler)
     if arguments.json:
-        print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
+        print(to_json(report, indent=2, inf_nan_mode="null").decode())
     else:
         print(*map(printable, _lines(report)), sep="\n")
     return 0

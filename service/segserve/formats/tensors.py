@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 import pybase64
@@ -13,6 +14,16 @@ from segserve.imaging.arrays import Array
 
 FLOAT_CHARACTERS = 14  # A list of float32 probabilities averages no more than this.
 _BAND = 3 << 16  # This many values make one part. For base64 it must be a multiple of 3.
+
+
+def _array_text(array: Array) -> bytes:
+    return orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+# orjson gets nothing but arrays of numbers, since it can overrun its buffer on Python's lists
+# (CVE-2026-111186 and CVE-2026-120506, unfixed in 3.13.0).
+dumps = msgspec.json.Encoder(enc_hook=lambda array: msgspec.Raw(_array_text(array))).encode
+loads = msgspec.json.decode
 
 
 def raw(array: Array) -> memoryview:
@@ -37,8 +48,7 @@ def numbers(array: Array) -> Iterator[bytes]:
         if start:
             yield b","
         if step:
-            part = np.ascontiguousarray(array[start : start + step])
-            yield orjson.dumps(part, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+            yield _array_text(np.ascontiguousarray(array[start : start + step]))[1:-1]
         else:
             yield from numbers(array[start])
     yield b"]"
@@ -71,7 +81,7 @@ def records(values: Iterable[dict[str, Any]]) -> Iterator[bytes]:
     """A JSON list of many small objects, which may hold arrays."""
     yield b"["
     for index, value in enumerate(values):
-        yield b"," * bool(index) + orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+        yield b"," * bool(index) + dumps(value)
     yield b"]"
 
 
@@ -81,8 +91,8 @@ def document(value: Any) -> Iterator[bytes]:
         yield from value
     elif isinstance(value, dict) and any(isinstance(v, Iterator | dict) for v in value.values()):
         for index, (key, item) in enumerate(value.items()):
-            yield (b"," if index else b"{") + orjson.dumps(key) + b":"
+            yield (b"," if index else b"{") + dumps(key) + b":"
             yield from document(item)
         yield b"}"
     else:
-        yield orjson.dumps(value)
+        yield dumps(value)

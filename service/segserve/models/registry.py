@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-import orjson
+from pydantic_core import to_json
 
 from segserve.context import RequestContext
 from segserve.errors import (
@@ -212,7 +212,7 @@ class Registry:
             model = load_model(folder, old.name, self._settings, self._provider, context)
             if old.model:
                 _refuse_cut_config(old.model, model)
-            orjson.dumps(model.describe())  # What /models could not list would fail it for all.
+            to_json(model.describe())  # What /models could not list would fail it for all.
             self._warm_up(model, self._settings, context)
         except Cancelled:
             return old

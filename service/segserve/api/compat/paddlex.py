@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import orjson
 import simplejpeg
 from fastapi import APIRouter
 from pydantic import BaseModel, Field, ValidationError
@@ -145,7 +144,7 @@ def _error(problem: Problem, state: RequestState) -> Response:
     listed = [field | {"loc": ".".join(map(str, field["loc"]))} for field in problem.fields]
     if problem.status == 422 and not listed:  # PaddleX's clients parse every 422's message as JSON.
         listed = [{"type": "value_error", "loc": "body", "msg": problem.detail}]
-    message = orjson.dumps(listed).decode() if listed else problem.detail
+    message = tensors.dumps(listed).decode() if listed else problem.detail
     return problem.reply(_envelope(state, message, problem.status))
 
 

@@ -7,7 +7,6 @@ from urllib.parse import quote
 from xml.sax.saxutils import quoteattr
 
 import numpy as np
-import orjson
 import yaml
 
 from segserve.formats import rle, tensors
@@ -59,15 +58,15 @@ def _coco_image(image: Annotated) -> bytes:
         return about | {"segmentation": outline, "area": shape.pixels, "bbox": shape.bbox}
 
     entry = {"file_name": image.name, "width": size.width, "height": size.height}
-    return orjson.dumps({"image": entry, "annotations": list(map(annotation, image.shapes))})
+    return tensors.dumps({"image": entry, "annotations": list(map(annotation, image.shapes))})
 
 
 def _coco(parts: Parts, spec: ResultSpec, ids: Iterator[int]) -> Iterator[bytes]:
-    images = ({"id": number, **orjson.loads(part)["image"]} for number, part in parts())
+    images = ({"id": number, **tensors.loads(part)["image"]} for number, part in parts())
     annotations = (
         {"id": next(ids), "image_id": number, **item}
         for number, part in parts()
-        for item in orjson.loads(part)["annotations"]
+        for item in tensors.loads(part)["annotations"]
     )
     return tensors.document(
         {
@@ -98,7 +97,7 @@ def _labelme(image: Annotated) -> bytes:
     size = image.spec.source
     about = {"imagePath": image.from_result, "imageData": None}
     sides = {"imageHeight": size.height, "imageWidth": size.width}
-    return orjson.dumps({"version": "5.0.0", "flags": {}, "shapes": shapes, **about, **sides})
+    return tensors.dumps({"version": "5.0.0", "flags": {}, "shapes": shapes, **about, **sides})
 
 
 def _yolo(image: Annotated) -> bytes:
@@ -141,7 +140,7 @@ def _label_studio_task(image: Annotated) -> bytes:
         prediction["score"] = round(float(np.mean([shape.score for shape in image.shapes])), 4)
     # Label Studio serves only the folders inside its document root, and not the root itself.
     url = f"/data/local-files/?d={quote(image.folder)}/{quote(image.name)}"
-    return orjson.dumps({"data": {"image": url}, "predictions": [prediction]})
+    return tensors.dumps({"data": {"image": url}, "predictions": [prediction]})
 
 
 def _label_studio_config(spec: ResultSpec) -> dict[str, bytes]:
@@ -169,6 +168,6 @@ TOOLS = {
         _label_studio_task,
         project=_label_studio_config,
         joined_name="tasks",
-        join=lambda parts, spec, ids: tensors.records(orjson.loads(part) for _, part in parts()),
+        join=lambda parts, spec, ids: tensors.records(tensors.loads(part) for _, part in parts()),
     ),
 }

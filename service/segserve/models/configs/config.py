@@ -91,9 +91,7 @@ def validated_step(known: Mapping[str, type[S]], name: str, arguments: Any, numb
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(
-            path.read_bytes()
-        )  # Unlike orjson, it takes a BOM and Python's Infinity.
+        content = json.loads(path.read_bytes())  # This parser takes a BOM and Python's Infinity.
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"cannot read the JSON of {path.name} ({error}); copy it again") from None
     if not isinstance(content, dict):

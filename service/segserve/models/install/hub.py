@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub: an ONNX file, its weights and its configs."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -8,8 +9,6 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
-
-import orjson
 
 from segserve.errors import SetupError, quoted
 from segserve.models.configs import serve
@@ -112,8 +111,8 @@ def _listing(address: Address) -> list[str] | None:
     with sources.downloading(address.repo):
         try:
             with build_opener(_KeepTokenOnHub).open(request, timeout=60) as reply:
-                return [str(item["rfilename"]) for item in orjson.loads(reply.read())["siblings"]]
-        except (HTTPError, orjson.JSONDecodeError, KeyError, TypeError):
+                return [str(item["rfilename"]) for item in json.loads(reply.read())["siblings"]]
+        except (HTTPError, ValueError, KeyError, TypeError):
             return None
 
 

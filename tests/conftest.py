@@ -57,6 +57,14 @@ def serve():
         running.stop()
 
 
+@pytest.fixture
+def work(tmp_path):
+    """A folder whose store has one model: red, green, blue, and a class that never wins."""
+    net = Net().mix(np.vstack([np.eye(3), -np.ones(3)]), [0, 0, 0, -9])
+    net.save(tmp_path / "model_store/road")
+    return tmp_path
+
+
 @pytest.fixture(scope="session")
 def outside():
     return Path(os.environ["OUTSIDE_DATA"])

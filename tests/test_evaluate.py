@@ -8,22 +8,8 @@ import pytest
 from PIL import Image
 from sklearn import metrics
 
-from parts.graphs import Net
-from parts.pictures import GREEN, RED, clouds, encode, flat
+from parts.pictures import GREEN, RED, clouds, encode, flat, put
 from parts.server import cli
-
-
-@pytest.fixture
-def work(tmp_path):
-    Net().mix(np.vstack([np.eye(3), -np.ones(3)]), [0, 0, 0, -9]).save(
-        tmp_path / "model_store/road"
-    )
-    return tmp_path
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
 
 
 def test_eval_agrees_with_scikit_learn(work):

@@ -89,3 +89,15 @@ def test_check_gives_the_agreement_and_fails_under_the_gate(tmp_path):
     )
     assert report["speedup"] == pytest.approx(report["original_ms"] / report["served_ms"], rel=0.02)
     assert "ahead of Resize" in cli("check", exact, "--min-agreement", 0.9999).stdout
+
+
+def test_check_measures_what_padding_costs(tmp_path):
+    net = Net()
+    net.then("Sub", net.node("GlobalAveragePool", "x")).mix()
+    padded = np.pad(IMAGE, ((0, 16), (0, 14), (0, 0)), "reflect")
+    masks = [(IMAGE - seen.mean(axis=(0, 1))).argmax(axis=2) for seen in (IMAGE, padded)]
+    (photo := tmp_path / "a.png").write_bytes(encode(IMAGE))
+    model = net.save(tmp_path / "road", pad_to=[[110, 80]])
+    done = cli("check", model, photo, "--json", "--min-agreement", 0.999, ok=False)
+    assert json.loads(done.stdout)["agreement"] == pytest.approx(agreement(*masks), abs=5e-4)
+    assert "pad_to" in done.stderr

@@ -7,26 +7,11 @@ import subprocess
 import sys
 import termios
 
-import numpy as np
 import pytest
 
 from parts import PORTRAIT
-from parts.graphs import Net
-from parts.pictures import BLUE, GREEN, RED, decode, encode, flat
+from parts.pictures import BLUE, GREEN, RED, decode, encode, flat, put
 from parts.server import cli
-
-
-@pytest.fixture
-def work(tmp_path):
-    Net().mix(np.vstack([np.eye(3), -np.ones(3)]), [0, 0, 0, -9]).save(
-        tmp_path / "model_store/road"
-    )
-    return tmp_path
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
 
 
 def test_folder_keeps_its_tree_and_carries_on_past_a_bad_file(work):

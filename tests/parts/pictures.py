@@ -23,6 +23,11 @@ def decode(data):
     return np.array(Image.open(io.BytesIO(data)))
 
 
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
 def png_chunk(name, data):
     return len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4)
 

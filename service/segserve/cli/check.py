@@ -3,7 +3,6 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from segserve.cli.arguments import MODEL_HELP, add_min_agreement
@@ -33,9 +32,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     scheduler = Scheduler.of_process(settings, provider.is_device)
     served = open_model(arguments.model, settings, provider, scheduler)
     plain = settings.model_copy(update={"optimize": False, "preprocess": "opencv"})
-    original = open_model(arguments.model, plain, CPU, scheduler)
-    exact = original.manifest.serve.model_copy(update={"jpeg_decode": "exact"})
-    original = replace(original, manifest=replace(original.manifest, serve=exact))
+    original = open_model(arguments.model, plain, CPU, scheduler, exact=True)
 
     comparison, about = Comparison(original, settings, scheduler), served.describe()
     agreement = comparison.agreement(served, photos)
@@ -60,7 +57,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if failed := agreement.pixels < arguments.min_agreement:
         print(
             f"segserve: the agreement is under {arguments.min_agreement:g}; to find the cause, try "
-            "--no-optimize, --provider cpu, --preprocess opencv, or jpeg_decode: exact in serve.yaml",
+            "--no-optimize, --provider cpu, --preprocess opencv, or a serve.yaml without jpeg_decode "
+            "and pad_to",
             file=sys.stderr,
         )
     return int(failed)

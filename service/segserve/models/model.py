@@ -186,12 +186,24 @@ def _classes(manifest: Manifest, name: str, count: int) -> tuple[Class, ...]:
 
 
 def load_model(
-    folder: Path, name: str, settings: Settings, provider: Provider, context: RequestContext
+    folder: Path,
+    name: str,
+    settings: Settings,
+    provider: Provider,
+    context: RequestContext,
+    exact: bool = False,
 ) -> Model:
-    """The load reserves its peak through `context`, and the model then counts until it is dropped."""
+    """The load reserves its peak through `context`, and the model then counts until it is dropped.
+
+    With `exact`, the keys of serve.yaml that trade agreement for speed are left out.
+    """
     with mapping_large_blocks():
+        manifest = read_manifest(folder, name)
+        if exact:
+            serve = manifest.serve.model_copy(update={"jpeg_decode": "exact", "pad_to": ()})
+            manifest = replace(manifest, serve=serve)
         try:
-            model = _load(folder, name, settings, provider, context)
+            model = _load(manifest, name, settings, provider, context)
         except (OverLimit, DeadlinePassed) as error:
             raise ModelError(f"{name}: it cannot be loaded, since {error}") from None
     release_idle_memory()
@@ -200,9 +212,8 @@ def load_model(
 
 
 def _load(
-    folder: Path, name: str, settings: Settings, provider: Provider, context: RequestContext
+    manifest: Manifest, name: str, settings: Settings, provider: Provider, context: RequestContext
 ) -> Model:
-    manifest = read_manifest(folder, name)
     analysis, preprocessor = examine(manifest, name, settings, context)
     serve, classes = manifest.serve, _classes(manifest, name, analysis.output.classes)
     analysis = replace(analysis, output=_postprocessed(analysis, manifest.config.postprocess))

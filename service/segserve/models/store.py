@@ -91,11 +91,15 @@ class Store:
 
 
 def open_model(
-    model: str | None, settings: Settings, provider: Provider, scheduler: Scheduler
+    model: str | None,
+    settings: Settings,
+    provider: Provider,
+    scheduler: Scheduler,
+    exact: bool = False,
 ) -> Model:
     folder, name = Store.of(settings).find(model)
     return run_inline(
-        scheduler, lambda context: load_model(folder, name, settings, provider, context)
+        scheduler, lambda context: load_model(folder, name, settings, provider, context, exact)
     )
 
 

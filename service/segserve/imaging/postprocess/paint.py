@@ -12,10 +12,8 @@ from segserve.imaging.io.reader import Photo
 from segserve.imaging.postprocess.prediction import ResultSpec, union
 
 BYTES_PER_PIXEL = 6
-_BLUR_SIDE, _BLUR_SIGMA = (
-    256,
-    4,
-)  # The background is blurred at this size, so any photo looks alike.
+_BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
+_BLUR_SIGMA = 4
 
 
 def colored(ids: Array, spec: ResultSpec) -> Array:

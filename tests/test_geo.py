@@ -388,3 +388,17 @@ def test_other_peoples_rasters_keep_their_grid(server, outside):
             assert (
                 rasterised(polygons, mask.shape, source.crs and source.transform) == mask
             ).all(), file
+
+
+def test_server_downloads_no_datum_grid(serve, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        network = {"PROJ_NETWORK": "ON", "PROJ_NETWORK_ENDPOINT": endpoint}
+        server = serve(brightest_band(tmp_path, 3), env=network)
+        nad27 = geotiff(IMAGE, crs="EPSG:26715")
+        reply = server.segment(nad27, output="polygons", crs="wgs84")
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    longitude, latitude = shapely.geometry.shape(reply.json()["features"][0]["geometry"]).bounds[:2]
+    assert (longitude, latitude) == pytest.approx((-93, 42), abs=0.01)

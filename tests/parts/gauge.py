@@ -25,7 +25,7 @@ from segserve.system.limits import MB
 
 WRITERS = {
     "http": outputs.choose,
-    "python": lambda spec, options: library._writer(spec, options.output),
+    "python": lambda spec, _: library._writer(spec),
     "hf": lambda spec, _: huggingface._writer(spec),
     "paddlex": lambda spec, _: paddlex._writer(spec, True, {}),
     "v2": lambda spec, options: open_inference_tensors._writer(spec, {options.output: False}, None),

@@ -1,5 +1,6 @@
 """Serve a store of models over HTTP."""
 
+import os
 from argparse import ArgumentParser, Namespace
 
 from segserve.settings import Settings
@@ -12,5 +13,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, settings: Settings) -> int:
     from segserve.api import server, workers  # The other commands start sooner without these.
 
+    # Otherwise an upload's CRS could make PROJ download a datum grid, which stalls every request.
+    os.environ["PROJ_NETWORK"] = "OFF"
     (workers if settings.workers > 1 else server).serve(settings)
     return 0

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import socket
 import sqlite3
 import subprocess
@@ -14,6 +15,7 @@ import rasterio
 import shapely
 import yaml
 from affine import Affine
+from PIL.TiffImagePlugin import ImageFileDirectory_v2
 from rasterio import warp
 
 import segserve
@@ -329,6 +331,31 @@ def test_an_upload_makes_gdal_open_nothing_else(server, tmp_path):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+def with_wkt(wkt, kind):
+    """ESRI's way to give any CRS, as a citation whose characters have this TIFF type."""
+    text, tags = f"ESRI PE String = {wkt}|", ImageFileDirectory_v2()
+    tags.tagtype.update({33550: 12, 33922: 12, 34735: 3, 34737: kind})
+    tags[33550], tags[33922] = (1.0, 1.0, 0.0), (0.0, 0.0, 0.0, 5e5, 4e6, 0.0)
+    tags[34735] = (1, 1, 0, 3, 1024, 0, 1, 32767, 1025, 0, 1, 1, 3073, 34737, len(text), 0)
+    tags[34737] = text if kind == 2 else tuple(text.encode())
+    return encode(IMAGE, "TIFF", tiffinfo=tags)
+
+
+@pytest.mark.parametrize("kind", [2, 3], ids=["ascii", "short"])
+def test_a_grid_that_an_uploads_crs_names_is_never_opened(serve, tmp_path, kind):
+    server = serve(brightest_band(tmp_path / "road", 3))
+    os.mkfifo(pipe := tmp_path / "grid")  # Whoever opens it waits for ever.
+    plain = rasterio.CRS.from_epsg(26715).to_wkt(version="WKT1_ESRI")
+    assert server.segment(with_wkt(plain, kind), output="polygons", crs="wgs84").status_code == 200
+    for wkt in (
+        plain.replace("]],PRIMEM", f'],EXTENSION["PROJ4_GRIDS","{pipe}"]],PRIMEM'),
+        f'{plain[:-1]},EXTENSION["PROJ4","+proj=utm +zone=15 +nadgrids = {pipe} +wktext"]]',
+        f'{plain[:-1]},EXTENSION["PROJ4","+init={pipe}:1 +wktext"]]',
+    ):
+        reply = server.segment(with_wkt(wkt, kind), output="polygons", crs="wgs84")
+        refused(reply, 422, "unsupported_image", "another file")
 
 
 def test_a_local_tiff_may_have_a_world_file(tmp_path):

@@ -21,10 +21,16 @@ from segserve.imaging.geo.georeference import Georeference
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.metered import decoding
 from segserve.imaging.io.sources import Source
-from segserve.imaging.io.tiff_tags import TiffTags
+from segserve.imaging.io.tiff_tags import TiffTags, crs_text
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-_GRID_FILE = re.compile(r"grids=(?!@null[\s\"])|PARAMETERFILE|_GRIDS|init=|file=", re.IGNORECASE)
+_GRID_FILE = re.compile(
+    r'grids\s*=(?!@null[\s"|])|PARAMETERFILE|_GRIDS|\binit\s*=(?!epsg:)|\bfile\s*=', re.IGNORECASE
+)
+_OTHER_FILE = (
+    "the TIFF names another file, for its overviews or for a grid of its CRS, and an upload may "
+    "not; remove that from its metadata, or use segserve segment"
+)
 _BLOCK_COPIES = 3  # A block is held as stored, as decoded, and split into bands.
 _MOST_BANDS = 4096
 
@@ -39,14 +45,16 @@ class Raster(Source):
         with self._reading():
             if isinstance(image, Path):
                 path = str(image.absolute())
+            elif _GRID_FILE.search(crs_text(image)):  # PROJ would open it along with the TIFF.
+                raise UnsupportedImage(_OTHER_FILE)
             else:
                 self.stored_bytes, file = len(image), rasterio.MemoryFile(image)
                 opened.callback(file.close)
                 path = file.name
             self._dataset = dataset = rasterio.open(path, driver="GTiff", sharing=False)
             opened.callback(dataset.close)
-            if not self.on_disk:
-                _refuse_other_files(dataset)
+            if not self.on_disk and _names_other_files(dataset):
+                raise UnsupportedImage(_OTHER_FILE)
             self.size, self.profile = Size(dataset.width, dataset.height), tags.profile
             self.bands, self._palette = _bands(dataset, tags)
             self.georeference, self.has_geo_tags = Georeference.of(dataset), bool(dataset.crs)
@@ -95,13 +103,10 @@ class Raster(Source):
         return samples
 
 
-def _refuse_other_files(dataset: gdal.Dataset) -> None:
+def _names_other_files(dataset: gdal.Dataset) -> bool:
     """GDAL follows these names as soon as it is asked for a mask, and PROJ when it transforms."""
-    if dataset.tags(ns="OVERVIEWS") or (dataset.crs and _GRID_FILE.search(dataset.crs.to_wkt())):
-        raise UnsupportedImage(
-            "the TIFF names another file, for its overviews or for a grid of its CRS, and an upload "
-            "may not; remove that from its metadata, or use segserve segment"
-        )
+    wkt = dataset.crs.to_wkt() if dataset.crs else ""
+    return bool(dataset.tags(ns="OVERVIEWS") or _GRID_FILE.search(wkt))
 
 
 def _bands(dataset: gdal.Dataset, tags: TiffTags) -> tuple[Bands, Array | None]:

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from mmap import mmap
 from operator import add
@@ -20,7 +21,7 @@ _Tag = ExifTags.Base
 _NUMBER_BYTES = {3: 2, 4: 4, 5: 8, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8}
 _BYTES_PER_NUMBER = 200  # Pillow makes Python objects of each number, and a tile of each offset.
 _MOST_TAGS = 65_535
-_GEO_KEYS = 34735
+_GEO_KEYS, _GEO_TEXT = 34735, 34737
 _BLOCKS = ((_Tag.StripOffsets, _Tag.StripByteCounts), (_Tag.TileOffsets, _Tag.TileByteCounts))
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
@@ -60,17 +61,31 @@ def is_tiff(data: bytes | mmap) -> bool:
     return data[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"MM*\0", b"II\0*")
 
 
-def reserve_directory(data: bytes | mmap, context: RequestContext) -> None:
-    """Reserve what Pillow needs for the first directory, whose tags may all claim the whole file."""
+def _entries(data: bytes | mmap) -> Iterator[tuple[int, int, int, int]]:
+    """Each tag of the first directory, with its type, its count, and its offset or short value."""
     order, big = "<" if data[:2] == b"II" else ">", 43 in data[2:4]
-    pointer, counter, entry = ("8xQ", "Q", "HHQ8x") if big else ("4xI", "H", "HHI4x")
+    pointer, counter, entry = ("8xQ", "Q", "HHQQ") if big else ("4xI", "H", "HHII")
     (start,) = struct.unpack_from(order + pointer, data)
     (tags,) = struct.unpack_from(order + counter, data, start)
     start, width = start + struct.calcsize(counter), struct.calcsize(order + entry)
-    tags, total = min(tags, (len(data) - start) // width), 0
+    tags = min(tags, (len(data) - start) // width)
     if tags > _MOST_TAGS:
         raise ValueError(f"it claims {tags} tags")
-    for _, kind, count in struct.iter_unpack(order + entry, data[start : start + tags * width]):
+    return struct.iter_unpack(order + entry, data[start : start + tags * width])
+
+
+def crs_text(data: bytes) -> str:
+    """GeoTIFF's citations as libtiff takes them: the first such tag, in integers of any width."""
+    for tag, kind, count, offset in _entries(data):
+        if tag == _GEO_TEXT and (size := count * _NUMBER_BYTES.get(kind, 1)) > 8:
+            return data[offset : offset + size].replace(b"\0", b"").decode("latin-1")
+    return ""
+
+
+def reserve_directory(data: bytes | mmap, context: RequestContext) -> None:
+    """Reserve what Pillow needs for the first directory, whose tags may all claim the whole file."""
+    total = 0
+    for _, kind, count, _ in _entries(data):
         size = count * _NUMBER_BYTES.get(kind, 1)
         numbers = count if kind in _NUMBER_BYTES and size <= len(data) else 0
         total += 2 * min(size, len(data)) + _BYTES_PER_NUMBER * numbers

@@ -67,7 +67,8 @@ def work(tmp_path):
 
 @pytest.fixture(scope="session")
 def outside():
-    return Path(os.environ["OUTSIDE_DATA"])
+    # A browser refuses to upload a path that holds "..".
+    return Path(os.environ["OUTSIDE_DATA"]).resolve()
 
 
 def pytest_runtest_setup(item):

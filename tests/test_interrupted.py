@@ -71,6 +71,26 @@ def test_add_of_a_graph_that_never_returns_can_be_stopped(tmp_path):
     assert process.wait(30) == 143 and not (tmp_path / "model_store").exists()
 
 
+SWALLOWS_A_STOP = """
+import contextlib, signal, time
+from segserve.system.signals import exiting_on_signals
+
+with exiting_on_signals():
+    try:
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(20)
+    finally:
+        time.sleep(1.2)
+        print("cleaned up")
+"""
+
+
+def test_stop_that_a_library_swallows_comes_again_and_spares_the_clean_up():
+    done = subprocess.run([sys.executable, "-c", SWALLOWS_A_STOP], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (143, "cleaned up\n")
+
+
 def test_segment_that_is_stopped_ends_its_work_and_keeps_what_was_done(tmp_path):
     graphs.slow().save(tmp_path / "m")
     (tmp_path / "a.png").write_bytes(encode(flat(RED)))

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import sys
 import threading
 from contextlib import suppress
@@ -13,6 +12,7 @@ from segserve.cli import add, aipp, check, evaluate, export, inspect, quantize, 
 from segserve.cli.arguments import add_settings, settings_from
 from segserve.errors import SegserveError, printable
 from segserve.system.allocator import tune_process
+from segserve.system.signals import exiting_on_signals
 
 _EXIT_SECONDS = 5
 _COMMANDS = {
@@ -52,13 +52,10 @@ def _with_joined_range(words: list[str]) -> list[str]:
 
 def main() -> int:
     arguments = make_parser().parse_args(_with_joined_range(sys.argv[1:]))
-    # An exception lets a stopped command remove what it was writing.
-    for number in (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ():
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
     status = 1
     try:
-        status = _run(arguments)
+        with exiting_on_signals():
+            status = _run(arguments)
         return status
     finally:
         # An operator that never returns cannot be interrupted, and Python would wait for its thread.

@@ -52,6 +52,7 @@ def green_is(folder):
     return result.classes[result.mask[0, 0]].name
 
 
+@pytest.mark.slow
 def test_folder_is_added_and_replaced_only_with_force(tmp_path, add, source):
     add(source)
     assert "--force" in add(source, "--labels", "x,y,z", ok=False)

@@ -98,6 +98,7 @@ def test_stated_logits_stay_logits_in_an_empty_working_directory(tmp_path):
     assert np.array_equal(mask(tmp_path / "copy"), mask(source))
 
 
+@pytest.mark.slow
 def test_what_cannot_be_exported_leaves_nothing_behind(tmp_path):
     labels = graphs.labels_only().save(tmp_path / "labels")
     baked = (

@@ -91,6 +91,7 @@ def test_stop_that_a_library_swallows_comes_again_and_spares_the_clean_up():
     assert (done.returncode, done.stdout) == (143, "cleaned up\n")
 
 
+@pytest.mark.slow
 def test_segment_that_is_stopped_ends_its_work_and_keeps_what_was_done(tmp_path):
     graphs.slow().save(tmp_path / "m")
     (tmp_path / "a.png").write_bytes(encode(flat(RED)))

@@ -34,6 +34,7 @@ def test_store_that_is_one_model_takes_the_default_name(tmp_path, serve):
     assert [model["name"] for model in server.get("/models").json()["models"]] == ["road"]
 
 
+@pytest.mark.slow
 def test_models_come_and_go_and_readiness_follows(tmp_path, serve):
     saying(0).save(tmp_path / ".hidden")
     graphs.bad_adaptive_pool().save(tmp_path / "broken")
@@ -48,6 +49,7 @@ def test_models_come_and_go_and_readiness_follows(tmp_path, serve):
     assert server.get("/readyz").status_code == 503
 
 
+@pytest.mark.slow
 def test_half_copied_model_never_interrupts_traffic(tmp_path, serve):
     file = saying(0).save(tmp_path / "store/road") / "model.onnx"
     new = saying(2).model().SerializeToString()
@@ -114,6 +116,7 @@ def test_edit_that_would_fail_every_request_leaves_the_old_model(tmp_path, serve
         assert server.result(FILE, name)[0, 0] == 2
 
 
+@pytest.mark.slow
 def test_graph_that_never_returns_holds_up_no_other_model_nor_the_stop(tmp_path, serve):
     graphs.endless().save(tmp_path / "a")
     saying(1).save(tmp_path / "b")

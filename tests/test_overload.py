@@ -149,6 +149,7 @@ def test_stalled_uploads_do_not_lock_others_out(store, serve):
         assert not server.metric("segserve_requests_total", status="408")
 
 
+@pytest.mark.slow
 def test_burst_stays_within_the_memory_limit(store, serve):
     server = serve(store, "--max-memory-mb", 600, "--threads", 8, "--max-queue", 8)
     photo = encode(clouds(1400, 1400, cell=100), "BMP")

@@ -35,13 +35,16 @@ def narrow_strips(monkeypatch):
 def both_ways(folder, file, name, **options):
     """The result with a limit that only reading by window passes, and with the usual one."""
     (source := folder / "source.tif").write_bytes(file)
-    results, steps = [], []
-    for settings in ({"max_megapixels": 0.001}, {}):
-        model = segserve.load(folder, **settings)
+
+    def saved(**settings):
+        model, steps = segserve.load(folder, **settings), []
         model.save(source, folder / name, lambda *step: steps.append(step), **options)
-        results.append((folder / name).read_bytes())
+        return (folder / name).read_bytes(), steps
+
+    (by_window, steps), (whole, at_once) = saved(max_megapixels=0.001), saved()
     assert steps == sorted(steps) and len(steps) > 4 and steps[-1][0] == steps[-1][1]
-    return results
+    assert at_once == steps[-1:]
+    return by_window, whole
 
 
 @pytest.mark.parametrize(

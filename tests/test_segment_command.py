@@ -106,7 +106,8 @@ def test_rarer_formats_are_read_and_an_unreadable_image_is_never_passed_over(wor
 def test_progress_bar_appears_only_on_a_terminal(work):
     put(work / "a.png", encode(flat(RED)))
     command = ("segment", "a.png", "-o", "out")
-    assert "image/s" not in cli(*command, cwd=work).stderr
+    said = cli(*command, cwd=work).stderr
+    assert "image/s" not in said and "%" not in said
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     subprocess.run(

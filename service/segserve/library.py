@@ -76,7 +76,8 @@ class Segmenter:
         """Write the file that POST /segment would answer, in the format of the target's suffix.
 
         From a TIFF's path to a TIFF, polygons or regions, the image may be larger than memory.
-        `progress` is then told the pixels that are done, and how many there are.
+        `progress` is told the pixels that are done, and how many there are: after each block of a
+        large raster, and once for any other image.
         """
         source, path = _image(image), Path(target)
         if isinstance(source, Path) and path.exists() and path.samefile(source):

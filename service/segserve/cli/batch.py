@@ -57,8 +57,12 @@ class _RasterProgress:
     def __init__(self, path: Path) -> None:
         self._path, self._tenths = path, 0
         self._bar: Any = None
+        self._begun = False
 
     def __call__(self, done: int, total: int) -> None:
+        if done == total and not self._begun:  # An image done in one pass needs no bar of its own.
+            return
+        self._begun = True
         if not sys.stderr.isatty():
             if 10 * done // total > self._tenths:
                 self._tenths = 10 * done // total

@@ -109,19 +109,18 @@ class SegmentTask(Generic[T]):
         assert self._planned
         planned, self._planned, context = self._planned, None, self._context
         context.seconds["queue"] += perf_counter() - planned.since
-        plan, writer = planned.plan, planned.writer
+        plan, writer, progress = planned.plan, planned.writer, planned.progress
         reader = ImageReader(planned.source, plan.selection)
         warnings = list(doubts.about_request(plan, planned.source))
         if planned.strips:
-            value = writer(
-                predict.by_window(plan, reader, planned.strips, planned.progress, context)
-            )
+            value = writer(predict.by_window(plan, reader, planned.strips, progress, context))
             warnings += doubts.about_samples(plan, reader.greatest)
         else:
             prediction = predict.in_memory(plan, reader, writer.needs_photo, context)
             warnings += doubts.about_samples(plan, reader.greatest)
             del planned, reader  # This frees a large file before the network runs.
             value = writer(prediction)
+            progress(plan.spec.size.pixels, plan.spec.size.pixels)
         if isinstance(value, bytes):
             self._check_reply(len(value), "is")
             context.keep_only(len(value))

@@ -62,9 +62,10 @@ def _sieve_in_place(
 ) -> None:
     try:
         features.sieve(band, least, band, mask, connectivity)
-    except TypeError as error:
+    except (TypeError, UnboundLocalError) as error:
         # Once GDAL has written the band, rasterio tries to copy it out as if `out` were an array.
-        if "DatasetWriter to numpy.ndarray" not in str(error):
+        # Versions 1.4 and 1.5 each fail at that in their own words.
+        if not any(words in str(error) for words in ("DatasetWriter to numpy.ndarray", "norm_out")):
             raise
 
 

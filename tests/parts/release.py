@@ -9,13 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from parts import GOLDEN, PORTRAIT
+from parts import GOLDEN, PORTRAIT, ROOT
 from parts.graphs import Net, many_classes, resize
 from parts.pictures import decode, encode
 from parts.server import Server, cli
 from parts.surface import PHOTO, surface
 
 SAMPLE = GOLDEN / "images/chelsea.png"
+EXPORTS = ROOT / "tests/exporters/models"
 
 
 def current_surface(scratch):
@@ -26,6 +27,7 @@ def current_surface(scratch):
         commands = {
             "inspect": ["inspect", PORTRAIT, "--json"],
             "eval": ["eval", scratch / "a.jpg", scratch / "a.png", "--model", PORTRAIT, "--json"],
+            "check": ["check", PORTRAIT, "--json"],
         }
         return surface(server, {name: json.loads(cli(*c).stdout) for name, c in commands.items()})
     finally:
@@ -52,8 +54,17 @@ def _write_models(store, scratch):
     fixed = ["--output-op", "softmax", "--input-shape", 1, 3, 128, 128]
     cli("export", source, "-o", store / "exported-fixed", *fixed)
     cli("export", alpha, "-o", store / "exported-alpha")
-
-
+    cli("export", source, "-o", store / "exported-optimized", "--optimize")
+    for preset in ("imagenet", "torchvision"):
+        cli("add", bare, "--store", store, "--name", f"preset-{preset}", "--preset", preset)
+    for preset in ("u2net", "modnet"):
+        flags = ["--name", f"preset-{preset}", "--preset", preset]
+        cli("add", alpha / "model.onnx", "--store", store, *flags)
+    keys = {"tile": [96, 64], "stride": [64, 48], "bands": [3, 2, 1], "range": [10, 240]}
+    cli("add", net.save(scratch / "added-with-serve-keys", **keys), "--store", store)
+    for name in ("hf-maskformer", "mmdeploy-one-channel", "paddlers"):
+        cli("add", EXPORTS / name, "--store", store, "--name", f"added-{name}")
+        cli("export", EXPORTS / name, "-o", store / f"exported-{name}")
 def record(folder):
     with tempfile.TemporaryDirectory() as scratch:
         _write_models(folder / "models", Path(scratch))

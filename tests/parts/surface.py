@@ -28,7 +28,8 @@ _GETS = [
 ]
 _QUERIES = [
     *("format=png", "format=npy", "format=json", "format=json&encoding=array", "tile=256"),
-    *(f"output={name}" for name in ("overlay", "cutout", "polygons", "unknown")),
+    *(f"output={name}" for name in ("overlay", "cutout", "polygons", "regions", "unknown")),
+    *("format=tiff", "output=overlay&format=jpeg", "output=cutout&format=webp"),
     *(f"output={name}&format=json" for name in ("probabilities", "confidence")),
 ]
 _POSTS = {
@@ -123,7 +124,7 @@ def _python():
     for owner, value in (("Result", result), ("Result.classes[]", result.classes[0])):
         for index, field in enumerate(dataclasses.fields(value)):
             yield f"python {owner}.{field.name} (field {index})"
-    for function in (segserve.load, model.segment):
+    for function in (segserve.load, model.segment, model.save):
         for index, name in enumerate(inspect.signature(function).parameters):
             yield f"python {function.__name__}({name}) (argument {index})"
     yield f"python SegserveError.code {segserve.SegserveError.code}"

@@ -1,0 +1,2 @@
+labels: [sky, road, tree, wall, car]
+scores: weights

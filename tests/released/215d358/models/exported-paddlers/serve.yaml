@@ -1,0 +1,1 @@
+labels: [sky, road, tree, wall, car]

@@ -1,0 +1,5 @@
+Deploy:
+  model: model.onnx
+  transforms:
+  - {type: ResizeAround, interp: AREA}
+  - {type: Normalize}

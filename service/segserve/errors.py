@@ -74,6 +74,12 @@ class BadOption(SegserveError):
     code = "invalid_option"
 
 
+class AmbiguousModel(SegserveError):
+    """The model's folder leaves open something that decides its results."""
+
+    code = "ambiguous_model"
+
+
 class DamagedImage(SegserveError):
     """The image file is corrupt or cut short."""
 
@@ -160,4 +166,6 @@ def explain(error: ValidationError, keys: Iterable[str], noun: str = "key") -> s
         return f"{key} is missing"
     if not key:
         return reason
-    return f"{key} cannot be {quoted(problem['input'])}: {reason[0].lower()}{reason[1:]}"
+    given = problem["input"]
+    given = ",".join(map(str, given)) if isinstance(given, list) else given
+    return f"{key} cannot be {quoted(given)}: {reason[0].lower()}{reason[1:]}"

@@ -1,5 +1,6 @@
 """Image sizes. Their sides are named, because the formats that we read use both orders."""
 
+from operator import add
 from typing import NamedTuple
 
 MAX_SIDE = 65_535  # This is JPEG's own bound, and it keeps the resampling tables small.
@@ -85,21 +86,35 @@ class Window(NamedTuple):
 
 
 class SizeRule(NamedTuple):
-    """The sides that a network runs: multiples of a number, and those slightly below or above one."""
+    """The input sizes that a network runs, and the part of its input that its output covers."""
 
     multiple: int = 1
     below: int = 0
     above: int = 0
+    """A side may lie this many pixels below or above a multiple."""
+    remainder: int = 0
+    """What a side is, beyond a multiple. The original U-Net takes 12 more than a multiple of 16."""
     preferred: tuple[Size, ...] = ()
     """The few sizes to which inputs are padded, where one of them is large enough."""
+    trim: tuple[int, int] = (0, 0)
+    """The columns and the rows of the input that the output does not cover."""
+    lead: tuple[int, int] = (0, 0)
+    """Those of them that lie to the left of the output, and above it."""
+    pixel_for_pixel: bool = False
+    """Whether the output has a pixel for each one that it covers."""
 
     def padded(self, size: Size) -> Size:
         """The nearest size that runs and holds this one."""
         size = min(filter(size.fits, self.preferred), key=lambda s: s.pixels, default=size)
-        return Size(*(side if self._runs(side) else side + -side % self.multiple for side in size))
+        gaps = (0 if self._runs(side) else (self.remainder - side) % self.multiple for side in size)
+        return Size(*map(add, size, gaps))
+
+    def covering(self, size: Size) -> Size:
+        """The nearest size that runs, and whose output covers this one."""
+        return self.padded(Size(*(a + max(0, b) for a, b in zip(size, self.trim, strict=True))))
 
     def _runs(self, side: int) -> bool:
-        past = side % self.multiple
+        past = (side - self.remainder) % self.multiple
         return (past <= self.above and side > past) or self.multiple - past <= self.below
 
 

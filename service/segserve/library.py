@@ -1,9 +1,8 @@
 """segserve from Python, through the same pipeline and scheduler as HTTP."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -95,10 +94,7 @@ class Segmenter:
         )
 
     def _run(self, request: SegmentRequest[T]) -> T:
-        outcome = run_request(request, self._settings, self._scheduler)
-        for warning in outcome.warnings:
-            warnings.warn(warning, stacklevel=3)
-        return outcome.value
+        return run_request(request, self._settings, self._scheduler).value
 
 
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
@@ -142,10 +138,10 @@ def _writer(spec: ResultSpec) -> Writer[Result]:
     if output.document:
         arrays = finding.arrays_for(spec, scored=name == "regions")
     else:
-        makers = (
-            [output.array] if name == "mask" else dict.fromkeys([prediction.mask, output.array])
-        )
-        arrays = tuple(make(spec) for make in makers)
+        # A cut-out chooses classes unasked, but the mask beside it has those that the user chose.
+        beside = prediction.mask(spec if spec.options.classes else replace(spec, chosen=None))
+        alone = name == "mask" or output.array is prediction.mask
+        arrays = (output.array(spec),) if alone else (beside, output.array(spec))
 
     def write(done: Prediction, blocks: Iterator[Block]) -> Result:
         (block,) = blocks
@@ -154,7 +150,7 @@ def _writer(spec: ResultSpec) -> Writer[Result]:
             value = output.draw(done.photo, value, spec)
         elif output.document:
             value = _plain(output.document([block], spec, done.context), done.context)
-        classes = tuple(spec.classes[i] for i in spec.ids)
+        classes = tuple(spec.classes[i] for i in spec.ids) if spec.options.classes else spec.classes
         return Result(classes=classes, **{"mask": block.arrays[0], name: value})
 
     scratch = (

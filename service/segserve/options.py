@@ -21,7 +21,7 @@ Output = Literal["mask", "probabilities", "confidence", "overlay", "cutout", "po
 Format = Literal["png", "json", "npy", "tiff", "jpeg", "webp"]
 Scale = Annotated[float, Field(gt=0, le=2)]
 _LISTS = ("classes", "scales", "bands", "range", "roi")
-_ALIASES = {"jpg": "jpeg", "tif": "tiff"}
+_ALIASES = {"jpg": "jpeg", "tif": "tiff", "pixel": "pixels"}
 
 
 def _items(value: object) -> list[str]:
@@ -29,11 +29,13 @@ def _items(value: object) -> list[str]:
     return [str(item).strip() for item in items]
 
 
-def _range(value: object) -> tuple[float, float]:
+def _range(value: object) -> tuple[float, float] | str:
+    if [item.lower() for item in _items(value)] == ["raw"]:
+        return "raw"
     try:
         low, high = map(float, _items(value))
     except ValueError:
-        raise ValueError("give two numbers, such as 0,4095") from None
+        raise ValueError("give two numbers, such as 0,4095, or raw") from None
     if not -1e30 < low < high < 1e30 or high - low < 1e-30:
         raise ValueError("give the lower number first, such as 0,4095")
     return low, high
@@ -49,10 +51,14 @@ def _roi(value: object) -> Window:
 
 
 def _background(value: object) -> object:
-    if (text := str(value).strip().lower()) == "blur":
-        return text
+    return "blur" if str(value).strip().lower() == "blur" else parse_color(value)
+
+
+def parse_color(value: object) -> tuple[int, int, int]:
+    """Read a CSS colour, or red, green and blue from 0 to 255."""
+    text = str(value).strip().lower()
     if isinstance(value, list | tuple):
-        text = f"rgb({','.join(_items(value))})"
+        text = f"rgb({','.join(item.removesuffix('.0') for item in _items(value))})"
     # A # starts a URL's fragment, so it may be left out. CSS also allows spaces for commas.
     text = re.sub(r"(?<=[\d%])\s+(?=\d)", ",", re.sub("^(?=[0-9a-f]+$)", "#", text[:100]))
     try:
@@ -67,7 +73,7 @@ def _background(value: object) -> object:
 BandNumbers = Annotated[
     tuple[Annotated[int, Field(ge=1, le=65_535)], ...], BeforeValidator(_items), Field(min_length=1)
 ]
-Range = Annotated[tuple[float, float], BeforeValidator(_range)]
+Range = Annotated[tuple[float, float] | Literal["raw"], BeforeValidator(_range)]
 
 
 class Options(BaseModel):
@@ -113,7 +119,12 @@ class Options(BaseModel):
         None, description="Band numbers from 1, in the model's order; else RGB, grey, or all."
     )
     range: Range | None = Field(
-        None, description="LOW,HIGH: the sample values that become 0 and 255; else the type's."
+        None,
+        description="LOW,HIGH: the samples that become 0 and 255; or raw; else the type's range.",
+    )
+    page: int | None = Field(None, ge=1, description="For a TIFF of several pages: which, from 1.")
+    pixel_size: float | None = Field(
+        None, ge=1e-9, le=1e6, description="Metres a pixel, for a model with a resolution."
     )
     roi: Annotated[Window, BeforeValidator(_roi)] | None = Field(
         None, description="x,y,width,height: segment only this part of the image."
@@ -128,8 +139,9 @@ class Options(BaseModel):
         4, description="With 8, pixels that touch at a corner are one region."
     )
     simplify: float = Field(0, ge=0, le=10_000, description="Pixels that a polygon may stray.")
-    crs: Literal["pixel", "source", "wgs84"] = Field(
-        "pixel", description="Coordinates of polygons and regions: pixels, a GeoTIFF's, or degrees."
+    crs: Literal["pixels", "pixel", "source", "wgs84"] | None = Field(
+        None,
+        description="Coordinates of polygons and regions; else source for a raster's polygons.",
     )
     background: (
         Annotated[tuple[int, int, int] | Literal["blur"], BeforeValidator(_background)] | None
@@ -164,9 +176,9 @@ class Options(BaseModel):
         return parse_size(value)
 
     @property
-    def georeferenced(self) -> bool:
-        """Whether the result is placed on the ground, and leaves out what the image has no data for."""
-        return self.format == "tiff" or self.crs != "pixel"
+    def on_ground(self) -> bool:
+        """Whether polygons and regions are in the coordinates of a map."""
+        return self.crs in ("source", "wgs84")
 
     def require_arrays(self) -> None:
         """Refuse the options that choose a model or a file format, for callers that take arrays."""
@@ -186,7 +198,7 @@ class Options(BaseModel):
             if name in _LISTS:
                 before, now = _items(earlier) if name in given else [], _items(value)
                 # A list may be repeated whole, but the numbers of a roi, say, may also be equal.
-                repeated = before == now and (len(now) > 1 or name in ("classes", "scales"))
+                repeated = before == now and (len(now) > 1 or name not in ("bands", "roi"))
                 value = now if repeated else before + now
             elif earlier != value and str(earlier) != str(value):
                 raise BadOption(

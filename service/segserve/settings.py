@@ -47,7 +47,9 @@ class Settings(BaseModel):
     max_upload_mb: float = Field(128, gt=0, description="largest request body")
     max_response_mb: float = Field(256, gt=0, description="largest reply")
     max_queue: int = Field(64, ge=0, le=10_000, description="requests that may wait for a core")
-    timeout: float = Field(120, gt=0, description="seconds for an upload, and again for its work")
+    timeout: float = Field(
+        120, gt=0, description="seconds for an upload, for its work, and for one run at load"
+    )
     drain_seconds: float = Field(0, ge=0, description="seconds to keep serving after SIGTERM")
     watch: bool = Field(True, description="pick up changed model folders")
 
@@ -88,7 +90,6 @@ SERVER_ONLY = (
     "max_upload_mb",
     "max_response_mb",
     "max_queue",
-    "timeout",
     "drain_seconds",
     "watch",
 )

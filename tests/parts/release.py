@@ -65,6 +65,8 @@ def _write_models(store, scratch):
     for name in ("hf-maskformer", "mmdeploy-one-channel", "paddlers"):
         cli("add", EXPORTS / name, "--store", store, "--name", f"added-{name}")
         cli("export", EXPORTS / name, "-o", store / f"exported-{name}")
+
+
 def record(folder):
     with tempfile.TemporaryDirectory() as scratch:
         _write_models(folder / "models", Path(scratch))

@@ -30,7 +30,6 @@ RESULT_HEADERS = {
     "X-Model": "The model's name, percent-encoded.",
     "X-Request-ID": "Yours, if you sent a plain one.",
     "X-Tiled": "true where sliding windows were used.",
-    "X-Warning": 'Why the result is probably not what you want. Several are joined by " | ".',
     "Server-Timing": "Milliseconds in queue, decode, preprocess, infer, postprocess and encode.",
 }
 

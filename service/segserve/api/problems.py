@@ -25,7 +25,13 @@ CODES = {
         "memory_limit",
     ),
     415: ("not_an_image",),
-    422: ("invalid_option", "damaged_image", "unsupported_image", "unsupported_size"),
+    422: (
+        "invalid_option",
+        "damaged_image",
+        "unsupported_image",
+        "unsupported_size",
+        "ambiguous_model",
+    ),
     499: ("client_gone",),  # As in nginx, this is only for logs and metrics.
     500: ("internal_error", "model_failed"),
     503: ("busy", "model_not_ready", "device_failed"),

@@ -46,6 +46,9 @@ class ModelInfo(BaseModel):
     provider_options: dict[str, str] = {}
     cpu_nodes: int | None = Field(None, description="Nodes that an accelerator left to the CPU.")
     sha256: str | None = Field(None, description="Of the ONNX file.")
+    ambiguity: str | None = Field(
+        None, description="What the folder leaves open. Requests are refused until it is settled."
+    )
     config: str | None = Field(None, description="The file that gave the preprocessing.")
     input: ModelInput | None = None
     classes: list[ColoredClass] = []
@@ -155,10 +158,12 @@ class Regions(BaseModel):
     regions: list[Region]
 
 
-class FeatureProperties(ColoredClass):
+class FeatureProperties(BaseModel):
     """A polygon's class and area."""
 
-    class_id: int = Field(description="The same as id, which a GIS may take for a feature's own.")
+    class_id: int
+    name: str
+    color: Color
     pixels: int
     area_m2: float | None = Field(None, description="With crs=source or wgs84.")
 

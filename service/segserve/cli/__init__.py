@@ -1,7 +1,9 @@
 """The command line: one file for each command. Results go to stdout, and all else to stderr."""
 
 import argparse
+import io
 import os
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -12,6 +14,7 @@ from segserve.cli import add, aipp, check, evaluate, export, inspect, quantize, 
 from segserve.cli.arguments import add_settings, settings_from
 from segserve.errors import SegserveError, printable
 from segserve.system.allocator import tune_process
+from segserve.system.files import remove_partial_files
 from segserve.system.signals import exiting_on_signals
 
 _EXIT_SECONDS = 5
@@ -37,33 +40,35 @@ def make_parser() -> argparse.ArgumentParser:
         own = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
+        # Before Python 3.14, argparse takes the -1,1 of `--range -1,1` for a flag.
+        own._negative_number_matcher = re.compile(r"-\.?\d")
         module.configure(own)
         add_settings(own, server=module is serve)
     return parser
 
 
-def _with_joined_range(words: list[str]) -> list[str]:
-    """argparse would take the -1,1 of `--range -1,1` for a flag."""
-    if "--range" not in words[:-1]:
-        return words
-    place = words.index("--range")
-    return [*words[:place], f"--range={words[place + 1]}", *words[place + 2 :]]
-
-
 def main() -> int:
-    arguments = make_parser().parse_args(_with_joined_range(sys.argv[1:]))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = make_parser().parse_args()
     status = 1
     try:
         with exiting_on_signals():
             status = _run(arguments)
-        return status
+    except SystemExit as stop:
+        status = int(stop.code or 0)
     finally:
         # An operator that never returns cannot be interrupted, and Python would wait for its thread.
-        last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        last_resort = threading.Timer(_EXIT_SECONDS, _abandon, [status])
         last_resort.daemon = True
-        with suppress(RuntimeError, OSError):
-            sys.stdout.flush()
+        with suppress(RuntimeError):
             last_resort.start()
+    return status
+
+
+def _abandon(status: int) -> None:
+    remove_partial_files()
+    os._exit(status)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -71,7 +76,9 @@ def _run(arguments: argparse.Namespace) -> int:
         settings = settings_from(arguments)
         logs.configure(settings)
         tune_process()
-        return int(_COMMANDS[arguments.command].run(arguments, settings))
+        status = int(_COMMANDS[arguments.command].run(arguments, settings))
+        sys.stdout.flush()  # A report that cannot be written is a failure too.
+        return status
     except (SegserveError, OSError) as error:
         print(f"segserve: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -1,11 +1,17 @@
 """Put a model into a store, converting it if need be."""
 
 from argparse import ArgumentParser, Namespace
+from typing import get_args
+from unicodedata import category
 
 from segserve.cli.arguments import add_preprocessing, listed, normalize_from, size_from
+from segserve.errors import SetupError
+from segserve.models.configs import scale
 from segserve.models.configs.presets import PRESETS, Overrides
-from segserve.models.install.add import AddRequest, add
+from segserve.options import Options
+from segserve.runtime.graph.probe import Scores
 from segserve.settings import Settings
+from segserve.tools.install.add import AddRequest, add
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,18 +28,27 @@ def configure(parser: ArgumentParser) -> None:
         help="preprocessing for a file that carries none",
     )
     add_preprocessing(parser)
+    text = "the samples that training took for black and white; or raw, for samples as they are"
+    parser.add_argument("--range", metavar="LOW,HIGH", help=text)
+    text = "what the graph's output holds, where the graph does not show it"
+    parser.add_argument("--scores", choices=get_args(Scores), type=str.lower, help=text)
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
     one_side = "".join(arguments.size or ()).isdigit() and len(arguments.size) == 1
+    samples = Options.read([("range", arguments.range)]).range
+    normalize, samples = scale.from_flags(normalize_from(arguments), samples)
+    keys = {"labels": listed(arguments.labels or []), "range": samples, "scores": arguments.scores}
+    if any(category(c) in ("Cc", "Cs") for c in "".join(arguments.labels or [])):
+        raise SetupError("--labels holds a control character, or bytes that are not UTF-8")
     request = AddRequest(
         arguments.source,
         arguments.name,
         arguments.sha256,
         arguments.force,
         arguments.preset,
-        Overrides(size_from(arguments), one_side, normalize_from(arguments)),
-        labels=tuple(listed(arguments.labels or [])),
+        Overrides(size_from(arguments), one_side, normalize),
+        {key: value for key, value in keys.items() if value},
     )
     print(f"added {add(request, settings)}")
     return 0

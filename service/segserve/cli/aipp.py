@@ -9,7 +9,9 @@ from segserve.cli.arguments import MODEL_HELP, add_preprocessing, normalize_from
 from segserve.context import RequestContext
 from segserve.errors import SetupError
 from segserve.imaging.preprocess.preprocessor import Preprocessor
-from segserve.imaging.preprocess.transforms import Normalize
+from segserve.models.configs import scale
+from segserve.models.configs.config import Config
+from segserve.models.configs.presets import Overrides
 from segserve.models.manifest import read_manifest
 from segserve.models.model import examine
 from segserve.models.store import Store
@@ -36,7 +38,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    size, normalize = size_from(arguments), normalize_from(arguments)
+    size, (normalize, _) = size_from(arguments), scale.from_flags(normalize_from(arguments), None)
     if arguments.model:
         folder, name = Store.of(settings).find(arguments.model)
         manifest = read_manifest(folder, name)
@@ -44,14 +46,10 @@ def run(arguments: Namespace, settings: Settings) -> int:
             analysis, preprocessor = examine(manifest, name, settings, context)
         onnx, spec = str(manifest.onnx), analysis.input
         if normalize:
-            own = next(
-                (step for step in preprocessor.steps if isinstance(step, Normalize)), Normalize()
-            )
-            others = tuple(step for step in preprocessor.steps if not isinstance(step, Normalize))
-            preprocessor = replace(
-                preprocessor,
-                steps=(*others, own.model_copy(update=normalize.model_dump(exclude_unset=True))),
-            )
+            steps = Overrides(normalize=normalize).apply(Config("", preprocessor.steps)).steps
+            preprocessor = replace(preprocessor, steps=steps)
+        elif manifest.ambiguity:
+            raise SetupError(f"{name}: {manifest.ambiguity}")
     elif arguments.mean and arguments.std and normalize:
         preprocessor, onnx, name = Preprocessor((normalize,)), "model.onnx", "model"
         spec = InputSpec("x", "NCHW", 3, np.dtype(np.float32), 1, (None, None))

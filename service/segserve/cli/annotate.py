@@ -1,7 +1,6 @@
 """Implements `segserve segment --annotations`."""
 
 import os
-import sys
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -11,9 +10,8 @@ from segserve.cli.targets import Shard, Target
 from segserve.errors import SetupError
 from segserve.formats import outputs
 from segserve.formats.annotations.shapes import shapes_of
-from segserve.formats.annotations.tools import TOOLS, Annotated
+from segserve.formats.annotations.tools import TOOLS, Annotated, Project
 from segserve.formats.writer import Writer, encoder
-from segserve.imaging.classes import Kind
 from segserve.imaging.postprocess.blocks import Block
 from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.imaging.vectors import finding, tracing
@@ -23,17 +21,19 @@ from segserve.settings import flag
 from segserve.system.files import whole_file
 
 _DEFAULTS = {"simplify": 1.5, "min_area": 100}
-_BACKGROUNDS = ("0", "background", "bg", "unlabeled", "unlabelled", "void")
 
 
 class Annotator:
     """Writes a labelling tool's files for a batch."""
 
-    def __init__(self, tool: str, batch: Batch, out: Path) -> None:
+    def __init__(self, tool: str, batch: Batch, inputs: list[Path], out: Path) -> None:
         self._name, self._tool, self._out = tool, TOOLS[tool], out
         batch.use(_with_defaults(batch.spec.options, batch.model))
         outputs.check(batch.spec, "polygons")
-        self._spec, self._holes = batch.spec, list[int]()
+        self._spec = batch.spec
+        folders = dict.fromkeys(path if path.is_dir() else path.parent for path in inputs)
+        images = [Path(os.path.relpath(f.resolve(), out.resolve())).as_posix() for f in folders]
+        self._project_files = self._tool.project(Project(batch.spec, images))
         self.suffix = self._tool.suffix
         # Where a tool imports one file, each image's part is kept, so that a run can be resumed.
         self.folder = out / f".{tool}" if self._tool.join else out
@@ -41,20 +41,19 @@ class Annotator:
     def writer(self, path: Path, target: Target, spec: ResultSpec) -> Writer[bytes]:
         def parts(done: Prediction, blocks: Iterator[Block]) -> Iterator[bytes]:
             shapes = shapes_of(blocks, spec, done.context)
-            self._holes.append(sum(shape.holes for shape in shapes))
             from_result = Path(os.path.relpath(path, target.result.resolve().parent))
             folder = Path(path.parts[-1 - len(target.name.parts)])
             names = _as_text(folder), _as_text(target.name), _as_text(from_result)
-            yield self._tool.image(Annotated(*names, spec, shapes))
+            yield self._tool.image(Annotated(*names, spec, shapes, done.context))
 
         arrays = finding.arrays_for(spec, scored=self._name == "label-studio")
         return encoder(arrays, parts, scratch_bytes=tracing.BYTES_PER_PIXEL, by_block=True)
 
-    def finish(self, targets: list[Target], shard: Shard) -> None:
+    def finish(self, done: list[Target], shard: Shard) -> None:
+        """`done` are the images whose results this run has written, or has found to be its own."""
         tool = self._tool
-        files = {name: iter([content]) for name, content in tool.project(self._spec).items()}
+        files = {name: iter([content]) for name, content in self._project_files.items()}
         if tool.join:
-            done = [target for target in targets if target.result.is_file()]
             part = f"-{shard.place}-of-{shard.total}" if shard.total > 1 else ""
             files[f"{tool.joined_name}{part}.json"] = tool.join(
                 lambda: ((target.number, target.result.read_bytes()) for target in done),
@@ -64,29 +63,21 @@ class Annotator:
         for name, content in files.items():
             with whole_file(self._out / name) as partial, partial.open("wb") as file:
                 file.writelines(content)
-        if (holes := sum(self._holes)) and not tool.keeps_holes:
-            print(
-                f"{self._name} has no holes, so {holes} were filled; a shape inside one comes later, "
-                "and --annotations coco keeps them",
-                file=sys.stderr,
-            )
 
 
 def _with_defaults(options: Options, model: Model) -> Options:
     for name in ("output", "format", "encoding", "palette", "size", "crs"):
-        if name in options.model_fields_set and getattr(options, name) not in ("polygons", "pixel"):
+        if name in options.model_fields_set and getattr(options, name) not in (
+            "polygons",
+            "pixels",
+        ):
             raise SetupError(f"--annotations decides what is written, so leave out {flag(name)}")
     update: dict[str, object] = {
         k: v for k, v in _DEFAULTS.items() if k not in options.model_fields_set
     }
     if not options.classes:
-        first, *others = model.classes
-        competing = model.network.output.kind is not Kind.MULTILABEL
-        background = competing and (
-            len(others) == 1 or first.name.strip("_ ").lower() in _BACKGROUNDS
-        )
-        update["classes"] = tuple(str(c.id) for c in (others if background else model.classes))
-    return options.model_copy(update={"output": "polygons", "crs": "pixel", **update})
+        update["classes"] = tuple(str(c.id) for c in model.classes[model.has_background :])
+    return options.model_copy(update={"output": "polygons", "crs": "pixels", **update})
 
 
 def _as_text(path: Path) -> str:

@@ -36,8 +36,9 @@ def settings_from(arguments: Namespace) -> Settings:
     return Settings.read(**given | {"store": getattr(arguments, "STORE", None) or given["store"]})
 
 
-def add_options(parser: ArgumentParser, names: Iterable[str]) -> None:
-    parser.add_argument("--model", help=MODEL_HELP)
+def add_options(parser: ArgumentParser, names: Iterable[str], with_model: bool = True) -> None:
+    if with_model:
+        parser.add_argument("--model", help=MODEL_HELP)
     group = parser.add_argument_group("options of POST /segment")
     schemas = Options.model_json_schema()["properties"]
     for name in names:
@@ -64,7 +65,7 @@ def add_min_agreement(parser: ArgumentParser) -> None:
 def add_preprocessing(parser: ArgumentParser) -> None:
     parser.add_argument("--size", nargs="+", metavar="WxH", help="the network's input size")
     for name in ("mean", "std"):
-        text = f"Normalize's {name}, on a scale of 0 to 1: one value, or one for each channel"
+        text = f"Normalize's {name}, from 0 to 1 or in the samples' units: one value, or one for each channel"
         parser.add_argument(f"--{name}", nargs="+", metavar="VALUE", help=text)
 
 
@@ -86,6 +87,4 @@ def normalize_from(arguments: Namespace) -> Normalize | None:
         step = Normalize.model_validate(given)
     except ValidationError as error:
         raise SetupError("--" + explain(error, Normalize.model_fields)) from None
-    if max(step.mean) > 1:
-        raise SetupError("--mean and --std are on a scale of 0 to 1; divide them by 255")
     return step if given else None

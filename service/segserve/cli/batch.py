@@ -85,7 +85,7 @@ class Batch:
         self._settings = settings
         self.model = open_model(model, settings, provider, self._scheduler)
         self.use(options)
-        self.failures = 0
+        self.failed: set[Path] = set()
 
     def use(self, options: Options) -> None:
         """Take these options. A bad one is refused here, and not once for each file."""
@@ -116,9 +116,6 @@ class Batch:
                         path, context = under_way.pop(future)
                         try:
                             with context:
-                                for warning in future.result().warnings:
-                                    with tqdm.external_write_mode(sys.stderr):
-                                        log.warning("%s: %s", path, warning)
                                 yield future.result().value
                         except (SegserveError, OSError) as error:
                             # An earlier file needed this one's memory, or no thread could start.
@@ -147,5 +144,5 @@ class Batch:
         return self._scheduler.submit(SegmentTask(lambda: request, self._settings, context))
 
     def _report(self, path: Path, error: Exception) -> None:
-        self.failures += 1
+        self.failed.add(path)
         tqdm.write(printable(f"{path}: {getattr(error, 'strerror', None) or error}"), sys.stderr)

@@ -1,19 +1,31 @@
-"""Compare a model as it is served with its network as exported, on the CPU: masks and speed."""
+"""Compare a model as it is served with its network as exported, or with your framework's masks."""
 
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from segserve.cli.arguments import MODEL_HELP, add_min_agreement
+from segserve.cli.arguments import MODEL_HELP, add_min_agreement, add_options, options_from
 from segserve.cli.batch import photos_in
-from segserve.errors import printable
+from segserve.cli.dataset.truth import Truth, add_mask_flags
+from segserve.errors import SetupError, printable
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.classes import Kind
+from segserve.models.manifest import Manifest
+from segserve.models.model import Model
 from segserve.models.store import SAMPLE_PHOTO, open_model
-from segserve.pipeline.comparison import Comparison
 from segserve.runtime.providers import CPU
 from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.tools.comparison import Comparison, Expected
+from segserve.tools.suggestion import best_preprocessing
+
+_OPTIONS = ("page", "bands", "range", "pixel_size")
+_TRIED_PHOTOS = 4
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,25 +34,37 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("photos", nargs="*", type=Path, metavar="PHOTOS", help=text)
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_min_agreement(parser)
+    text = "the masks that your own framework made of the photos, paired with them as by eval"
+    parser.add_argument("--expected", type=Path, metavar="MASKS", help=text)
+    add_mask_flags(parser)
+    add_options(parser, _OPTIONS, with_model=False)
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    photos, provider = (
-        photos_in(arguments.photos or [SAMPLE_PHOTO]),
-        working_provider(settings.provider),
-    )
+    provider = working_provider(settings.provider)
     scheduler = Scheduler.of_process(settings, provider.is_device)
     served = open_model(arguments.model, settings, provider, scheduler)
     plain = settings.model_copy(update={"optimize": False, "preprocess": "opencv"})
-    original = open_model(arguments.model, plain, CPU, scheduler, exact=True)
 
-    comparison, about = Comparison(original, settings, scheduler), served.describe()
-    agreement = comparison.agreement(served, photos)
+    def as_exported(manifest: Manifest) -> Model:
+        """Without the keys of serve.yaml that trade agreement for speed."""
+        serve = manifest.serve.model_copy(update={"jpeg_decode": "exact", "pad_to": ()})
+        return open_model(
+            arguments.model, plain, CPU, scheduler, lambda _: replace(manifest, serve=serve)
+        )
+
+    photos, expected = _photos(arguments, served)
+    options = options_from(arguments, _OPTIONS)
+    if not arguments.photos:  # The built-in photo stands in for an image of any scale.
+        options = options.model_copy(update={"pixel_size": served.manifest.serve.resolution})
+    comparison = Comparison(as_exported(served.manifest), settings, scheduler, options)
+    agreement, about = comparison.agreement(served, photos, expected), served.describe()
     before, after = comparison.seconds(served, photos)
     report = {
         "model": served.name,
         **{key: about[key] for key in ("provider", "rewrites", "jpeg_decode")},
         "images": len(photos),
+        "preprocessing": "checked" if expected else "not checked; give --expected MASKS",
         "agreement": agreement.pixels,
         "worst_class": agreement.worst_class.name,
         "worst_class_iou": agreement.worst_iou,
@@ -48,17 +72,53 @@ def run(arguments: Namespace, settings: Settings) -> int:
         "served_ms": round(1000 * after, 2),
         "speedup": round(before / after, 3),
     }
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    else:
-        report["rewrites"] = "; ".join(report["rewrites"]) or "none"
-        for key, value in report.items():
-            print(printable(f"{key:<16}{round(value, 6) if isinstance(value, float) else value}"))
-    if failed := agreement.pixels < arguments.min_agreement:
+    cure = (
+        "to find the cause, try --no-optimize, --provider cpu, --preprocess opencv, or a serve.yaml "
+        "without jpeg_decode and pad_to"
+    )
+    if expected:
+        report |= {"suggestion": None, "suggestion_agreement": None}
+    if (failed := agreement.pixels < arguments.min_agreement) and expected:
+        few = photos[:: -(-len(photos) // _TRIED_PHOTOS)]
+
+        def share(model: Model) -> float:
+            return comparison.agreement(model, few, expected).pixels
+
+        if (own := share(comparison.reference)) < arguments.min_agreement:
+            cure = "no preset does better, so compare the transforms in segserve inspect with training's"
+            if best := best_preprocessing(served, as_exported, share, own):
+                report["suggestion"], report["suggestion_agreement"] = best
+                cure = f"the best match, at {best[1]:.4f}, is with {best[0]}"
+    _print(report, arguments.json)
+    if failed:
         print(
-            f"segserve: the agreement is under {arguments.min_agreement:g}; to find the cause, try "
-            "--no-optimize, --provider cpu, --preprocess opencv, or a serve.yaml without jpeg_decode "
-            "and pad_to",
-            file=sys.stderr,
+            f"segserve: the agreement is under {arguments.min_agreement:g}; {cure}", file=sys.stderr
         )
     return int(failed)
+
+
+def _photos(arguments: Namespace, model: Model) -> tuple[list[Path], Expected | None]:
+    if not arguments.expected:
+        return photos_in(arguments.photos or [SAMPLE_PHOTO]), None
+    if len(arguments.photos) != 1:
+        raise SetupError("with --expected, give one folder of photos, or one photo")
+    if model.network.output.kind is Kind.MULTILABEL:
+        raise SetupError(
+            "this model's classes overlap, which a mask cannot hold; leave --expected out"
+        )
+    truth = Truth.find(arguments.photos[0], arguments.expected, arguments, model.classes)
+
+    def expected(photo: Path, size: Size) -> Array:
+        truth.check_size(photo, size)
+        return truth.read(photo)
+
+    return list(truth.pairs), expected
+
+
+def _print(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    for key, value in (report | {"rewrites": "; ".join(report["rewrites"]) or "none"}).items():
+        if value is not None:
+            print(printable(f"{key:<15} {round(value, 6) if isinstance(value, float) else value}"))

@@ -8,11 +8,11 @@ from pathlib import Path
 from segserve.cli.arguments import MODEL_HELP
 from segserve.errors import SetupError
 from segserve.geometry import Size
-from segserve.models.install.export import Changes, export
 from segserve.models.store import Store
 from segserve.runtime import providers
 from segserve.runtime.graph.rewrite import OutputOp
 from segserve.settings import Settings
+from segserve.tools.install.export import Changes, export
 
 _OLD_FLAGS: dict[tuple[bool, bool], tuple[OutputOp, str]] = {
     (True, False): ("none", "--without-argmax gives logits"),

@@ -38,7 +38,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     else:
         report = _folder(arguments.model, arguments.nodes, settings, scheduler)
     if arguments.json:
-        print(to_json(report, indent=2, inf_nan_mode="null").decode())
+        print(to_json(report, indent=2, inf_nan_mode="null", ensure_ascii=True).decode())
     else:
         print(*map(printable, _lines(report)), sep="\n")
     return 0
@@ -53,7 +53,7 @@ def _file(path: Path, with_nodes: bool, settings: Settings, scheduler: Scheduler
         except ModelError as error:
             return report | {"serving": None, "problem": str(error)}
     serving = {"input": found.input.describe(), "classes": found.output.classes, **found.describe()}
-    return report | {"serving": serving, "problem": None}
+    return report | {"serving": serving, "problem": found.ambiguity}
 
 
 def _folder(
@@ -73,7 +73,7 @@ def _folder(
         loaded = open_model(model, settings, working_provider(settings.provider), scheduler)
     except ModelError as error:
         return report | {"serving": None, "problem": str(error)}
-    return report | {"serving": loaded.describe(), "problem": None}
+    return report | {"serving": loaded.describe(), "problem": loaded.ambiguity}
 
 
 def _lines(report: dict[str, Any], indent: str = "") -> Iterator[str]:

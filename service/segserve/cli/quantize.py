@@ -6,8 +6,8 @@ from pathlib import Path
 from segserve.cli.arguments import MODEL_HELP, add_min_agreement
 from segserve.cli.batch import photos_in
 from segserve.errors import printable
-from segserve.pipeline.quantize import quantize
 from segserve.settings import Settings
+from segserve.tools.quantize import quantize
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -3,11 +3,13 @@
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
 from pathlib import Path
 
 from segserve.cli.annotate import Annotator
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
+from segserve.cli.stamps import Stamps
 from segserve.cli.targets import Shard, Target, find_targets
 from segserve.errors import SetupError
 from segserve.formats import outputs
@@ -34,7 +36,11 @@ def configure(parser: ArgumentParser) -> None:
     )
     text = "write what this labelling tool imports, in place of masks"
     parser.add_argument("--annotations", choices=TOOLS, type=str.lower, help=text)
-    parser.add_argument("--skip-existing", action="store_true", help="keep results that are there")
+    parser.add_argument(
+        "--skip-existing",
+        action="store_true",
+        help="keep results that are there, unless they are known to be another run's",
+    )
     text = "take every Nth image, starting with number I from 0"
     parser.add_argument("--shard", type=_shard, default=Shard(0, 1), metavar="I/N", help=text)
     add_options(parser, _OPTIONS)
@@ -50,7 +56,9 @@ def _shard(text: str) -> Shard:
 def run(arguments: Namespace, settings: Settings) -> int:
     options, out, shard = options_from(arguments, _OPTIONS), arguments.out, arguments.shard
     batch = Batch(arguments.model, options, settings)
-    annotator = arguments.annotations and Annotator(arguments.annotations, batch, out)
+    annotator = arguments.annotations and Annotator(
+        arguments.annotations, batch, arguments.paths, out
+    )
     if annotator:
         every = find_targets(arguments.paths, out, annotator.folder, annotator.suffix)
     else:
@@ -72,20 +80,24 @@ def run(arguments: Namespace, settings: Settings) -> int:
         writer = (
             annotator.writer(path, target, spec) if annotator else outputs.choose(spec, options)
         )
-        return writer.to_file(target.result)
+        return writer.to_file(target.result, partial(stamps.write, path))
 
-    todo = [
-        path
-        for path, target in own.items()
-        if not (arguments.skip_existing and target.result.is_file() and not is_input(target))
-    ]
+    def is_kept(path: Path, target: Target) -> bool:
+        if not (arguments.skip_existing and target.result.is_file()) or is_input(target):
+            return False
+        # A file with no stamp may be somebody's work, unless it is one of our own hidden parts.
+        current = stamps.is_current(path, target.result)
+        return not (annotator and annotator.folder != out) if current is None else current
+
+    stamps = Stamps(batch.model, batch.spec.options, arguments.annotations)
+    todo = [path for path, target in own.items() if not is_kept(path, target)]
     may_stream = outputs.by_block(options) and not annotator
     written = sum(1 for _ in batch.each(todo, to_file, may_stream)) if todo else 0
     if annotator:
-        annotator.finish(list(own.values()), shard)
+        annotator.finish([t for path, t in own.items() if path not in batch.failed], shard)
     skipped = f", {len(own) - len(todo)} skipped" if arguments.skip_existing else ""
-    print(f"{written} written to {out}{skipped}, {batch.failures} failed", file=sys.stderr)
-    return 1 if batch.failures else 0
+    print(f"{written} written to {out}{skipped}, {len(batch.failed)} failed", file=sys.stderr)
+    return 1 if batch.failed else 0
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 import shapely
+from shapely import affinity
+from shapely.geometry import mapping, shape
 
 from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
@@ -20,7 +22,7 @@ class Coordinates:
 
     def __init__(self, spec: ResultSpec, context: RequestContext) -> None:
         self._crs, self._origin, self._context = spec.options.crs, spec.origin, context
-        self._grid = spec.georeference if self._crs != "pixel" else None
+        self._grid = spec.georeference if spec.options.on_ground else None
 
     @property
     def on_ground(self) -> bool:
@@ -61,21 +63,31 @@ class Coordinates:
         grid, in_degrees = self._grid, self._crs == "wgs84"
         regions = self._densified(regions) if in_degrees else regions
         placed = regions.with_points(self.place(regions.points))
-        mirrored = bool(grid and grid.transform.determinant < 0)
+        x, y = (
+            placed.points
+            - np.repeat(placed.points[placed.starts[:-1]], np.diff(placed.starts), axis=0)
+        ).T
+        # A grid or a CRS may be mirrored, so the direction is known only now.
+        clockwise = placed.edge_sums((x[:-1] + x[1:]) * np.diff(y)) < 0
+        longitudes = placed.points[:, 0]
         # A region that jumps from 180 to -180 would otherwise be drawn round the rest of the world.
-        jumps = placed.edge_sums(np.abs(np.diff(placed.points[:, 0])) > 180) if in_degrees else ()
+        jumps = placed.edge_sums(np.abs(np.diff(longitudes)) > 180) * in_degrees
+        beyond = placed.edge_sums(np.abs(longitudes[1:]) > 180) * in_degrees
         for index, polygons in enumerate(placed.nested()):
-            if grid and in_degrees and jumps[index]:
+            if grid and jumps[index]:
                 own = regions.take(np.array([index]))
                 (polygons,) = own.with_points(grid.to_source(own.points - self._origin)).nested()
-                yield grid.cut_at_antimeridian({"type": "MultiPolygon", "coordinates": polygons})
-                continue
-            if mirrored:
-                polygons = [[ring[::-1].copy() for ring in rings] for rings in polygons]
-            if len(polygons) == 1:
-                yield {"type": "Polygon", "coordinates": polygons[0]}
+                cut = grid.cut_at_antimeridian({"type": "MultiPolygon", "coordinates": polygons})
+                yield mapping(shapely.orient_polygons(shape(cut)))
+            elif beyond[index]:
+                yield _wrapped(placed.take(np.array([index])).geometries()[0])
             else:
-                yield {"type": "MultiPolygon", "coordinates": polygons}
+                if clockwise[index]:
+                    polygons = [[ring[::-1].copy() for ring in rings] for rings in polygons]
+                if len(polygons) == 1:
+                    yield {"type": "Polygon", "coordinates": polygons[0]}
+                else:
+                    yield {"type": "MultiPolygon", "coordinates": polygons}
 
     def _densified(self, regions: Regions) -> Regions:
         assert self._grid
@@ -85,3 +97,15 @@ class Coordinates:
             return regions
         with self._context.reserving(SHAPELY_BYTES_PER_POINT * (len(regions.points) + added)):
             return regions.with_geometries(shapely.segmentize(regions.geometries(), most))
+
+
+def _wrapped(geometry: Any) -> dict[str, Any]:
+    """A raster in degrees may run past 180. Those parts are cut off, and moved round the world."""
+    west, south, east, north = geometry.bounds
+    parts = []
+    for turn in range(int((west + 180) // 360), int((east + 180) // 360) + 1):
+        world = shapely.box(360 * turn - 180, south, 360 * turn + 180, north)
+        inside = shapely.get_parts(affinity.translate(geometry & world, -360 * turn))
+        parts += [part for part in inside if part.area]
+    whole = parts[0] if len(parts) == 1 else shapely.union_all(parts)
+    return dict(mapping(shapely.orient_polygons(whole)))

@@ -115,7 +115,9 @@ def check(spec: ResultSpec, output: Output, with_mask: bool = False) -> None:
         raise BadOption("connectivity applies only to polygons, regions and min_area; leave it out")
     for name, own in _OWN_OUTPUTS.items():
         given = getattr(options, name)
-        implied = (name, given, options.format) == ("crs", "source", "tiff")
+        implied = name == "crs" and (
+            given == "pixels" or (given, options.format) == ("source", "tiff")
+        )
         if output not in own and given != Options.model_fields[name].default and not implied:
             raise BadOption(f"{name} applies only to output={' or '.join(own)}; leave it out")
 

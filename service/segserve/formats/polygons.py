@@ -28,11 +28,10 @@ def document(blocks: Iterable[Block], spec: ResultSpec, context: RequestContext)
 def _features(
     blocks: Iterable[Block], spec: ResultSpec, coordinates: Coordinates, context: RequestContext
 ) -> Iterator[dict[str, Any]]:
-    # Without an id of the feature's own, GDAL takes the property `id` for it and renumbers that.
     numbers = count(1)
     for regions in find_regions(blocks, spec, context):
         of = regions.of
-        about = {"id": of.id, "class_id": of.id, "name": of.name, "color": list(of.color)}
+        about = {"class_id": of.id, "name": of.name, "color": list(of.color)}
         measures = {"pixels": regions.pixels.tolist()}
         if coordinates.on_ground:
             measures["area_m2"] = coordinates.areas(regions).tolist()

@@ -36,10 +36,14 @@ class Runs:
         top, bottom = (0, self.height - 1) if wraps else (first_y.min(), last_y.max())
         return [int(n) for n in (first_x[0], top, last_x[-1] - first_x[0] + 1, bottom - top + 1)]
 
-    def counts(self) -> str:
+    def lengths(self) -> Array:
+        """Of the runs outside and inside in turn, which is the uncompressed form."""
         edges = np.stack([self.starts, self.stops], axis=1).ravel()
-        lengths = np.diff(edges, prepend=0, append=self.height * self.width)
-        values = lengths if lengths[-1] else lengths[:-1]
+        lengths: Array = np.diff(edges, prepend=0, append=self.height * self.width)
+        return lengths if lengths[-1] else lengths[:-1]
+
+    def counts(self) -> str:
+        values = self.lengths()
         values[3:] = values[3:] - values[1:-2]
         # Five bits a character, lowest first; 0x20 says that more follow, 0x10 is the sign.
         digits = int(np.abs(values).max()).bit_length() // 5 + 1

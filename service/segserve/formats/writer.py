@@ -1,12 +1,15 @@
 """A way to deliver a prediction, with what it costs, so that limits apply before any work."""
 
 import io
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from segserve.context import RequestContext
+from segserve.imaging.geo import sidecars
 from segserve.imaging.postprocess.blocks import OutputArray
 from segserve.imaging.postprocess.prediction import Prediction
 from segserve.system.files import whole_file
@@ -46,13 +49,23 @@ class Writer(Generic[T_co]):
         """The bytes for each pixel to reserve before the work starts."""
         return self.array_bytes + self.scratch_bytes + _GROWTH * self.reply_bytes
 
-    def to_file(self, target: Path) -> "Writer[None]":
-        """A writer that makes this file, which appears whole or not at all."""
+    def to_file(
+        self, target: Path, finish: Callable[[Path], None] = lambda path: None
+    ) -> "Writer[None]":
+        """A writer that makes this file, which appears whole or not at all.
+
+        `finish` is given the file just before it takes its name.
+        """
 
         def write(*given: Any) -> None:
             assert self.save
             with whole_file(target) as partial:
                 self.save(partial, *given)
+                finish(partial)
+                # A GIS would show what it derived from an earlier result as though it were this one.
+                for place, ending in product({target, target.resolve()}, sidecars.DERIVED):
+                    if os.path.isfile(derived := f"{place}{ending}"):
+                        os.unlink(derived)
 
         fields: dict[str, Any] = vars(self) | {"write": write, "reply_bytes": 0}
         return Writer(**fields)

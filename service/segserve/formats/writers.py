@@ -34,7 +34,8 @@ def mask_png(spec: ResultSpec) -> Writer[bytes]:
     array = prediction.union_mask(spec) if joined else prediction.mask(spec)
     indexed = spec.options.palette and not joined and array.pixel_bytes == 1
     palette = [c.color for c in spec.classes] if indexed else []
-    return encoder((array,), lambda _, mask: png.encode(mask, palette))
+    clear = spec.nodata_id if spec.has_nodata else None
+    return encoder((array,), lambda _, mask: png.encode(mask, palette, None, spec.dpi, clear))
 
 
 def mask_json(spec: ResultSpec) -> Writer[bytes]:
@@ -55,7 +56,7 @@ def mask_tiff(spec: ResultSpec) -> Writer[bytes]:
     if spec.chosen or array.depth:
         colors = [(0, 0, 0), spec.classes[spec.ids[0]].color]
     if spec.chosen and not array.depth:
-        array = replace(array, finish=lambda ids: prediction.union(ids, spec) & 1)
+        array = replace(array, finish=lambda ids: prediction.union(ids, spec) & 1, nodata=0)
     shown = colors if spec.options.palette and len(names) == 1 else []
     return _tiff(spec, array, id_type(len(colors) + 1), names, shown)
 
@@ -63,7 +64,7 @@ def mask_tiff(spec: ResultSpec) -> Writer[bytes]:
 def scores_png(spec: ResultSpec) -> Writer[bytes]:
     if spec.options.output == "probabilities" and len(spec.ids) == 2:
         spec = replace(spec, chosen=(1,))
-    return encoder((prediction.grey(spec),), lambda _, grey: png.encode(grey))
+    return encoder((prediction.grey(spec),), lambda _, grey: png.encode(grey, dpi=spec.dpi))
 
 
 def scores_json(make: MakeArray, spec: ResultSpec) -> Writer[bytes]:
@@ -99,14 +100,14 @@ def _tiff(
         * (0.9 if dtype.kind == "f" else 0.5),  # Deflate leaves this much of noise.
         scratch_bytes=1.5 * size,
         by_block=True,
-        save=lambda path, done, blocks: file.save(str(path), blocks, done.context),
+        save=lambda path, done, blocks: file.save(path, blocks, done.context),
     )
 
 
 def picture(make: MakeArray, draw: Draw, form: Format, spec: ResultSpec) -> Writer[bytes]:
     def parts(done: Prediction, values: Array) -> Iterator[Part]:
         assert done.photo
-        return pictures.encode(draw(done.photo, values, spec), form, done.photo.profile)
+        return pictures.encode(draw(done.photo, values, spec), form, done.photo.profile, spec.dpi)
 
     channels = 4 if spec.options.output == "cutout" and not spec.options.background else 3
     return encoder(

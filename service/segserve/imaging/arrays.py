@@ -54,9 +54,9 @@ def logit(probabilities: Array) -> Array:
     return values
 
 
-def min_max(values: Array) -> Array:
-    """The least value becomes 0 and the greatest 1, unless they are equal."""
-    low, high = values.min(), values.max()
+def min_max(values: Array, among: Array) -> Array:
+    """The least of `among` becomes 0 and its greatest 1, unless they are equal."""
+    low, high = among.min(), among.max()
     return (values - low) / (high - low) if high > low else values
 
 

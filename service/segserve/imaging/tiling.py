@@ -44,6 +44,12 @@ class RawOutput:
     values: Array
     upsample: tuple[Upsample, Upsample] | tuple[None, None] = (None, None)
 
+    @property
+    def size(self) -> Size:
+        """The size that the uncut graph would give."""
+        sides = zip(self.upsample, self.values.shape[:0:-1], strict=True)
+        return Size(*(step.pixels if step else side for step, side in sides))
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -87,6 +93,10 @@ class AxisWindows:
     """The side that the network is given."""
     padded: bool
     """Whether a window reaches `fed` by mirroring its end. For a fixed side it is stretched."""
+    trim: int = 0
+    """How much of `fed` the network's output does not cover."""
+    lead: int = 0
+    """The part of that which comes before the output."""
 
     @property
     def starts(self) -> list[int]:
@@ -114,6 +124,13 @@ class AxisWindows:
 
     def read(self, start: int) -> Resampler1D:
         """From the canvas to the network's input."""
+        if (
+            self.trim
+        ):  # The network gets the window's real neighbours, mirrored where there are none.
+            period = max(1, 2 * self.length - 2)
+            places = (np.arange(self.fed) + start - max(0, self.lead)) % period
+            mirrored = np.minimum(places, period - places)
+            return Resampler1D.pick(mirrored, self.length).after(self._from_canvas)
         window = self._from_canvas[start : start + self.window]
         if self.fed == self.window:
             return window
@@ -152,18 +169,27 @@ def make_augmentations(
         size = Size(*(max(1, int(side * scale + 0.5)) for side in canvas))
         grid = tiling or Tiling(size, size, smooth=False)
         window = Size(*map(min, size, grid.tile))
-        fed = rule.padded(window).fitted(fixed)
+        fed = rule.covering(window).fitted(fixed)
+        # A fixed graph that crops its output needs several runs to cover its own input size.
+        window = Size(
+            *(min(window[s], fed[s] - rule.trim[s]) if rule.trim[s] else window[s] for s in (0, 1))
+        )
         x, y = (
             AxisWindows(
                 canvas[s],
                 size[s],
                 bool(mirrored[s]),
                 window[s],
-                grid.stride[s],
+                min(grid.stride[s], window[s]) if rule.trim[s] else grid.stride[s],
                 grid.smooth,
                 fed[s],
-                padded=fed[s] > window[s]
-                and (not fixed[s] or (grid.keeps_scale and fixed[s] == grid.tile[s])),
+                padded=bool(rule.trim[s])
+                or (
+                    fed[s] > window[s]
+                    and (not fixed[s] or (grid.keeps_scale and fixed[s] == grid.tile[s]))
+                ),
+                trim=rule.trim[s],
+                lead=rule.lead[s],
             )
             for s in (0, 1)
         )
@@ -233,10 +259,10 @@ class _Side:
             upright = inner[:: -1 if windows.mirrored else 1]
             whole = Resampler1D.linear(len(inner), self.spans[0].stop).after(upright)
             return {0: Resampler1D(whole.first, whole.weights * np.float32(self._part), cells)}
-        if windows.fed != len(inner):
-            inner = resize(len(inner), windows.fed).after(inner)
+        if (covered := windows.fed - windows.trim) != len(inner):
+            inner = resize(len(inner), covered).after(inner)
         if windows.padded:
-            inner = inner[: windows.window]
+            inner = inner[max(0, -windows.lead) :][: windows.window]
         elif windows.window != len(inner):
             inner = resize(len(inner), windows.window).after(inner)
         tables = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from segserve.errors import ModelError
+from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models.configs import (
     deepness,
     deploy,
@@ -16,10 +17,14 @@ from segserve.models.configs import (
     ultralytics,
 )
 from segserve.models.configs.config import Config
+from segserve.models.configs.scale import scale_doubt
 from segserve.models.configs.serve import Serve, parse_serve
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.runtime.graph import files
 from segserve.runtime.graph.probe import Scores
+
+COMPANIONS = {huggingface.FILE: huggingface.NAMES_FILE, mmdeploy.FILE: mmdeploy.VERSION_FILE}
+"""The second file that a config's reader looks at."""
 
 # The first of these files that a folder has is its config. After them comes the graph's metadata.
 READERS: dict[str, Callable[[Path], Config]] = {
@@ -37,6 +42,8 @@ class Manifest:
     onnx: Path
     config: Config
     serve: Serve
+    config_files: tuple[Path, ...] = ()
+    """The files that `config` and `serve` were read from."""
 
     @property
     def bgr(self) -> bool:
@@ -49,6 +56,20 @@ class Manifest:
     @property
     def labels(self) -> tuple[str, ...]:
         return self.serve.labels or self.config.labels
+
+    @property
+    def ambiguity(self) -> str | None:
+        """What the config leaves open about preprocessing, and how to settle it."""
+        config = self.config
+        if config.assumed:
+            return (
+                f"{config.source} lists no transforms; list those of training under Deploy. "
+                "PaddleSeg's default is transforms: [{type: Normalize}]"
+            )
+        for step in config.steps:
+            if isinstance(step, Normalize) and (doubt := scale_doubt(step, self.serve.range)):
+                return f"{config.source}: {doubt}"
+        return None
 
     def write(self, folder: Path, facts: dict[str, object]) -> None:
         """Spell it as deploy.yaml and serve.yaml. `facts` are what PaddleSeg records of a graph."""
@@ -101,11 +122,19 @@ def read_manifest(folder: Path, name: str) -> Manifest:
         with about(name):
             onnx = find_onnx(folder, config.onnx if config else "")
         if config := config or read_metadata(onnx, name):
-            return Manifest(onnx, config, read_serve(folder, name).over(config.serve))
+            settings = read_serve(folder, name).over(config.serve)
+            return Manifest(onnx, config, settings, config_files(folder, config))
     raise ModelError(
         f"{name}: there is no deploy.yaml, nor a config of Hugging Face, MMDeploy or PaddleX; copy "
         "the one from the export, or write one with segserve add MODEL.onnx --preset NAME"
     )
+
+
+def config_files(folder: Path, config: Config | None) -> tuple[Path, ...]:
+    """The exporter's files that gave this config, and serve.yaml."""
+    names = (config.source, COMPANIONS.get(config.source, "")) if config else ()
+    found = (*(folder / name for name in names), first_file(folder, serve.FILES))
+    return tuple(path for path in found if path and path.is_file())
 
 
 def read_config(folder: Path, name: str) -> Config | None:
@@ -129,11 +158,13 @@ def read_serve(folder: Path, name: str) -> Serve:
     if not (path := first_file(folder, serve.FILES)):
         return Serve()
     with about(f"{name}/{path.name}"):
-        return parse_serve(read_yaml(path, words="labels"))
+        return parse_serve(read_yaml(path, words=serve.TEXT_KEYS))
 
 
 def write_serve(folder: Path, settings: Serve) -> None:
-    if content := settings.model_dump(mode="json", exclude_defaults=True):
+    """A file that already says this is left as it is, with its comments."""
+    if settings != read_serve(folder, folder.name):
+        content = settings.model_dump(mode="json", exclude_defaults=True)
         write_yaml(first_file(folder, serve.FILES) or folder / serve.FILES[0], content)
 
 
@@ -148,7 +179,7 @@ def find_onnx(folder: Path, name: str) -> Path:
     if found:
         raise ModelError(
             f"there are several .onnx files ({', '.join(path.name for path in found)}); keep one, "
-            "or name one under model: in deploy.yaml"
+            f"or give segserve add one of them, such as {found[0].relative_to(folder)}"
         )
     if paddle_graph(folder) or any(folder.glob("*.pdmodel")):
         raise ModelError(

@@ -1,8 +1,8 @@
 """A loaded model: everything that a request needs, in one object that never changes."""
 
-import hashlib
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,17 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import sigmoid
 from segserve.imaging.classes import Class, Kind, make_classes
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
-from segserve.imaging.preprocess.transforms import Normalize
+from segserve.imaging.preprocess.transforms import (
+    AddMultiLabelAuxiliaryCategory,
+    Normalize,
+    Resize,
+    Standardize,
+    Transform,
+)
 from segserve.imaging.resampler import Alignment
 from segserve.models.configs.config import Postprocess
 from segserve.models.configs.serve import Serve
+from segserve.models.fingerprint import fingerprint, sha256_of
 from segserve.models.manifest import Manifest, about, read_manifest
 from segserve.runtime.graph import edit, files, queries
 from segserve.runtime.graph.analysis import Analysis, analyse, with_folded_normalize
@@ -34,6 +41,7 @@ from segserve.system.allocator import mapping_large_blocks, release_idle_memory
 
 log = logging.getLogger(__name__)
 _ALWAYS_TRIED = 4.2e6  # A low limit on requests must not keep a graph of this size from loading.
+_BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void")
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,19 @@ class Model:
     network: Network
     findings: dict[str, Any]
     """What the graph turned out to be, and what was done about it."""
+    fingerprint: str
+    """A hash of every file that the load read."""
+    ambiguity: str | None
+    """What the folder leaves open. Until that is settled, every request is refused with this."""
+
+    @property
+    def has_background(self) -> bool:
+        """Whether class 0 stands for no object, by its name or by the config."""
+        name = self.classes[0].name.strip("_ ").lower()
+        if self.network.output.kind is not Kind.MULTILABEL:
+            return len(self.classes) == 2 or name in ("0", *_BACKGROUNDS)
+        steps = map(type, self.preprocessor.steps)
+        return name in _BACKGROUNDS or AddMultiLabelAuxiliaryCategory in steps
 
     def describe(self) -> dict[str, Any]:
         network, spec, serve = self.network, self.network.input, self.manifest.serve
@@ -60,6 +81,7 @@ class Model:
             "provider_options": network.options,
             "cpu_nodes": network.cpu_nodes,
             "sha256": self.sha256,
+            "ambiguity": self.ambiguity,
             "config": self.manifest.config.source,
             "input": spec.describe() | {"channel_order": "bgr" if self.preprocessor.bgr else "rgb"},
             "classes": [vars(item) for item in self.classes],
@@ -105,7 +127,6 @@ def examine(
         max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
         lambda channels: Affine.of(steps, channels),
         postprocess.threshold,
-        postprocess.same_size,
         channels,
     )
     with about(name):
@@ -123,10 +144,22 @@ def examine(
         for step in steps if spec.channels == 1 else ():
             if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
                 raise ModelError("the graph takes one channel; give Normalize one mean and one std")
+        if spec.takes_pixels and Standardize in map(type, steps):
+            raise ModelError(
+                "the graph takes bytes, which cannot hold a z-score; use --preset unscaled"
+            )
         _check_serve(serve, spec)
+    steps = tuple(_upright(step, spec) for step in steps)
     alignment: Alignment = "align_corners" if postprocess.align_corners else "half_pixel"
     bgr = manifest.bgr and spec.channels in (1, 3)
     return analysis, Preprocessor(steps, spec.channels, bgr, spec.fixed, alignment)
+
+
+def _upright(step: Transform, spec: InputSpec) -> Transform:
+    """Exporters disagree on the order of a size's sides, and a fixed graph shows the right one."""
+    if isinstance(step, Resize) and step.target_size == spec.fixed[::-1] and not step.keep_ratio:
+        return step.model_copy(update={"target_size": spec.fitted(Size(1, 1))})
+    return step
 
 
 def _check_serve(serve: Serve, spec: InputSpec) -> None:
@@ -136,9 +169,9 @@ def _check_serve(serve: Serve, spec: InputSpec) -> None:
             f"{spec.channels} channels; give one for each"
         )
     for size in serve.pad_to:
-        if spec.fed(size) != size:
+        if (runs := spec.fitted(spec.sizes.padded(size))) != size:
             raise ModelError(
-                f"pad_to in serve.yaml has {size}, which the graph does not take; use {spec.fed(size)}"
+                f"pad_to in serve.yaml has {size}, which the graph does not take; use {runs}"
             )
 
 
@@ -191,17 +224,11 @@ def load_model(
     settings: Settings,
     provider: Provider,
     context: RequestContext,
-    exact: bool = False,
+    edit_manifest: Callable[[Manifest], Manifest] = lambda manifest: manifest,
 ) -> Model:
-    """The load reserves its peak through `context`, and the model then counts until it is dropped.
-
-    With `exact`, the keys of serve.yaml that trade agreement for speed are left out.
-    """
+    """The load reserves its peak through `context`, and the model then counts until it is dropped."""
     with mapping_large_blocks():
-        manifest = read_manifest(folder, name)
-        if exact:
-            serve = manifest.serve.model_copy(update={"jpeg_decode": "exact", "pad_to": ()})
-            manifest = replace(manifest, serve=serve)
+        manifest = edit_manifest(read_manifest(folder, name))
         try:
             model = _load(manifest, name, settings, provider, context)
         except (OverLimit, DeadlinePassed) as error:
@@ -214,6 +241,8 @@ def load_model(
 def _load(
     manifest: Manifest, name: str, settings: Settings, provider: Provider, context: RequestContext
 ) -> Model:
+    with about(name), context.reserving(2 * manifest.onnx.stat().st_size):
+        digest = fingerprint(manifest)
     analysis, preprocessor = examine(manifest, name, settings, context)
     serve, classes = manifest.serve, _classes(manifest, name, analysis.output.classes)
     analysis = replace(analysis, output=_postprocessed(analysis, manifest.config.postprocess))
@@ -229,7 +258,7 @@ def _load(
     if settings.optimize:
         analysis = optimized(analysis, usual, on_cpu=not provider.is_device)
     notes = [*manifest.config.notes, *analysis.notes]
-    if settings.preprocess == "graph" and isinstance(serve.range, tuple):
+    if settings.preprocess == "graph" and (serve.range or preprocessor.standardizes):
         notes.append("normalising on the host, since the graph would round the samples to 8 bits")
     elif settings.preprocess == "graph":
         try:
@@ -239,22 +268,22 @@ def _load(
     with about(name):
         rule = analysis.input.sizes._replace(preferred=serve.pad_to)
         analysis = replace(analysis, input=replace(analysis.input, sizes=rule))
-        sizes = [analysis.input.fed(usual)] if usual else serve.pad_to
+        sizes = [analysis.input.fitted(rule.padded(usual))] if usual else serve.pad_to
         expected = [size for size in sizes if size.pixels <= limit]
         largest = analysis.input.fitted(Size(side, side))
         network = Network(
             analysis, provider, serve.provider_options, settings.threads, expected, largest
         )
-    with manifest.onnx.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     for note in notes:
-        log.warning("%s: %s", name, note)
+        log.info("%s: %s", name, note)
     return Model(
         name,
         manifest,
-        sha256,
+        sha256_of(manifest.onnx),
         preprocessor,
         classes,
         network,
         analysis.describe() | {"notes": notes},
+        digest,
+        manifest.ambiguity or analysis.ambiguity,
     )

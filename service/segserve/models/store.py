@@ -1,7 +1,7 @@
 """The store on disk: which folders are models, and whether they have changed."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from segserve.context import run_inline
 from segserve.errors import SetupError, UnknownModel, quoted
 from segserve.models.configs import deploy
-from segserve.models.manifest import config_file, onnx_files
+from segserve.models.manifest import Manifest, config_file, onnx_files
 from segserve.models.model import Model, load_model
 from segserve.runtime.providers import Provider
 from segserve.scheduling.scheduler import Scheduler
@@ -95,11 +95,12 @@ def open_model(
     settings: Settings,
     provider: Provider,
     scheduler: Scheduler,
-    exact: bool = False,
+    edit_manifest: Callable[[Manifest], Manifest] = lambda manifest: manifest,
 ) -> Model:
     folder, name = Store.of(settings).find(model)
     return run_inline(
-        scheduler, lambda context: load_model(folder, name, settings, provider, context, exact)
+        scheduler,
+        lambda context: load_model(folder, name, settings, provider, context, edit_manifest),
     )
 
 

@@ -11,6 +11,7 @@ from segserve.context import RequestContext
 from segserve.geometry import Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.reader import ImageReader
+from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize
 from segserve.pipeline.plan import Plan
@@ -21,7 +22,7 @@ class Canvas(Protocol):
     """An image after its transforms, in pixel units."""
 
     @property
-    def gain(self) -> float: ...
+    def adjustment(self) -> Affine | None: ...
 
     def read(self, window: Window) -> Array | None:
         """(channels, height, width), or None if the window holds only nodata."""
@@ -32,7 +33,8 @@ class WholeCanvas:
     """A canvas in memory."""
 
     planes: Array
-    gain: float
+    adjustment: Affine | None
+    """What the whole image's statistics do to each window."""
     valid: Array | None
     """Where the image has data. This has the size that it had before its transforms."""
 
@@ -58,7 +60,7 @@ class StripCanvas:
     A TIFF is often stored in rows of its whole width, so reading each window would decode it many times.
     """
 
-    gain = 1.0  # The greatest value of the whole raster is not known, and each window's would leave seams.
+    adjustment = None  # A model that needs the whole image's statistics is never read by window.
 
     def __init__(
         self,
@@ -91,10 +93,10 @@ class StripCanvas:
         plan, down, across = self._plan, self._down[rows], self._across
         with self._context.timed("decode"):
             window = Window.of(down.reach, across.reach).moved(*plan.window[:2])
-            if plan.spec.options.georeferenced:
+            if plan.spec.has_nodata:
                 pixels, valid = self._reader.read_with_mask(window)
             else:
                 pixels, valid = self._reader.read(window), None
         planes = plan.model.preprocessor.apply(pixels, ())
         resampled = LazyResize(planes, down.trimmed(), across.trimmed()).values()
-        return WholeCanvas(resampled, self.gain, valid)
+        return WholeCanvas(resampled, None, valid)

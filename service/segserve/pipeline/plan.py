@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from segserve.errors import NO_SCORES, BadOption, OverLimit
+from segserve.errors import NO_SCORES, AmbiguousModel, BadOption, ModelError, OverLimit, quoted
 from segserve.geometry import MAX_SIDE, Size, Window
 from segserve.imaging import tiling
 from segserve.imaging.classes import Kind, select, with_unknown
 from segserve.imaging.geo.extra import require_geo
 from segserve.imaging.io.bands import BandSelection, check_count, select_bands
-from segserve.imaging.io.sources import ArraySource, Source
+from segserve.imaging.io.source import Source
+from segserve.imaging.io.sources import ArraySource
 from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.imaging.preprocess.geometry_ops import (
     GeometryOp,
@@ -23,13 +24,14 @@ from segserve.imaging.preprocess.geometry_ops import (
 from segserve.imaging.tiling import Augmentation, Tiling, WayBack
 from segserve.models.model import Model
 from segserve.options import Options
+from segserve.pipeline import placement
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
 AUTO_TILE = 1024
 MAX_RUNS = 20_000
 STREAMED_PIXELS = 1 << 24  # A larger raster is read by window wherever that can be done.
-_MOST_ENLARGED = 64
+_LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
 _SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
 _BY_WINDOW = (
     "send a smaller one. With the geo extra, segserve segment takes a TIFF of any size, given a "
@@ -101,22 +103,28 @@ def make_plan(
 ) -> Plan:
     """`may_stream` says that the result goes to a file, in a form that is written by block."""
     preprocessor, kind, serve = model.preprocessor, model.network.output.kind, model.manifest.serve
-    window = _window(source.size, options)
-    size, may_stream = window.size, may_stream and source.on_disk and options.size == "source"
+    if model.ambiguity:
+        raise AmbiguousModel(f"model {quoted(model.name)}: {model.ambiguity}")
+    options = placement.with_crs(options, source)
+    window, selection = _window(source.size, options), _selection(model, source, options)
+    whole = preprocessor.whole_image_step or (
+        "min_max"
+        if model.manifest.config.postprocess.min_max
+        else "equalising" * selection.equalized
+    )
+    size = window.size
+    may_stream = may_stream and source.on_disk and options.size == "source" and not whole
     if not may_stream:
-        _check_size("the image is", size if source.on_disk else source.size, settings, _BY_WINDOW)
+        cure = (
+            f"send a smaller one, since this model's {whole} needs all of it"
+            if whole
+            else _BY_WINDOW
+        )
+        _check_size("the image is", size if source.on_disk else source.size, settings, cure)
     averaged = options.flip != "none" or options.scales != (1.0,)
     if kind is Kind.LABELS and (averaged or options.threshold is not None):
         raise BadOption(f"{'flip or scales' if averaged else 'threshold'} {NO_SCORES}")
-    selection = select_bands(
-        source.bands,
-        preprocessor.channels,
-        preprocessor.bgr,
-        options.bands or serve.bands,
-        options.range or serve.range,
-    )
-
-    resampling = _resampling(source, size, serve.resolution)
+    resampling = placement.resampling(source, size, serve.resolution, options.pixel_size)
     scaled = size_after(size, resampling)
     grid = _tiling(model, scaled, options, settings)
     if any(preprocessor.fixed) and options.scales != (1.0,) and not grid:
@@ -140,7 +148,9 @@ def make_plan(
 
     undo = (padding_only(size, ops),) if options.size == "model" else ops
     spec = _result_spec(model, source, window, undo[0].before if undo else size, options)
-    only_resized = not grid and not any(isinstance(op, Pad) for op in undo)
+    spec = replace(spec, median=_median(model, spec, padding_only(size, ops).before))
+    padded = any(model.network.input.sizes.trim) or any(isinstance(op, Pad) for op in undo)
+    only_resized = not grid and not padded
     single = only_resized and model.manifest.config.postprocess.single_resize
     way_back: WayBack = "nearest" if kind is Kind.LABELS else "single" if single else "stepwise"
     return Plan(
@@ -153,9 +163,13 @@ def stand_in_spec(model: Model, options: Options, settings: Settings) -> ResultS
     channels = model.preprocessor.channels
     if options.bands:
         check_count(options.bands, channels)
-    if options.crs != "pixel":
+    if options.on_ground:
         require_geo("crs")
-    suited = options.model_copy(update={"roi": None, "crs": "pixel", "bands": (1,) * channels})
+    resolution = model.manifest.serve.resolution
+    about_image = {"roi": None, "crs": None, "bands": (1,) * channels}
+    suited = options.model_copy(
+        update=about_image | {"pixel_size": resolution or options.pixel_size}
+    )
     plan = make_plan(model, ArraySource(np.zeros((64, 64), np.uint8)), suited, settings)
     return replace(plan.spec, options=options)
 
@@ -190,22 +204,41 @@ def _window(size: Size, options: Options) -> Window:
     return roi
 
 
-def _resampling(source: Source, size: Size, resolution: float | None) -> tuple[GeometryOp, ...]:
-    """The resize that gives a georeferenced image the model's scale."""
-    if resolution and source.has_geo_tags:
-        require_geo("this model's resolution")
-    if not (resolution and source.georeference and source.georeference.crs):
-        return ()
-    metres = source.georeference.pixel_metres
-    if not max(metres) < _MOST_ENLARGED * resolution:
-        raise BadOption(
-            f"the image's pixels are {max(metres):.4g} m, and the model is for {resolution:g} m; "
-            "use finer imagery, or mend resolution in serve.yaml, which is in metres"
-        )
-    after = Size(
-        *(max(1, round(side * step / resolution)) for side, step in zip(size, metres, strict=True))
+def _selection(model: Model, source: Source, options: Options) -> BandSelection:
+    preprocessor, serve = model.preprocessor, model.manifest.serve
+    numbers, samples = options.bands or serve.bands, options.range or serve.range
+    swapped = preprocessor.decoding.reverse_tiff_bands and not serve.channel_order
+    if swapped and source.is_tiff and source.bands.count == preprocessor.channels == 3:
+        numbers = numbers or (3, 2, 1)
+    if preprocessor.standardizes:  # A z-score is the same on any scale.
+        samples = samples or "raw"
+    selection = select_bands(
+        source.bands,
+        preprocessor.channels,
+        preprocessor.bgr,
+        numbers,
+        samples,
+        preprocessor.decoding.equalize,
     )
-    return (Stretch(size, after, "BOX"),) if after != size else ()
+    if options.range == "raw" and selection.gives_floats and model.network.input.takes_pixels:
+        raise BadOption(
+            "the network is fed bytes, which cannot hold raw samples; give range=LOW,HIGH"
+        )
+    return selection
+
+
+def _median(model: Model, spec: ResultSpec, seen: Size) -> int | None:
+    """The side of the model's median filter, in the result's pixels. The network saw it as `seen`."""
+    if not (side := model.manifest.config.postprocess.median):
+        return None
+    side = int(side * math.sqrt(spec.size.pixels / seen.pixels)) | 1
+    if side > _LONGEST_MEDIAN:
+        raise BadOption(
+            f"the model's median filter would be {side} pixels wide here; use size=model"
+        )
+    if len(spec.classes) > 255:
+        raise ModelError("a median filter takes at most 255 classes; remove it from the config")
+    return side if side > 1 else None
 
 
 def _tiling(model: Model, source: Size, options: Options, settings: Settings) -> Tiling | None:
@@ -215,6 +248,12 @@ def _tiling(model: Model, source: Size, options: Options, settings: Settings) ->
     if tile is None and serve.resolution:  # A resize of the whole image would undo the resampling.
         tile = preprocessor.usual_size
     if isinstance(tile, Size):
+        if any(model.network.input.sizes.trim) and tile != (
+            fixed := tile.fitted(preprocessor.fixed)
+        ):
+            raise BadOption(
+                f"this graph crops its output, so a tile cannot be resized for it; use tile={fixed}"
+            )
         grid = Tiling.checked(tile, stride, options.blend == "smooth")
         return replace(grid, keeps_scale=bool(serve.resolution))
     free = not any(preprocessor.fixed)
@@ -261,28 +300,20 @@ def _result_spec(
         classes = with_unknown(classes)
     chosen = select(classes, options.classes) if options.classes else None
     if options.output == "cutout" and not chosen:
-        chosen = tuple(range(1, len(model.classes)))
-    if options.crs != "pixel":
-        _check_crs(source, options)
-    grid = source.georeference and source.georeference.part(window, size)
-    threshold = model.network.output.threshold
+        # Where classes overlap, class 0 is usually one of the things to keep.
+        first = int(kind is not Kind.MULTILABEL or model.has_background)
+        chosen = tuple(range(first, len(model.classes)))
+    across, down = size.width / window.width, size.height / window.height
     return ResultSpec(
-        model.name, size, kind, classes, chosen, options, threshold, source.size, grid
+        model.name,
+        size,
+        kind,
+        classes,
+        chosen,
+        options,
+        model.network.output.threshold,
+        source.size,
+        source.georeference and source.georeference.part(window, size),
+        placement.has_nodata(source, options),
+        source.dpi and (source.dpi[0] * across, source.dpi[1] * down),
     )
-
-
-def _check_crs(source: Source, options: Options) -> None:
-    if source.has_geo_tags:
-        require_geo("crs")
-    grid = source.georeference
-    if grid and grid.has_control_points:
-        raise BadOption(
-            "the image is placed by control points, and crs needs a grid; warp it first"
-        )
-    if not (grid and grid.crs):
-        raise BadOption(
-            f"crs={options.crs} needs a GeoTIFF with a CRS and a transform, and this image has none; "
-            "leave crs out for pixels"
-        )
-    if options.crs == "wgs84" and not grid.on_earth:
-        raise BadOption("the image's CRS is a local grid with no longitudes; use crs=source")

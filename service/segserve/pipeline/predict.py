@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import product
 
 import cv2
 import numpy as np
@@ -29,7 +31,7 @@ def in_memory(
 ) -> Prediction:
     spec, window, preprocessor = plan.spec, plan.window, plan.model.preprocessor
     with context.timed("decode"):
-        if spec.options.georeferenced:
+        if spec.has_nodata:
             pixels, valid = reader.read_with_mask(window)
         else:
             pixels, valid = reader.read(window, None if with_photo else plan.least_decoded), None
@@ -40,7 +42,7 @@ def in_memory(
         if (decoded := Size(*pixels.shape[1::-1])) != window.size:
             ops = (replace(ops[0], before=decoded), *ops[1:])
         planes = preprocessor.apply(pixels, ops)
-        canvas = WholeCanvas(planes, preprocessor.gain(planes), valid)
+        canvas = WholeCanvas(planes, preprocessor.adjustment(planes), valid)
     if valid is not None and spec.size != window.size:
         valid = (
             cv2.resize(valid.view(np.uint8), spec.size, interpolation=cv2.INTER_NEAREST_EXACT) > 0
@@ -54,7 +56,7 @@ def in_memory(
 def by_window(
     plan: Plan, reader: ImageReader, strips: Strips, progress: Progress, context: RequestContext
 ) -> Prediction:
-    size, masked = plan.spec.size, plan.spec.options.georeferenced
+    size, masked = plan.spec.size, plan.spec.has_nodata
 
     def valid(window: Window) -> Array | None:
         return reader.valid(window.moved(*plan.window[:2])) if masked else None
@@ -80,7 +82,7 @@ def network_input(
     if (part := canvas.read(Window.of(rows.reach, columns.reach))) is None:
         return None
     planes = LazyResize(part, rows.trimmed(), columns.trimmed()).values()
-    scaled = planes if canvas.gain == 1 else planes * np.float32(canvas.gain)
+    scaled = canvas.adjustment(planes) if canvas.adjustment else planes
     return plan.model.network.input.tensor(scaled, plan.model.preprocessor.normalize)
 
 
@@ -88,18 +90,34 @@ def _regions(
     plan: Plan, canvas: Canvas, strip: Window, context: RequestContext
 ) -> Iterator[ScoreRegion]:
     network, many_runs = plan.model.network, tiling.count_runs(plan.augmentations) > 1
-    # Stretching each tile to its own range would leave seams.
-    min_max = plan.model.manifest.config.postprocess.min_max and not plan.tiled
+    min_max = plan.model.manifest.config.postprocess.min_max
+    tiled = any(len(axis.starts) > 1 for axis in plan.augmentations[0])
 
-    def run(rows: Resampler1D, columns: Resampler1D) -> RawOutput:
+    def infer(rows: Resampler1D, columns: Resampler1D) -> RawOutput | None:
         if many_runs:
             context.yield_slot()
         with context.timed("preprocess"):
             tensor = network_input(plan, canvas, rows, columns)
         if tensor is None:
-            return network.output.blank()
+            return None
         with context.timed("infer"):
-            output = network.run(tensor, context)
-        return RawOutput(arrays.min_max(output.values)) if min_max else output
+            return network.run(tensor, context)
+
+    @cache
+    def extremes() -> Array:
+        """Stretching each tile to its own range would leave seams, so all are run once beforehand."""
+        outputs = (
+            infer(down.read(top), across.read(left))
+            for across, down in plan.augmentations
+            for top, left in product(down.starts, across.starts)
+        )
+        return np.array([(each.values.min(), each.values.max()) for each in outputs if each])
+
+    def run(rows: Resampler1D, columns: Resampler1D) -> RawOutput:
+        if not (output := infer(rows, columns)):
+            return network.output.blank()
+        if min_max:
+            return RawOutput(arrays.min_max(output.values, extremes() if tiled else output.values))
+        return output
 
     return tiling.sliding_window(plan.augmentations, plan.undo, plan.way_back, strip.slices[1], run)

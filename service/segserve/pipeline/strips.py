@@ -41,10 +41,12 @@ def cut_into_strips(
     )
     chunk_rows = max(1, round(source_rows / down))
     # The last two rows of windows run side by side, and each scale has its own height.
-    rows_in_use = max((y.window + y.stride) * y.canvas / y.length for _, y in plan.augmentations)
+    rows_in_use = max(
+        (y.window + y.trim + y.stride) * y.canvas / y.length for _, y in plan.augmentations
+    )
     chunks_kept = math.ceil(rows_in_use / chunk_rows) + 1
 
-    mask_bytes = plan.spec.options.georeferenced
+    mask_bytes = plan.spec.has_nodata
     pixel_bytes = 4 * selection.channels if plan.ops else selection.pixel_bytes
     kept = (chunks_kept + 1) * chunk_rows * (pixel_bytes / across + mask_bytes * down)
     reading = max(source_rows, 2 * down, BLOCK_HEIGHT * mask_bytes) * (

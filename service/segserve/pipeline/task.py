@@ -10,14 +10,16 @@ from segserve.context import RequestContext, run_inline
 from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
 from segserve.imaging.io.reader import ImageReader
-from segserve.imaging.io.sources import Image, Source, open_source
+from segserve.imaging.io.source import Source
+from segserve.imaging.io.sources import Image, open_source
 from segserve.imaging.postprocess import sieve
 from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.models.model import Model
 from segserve.options import Options
-from segserve.pipeline import doubts, predict
+from segserve.pipeline import predict
 from segserve.pipeline.plan import Plan, is_large, make_plan, over_limit
 from segserve.pipeline.predict import Progress
+from segserve.pipeline.sample_scale import check_samples
 from segserve.pipeline.strips import Strips, cut_into_strips
 from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.settings import Settings
@@ -47,7 +49,6 @@ class Outcome(Generic[T]):
     media_type: str
     headers: dict[str, str]
     tiled: bool
-    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,7 @@ class SegmentTask(Generic[T]):
         context, settings = self._context, self._settings
         with context.timed("decode"):
             request = self._read()
-            source = open_for(
-                request.model, request.image, request.options, settings, context, request.may_stream
-            )
+            source = open_for(request.image, request.options, settings, context, request.may_stream)
             plan = make_plan(request.model, source, request.options, settings, request.may_stream)
             writer = request.choose_writer(plan.spec)
         self._check_reply(writer.reply_bytes * plan.spec.size.pixels, "would be about")
@@ -96,7 +95,7 @@ class SegmentTask(Generic[T]):
                 plan,
                 source.block_height or 1,
                 writer.array_bytes,
-                writer.scratch_bytes,
+                writer.scratch_bytes + sieve.BYTES_PER_PIXEL * plan.spec.filtered,
                 context.scheduler.capacity - fixed,
             )
             peak = fixed + strips.memory
@@ -111,20 +110,19 @@ class SegmentTask(Generic[T]):
         context.seconds["queue"] += perf_counter() - planned.since
         plan, writer, progress = planned.plan, planned.writer, planned.progress
         reader = ImageReader(planned.source, plan.selection)
-        warnings = list(doubts.about_request(plan, planned.source))
+        with context.timed("decode"):
+            check_samples(plan, planned.source, reader, context)
         if planned.strips:
             value = writer(predict.by_window(plan, reader, planned.strips, progress, context))
-            warnings += doubts.about_samples(plan, reader.greatest)
         else:
             prediction = predict.in_memory(plan, reader, writer.needs_photo, context)
-            warnings += doubts.about_samples(plan, reader.greatest)
             del planned, reader  # This frees a large file before the network runs.
             value = writer(prediction)
             progress(plan.spec.size.pixels, plan.spec.size.pixels)
         if isinstance(value, bytes):
             self._check_reply(len(value), "is")
             context.keep_only(len(value))
-        return Outcome(value, writer.media_type, writer.headers, plan.tiled, warnings)
+        return Outcome(value, writer.media_type, writer.headers, plan.tiled)
 
     def _check_reply(self, size: float, verb: str) -> None:
         if (limit := self._max_reply_mb) and size > limit * MB:
@@ -136,30 +134,20 @@ class SegmentTask(Generic[T]):
 
 
 def open_for(
-    model: Model,
     image: Image,
     options: Options,
     settings: Settings,
     context: RequestContext,
     may_stream: bool = False,
 ) -> Source:
-    """A TIFF is read as any photo is, unless the request needs its samples, its place or a window."""
-    serve = model.manifest.serve
-    samples = options.bands or options.range or serve.bands or serve.range
-    always = (
-        options.georeferenced
-        or serve.resolution
-        or samples
-        or model.preprocessor.channels not in (1, 3)
-    )
     windowed = isinstance(image, Path) and (may_stream or options.roi)
     large = is_large if windowed else over_limit
-    return open_source(image, context, lambda tags: bool(always) or large(tags.size, settings))
+    return open_source(image, context, options.page, lambda size: large(size, settings))
 
 
 def _peak_in_memory(source: Source, plan: Plan, writer: Writer[T]) -> int:
     selection, spec, pixels = plan.selection, plan.spec, plan.window.size.pixels
-    deep, masked = source.bands.white != 255, spec.options.georeferenced
+    deep, masked = source.bands.white != 255, spec.has_nodata
     alpha = source.bands.alpha is not None and (masked or writer.needs_photo)
     kept = max(4, selection.pixel_bytes) + 2 * masked + 4 * (writer.needs_photo and deep) + alpha
     # A grey model's photo is decoded a second time, in colour, beside the grey pixels.
@@ -167,7 +155,7 @@ def _peak_in_memory(source: Source, plan: Plan, writer: Writer[T]) -> int:
     viewing = 32 * (writer.needs_photo and deep)
     decoding = source.decoding_bytes(samples=alpha or deep or not selection.as_picture)
     decoding += (selection.converting_bytes + again + viewing) * pixels
-    result = writer.memory_bytes + sieve.BYTES_PER_PIXEL * spec.sieved
+    result = writer.memory_bytes + sieve.BYTES_PER_PIXEL * spec.filtered
     return int(max(decoding, kept * pixels + plan.memory + result * spec.size.pixels))
 
 

@@ -1,6 +1,7 @@
 """A default request at load: it proves that a model can serve, and readies its code and memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import cv2
@@ -45,9 +46,12 @@ def _request(model: Model, size: Size, settings: Settings, context: RequestConte
     colours = np.random.default_rng(0).integers(0, 256, (9, 16, 3), np.uint8)
     with context.reserving(4 * size.pixels):
         photo = simplejpeg.encode_jpeg(cv2.resize(colours, size))
-    options, channels = Options(), model.preprocessor.channels
-    if channels not in (1, 3) or model.manifest.serve.bands:
-        options = Options(bands=tuple(1 + index % 3 for index in range(channels)), range=(0, 255))
+    serve, channels = model.manifest.serve, model.preprocessor.channels
+    # The photo stands in for whatever bands, depth and scale the model is meant for.
+    options = Options(range=(0, 255), pixel_size=serve.resolution)
+    if channels not in (1, 3) or serve.bands:
+        options = options.model_copy(update={"bands": tuple(1 + i % 3 for i in range(channels))})
+    model = replace(model, ambiguity=None)  # Such a model is listed, and its requests name the fix.
     request = SegmentRequest(model, photo, options, lambda spec: outputs.choose(spec, options))
     task = SegmentTask(lambda: request, settings, context)
     context.scheduler.run(task)

@@ -9,7 +9,6 @@ from segserve.errors import SetupError, printable
 from segserve.geometry import Size
 from segserve.imaging.preprocess.geometry_ops import Pad
 from segserve.imaging.preprocess.preprocessor import Preprocessor
-from segserve.imaging.preprocess.transforms import DivideByMax
 from segserve.runtime.input_spec import InputSpec
 
 _MOST_SIDE, _MOST_FP16 = 4096, 65504
@@ -64,9 +63,9 @@ def config(target: AippTarget, onnx: str, name: str, soc_version: str | None) ->
 
 def _check(target: AippTarget) -> None:
     spec, size = target.input, target.size
+    if name := target.preprocessor.whole_image_step:
+        raise SetupError(f"AIPP cannot do {name}, whose factor depends on the image")
     for step in target.preprocessor.steps:
-        if isinstance(step, DivideByMax):
-            raise SetupError("AIPP cannot do DivideByMax, whose factor depends on the image")
         if any(isinstance(op, Pad) for op in step.plan(size)):
             raise SetupError(
                 f"AIPP cannot do {type(step).__name__}: it pads at most 32 pixels a side, after normalising. "

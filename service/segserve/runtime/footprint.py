@@ -1,9 +1,11 @@
 """How much memory a run of a graph needs, at any input size.
 
-Every tensor is measured at two sizes, which tells whether it is constant, grows with the
-pixels, or with their square, as attention does. The peak is the largest set alive at once.
+Every tensor is measured at a wider and at a taller size, which tells how it grows with each side:
+not at all, in proportion, or with its square, as attention does. The peak is the largest set alive
+at once.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,18 +29,22 @@ class Footprint:
     """The memory that a graph's tensors need, as a function of the input size."""
 
     terms: Array
-    """For each node, the bytes then alive: constant, a pixel, and a pixel squared."""
+    """For each node, the bytes then alive, as factors of the width and the height to the powers 0 to 2."""
     cells: float
     """Bytes of output for each input pixel."""
     widest: Array
-    """The bytes of the largest tensor of each kind: constant, a pixel, and a pixel squared."""
+    """The bytes of the largest tensor for each pair of powers."""
 
     def largest(self, size: Size) -> int:
         """The bytes of the largest single tensor."""
-        return round(float((self.widest * float(size.pixels) ** np.arange(3)).max()))
+        return round(float((self.widest * _powers(size)).max()))
 
     def peak(self, size: Size) -> int:
-        return int(_OVERHEAD * (self.terms @ float(size.pixels) ** np.arange(3)).max())
+        return int(_OVERHEAD * (self.terms * _powers(size)).sum(axis=(1, 2)).max())
+
+
+def _powers(size: Size) -> Array:
+    return np.outer(*(float(side) ** np.arange(3) for side in size))
 
 
 def _convolved_channels(body: GraphProto) -> dict[str, int]:
@@ -72,23 +78,24 @@ def measure(analysis: Analysis) -> Footprint:
         run = analysis.trials.open(gauge)
         first = sizes(small)
     except ModelError:  # The Size operator refuses a graph that has sequences.
-        guess = np.array([0, _UNMEASURED, 0])
+        guess = np.diag([0, _UNMEASURED, 0])
         return Footprint(guess[None], 4 * analysis.output.classes, guess)
-    powers = np.ones(len(first), int)
-    large = spec.fitted(Size(2 * small.width, 2 * small.height))
-    if small != large and large.pixels <= 512 * 512:
-        try:
-            growth = np.log(sizes(large) / first) / np.log(large.pixels / small.pixels)
-            powers = np.clip(np.rint(growth), 0, 2).astype(int)
-        except ModelError:
-            pass  # The graph runs at few sizes, so growth hardly matters.
-
-    terms, convolved = np.zeros((len(nodes), 3)), _convolved_channels(body)
-    widest = np.array([0, 4.0 * spec.channels * (spec.batch or 1), 0])
-    for (name, start), size, power in zip(born.items(), first, powers, strict=True):
-        widest[power] = max(widest[power], size / small.pixels**power)
-        terms[start : last_used.get(name, len(nodes)) + 1, power] += size / small.pixels**power
+    powers = np.ones((len(first), 2), int)
+    for side, doubled in enumerate(
+        (small._replace(width=2 * small.width), small._replace(height=2 * small.height))
+    ):
+        large = spec.fitted(spec.sizes.padded(doubled))
+        if large[side] != small[side] and large.pixels <= 256 * 512:
+            with suppress(ModelError):  # The graph runs at few sizes, so growth hardly matters.
+                growth = np.log(sizes(large) / first) / np.log(large[side] / small[side])
+                powers[:, side] = np.clip(np.rint(growth), 0, 2)
+    terms, convolved = np.zeros((len(nodes), 3, 3)), _convolved_channels(body)
+    widest, units = np.diag([0, 4.0 * spec.channels * (spec.batch or 1), 0]), _powers(small)
+    for (name, start), size, (across, down) in zip(born.items(), first, powers, strict=True):
+        factor = size / units[across, down]
+        widest[across, down] = max(widest[across, down], factor)
+        terms[start : last_used.get(name, len(nodes)) + 1, across, down] += factor
         if (channels := convolved.get(name, 0)) % _BLOCK:
-            padded = size / channels * (channels // _BLOCK + 1) * _BLOCK
-            terms[start, power] += padded / _OVERHEAD / small.pixels**power
+            padded = factor / channels * (channels // _BLOCK + 1) * _BLOCK
+            terms[start, across, down] += padded / _OVERHEAD
     return Footprint(terms, first[list(born).index(body.output[0].name)] / small.pixels, widest)

@@ -52,7 +52,7 @@ class InputSpec:
 
     def fed(self, size: Size) -> Size:
         """The size at which an image is run: stretched to fixed sides, and padded on free ones."""
-        return self.sizes.padded(size).fitted(self.fixed)
+        return self.sizes.covering(size).fitted(self.fixed)
 
     def size_of(self, tensor: Array) -> Size:
         height, width = tensor.shape[2:] if self.layout == "NCHW" else tensor.shape[1:3]
@@ -61,12 +61,7 @@ class InputSpec:
     def tensor(self, planes: Array, normalize: Affine) -> Array:
         """From (channels, height, width) in pixel units to what the graph takes."""
         if not self.takes_pixels:
-            scale, offset = (
-                a.astype(np.float32)[:, None, None] for a in (normalize.scale, normalize.offset)
-            )
-            planes = planes.astype(np.float32, order="C")
-            planes *= scale
-            planes += offset
+            planes = normalize(planes)
         elif planes.dtype != np.uint8:
             planes = np.rint(np.clip(planes, 0, 255))
         laid_out = planes if self.layout == "NCHW" else planes.transpose(1, 2, 0)

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from operator import sub
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -176,7 +177,13 @@ class Network:
         except (ModelError, OverLimit) as error:
             raise self._classify_error(size, error, context) from None
         self.device_error = None
-        return self.output.read(outputs)
+        output, rule = self.output.read(outputs), self.input.sizes
+        if rule.pixel_for_pixel and tuple(map(sub, size, output.size)) != rule.trim:
+            raise UnsupportedSize(
+                f"for an input of {size} the network rounds its output to {output.size}, which "
+                f"would not line up; use tile={self.known_size}, or add a Resize to deploy.yaml"
+            )
+        return output
 
     def _run(
         self, feed: Feed, size: Size, context: RequestContext, shrink: bool = False

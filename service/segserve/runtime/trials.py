@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import onnxruntime as ort
 
@@ -14,6 +15,7 @@ from segserve.runtime.providers import CPU
 
 Feed = session.Feed
 _BYTES_PER_VALUE = 400  # Until a graph has been measured, each value of its input counts this much.
+_TENSORS_HELD = 4
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,17 @@ class Trials:
     weights: Weights
     context: RequestContext
     timeout: float
+    growth: float = 0
+    """The values in the graph's largest tensor for each value of its input, once that is known."""
 
-    def open(self, model: Graph) -> Callable[[Feed], list[Array]]:
+    def needed_bytes(self, feed: Feed, growth: float | None = None) -> int:
+        """An operator holds its input and its output, and the caller an earlier run's to compare."""
+        values = sum(array.size for array in feed.values())
+        known = _TENSORS_HELD * 4 * values * (self.growth if growth is None else growth)
+        # A mere guess must not take all the memory, since requests would wait behind it.
+        return int(max(known, min(_BYTES_PER_VALUE * values, self.context.reservable / 2)))
+
+    def open(self, model: Graph) -> Callable[..., list[Array]]:
         """The graph as written, on the CPU. Its memory is freed with the function."""
         self.context.check_cancelled()
         options = session.session_options(1, self.weights)
@@ -37,12 +48,10 @@ class Trials:
             message = f"onnxruntime cannot load the graph: {session.cause(error)}"
             raise session.failure(error, f"{message}; export or convert it again") from None
 
-        def run(feed: Feed) -> list[Array]:
-            guess = _BYTES_PER_VALUE * sum(array.size for array in feed.values())
-            # A mere guess must not take all the memory, since requests would wait behind it.
-            with self.context.reserving(max(0, int(min(guess, self.context.reservable / 2)))):
-                return self.context.call_within(
-                    self.timeout, lambda: session.run(opened, feed, self.context)
-                )
+        def run(feed: Feed, growth: float | None = None) -> list[Array]:
+            with self.context.reserving(self.needed_bytes(feed, growth)):
+                # The arena would otherwise keep the regions of every size that is tried.
+                call = partial(session.run, opened, feed, self.context, shrink=True)
+                return self.context.call_within(self.timeout, call)
 
         return run

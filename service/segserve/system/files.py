@@ -1,11 +1,14 @@
 """Files and folders that appear whole or not at all."""
 
+import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+_partial_files: set[Path] = set()
 
 
 @contextmanager
@@ -25,14 +28,31 @@ def _parents_of(path: Path) -> Iterator[None]:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A path to write to. If the block succeeds, that file replaces `path`."""
-    path = path.resolve()  # A link keeps pointing to the result.
-    partial = path.with_name(f".{secrets.token_hex(8)}.part")
-    with _parents_of(path):
-        try:
-            yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    target = path.resolve()  # A link keeps pointing to the result.
+    partial = target.with_name(f".{secrets.token_hex(8)}.part")
+    _partial_files.add(partial)
+    try:
+        with _parents_of(target):
+            try:
+                yield partial
+                with partial.open("rb+") as file:  # Some file systems report a full disk only now.
+                    os.fsync(file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        if not error.errno or error.filename not in (None, str(partial)):
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
+    finally:
+        _partial_files.discard(partial)
+
+
+def remove_partial_files() -> None:
+    """For a process that must end while other threads are still writing."""
+    for partial in _partial_files.copy():
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager

@@ -12,7 +12,19 @@ from segserve.options import Options
 Pairs = list[tuple[str, Any]]
 # These change which label each pixel gets, and nothing about how labels are written.
 FOR_LABELS = (
-    *("bands", "range", "roi", "size", "tile", "stride", "blend", "flip", "scales"),
+    *(
+        "page",
+        "bands",
+        "range",
+        "pixel_size",
+        "roi",
+        "size",
+        "tile",
+        "stride",
+        "blend",
+        "flip",
+        "scales",
+    ),
     *("min_area", "connectivity"),
 )
 DESCRIPTION = f"These options of /segment may go here or in the query: {', '.join(FOR_LABELS)}."

@@ -31,7 +31,7 @@ def preferred_formats(header: str) -> list[Format]:
 def with_accepted_tiff(options: Options, accepted: list[Format]) -> Options:
     """Set format=tiff if the client wants that most.
 
-    A TIFF leaves out nodata, which decides how the image is read, so it is chosen before planning.
+    A TIFF takes a photo's alpha for nodata, and needs its georeference, so it is chosen before planning.
     The other formats are chosen afterwards, when it is known which of them can hold the result.
     """
     offered = [form for form in accepted if form in OUTPUTS[options.output].writers]

@@ -47,7 +47,7 @@ _FEATURE = {
     "type": "Feature",
     "id": 1,
     "geometry": {"type": "Polygon", "coordinates": [_RING]},
-    "properties": _PERSON | {"class_id": 1},
+    "properties": {"class_id": 1, "name": "person", "color": [0, 128, 0], "pixels": 3},
 }
 _REGION = {
     "class_id": 1,

@@ -2,7 +2,6 @@
 
 export const SAMPLE = new URL("static/sample.jpg", location.href);
 export const segmentUrl = (query) => new URL(`segment?${new URLSearchParams(query)}`, location.href);
-export const warningsOf = (reply) => reply.headers.get("X-Warning")?.split(" | ") ?? [];
 export const access = { key: "", needsKey: false, onRefusal() {} };
 
 export async function call(url, init = {}) {

@@ -1,6 +1,6 @@
 // The chosen output, as a file to download and as a curl command that gives the same file.
-import { SAMPLE, access, post, segmentUrl, warningsOf } from "./client.js";
-import { $, filled, offer, showList } from "./dom.js";
+import { SAMPLE, access, post, segmentUrl } from "./client.js";
+import { $, filled, offer } from "./dom.js";
 
 const CHOICES = {
   "Mask (PNG)": { output: "mask", format: "png" },
@@ -70,9 +70,8 @@ export function showCommand(photo, options) {
   tell("");
 }
 
-function tell(text, warnings = []) {
+function tell(text) {
   $("done").textContent = text;
-  showList("output-warnings", warnings);
   if (text) $("outcome").scrollIntoView({ block: "nearest" });
 }
 
@@ -85,7 +84,7 @@ export async function download(photo, options) {
     link.href = URL.createObjectURL(await reply.blob());
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-    tell(`Downloaded ${file}.`, warningsOf(reply));
+    tell(`Downloaded ${file}.`);
   } catch (error) {
     tell("");
     throw error;

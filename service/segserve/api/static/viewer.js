@@ -1,5 +1,5 @@
-// The photo under its mask, with the legend, the timings and the server's warnings.
-import { post, warningsOf } from "./client.js";
+// The photo under its mask, with the legend and the timings.
+import { post } from "./client.js";
 import { $, element, showList } from "./dom.js";
 import { paint } from "./mask.js";
 
@@ -26,7 +26,7 @@ export async function show(photo, query) {
   $("status").textContent = "Segmenting…";
   try {
     const reply = await post(photo, { ...query, format: "json" }, signal);
-    const mask = await reply.json(), warnings = warningsOf(reply);
+    const mask = await reply.json(), warnings = [];
     await loadPixels(photo, query, mask, signal).catch((error) => {
       warnings.push(`The photo itself cannot be shown: ${error.message}`);
     });

@@ -5,15 +5,17 @@ flag comes with the condition under which it is right, and a class that only the
 left as the word CLASS, which is refused if it is pasted unchanged.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
 
-from segserve.cli.dataset.label_map import VOID, LabelMap
-from segserve.cli.dataset.masks import is_jpeg, pack
+from segserve.cli.dataset.label_map import IGNORED, VOID, LabelMap
+from segserve.cli.dataset.masks import BLANK, is_jpeg, pack
 from segserve.imaging.classes import paddleseg_color
 
 _MOST_SHOWN = 40
+_CLEARLY_BETTER = 0.2
 _CLASS = "where each CLASS is one of the model's ids or names, or ignore"
 
 
@@ -60,7 +62,7 @@ def for_numbers(masks: dict[Path, set[int]], strays: set[int], flags: LabelMap, 
     )
     # A number that happens to be a class's id is as much in doubt as the strays, so it is asked too.
     unnamed = [f"{number}=CLASS" for number in sorted(numbers) if flags.named(number) is None]
-    table = f"--label-map {_joined(unnamed)}, {_CLASS}"
+    table = f"{_label_map(_joined(unnamed))}, {_CLASS}"
     if flags.renumbers:
         return f"{cause}. Name each value as it is in the files, by adding to your flags {table}"
     if _is_soft(numbers):
@@ -96,6 +98,57 @@ def for_colors(path: Path, colors: set[int], strays: set[int], mapped: bool, cou
     return ". ".join([cause, *cures, f"{last} give --label-map '{table}', {_CLASS}"])
 
 
+def for_other_numbering(
+    pairs: Counter[tuple[int, int]], values: dict[int, int], by_color: bool
+) -> str | None:
+    """The refusal, if the masks fit the model far better under another numbering of its classes.
+
+    `pairs` counts the pixels of each true and found class, and `values` has each value's class.
+    """
+    total, matched = sum(pairs.values()), dict[int, int]()
+    for (true, found), _ in pairs.most_common():
+        if true not in matched and found not in matched.values():
+            matched[true] = found
+    as_read = sum(pixels for (true, found), pixels in pairs.items() if true == found) / total
+    at_best = sum(pairs[pair] for pair in matched.items()) / total
+    if at_best < max(0.5, as_read + _CLEARLY_BETTER):
+        return None
+
+    def table(classes: Mapping[int, int]) -> str:
+        named = (
+            (
+                f"#{value:06x}" if by_color else value,
+                "ignore" if id == IGNORED else classes.get(id, id),
+            )
+            for value, id in sorted(values.items())
+            if value != BLANK
+        )
+        entries = ",".join(f"{value}={name}" for value, name in named)
+        return f"--label-map '{entries}'" if by_color else _label_map(entries)
+
+    cures = [f"If that is their numbering, score them with {table(matched)}"]
+    from_one = sum(pixels for (true, found), pixels in pairs.items() if true == found + 1) / total
+    if from_one > as_read + _CLEARLY_BETTER and all(
+        v == i for v, i in values.items() if i != IGNORED
+    ):
+        cures = [
+            "If the labels count from 1, and any 0 marks unlabelled pixels, add --reduce-zero-label",
+            *cures,
+        ]
+    return ". ".join(
+        [
+            f"the model agrees with the masks on {as_read:.0%} of the pixels, and on {at_best:.0%} "
+            "if they number the classes in another way",
+            *cures,
+            f"If the model is just that poor, score them with {table({})}",
+        ]
+    )
+
+
+def _label_map(entries: str) -> str:
+    return f"--label-map{'=' if entries.startswith('-') else ' '}{entries}"
+
+
 def _is_soft(numbers: set[int]) -> bool:
     """Whether there are many greys on the way from black to white, and not a few classes."""
     if not numbers or min(numbers) < 0 or max(numbers) != VOID:
@@ -125,10 +178,10 @@ def _readings(masks: list[set[int]], numbers: set[int], strays: set[int], count:
     if len(strays) == 1:
         (stray,) = strays
         if count == 2 and numbers - void == {0, stray}:
-            found.insert(0, f"If {stray} marks the object, add --label-map {stray}=1")
+            found.insert(0, f"If {stray} marks the object, add {_label_map(f'{stray}=1')}")
         # With a class missing, the stray is more likely that class, as in 0, 127 and 255.
         elif numbers >= set(range(count)) or stray in (count, -1):
-            flag = f"--label-map{'=' if stray < 0 else ' '}{stray}=ignore"
+            flag = _label_map(f"{stray}=ignore")
             found.append(f"If only {stray} marks unlabelled pixels, add {flag}")
     return found
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segserve.cli.dataset import advice, cityscapes
 from segserve.cli.dataset.label_map import IGNORED, VOID, LabelMap
-from segserve.cli.dataset.masks import Shade, is_jpeg, pack
+from segserve.cli.dataset.masks import BLANK, Shade, declared_nodata, is_jpeg, pack
 from segserve.errors import SetupError
 from segserve.imaging.classes import Class
 
@@ -33,9 +33,13 @@ def make_legend(survey: Survey, flags: LabelMap, classes: tuple[Class, ...]) -> 
         legend = Legend(_read_colors(survey, flags, own, len(classes)), by_color)
     else:
         legend = Legend(_read_numbers(survey, flags, len(classes)), by_color)
-    _check_classes(set(legend.classes.values()), classes, by_color or flags.renumbers)
-    if jpeg := next(filter(is_jpeg, survey), None):
-        log.warning("JPEG blurs the values of masks such as %s, so the score is not exact", jpeg)
+    if (jpeg := next(filter(is_jpeg, survey), None)) and not (flags.ranges or flags.colors):
+        raise SetupError(
+            f"JPEG changes the values of masks such as {jpeg}; get the masks as PNG. If they are "
+            "black and white, add --label-map 0-127=0,128-255=1; to take their values as they are, "
+            "--label-map 0=0"
+        )
+    _check_classes(set(legend.classes.values()), classes)
     return legend
 
 
@@ -87,6 +91,8 @@ def _read_colors(
 
 def _read_numbers(survey: Survey, flags: LabelMap, count: int) -> dict[int, int]:
     masks = {path: {shade.number or 0 for shade in shades} for path, shades in survey.items()}
+    blanks = _nodata_among(masks, flags, count)
+    masks = {path: held - blanks for path, held in masks.items()}
     numbers = set[int]().union(*masks.values())
     if not flags.renumbers:
         flags = _for_cityscapes(masks, flags, count)
@@ -95,9 +101,36 @@ def _read_numbers(survey: Survey, flags: LabelMap, count: int) -> dict[int, int]
     ids = {number: flags.class_of(number, count) for number in numbers}
     if strays := {number for number in numbers if ids[number] is None}:
         raise SetupError(advice.for_numbers(masks, strays, flags, count))
-    if count > VOID and ids.get(VOID) == IGNORED and flags.ignore_index is None:
-        log.warning("255 is ignored, though the model has that class; --ignore-index -1 counts it")
-    return {number: target for number, target in ids.items() if target is not None}
+    if (
+        count > VOID
+        and ids.get(VOID) == IGNORED
+        and flags.ignore_index is None
+        and flags.named(VOID) is None
+    ):
+        raise SetupError(
+            "the masks hold 255, which is one of the model's classes, and also usual for unlabelled "
+            "pixels. If it is the class, add --ignore-index=-1; otherwise add --ignore-index 255"
+        )
+    found = {number: target for number, target in ids.items() if target is not None}
+    return found | dict.fromkeys(blanks, IGNORED)
+
+
+def _nodata_among(masks: dict[Path, set[int]], flags: LabelMap, count: int) -> set[int]:
+    """The values that rasters declare as no label, unless the flags speak of them."""
+    found = {BLANK} & set[int]().union(*masks.values())
+    for path, held in masks.items():
+        nodata = declared_nodata(path)
+        if nodata is None or nodata not in held or flags.named(nodata) is not None:
+            continue
+        if flags.class_of(nodata, count) is None:
+            found.add(nodata)
+        elif flags.class_of(nodata, count) != IGNORED:
+            raise SetupError(
+                f"the mask {path} declares {nodata} as nodata, which is also a class. If it is the "
+                f"class, add --label-map {nodata}={flags.class_of(nodata, count)}; if it marks "
+                f"unlabelled pixels, add --label-map {nodata}=ignore"
+            )
+    return found
 
 
 def _for_cityscapes(masks: Collection[Path], flags: LabelMap, count: int) -> LabelMap:
@@ -123,16 +156,13 @@ def _for_cityscapes(masks: Collection[Path], flags: LabelMap, count: int) -> Lab
     return replace(flags, ranges=(*trained, (cityscapes.LABEL_IDS, IGNORED)))
 
 
-def _check_classes(ids: set[int], classes: tuple[Class, ...], renumbered: bool) -> None:
+def _check_classes(ids: set[int], classes: tuple[Class, ...]) -> None:
     if ids == {IGNORED}:
         raise SetupError(
             "every pixel of the masks is ignored, so there is no score; check that they are not a "
             "test split's blanks, or give their values a class with --label-map VALUE=CLASS"
         )
     if absent := [c.id for c in classes if c.id not in ids]:
-        doubt = "; if their labels count from 1, add --reduce-zero-label"
-        log.warning(
-            "no mask holds the classes [%s], which count as 0 in the means%s",
-            advice.spans(absent),
-            doubt if 0 in absent and not renumbered else "",
+        log.info(
+            "no mask holds the classes [%s], which count as 0 in the means", advice.spans(absent)
         )

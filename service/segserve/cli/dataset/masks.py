@@ -1,5 +1,6 @@
 """Reads true masks as they are stored: as numbers, as colours, or as numbers with a palette."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -8,13 +9,23 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
+from segserve.context import RequestContext
 from segserve.errors import DamagedImage, UnsupportedImage
-from segserve.geometry import Size
+from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Color
+from segserve.imaging.geo.extra import has_geo
+from segserve.imaging.io.sources import open_source, tiff_tags_of
+from segserve.imaging.io.tiff_tags import TiffTags
+from segserve.scheduling.memory import MemoryBudget
+from segserve.scheduling.scheduler import Scheduler
 
 GREY = 0x010101
 """A grey level times this is its colour."""
+BLANK = -(2**31)
+"""Stands for NaN, and for a nodata value that is no such number."""
+
+_UNCOUNTED = Scheduler(1, MemoryBudget(math.inf, 0))
 _MOST_COLORS = 4096
 _BAND = 1 << 18
 
@@ -68,7 +79,7 @@ def read_truth(path: Path, classes: dict[int, int], by_color: bool) -> Array:
 
 
 def check_size(mask: Path, size: Size) -> None:
-    with _readable(mask), Image.open(mask) as image:
+    with _readable(mask), _any_image(mask, decode=False) as image:
         found = Size(*image.size)
     if found != size:
         raise UnsupportedImage(
@@ -94,13 +105,69 @@ def _readable(path: Path) -> Iterator[None]:
         raise DamagedImage(f"the mask {path} cannot be read ({error})") from None
 
 
+def declared_nodata(path: Path) -> int | None:
+    """The value that a raster says is no label."""
+    with _readable(path):
+        tags = _tiff_tags(path)
+    nodata = tags.bands.nodata if tags else None
+    return (
+        None
+        if nodata is None
+        else int(nodata)
+        if abs(nodata) < 2**31 and nodata % 1 == 0
+        else BLANK
+    )
+
+
+def _context() -> RequestContext:
+    """Masks are read outside any request, and what they take is counted with their images."""
+    return RequestContext(_UNCOUNTED)
+
+
+def _tiff_tags(path: Path) -> TiffTags | None:
+    try:
+        return tiff_tags_of(path, None, _context())
+    except UnsupportedImage:
+        raise UnsupportedImage(f"the mask {path} has several pages; save each as a file") from None
+
+
+def _any_image(path: Path, decode: bool = True) -> Image.Image:
+    """A GIS writes whole numbers in types that Pillow lacks, such as float64."""
+    tags = _tiff_tags(path)
+    if not (tags and tags.obstacle):
+        return Image.open(path)
+    if not decode:
+        return Image.new("1", tags.size)
+    if not has_geo() and tags.bands.count == 1:
+        numbers, nodata = np.asarray(Image.open(path)), tags.bands.nodata
+    else:
+        source = open_source(path, _context())
+        if source.bands.count > 1:
+            raise UnsupportedImage(
+                f"the mask {path} has {tags.obstacle}; save one band of class ids"
+            )
+        numbers, nodata = (
+            source.samples((0,), Window.whole(source.size))[..., 0],
+            source.bands.nodata,
+        )
+    blank = np.isnan(numbers) | ((numbers == nodata) & (declared_nodata(path) == BLANK))
+    numbers = np.where(blank, 0, numbers)
+    if np.abs(numbers).max() >= 2**31 or (numbers.dtype.kind == "f" and (numbers % 1).any()):
+        raise UnsupportedImage(
+            f"the mask {path} holds floats that are not class ids; save whole numbers"
+        )
+    return Image.fromarray(np.where(blank, BLANK, numbers.astype(np.int32)).astype(np.int32))
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     """The mask without its alpha, in a mode that has one number or one colour for each pixel."""
-    with _readable(path), Image.open(path) as file:
+    with _readable(path), _any_image(path) as file:
         image: Image.Image = file
         # Pillow keeps only the high byte of such samples, which is 0 for every small id.
-        deep = len(file.getbands()) > 1 and any(";16" in str(tile.args) for tile in file.tile)
+        deep = len(file.getbands()) > 1 and any(
+            ";16" in str(tile.args) for tile in getattr(file, "tile", ())
+        )
         if deep or file.mode in ("F", "CMYK", "LAB", "HSV", "YCbCr", "PA"):
             what = "16-bit colours" if deep else "floats" if file.mode == "F" else file.mode
             raise UnsupportedImage(

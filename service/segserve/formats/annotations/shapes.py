@@ -12,6 +12,7 @@ from segserve.imaging.classes import Class
 from segserve.imaging.postprocess.blocks import Block
 from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.imaging.vectors.finding import find_regions
+from segserve.imaging.vectors.keyhole import as_one_ring
 from segserve.imaging.vectors.simplify import simplified
 
 _BYTES_PER_POINT, _BYTES_PER_SHAPE = 250, 2000  # They are held as arrays, as lists and as text.
@@ -22,8 +23,8 @@ class Shape:
     """One region."""
 
     of: Class
-    outlines: list[Array]
-    """The simplified outline of each of its polygons, without the closing point."""
+    polygons: list[list[Array]]
+    """Each of its polygons, simplified: the outline and then the holes, as closed rings."""
     rings: list[Array]
     """Every ring, holes included, along pixel edges."""
     pixels: int
@@ -31,7 +32,11 @@ class Shape:
 
     @property
     def holes(self) -> int:
-        return len(self.rings) - len(self.outlines)
+        return len(self.rings) - len(self.polygons)
+
+    def outlines(self, context: RequestContext) -> Iterator[Array]:
+        """Each polygon as one ring, without the closing point."""
+        return (as_one_ring(rings, context)[:-1] for rings in self.polygons)
 
     @property
     def bbox(self) -> list[int]:
@@ -55,6 +60,4 @@ def _shapes(blocks: Iterable[Block], spec: ResultSpec, context: RequestContext) 
         rows = regions.nested(), fewer.nested(), regions.pixels.tolist(), regions.scores.tolist()
         for exact, simple, pixels, total in zip(*rows, strict=True):
             rings = [ring for polygon in exact for ring in polygon]
-            yield Shape(
-                regions.of, [polygon[0][:-1] for polygon in simple], rings, pixels, total / pixels
-            )
+            yield Shape(regions.of, simple, rings, pixels, total / pixels)

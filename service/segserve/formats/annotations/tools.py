@@ -1,6 +1,8 @@
 """What each labelling tool imports: a file for each image, and the files for a whole set."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -9,10 +11,14 @@ from xml.sax.saxutils import quoteattr
 import numpy as np
 import yaml
 
+from segserve.context import RequestContext
+from segserve.errors import SetupError, quoted
 from segserve.formats import rle, tensors
 from segserve.formats.annotations.shapes import Shape
 from segserve.imaging.classes import Class, Kind
 from segserve.imaging.postprocess.prediction import ResultSpec
+
+_UNFIT_FOR_LABEL_STUDIO = re.compile(r"^\$|\A\Z|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 Json = dict[str, Any]
 Parts = Callable[[], Iterable[tuple[int, bytes]]]
@@ -31,6 +37,16 @@ class Annotated:
     """Its path from the folder of its own result."""
     spec: ResultSpec
     shapes: list[Shape]
+    context: RequestContext
+
+
+@dataclass(frozen=True)
+class Project:
+    """A whole set."""
+
+    spec: ResultSpec
+    images: list[str]
+    """Each input folder's path from the output folder."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +55,8 @@ class Tool:
 
     suffix: str
     image: Callable[[Annotated], bytes]
-    keeps_holes: bool = False
-    project: Callable[[ResultSpec], dict[str, bytes]] = lambda spec: {}
-    """The files that depend only on the classes, by name."""
+    project: Callable[[Project], dict[str, bytes]] = lambda project: {}
+    """The files that do not depend on the shapes, by name."""
     joined_name: str | None = None
     join: Callable[[Parts, ResultSpec, Iterator[int]], Iterator[bytes]] | None = None
     """For a tool that imports one file: makes it from the images' own, with unused ids."""
@@ -51,14 +66,21 @@ def _coco_image(image: Annotated) -> bytes:
     size = image.spec.source
 
     def annotation(shape: Shape) -> Json:
-        outline: Any = [points.ravel().tolist() for points in shape.outlines]
-        if shape.holes:
-            outline = {"size": size.shape, "counts": rle.runs_inside(shape.rings, size).counts()}
-        about = {"category_id": shape.of.id, "iscrowd": 0}
+        outline: Any
+        if shape.holes:  # The usual loaders of training take only uncompressed runs.
+            outline = {"size": size.shape, "counts": rle.runs_inside(shape.rings, size).lengths()}
+        else:
+            outline = [points.ravel().tolist() for points in shape.outlines(image.context)]
+        about = {"category_id": _category(shape.of, image.spec), "iscrowd": 0}
         return about | {"segmentation": outline, "area": shape.pixels, "bbox": shape.bbox}
 
     entry = {"file_name": image.name, "width": size.width, "height": size.height}
     return tensors.dumps({"image": entry, "annotations": list(map(annotation, image.shapes))})
+
+
+def _category(of: Class, spec: ResultSpec) -> int:
+    """COCO's ids start at 1, and its readers take 0 for no label."""
+    return of.id + (0 in spec.ids)
 
 
 def _coco(parts: Parts, spec: ResultSpec, ids: Iterator[int]) -> Iterator[bytes]:
@@ -73,7 +95,8 @@ def _coco(parts: Parts, spec: ResultSpec, ids: Iterator[int]) -> Iterator[bytes]
             "info": {"description": f"Labelled by the model {spec.model}"},
             "licenses": [],
             "categories": [
-                {"id": c.id, "name": c.name, "supercategory": ""} for c in _listed(spec)
+                {"id": _category(c, spec), "name": c.name, "supercategory": ""}
+                for c in _listed(spec)
             ],
             "images": tensors.records(images),
             "annotations": tensors.records(annotations),
@@ -86,13 +109,13 @@ def _labelme(image: Annotated) -> bytes:
         {
             "label": shape.of.name,
             "points": points.tolist(),
-            "group_id": number if len(shape.outlines) > 1 else None,
+            "group_id": number if len(shape.polygons) > 1 else None,
             "description": "",
             "shape_type": "polygon",
             "flags": {},
         }
         for number, shape in enumerate(image.shapes, 1)
-        for points in shape.outlines
+        for points in shape.outlines(image.context)
     ]
     size = image.spec.source
     about = {"imagePath": image.from_result, "imageData": None}
@@ -101,17 +124,21 @@ def _labelme(image: Annotated) -> bytes:
 
 
 def _yolo(image: Annotated) -> bytes:
+    numbers = {class_id: number for number, class_id in enumerate(sorted(image.spec.ids))}
     lines = (
-        f"{shape.of.id} {' '.join(f'{v:.6f}' for v in (points / image.spec.source).ravel())}\n"
+        f"{numbers[shape.of.id]} {' '.join(f'{v:.6f}' for v in (points / image.spec.source).ravel())}\n"
         for shape in image.shapes
-        for points in shape.outlines
+        for points in shape.outlines(image.context)
     )
     return "".join(lines).encode()
 
 
-def _yolo_names(spec: ResultSpec) -> dict[str, bytes]:
-    names = {"names": {c.id: c.name for c in spec.classes}}
-    return {"data.yaml": yaml.safe_dump(names, allow_unicode=True).encode()}
+def _yolo_data(project: Project) -> dict[str, bytes]:
+    """Ultralytics needs both splits, and adds a background of its own to the names."""
+    names = dict(enumerate(project.spec.classes[index].name for index in sorted(project.spec.ids)))
+    images = project.images[0] if len(project.images) == 1 else project.images
+    content = {"train": images, "val": copy(images), "names": names}
+    return {"data.yaml": yaml.safe_dump(content, allow_unicode=True, sort_keys=False).encode()}
 
 
 def _label_studio_task(image: Annotated) -> bytes:
@@ -133,7 +160,7 @@ def _label_studio_task(image: Annotated) -> bytes:
         }
         | ({"score": round(shape.score, 4)} if scored else {})
         for number, shape in enumerate(image.shapes, 1)
-        for part, points in enumerate(shape.outlines, 1)
+        for part, points in enumerate(shape.outlines(image.context), 1)
     ]
     prediction: Json = {"model_version": image.spec.model, "result": results}
     if scored and results:
@@ -143,7 +170,13 @@ def _label_studio_task(image: Annotated) -> bytes:
     return tensors.dumps({"data": {"image": url}, "predictions": [prediction]})
 
 
-def _label_studio_config(spec: ResultSpec) -> dict[str, bytes]:
+def _label_studio_config(project: Project) -> dict[str, bytes]:
+    spec = project.spec
+    for name in (c.name for c in _listed(spec) if _UNFIT_FOR_LABEL_STUDIO.search(c.name)):
+        raise SetupError(
+            f"Label Studio cannot hold the class name {quoted(name)}: it is empty, starts with $, or "
+            "has a control character; rename it under labels in serve.yaml"
+        )
     labels = (
         f'    <Label value={quoteattr(c.name)} background="#{bytes(c.color).hex()}"/>\n'
         for c in _listed(spec)
@@ -160,9 +193,9 @@ def _listed(spec: ResultSpec) -> Sequence[Class]:
 
 
 TOOLS = {
-    "coco": Tool(".json", _coco_image, keeps_holes=True, joined_name="annotations", join=_coco),
+    "coco": Tool(".json", _coco_image, joined_name="annotations", join=_coco),
     "labelme": Tool(".json", _labelme),
-    "yolo": Tool(".txt", _yolo, project=_yolo_names),
+    "yolo": Tool(".txt", _yolo, project=_yolo_data),
     "label-studio": Tool(
         ".json",
         _label_studio_task,

@@ -1,1 +1,1 @@
-"""All use of rasterio, which is the geo extra. Others import these modules only when they need them."""
+"""Rasters. The modules that use rasterio, which is the geo extra, are imported only when needed."""

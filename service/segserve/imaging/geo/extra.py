@@ -1,4 +1,4 @@
-"""Whether the geo extra is installed. This is the one module here that works without it."""
+"""Whether the geo extra is installed."""
 
 from functools import cache
 from importlib.util import find_spec

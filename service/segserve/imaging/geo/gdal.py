@@ -2,8 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -41,29 +39,21 @@ def window_of(window: Window) -> Any:
     return rasterio.windows.Window(*window)
 
 
-@contextmanager
-def new_tiff(
-    path: str, size: Size, count: int, dtype: np.dtype[Any], **more: Any
-) -> Iterator[Dataset]:
-    """A tiled and deflated TIFF, open for writing and reading."""
-    with environment():
-        with rasterio.open(
-            path,
-            "w+",
-            "GTiff",
-            *size,
-            count,
-            dtype=dtype,
-            tiled=True,
-            blockxsize=BLOCK,
-            blockysize=BLOCK,
-            interleave="band",
-            compress="deflate",
-            zlevel=1 if dtype.kind == "f" else 3,
-            bigtiff="if_safer",
-            **more,
-        ) as dataset:
-            yield dataset
-        # GDAL writes the last blocks as it closes a file, and only logs it if the disk is full.
-        with rasterio.open(path, driver="GTiff") as dataset:
-            dataset.read(count, window=window_of(Window(size.width - 1, size.height - 1, 1, 1)))
+def new_tiff(path: str, size: Size, count: int, dtype: np.dtype[Any], **more: Any) -> Dataset:
+    """A tiled and deflated TIFF, open for writing."""
+    return rasterio.open(
+        path,
+        "w",
+        "GTiff",
+        *size,
+        count,
+        dtype=dtype,
+        tiled=True,
+        blockxsize=BLOCK,
+        blockysize=BLOCK,
+        interleave="band",
+        compress="deflate",
+        zlevel=1 if dtype.kind == "f" else 3,
+        bigtiff="if_safer",
+        **more,
+    )

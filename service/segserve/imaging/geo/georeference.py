@@ -1,13 +1,17 @@
 """Where a raster's pixels lie on the ground, and how large they are there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from affine import Affine
 from rasterio import warp
+from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
+from rasterio.rpc import RPC
 
 from segserve.errors import BadOption
 from segserve.geometry import Size, Window
@@ -27,26 +31,60 @@ class Georeference:
     size: Size
     transform: Affine
     crs: CRS | None
-    has_control_points: bool = False
+    points: tuple[Sequence[GroundControlPoint], CRS | None] | None = None
+    """Control points and their CRS, for an image that has them in place of a transform."""
+    rpcs: RPC | None = None
+    """A satellite's model of its camera, likewise."""
 
     @staticmethod
-    def of(dataset: gdal.Dataset) -> "Georeference":
+    def of(dataset: gdal.Dataset, path: Path | None) -> "Georeference | None":
+        """A world file has no CRS, so a local file may have a .prj beside it."""
+        size, transform = Size(dataset.width, dataset.height), dataset.transform
         # Without a usable transform, a CRS does not say where the pixels are.
-        placed = (
-            not dataset.transform.is_identity and 0 < abs(dataset.transform.determinant) < np.inf
-        )
-        return Georeference(
-            Size(dataset.width, dataset.height),
-            dataset.transform,
-            dataset.crs if placed else None,
-            not placed and bool(dataset.gcps[0] or dataset.tags(ns="RPC")),
-        )
+        if not transform.is_identity and 0 < abs(transform.determinant) < np.inf:
+            crs = dataset.crs
+            if not crs and path and (prj := path.with_suffix(".prj")).is_file():
+                crs = CRS.from_wkt(prj.read_text("utf-8-sig"))
+            return Georeference(size, transform, crs)
+        if dataset.gcps[0] or dataset.rpcs:
+            points = dataset.gcps if dataset.gcps[0] else None
+            return Georeference(size, Affine.identity(), None, points, dataset.rpcs)
+        return None
+
+    @property
+    def has_control_points(self) -> bool:
+        return bool(self.points or self.rpcs)
 
     def part(self, window: Window, size: Size) -> "Georeference":
         """The grid of a window, resized to `size`."""
         scale = Affine.scale(window.width / size.width, window.height / size.height)
         moved = self.transform @ Affine.translation(window.left, window.top)
         return replace(self, size=size, transform=moved @ scale)
+
+    def profile(self) -> dict[str, Any]:
+        """What rasterio takes to give a new file this place."""
+        if not self.has_control_points:
+            return {"crs": self.crs, "transform": self.transform}
+        # The transform then leads from this grid's pixels to those of the whole image.
+        inverse, found = ~self.transform, dict[str, Any]()
+        if self.points:
+            found["crs"], found["gcps"] = (
+                self.points[1] or CRS(),
+                [
+                    GroundControlPoint(*(inverse @ (p.col, p.row))[::-1], p.x, p.y, p.z)
+                    for p in self.points[0]
+                ],
+            )
+        if rpcs := self.rpcs:
+            # These count from the centre of the first pixel.
+            column, row = inverse @ (rpcs.samp_off + 0.5, rpcs.line_off + 0.5)
+            offsets = {"samp_off": column - 0.5, "line_off": row - 0.5}
+            scales = {
+                "samp_scale": rpcs.samp_scale * inverse.a,
+                "line_scale": rpcs.line_scale * inverse.e,
+            }
+            found["rpcs"] = RPC(**rpcs.to_dict() | offsets | scales)
+        return found
 
     @property
     def on_earth(self) -> bool:
@@ -132,6 +170,6 @@ class Georeference:
         except Exception as error:  # GDAL's errors share no public base class.
             raise BadOption(
                 f"the image cannot be placed on the Earth ({str(error)[:200]}); mend its CRS and "
-                "transform, or use crs=pixel"
+                "transform, or use crs=pixels"
             ) from None
         return result

@@ -16,11 +16,11 @@ from segserve.context import RequestContext
 from segserve.errors import DamagedImage, UnsupportedImage
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.geo import gdal
+from segserve.imaging.geo import gdal, sidecars
 from segserve.imaging.geo.georeference import Georeference
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.metered import decoding
-from segserve.imaging.io.sources import Source
+from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_tags import TiffTags, crs_text
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
@@ -45,22 +45,29 @@ class Raster(Source):
         with self._reading():
             if isinstance(image, Path):
                 path = str(image.absolute())
-            elif _GRID_FILE.search(crs_text(image)):  # PROJ would open it along with the TIFF.
+            elif _GRID_FILE.search(
+                crs_text(image, tags.offset)
+            ):  # PROJ would open it along with the TIFF.
                 raise UnsupportedImage(_OTHER_FILE)
             else:
                 self.stored_bytes, file = len(image), rasterio.MemoryFile(image)
                 opened.callback(file.close)
                 path = file.name
+            if tags.offset:
+                path = f"GTIFF_DIR:off:{tags.offset}:{path}"
             self._dataset = dataset = rasterio.open(path, driver="GTiff", sharing=False)
             opened.callback(dataset.close)
             if not self.on_disk and _names_other_files(dataset):
                 raise UnsupportedImage(_OTHER_FILE)
             self.size, self.profile = Size(dataset.width, dataset.height), tags.profile
             self.bands, self._palette = _bands(dataset, tags)
-            self.georeference, self.has_geo_tags = Georeference.of(dataset), bool(dataset.crs)
+            self.georeference = Georeference.of(dataset, image if isinstance(image, Path) else None)
+            self.dpi, self.is_tiff = tags.dpi, True
             self._block = Size(*dataset.block_shapes[0][::-1])
             self.block_height = self._block.height
-            self._has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
+            self.has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset] or (
+                self._palette is not None and dataset.nodata is not None
+            )
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -91,7 +98,7 @@ class Raster(Source):
         return self._read([index + 1 for index in indexes], window).transpose(1, 2, 0)
 
     def mask(self, window: Window) -> Array | None:
-        if not self._has_mask and (self._palette is None or self._dataset.nodata is None):
+        if not self.has_mask:
             return None
         with self._reading():
             valid: Array = self._dataset.read_masks(1, window=gdal.window_of(window)) > 0
@@ -101,6 +108,20 @@ class Raster(Source):
         with self._reading():
             samples: Array = self._dataset.read(numbers, window=gdal.window_of(window))
         return samples
+
+
+def read_sidecars(
+    path: Path, format: str, context: RequestContext
+) -> tuple[Georeference | None, float | None]:
+    """The georeference and the nodata value of a local file whose pixels another decoder reads."""
+    gdal.count_in_budget(context.scheduler)
+    with (
+        decoding(format),
+        gdal.environment(sidecars=True),
+        rasterio.open(path.absolute(), driver=sidecars.DRIVERS[format]) as dataset,
+    ):
+        by_value = dataset.colorinterp[0] is not ColorInterp.palette
+        return Georeference.of(dataset, path), dataset.nodata if by_value else None
 
 
 def _names_other_files(dataset: gdal.Dataset) -> bool:
@@ -119,7 +140,8 @@ def _bands(dataset: gdal.Dataset, tags: TiffTags) -> tuple[Bands, Array | None]:
         )
     if kinds[0] is ColorInterp.palette and not tags.bands.inverted:
         table = np.array([color[:3] for color in dataset.colormap(1).values()], np.uint8)
-        return replace(Bands.of_picture(grey=False, alpha=False), picture=False), table
+        grey = len(tags.bands.colors) == 1  # GDAL also gives a palette to some grey images.
+        return replace(Bands.of_picture(grey, alpha=False), picture=False), table
     dtype = np.dtype(dataset.dtypes[0])
     bits = int(dataset.tags(1, ns="IMAGE_STRUCTURE").get("NBITS", 8 * dtype.itemsize))
     alpha = kinds.index(ColorInterp.alpha) if ColorInterp.alpha in kinds[1:] else None

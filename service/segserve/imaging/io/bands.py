@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import cv2
 import numpy as np
 
 from segserve.errors import BadOption, UnsupportedImage
@@ -10,6 +11,7 @@ from segserve.imaging.arrays import Array
 
 SampleRange = tuple[float, float] | Literal["raw"]
 """The samples that become 0 and 255. With `raw`, samples are neither scaled nor clipped."""
+_EQUALIZING_BYTES = 32
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -52,11 +54,15 @@ class BandSelection:
     """None is the type's whole range."""
     as_picture: bool
     """Whether the source's own bytes are used, so that a photo is read as PaddleSeg reads it."""
+    equalized: bool = False
+    """Whether each band's histogram is equalised to bytes, in place of a range."""
 
     @property
     def gives_floats(self) -> bool:
         whole = self.range in (None, "raw", (0, 255)) and self.bands.white == 255
-        return not self.as_picture and not (whole and self.bands.dtype == np.uint8)
+        return not (self.as_picture or self.equalized) and not (
+            whole and self.bands.dtype == np.uint8
+        )
 
     @property
     def pixel_bytes(self) -> int:
@@ -68,18 +74,22 @@ class BandSelection:
         if self.as_picture:
             return 0
         each = self.bands.dtype.itemsize + 1 + (6 if self.gives_floats else 0)
-        return len(self.indexes) * each + self.pixel_bytes
+        return len(self.indexes) * each + self.pixel_bytes + _EQUALIZING_BYTES * self.equalized
 
     def convert(self, samples: Array) -> Array:
         """From (height, width, len(indexes)) to (height, width, channels)."""
         if self.bands.inverted:
             samples = self.bands.white - samples
+        if self.equalized:
+            samples = np.dstack([_equalized(plane) for plane in samples.transpose(2, 0, 1)])
         pixels = self._scaled(samples) if self.gives_floats else samples
         if len(self.indexes) < self.channels:
             return np.repeat(pixels, self.channels, axis=2)
         if len(self.indexes) > self.channels:
-            grey: Array = (pixels @ _LUMA)[..., None]
-            return grey if self.gives_floats else np.rint(grey).astype(np.uint8)
+            grey: Array = (
+                pixels @ _LUMA if self.gives_floats else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+            )
+            return grey[..., None]
         return pixels
 
     def _scaled(self, samples: Array) -> Array:
@@ -98,12 +108,25 @@ class BandSelection:
         return np.minimum(np.fmax(pixels, 0, out=pixels), 255, out=pixels)
 
 
+def _equalized(plane: Array) -> Array:
+    """Each sample's rank among all, from 0 to 255, as scikit-image's equalize_hist finds it."""
+    if plane.dtype.kind == "f":
+        plane = np.nan_to_num(plane, posinf=0, neginf=0)
+        counts, edges = np.histogram(plane, 256)
+        levels = (edges[:-1] + edges[1:]) / 2
+    else:
+        levels, counts = np.unique(plane, return_counts=True)
+    ranks: Array = np.interp(plane, levels, np.cumsum(counts) / plane.size)
+    return (ranks * 255).astype(np.uint8)
+
+
 def select_bands(
     bands: Bands,
     channels: int,
     bgr: bool,
     numbers: tuple[int, ...] | None,
     sample_range: SampleRange | None,
+    equalize: bool = False,
 ) -> BandSelection:
     """`numbers` are the option's: from 1, and in the model's order."""
     if numbers:
@@ -117,6 +140,13 @@ def select_bands(
         indexes = tuple(number - 1 for number in numbers)[:: -1 if bgr else 1]
     else:
         indexes = _usual_indexes(bands, channels)
+    if bands.inverted and bands.white is None:
+        raise UnsupportedImage(
+            "the TIFF says that its lowest sample is white, which floats and signed samples leave "
+            "open to doubt; save it with the lowest as black"
+        )
+    if equalize and bands.white != 255 and not sample_range:
+        return BandSelection(bands, indexes, channels, None, as_picture=False, equalized=True)
     if bands.white is None and not sample_range:
         kind = "floating-point" if bands.dtype.kind == "f" else "signed"
         raise UnsupportedImage(

@@ -39,10 +39,15 @@ def decode(data: bytes, header: Header, grey: bool, least: Size | None = None) -
     data = _without_text(data, header)
     if header.format == "JPEG":
         pixels = _jpeg(data, header, grey, least)
-    elif header.format in _BY_OPENCV or (header.tiff and not header.tiff.needs_pillow):
+    elif header.format in _BY_OPENCV:
         pixels = _bytes_with_opencv(data, header, grey)
     else:
-        pixels = _with_pillow(data, header, "RGB")
+        by_opencv = header.tiff and not header.tiff.needs_pillow
+        pixels = (
+            _bytes_with_opencv(data, header, False)
+            if by_opencv
+            else _with_pillow(data, header, "RGB")
+        )
         pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if grey else pixels
     return _upright(pixels, header)
 

@@ -11,14 +11,16 @@ from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin
 from segserve.context import RequestContext
 from segserve.errors import DamagedImage, UnsupportedImage
 from segserve.geometry import Size
-from segserve.imaging.io import jpeg_scans, png_chunks, tiff_tags
+from segserve.imaging.io import avif_boxes, jpeg_scans, png_chunks, print_size, tiff_tags
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.formats import NETPBM, format_of
 from segserve.imaging.io.metered import MeteredFile, damaged, decoding
+from segserve.imaging.io.print_size import Dpi
 from segserve.imaging.io.tiff_tags import TiffTags
 from segserve.system.limits import MB
 
 _WEBP_CANVASES = 32 * MB  # libwebp allocates two as it opens a file; larger ones stay untouched.
+_AVIF_TILE = 1024 * 1024
 _JPEG2000_TILE = 1024  # OpenJPEG's record of a tile takes as much memory as this many pixels.
 
 
@@ -42,6 +44,7 @@ class Header:
     spans: tuple[slice, ...] = ()
     """The parts of the file to decode, where others must be left out."""
     tiff: TiffTags | None = None
+    dpi: Dpi | None = None
 
     @property
     def size(self) -> Size:
@@ -62,6 +65,9 @@ class _LazyJpeg(JpegImagePlugin.JpegImageFile):
         return Image.Exif()
 
 
+_EXIF_TAGS = [
+    ExifTags.Base[name] for name in ("Orientation", "XResolution", "YResolution", "ResolutionUnit")
+]
 _OPENERS: dict[str, Any] = {"GIF": _FirstGifFrame, "JPEG": _LazyJpeg}
 
 
@@ -74,8 +80,16 @@ def read_header(data: bytes, context: RequestContext) -> Header:
         _check_length(data)
     elif name == "WEBP":
         context.reserve(_WEBP_CANVASES)
+    elif name == "AVIF":
+        with decoding(name):
+            frame = avif_boxes.largest_frame(data, context)
     image = open_image(file := MeteredFile(data, name, context), name)
     header = _from_pillow(name, image, context)
+    if name == "AVIF":
+        # A tile of a grid may be larger than a small image.
+        if frame.pixels > 2 * header.stored.pixels + _AVIF_TILE:
+            raise damaged(name, f"it says that it is {header.stored}, and holds a frame of {frame}")
+        return replace(header, block_pixels=frame.pixels * (frame.pixels > header.stored.pixels))
     if name == "JPEG":
         return _with_scans(header, data, file.tell(), image)
     if name == "PPM":
@@ -101,14 +115,21 @@ def tiff_header(data: bytes, tags: TiffTags, context: RequestContext) -> Header:
         profile=tags.profile,
         block_pixels=tags.block_pixels,
         tiff=tags,
+        dpi=tags.dpi,
     )
 
 
 def _from_pillow(name: str, image: Image.Image, context: RequestContext) -> Header:
     grey = image.mode.startswith(("1", "L", "I"))
     bands = Bands.of_picture(grey, image.mode.endswith("A") or "transparency" in image.info)
-    orientation, profile = _orientation(image, context), image.info.get("icc_profile")
-    return Header(name, image.mode, Size(*image.size), bands, orientation, profile)
+    exif, profile = _exif(image, context), image.info.get("icc_profile")
+    value = exif.get(ExifTags.Base.Orientation)
+    orientation = int(value) if value and value in range(1, 9) else 1
+    # Pillow makes up a resolution for a JPEG whose JFIF header has none.
+    stated = name != "JPEG" or image.info.get("jfif_unit") in (1, 2)
+    dpi = print_size.checked(image.info.get("dpi"), orientation > 4) if stated else None
+    dpi = dpi or print_size.from_tags(exif, orientation > 4)
+    return Header(name, image.mode, Size(*image.size), bands, orientation, profile, dpi=dpi)
 
 
 def _png_header(data: bytes, context: RequestContext) -> Header:
@@ -171,7 +192,7 @@ def open_image(file: io.BytesIO, name: str) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image, context: RequestContext) -> int:
+def _exif(image: Image.Image, context: RequestContext) -> dict[int, Any]:
     try:
         # ImageMagick writes a PNG's EXIF as text: three lines of heading, then hexadecimal.
         profile = image.info.get("Raw profile type exif", "").split("\n", 3)[-1]
@@ -179,11 +200,11 @@ def _orientation(image: Image.Image, context: RequestContext) -> int:
         if exif:
             tiff_tags.reserve_directory(re.sub(rb"^(Exif\0\0)+", b"", exif), context)
         # The PNG plugin's own getexif decodes the whole image.
-        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        tags = Image.Image.getexif(image)
+        return {tag: tags[tag] for tag in _EXIF_TAGS if tag in tags}
     except Exception:  # Broken metadata does not spoil the pixels.
         context.check_cancelled()
-        return 1
-    return int(value) if value and value in range(1, 9) else 1
+        return {}
 
 
 def _check_length(data: bytes) -> None:

@@ -16,6 +16,7 @@ _EXIF_KEYWORDS = (b"Raw profile type exif\0", b"XML:com.adobe.xmp\0", b"exif\0")
 _INFLATED_TEXT = 8 * MB  # Pillow stops at a megabyte, and holds it as bytes and as wide text.
 _EMPTY_IDAT = bytes(4) + b"IDAT" + zlib.crc32(b"IDAT").to_bytes(4)
 _MOST_SPANS = 1000
+_PHYS_BYTES = 21
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def scan(data: bytes, context: RequestContext) -> PngLayout:
             for keyword in _EXIF_KEYWORDS:
                 if data.startswith(keyword, start + 8):
                     metadata[keyword] = slice(start, end)
-        elif name in (b"IHDR", b"eXIf"):
+        elif name in (b"IHDR", b"eXIf") or (name == b"pHYs" and end - start == _PHYS_BYTES):
             metadata.setdefault(name, slice(start, end))
         elif name in (b"acTL", b"tRNS", b"iCCP"):
             others[name] = slice(start + 8, end - 4)
@@ -61,7 +62,7 @@ def scan(data: bytes, context: RequestContext) -> PngLayout:
         start = end
     else:
         raise damaged("PNG", f"it has over {MOST_READS} chunks")
-    if len(metadata) > 1:
+    if len(metadata.keys() - {b"pHYs"}) > 1:
         context.reserve(sum(_INFLATED_TEXT + 2 * (s.stop - s.start) for s in metadata.values()))
     return PngLayout(
         b"".join([data[:_SIGNATURE], *(data[part] for part in metadata.values()), _EMPTY_IDAT]),

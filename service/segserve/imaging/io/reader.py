@@ -1,7 +1,9 @@
 """A source's pixels as a model takes them, with where it has data and how it looks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import product
 
 import cv2
 import numpy as np
@@ -9,9 +11,11 @@ import numpy as np
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.bands import BandSelection
-from segserve.imaging.io.sources import Source
+from segserve.imaging.io.source import Source
 
 _DIM = 64  # A deep image with no brighter pixel is stretched for people to look at.
+_SURVEYED = 256
+SURVEYED_PIXELS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,6 @@ class ImageReader:
     def __init__(self, source: Source, selection: BandSelection) -> None:
         self._source, self._selection, self._bands = source, selection, source.bands
         self._unscaled = not selection.range and (self._bands.white or 0) >= 65535
-        self.greatest: float | None = None
-        """The greatest sample so far, of a deep image with no `range` that may not suit the model."""
 
     def read(self, window: Window, least: Size | None = None) -> Array:
         """(height, width, channels), in pixel units. A whole JPEG may be shrunk towards `least`."""
@@ -40,15 +42,14 @@ class ImageReader:
             return selection.convert(self._samples(window))
         whole = window.size == self._source.size
         pixels = self._source.picture(selection.channels == 1, least if whole else None)
-        pixels = pixels if whole else pixels[window.slices].copy()
-        if self._unscaled and pixels.max() < _DIM:
-            self._samples(window)
-        return pixels
+        return pixels if whole else pixels[window.slices].copy()
 
-    def read_with_mask(self, window: Window) -> tuple[Array, Array | None]:
+    def read_with_mask(
+        self, window: Window, least: Size | None = None
+    ) -> tuple[Array, Array | None]:
         """The pixels, and `valid`, with the samples decoded once."""
         if self._selection.as_picture:
-            return self.read(window), self.valid(window)
+            return self.read(window, least), self.valid(window)
         samples = self._samples(window)
         return self._selection.convert(samples), self.valid(window, samples)
 
@@ -62,7 +63,27 @@ class ImageReader:
             planes = (self._has_data(plane) for plane in samples.transpose(2, 0, 1))
             masks.append(reduce(np.logical_or, planes))
         given = [mask for mask in masks if mask is not None]
-        return reduce(np.logical_and, given) if given else None
+        valid: Array | None = reduce(np.logical_and, given) if given else None
+        return None if valid is None or valid.all() else valid
+
+    def levels(self, window: Window) -> Iterator[Array]:
+        """The samples, with black as the lowest and nodata masked. A raster's come a part at a time."""
+        rows, columns = window.height, window.width
+        if self._source.block_height:
+            rows = min(
+                _SURVEYED,
+                max(1, _SURVEYED // self._source.block_height) * self._source.block_height,
+            )
+            columns = SURVEYED_PIXELS // rows
+        for top, left in product(range(0, window.height, rows), range(0, window.width, columns)):
+            part = Window(left, top, columns, rows).moved(*window[:2]).overlap(window)
+            assert part
+            samples = self._samples(part)
+            valid = self.valid(part, samples)
+            counted = self._has_data(samples) & (True if valid is None else valid[..., None])
+            yield np.ma.masked_array(
+                self._bands.white - samples if self._bands.inverted else samples, ~counted
+            )
 
     def photo(self, pixels: Array, window: Window, size: Size, with_alpha: bool) -> Photo:
         """`pixels` are what `read` gave for this window."""
@@ -100,11 +121,7 @@ class ImageReader:
         return cv2.convertScaleAbs(pixels, alpha=255 / greatest if stretch and greatest > 0 else 1)
 
     def _samples(self, window: Window) -> Array:
-        samples = self._source.samples(self._selection.indexes, window)
-        raw = self._selection.range == "raw" and self._selection.gives_floats
-        if (self._unscaled or raw) and (counted := self._has_data(samples)).any():
-            self.greatest = max(self.greatest or 0, float(samples.max(where=counted, initial=0)))
-        return samples
+        return self._source.samples(self._selection.indexes, window)
 
     def _has_data(self, plane: Array) -> Array:
         found: Array = np.isfinite(plane) if plane.dtype.kind == "f" else np.ones(plane.shape, bool)

@@ -1,10 +1,10 @@
-"""An image to segment: its size and its cost first, and its pixels when there is room for them."""
+"""Opening an image: which reader it gets, and the sources that need no GDAL."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
 
 import cv2
 import numpy as np
@@ -13,77 +13,68 @@ from segserve.context import RequestContext
 from segserve.errors import UnsupportedImage
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
+from segserve.imaging.geo import sidecars
 from segserve.imaging.geo.extra import INSTALL, has_geo
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.decode import decode, decode_samples, decoding_bytes
 from segserve.imaging.io.header import Header, read_header, tiff_header
-from segserve.imaging.io.tiff_tags import TiffTags, is_tiff, read_tags
-
-if TYPE_CHECKING:
-    from segserve.imaging.geo.georeference import Georeference
+from segserve.imaging.io.source import Source
+from segserve.imaging.io.tiff_tags import TiffTags, check_page, is_tiff, read_tags, with_page_first
 
 Image = bytes | Path | Array
 """A file's bytes, its path, or upright pixels."""
 
 
-class Source(Protocol):
-    """What the pipeline needs of an image. The defaults are those of a photo."""
-
-    size: Size
-    bands: Bands
-    stored_bytes: int = 0
-    """The memory that the source holds by itself."""
-    profile: bytes | None = None
-    """The ICC profile."""
-    has_geo_tags: bool = False
-    georeference: "Georeference | None" = None
-    """Only GDAL reads this."""
-    block_height: int | None = None
-    """For a source that reads a window without the rest: the rows that it decodes at once."""
-    on_disk: bool = False
-    """Whether it reads those windows from a file, which may be larger than memory."""
-
-    def decoding_bytes(self, samples: bool) -> int:
-        """The most memory that `picture` or `samples` holds at once, beside a raster's window."""
-
-    def picture(self, grey: bool, least: Size | None = None) -> Array:
-        """Upright bytes, as (height, width, 3) in RGB or (height, width, 1), if `bands.picture`.
-
-        Given `least`, they may be shrunk towards that size, where that saves time.
-        """
-
-    def samples(self, indexes: tuple[int, ...], window: Window) -> Array:
-        """These bands at their own depth, as (height, width, bands)."""
-
-    def mask(self, window: Window) -> Array | None:
-        """Where there is data, for a file that says so apart from its bands."""
-        return None
-
-
 def open_source(
-    image: Image, context: RequestContext, wants_gdal: Callable[[TiffTags], bool] = lambda _: False
+    image: Image,
+    context: RequestContext,
+    page: int | None = None,
+    by_window: Callable[[Size], bool] = lambda size: False,
 ) -> Source:
-    """GDAL opens the TIFFs that the caller wants it for, and those that nothing else reads."""
+    """`by_window` says of a TIFF's size whether the caller would rather not decode all of it."""
     if isinstance(image, np.ndarray):
+        check_page(page, 1)
         return ArraySource(image)
-    if not (tags := _tiff_tags(image, context)):
-        data = _bytes_of(image, context)
-        return _Photo(data, read_header(data, context))
-    # GDAL does not turn an image upright, and not every build of OpenCV reads WebP in a TIFF.
-    wanted = (wants_gdal(tags) or tags.compression == "WebP") and (
-        tags.georeferenced or not tags.turned
-    )
-    try:
-        if tags.obstacle:
-            raise UnsupportedImage(f"the TIFF has {tags.obstacle}")
-        if not (wanted and has_geo()):
-            data = _bytes_of(image, context)
-            return _Photo(data, tiff_header(data, tags, context))
-    except UnsupportedImage as error:
-        if not has_geo():
-            raise UnsupportedImage(
-                f"{error}, which only the geo extra reads; install it: {INSTALL}"
-            ) from None
+    if tags := tiff_tags_of(image, page, context):
+        return _open_tiff(image, tags, by_window(tags.size), context)
+    check_page(page, 1)
+    data = _bytes_of(image, context)
+    photo = _Photo(data, read_header(data, context))
+    if sidecars.places(image) or sidecars.has_geo_box(data, photo.header.format):
+        photo.place(image, context)
+    return photo
+
+
+def _open_tiff(
+    image: bytes | Path, tags: TiffTags, by_window: bool, context: RequestContext
+) -> Source:
+    """GDAL reads what only it can, and else gives the pixels that OpenCV and Pillow give."""
+    placed = tags.georeferenced or sidecars.places(image)
+    masked = tags.has_mask or sidecars.masks(image)
+    obstacle = tags.obstacle or ("a mask of its own" if masked else None)
+    # Not every build of OpenCV reads WebP in a TIFF, or every layout of 16 bits.
+    suits = placed or by_window or tags.compression == "WebP" or not tags.bands.picture
+    # GDAL does not turn an image upright, and neither does a GIS.
+    alike = tags.in_rgb and (placed or not tags.turned)
+    if not obstacle and not (suits and alike and has_geo()):
+        try:
+            data = with_page_first(_bytes_of(image, context), tags)
+            photo = _Photo(data, tiff_header(data, tags, context))
+        except UnsupportedImage:
+            obstacle = "a rare layout of samples"
+        else:
+            if placed:
+                photo.place(image, context)
+            return photo
+    if not has_geo():
+        raise UnsupportedImage(
+            f"the TIFF has {obstacle}, which only the geo extra reads; install it: {INSTALL}"
+        )
+    if not alike:
+        raise UnsupportedImage(
+            f"the TIFF has {obstacle}, which is read only in an upright image of RGB or grey, with "
+            "no premultiplied alpha; save it so"
+        )
     from segserve.imaging.geo.raster import Raster
 
     return Raster(image, tags, context)
@@ -96,7 +87,7 @@ def _bytes_of(image: bytes | Path, context: RequestContext) -> bytes:
     return image.read_bytes()
 
 
-def _tiff_tags(image: bytes | Path, context: RequestContext) -> TiffTags | None:
+def tiff_tags_of(image: bytes | Path, page: int | None, context: RequestContext) -> TiffTags | None:
     """A file is mapped and not read, since it may be larger than memory."""
     with ExitStack() as stack:
         data: bytes | mmap
@@ -109,14 +100,37 @@ def _tiff_tags(image: bytes | Path, context: RequestContext) -> TiffTags | None:
             data = stack.enter_context(mmap(file.fileno(), 0, access=ACCESS_READ))
         else:
             return None
-        return read_tags(data, context) if is_tiff(data) else None
+        return read_tags(data, page, context) if is_tiff(data) else None
 
 
 class _Photo(Source):
     def __init__(self, data: bytes, header: Header) -> None:
         self.data, self.header, self.stored_bytes = data, header, len(data)
         self.size, self.bands, self.profile = header.size, header.bands, header.profile
-        self.has_geo_tags = bool(header.tiff and header.tiff.georeferenced)
+        self.dpi, self.is_tiff = header.dpi, bool(header.tiff)
+
+    def place(self, image: bytes | Path, context: RequestContext) -> None:
+        """Read the georeference that the file is known to have."""
+        if not has_geo():
+            self.unread_georeference = f"only the geo extra reads it; install that: {INSTALL}"
+        elif self.header.orientation != 1 or self.header.format not in sidecars.DRIVERS:
+            self.unread_georeference = (
+                "it is not read beside this format, or EXIF's orientation; convert the image "
+                "to a GeoTIFF"
+            )
+        elif self.header.tiff:
+            from segserve.imaging.geo.raster import Raster
+
+            self.georeference = Raster(image, self.header.tiff, context).georeference
+        elif isinstance(image, bytes):  # GDAL would follow the files and URLs that it names.
+            self.unread_georeference = (
+                "that of an upload is read only from a GeoTIFF; convert it, or use segserve segment"
+            )
+        else:
+            from segserve.imaging.geo.raster import read_sidecars
+
+            self.georeference, nodata = read_sidecars(image, self.header.format, context)
+            self.bands = replace(self.bands, nodata=nodata)
 
     def decoding_bytes(self, samples: bool) -> int:
         return decoding_bytes(self.header, len(self.data), samples)

@@ -1,27 +1,35 @@
-"""A TIFF's first directory, which is also the form that EXIF takes."""
+"""A TIFF's directories: one for each page, overview and mask. EXIF takes the same form."""
 
 import io
+import re
 import struct
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, replace
 from mmap import mmap
 from operator import add
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from PIL import ExifTags
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from segserve.context import RequestContext
+from segserve.errors import BadOption, UnsupportedImage
 from segserve.geometry import Size
+from segserve.imaging.io import print_size
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.metered import decoding
+from segserve.imaging.io.print_size import Dpi
 from segserve.system.limits import MB
 
 _Tag = ExifTags.Base
 _NUMBER_BYTES = {3: 2, 4: 4, 5: 8, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8}
 _BYTES_PER_NUMBER = 200  # Pillow makes Python objects of each number, and a tile of each offset.
 _MOST_TAGS = 65_535
-_GEO_KEYS, _GEO_TEXT = 34735, 34737
+_GEO_TEXT, _NODATA = 34737, 42113
+_GEO_TAGS = {33922, 34264, 34735, 50844}  # These are tie points, a transform, a CRS and RPCs.
+_SIZING = (_Tag.ImageWidth, _Tag.ImageLength, _Tag.TileWidth, _Tag.TileLength, _Tag.SamplesPerPixel)
+_REDUCED, _MASK = 1, 4
+_MOST_DIRECTORIES = 100_000
 _BLOCKS = ((_Tag.StripOffsets, _Tag.StripByteCounts), (_Tag.TileOffsets, _Tag.TileByteCounts))
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
@@ -38,7 +46,7 @@ _COMPRESSIONS = {
 
 @dataclass(frozen=True)
 class TiffTags:
-    """What a TIFF says of its first image."""
+    """What a TIFF says of one of its pages."""
 
     size: Size
     """The size once it is turned upright."""
@@ -54,38 +62,111 @@ class TiffTags:
     block_pixels: int
     georeferenced: bool
     profile: bytes | None
-    software: object
+    dpi: Dpi | None
+    in_rgb: bool
+    """Whether its colours are grey, RGB or a palette, which GDAL reads as OpenCV does."""
+    has_mask: bool = False
+    """Whether a directory of its own says where there is data."""
+    offset: int | None = None
+    """Where the page's directory lies, unless it is the file's first."""
+
+
+class _Directory(NamedTuple):
+    offset: int
+    size: Size
+    flags: int
 
 
 def is_tiff(data: bytes | mmap) -> bool:
     return data[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"MM*\0", b"II\0*")
 
 
-def _entries(data: bytes | mmap) -> Iterator[tuple[int, int, int, int]]:
-    """Each tag of the first directory, with its type, its count, and its offset or short value."""
+def _formats(data: bytes | mmap) -> tuple[struct.Struct, ...]:
+    """How this file writes an offset, a count of tags, and a tag."""
     order, big = "<" if data[:2] == b"II" else ">", 43 in data[2:4]
-    pointer, counter, entry = ("8xQ", "Q", "HHQQ") if big else ("4xI", "H", "HHII")
-    (start,) = struct.unpack_from(order + pointer, data)
-    (tags,) = struct.unpack_from(order + counter, data, start)
-    start, width = start + struct.calcsize(counter), struct.calcsize(order + entry)
-    tags = min(tags, (len(data) - start) // width)
+    codes = ("Q", "Q", "HHQ8s") if big else ("I", "H", "HHI4s")
+    return tuple(struct.Struct(order + code) for code in codes)
+
+
+def _first_offset(data: bytes | mmap) -> int:
+    pointer = _formats(data)[0]
+    return int(pointer.unpack_from(data, pointer.size)[0])
+
+
+def _entries(data: bytes | mmap, start: int | None = None) -> list[tuple[int, int, int, int]]:
+    """Each tag of a directory, with its type, its count, and its offset or its one number."""
+    _, counter, entry = _formats(data)
+    start = start or _first_offset(data)
+    (tags,) = counter.unpack_from(data, start)
+    start += counter.size
+    tags = min(tags, (len(data) - start) // entry.size)
     if tags > _MOST_TAGS:
         raise ValueError(f"it claims {tags} tags")
-    return struct.iter_unpack(order + entry, data[start : start + tags * width])
+    order: Literal["little", "big"] = "little" if data[:2] == b"II" else "big"
+    return [
+        (
+            tag,
+            kind,
+            count,
+            int.from_bytes(value[: _NUMBER_BYTES.get(kind) if count == 1 else None], order),
+        )
+        for tag, kind, count, value in entry.iter_unpack(data[start : start + tags * entry.size])
+    ]
 
 
-def crs_text(data: bytes) -> str:
+def _directories(data: bytes | mmap, context: RequestContext) -> list[_Directory]:
+    pointer, counter, entry = _formats(data)
+    found: dict[int, _Directory] = {}
+    offset, read = _first_offset(data), 0
+    while offset and offset not in found:
+        context.check_cancelled()
+        entries = _entries(data, offset)
+        # The libraries differ on which of two such tags counts, so our checks would not hold.
+        if any(n > 1 for n in Counter(tag for tag, *_ in entries if tag in _SIZING).values()):
+            raise ValueError("it gives its size twice")
+        if (read := read + len(entries) + 1) > 20 * _MOST_DIRECTORIES:
+            raise ValueError("it has too many pages")
+        values = {tag: value for tag, _, _, value in entries}
+        size = Size(values.get(_Tag.ImageWidth, 0), values.get(_Tag.ImageLength, 0))
+        flags = values.get(_Tag.NewSubfileType, 0) | _REDUCED * (values.get(_Tag.SubfileType) == 2)
+        found[offset] = _Directory(offset, size, flags)
+        end = offset + counter.size + len(entries) * entry.size
+        offset = pointer.unpack_from(data, end)[0] if end + pointer.size <= len(data) else 0
+    return list(found.values())
+
+
+def _pages(directories: list[_Directory]) -> list[_Directory]:
+    """Not every writer marks its overviews and thumbnails, which are at most half the size."""
+    images = [d for d in directories if not d.flags & (_REDUCED | _MASK)] or directories[:1]
+    largest = max((d.size for d in images), key=lambda size: size.pixels)
+    half = Size(*((side + 1) // 2 for side in largest))
+    return [d for d in images if d.size == largest or not d.size.fits(half)]
+
+
+def with_page_first(data: bytes, tags: TiffTags) -> bytes:
+    """OpenCV and Pillow read the directory that the file's header points to."""
+    if not tags.offset:
+        return data
+    pointer = _formats(data)[0]
+    return b"".join(
+        [data[: pointer.size], pointer.pack(tags.offset), memoryview(data)[2 * pointer.size :]]
+    )
+
+
+def crs_text(data: bytes, start: int | None) -> str:
     """GeoTIFF's citations as libtiff takes them: the first such tag, in integers of any width."""
-    for tag, kind, count, offset in _entries(data):
+    for tag, kind, count, offset in _entries(data, start):
         if tag == _GEO_TEXT and (size := count * _NUMBER_BYTES.get(kind, 1)) > 8:
             return data[offset : offset + size].replace(b"\0", b"").decode("latin-1")
     return ""
 
 
-def reserve_directory(data: bytes | mmap, context: RequestContext) -> None:
-    """Reserve what Pillow needs for the first directory, whose tags may all claim the whole file."""
+def reserve_directory(
+    data: bytes | mmap, context: RequestContext, start: int | None = None
+) -> None:
+    """Reserve what Pillow needs for a directory, whose tags may all claim the whole file."""
     total = 0
-    for _, kind, count, _ in _entries(data):
+    for _, kind, count, _ in _entries(data, start):
         size = count * _NUMBER_BYTES.get(kind, 1)
         numbers = count if kind in _NUMBER_BYTES and size <= len(data) else 0
         total += 2 * min(size, len(data)) + _BYTES_PER_NUMBER * numbers
@@ -95,20 +176,25 @@ def reserve_directory(data: bytes | mmap, context: RequestContext) -> None:
         context.reserve(total)
 
 
-def directory(data: bytes | mmap) -> ImageFileDirectory_v2:
+def directory(data: bytes | mmap, offset: int | None = None) -> ImageFileDirectory_v2:
     # Pillow knows a BigTIFF only by its little-endian signature.
     start = b"II+\0" + data[4:16] if 43 in data[2:4] else data[:8]
     tags = ImageFileDirectory_v2(start, prefix=data[:2])
     file: Any = io.BytesIO(data) if isinstance(data, bytes) else data
-    file.seek(tags.next)
+    file.seek(offset or tags.next)
     tags.load(file)
     return tags
 
 
-def read_tags(data: bytes | mmap, context: RequestContext) -> TiffTags:
+def read_tags(data: bytes | mmap, page: int | None, context: RequestContext) -> TiffTags:
     with decoding("TIFF"):
-        reserve_directory(data, context)
-        tags = directory(data)
+        directories = _directories(data, context)
+        pages = _pages(directories)
+        check_page(page, len(pages))
+        chosen = pages[(page or 1) - 1]
+        reserve_directory(data, context, chosen.offset)
+        tags = directory(data, chosen.offset)
+        _check_stack(str(tags.get(_Tag.ImageDescription, "")), page, len(pages))
         if not (tags.get(_Tag.ImageWidth) and tags.get(_Tag.ImageLength)):
             raise ValueError("it gives no size")
         # OpenCV leaves the missing part of a cut file black, if its bands are stored apart.
@@ -117,7 +203,31 @@ def read_tags(data: bytes | mmap, context: RequestContext) -> TiffTags:
                 data
             ):
                 raise ValueError(f"it has {len(data)} of {end} bytes")
-        return _described(tags)
+        return replace(
+            _described(tags),
+            has_mask=any(d.flags == _MASK and d.size == chosen.size for d in directories),
+            offset=None if chosen is directories[0] else chosen.offset,
+        )
+
+
+def check_page(page: int | None, count: int) -> None:
+    if count > 1 and not page:
+        raise UnsupportedImage(
+            f"the TIFF has {count} pages; choose one with page, from page=1 to page={count}. If "
+            "they are the channels of one picture, save them as the bands of one page"
+        )
+    if page and page > count:
+        raise BadOption(f"page={page} is not there, since the image has {count}")
+
+
+def _check_stack(description: str, page: int | None, count: int) -> None:
+    """ImageJ writes a very large stack with one directory for all its slices."""
+    stated = re.match(r"ImageJ=.*?\bimages=(\d{1,9})", description, re.DOTALL)
+    if stated and int(stated[1]) > count == 1 and not page:
+        raise UnsupportedImage(
+            f"the TIFF is an ImageJ stack of {stated[1]} slices, and only page=1 can be read; save "
+            "the slices as files"
+        )
 
 
 def _described(tags: ImageFileDirectory_v2) -> TiffTags:
@@ -156,13 +266,20 @@ def _described(tags: ImageFileDirectory_v2) -> TiffTags:
     return TiffTags(
         Size(*size.shape) if orientation in (5, 6, 7, 8) else size,
         orientation in range(2, 9),
-        replace(bands, inverted=deep and colors == _WHITE_IS_ZERO),
+        # The two readers would round deep samples to bytes in different ways, so neither does.
+        replace(
+            bands,
+            inverted=colors == _WHITE_IS_ZERO and (deep or bool(obstacle)),
+            picture=not deep,
+            nodata=float(tags[_NODATA]) if _NODATA in tags else None,
+        ),
         obstacle,
         compression,
         needs_pillow,
         count > 1 and tags.get(_Tag.PlanarConfiguration) == 2,
         int(tags.get(_Tag.TileWidth, 0)) * int(tags.get(_Tag.TileLength, 0)),
-        _GEO_KEYS in tags,
+        not _GEO_TAGS.isdisjoint(tags),
         profile if isinstance(profile, bytes) else None,
-        tags.get(_Tag.Software),
+        print_size.from_tags(tags, turned=orientation in (5, 6, 7, 8)),
+        colors not in (_CMYK, _LAB) and values(_Tag.ExtraSamples, 2) != {1},
     )

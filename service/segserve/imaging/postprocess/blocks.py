@@ -24,9 +24,11 @@ class OutputArray:
     read: Callable[[ScoreRegion], Array]
     dense: bool = False
     is_labels: bool = False
-    """Whether `min_area` applies to it."""
+    """Whether `min_area` and a median filter apply to it."""
     finish: Callable[[Array], Array] | None = None
     """A step that must come after `min_area`."""
+    nodata: float = 0
+    """Its value where the image has no data."""
 
     @property
     def planes(self) -> int:
@@ -44,7 +46,7 @@ class Block:
     window: Window
     arrays: list[Array]
     valid: Array | None
-    """Where the image has data, if nodata counts. Elsewhere the arrays mean nothing."""
+    """Where the image has data, unless that is everywhere."""
 
 
 @dataclass(frozen=True)

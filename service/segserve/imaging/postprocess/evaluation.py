@@ -1,10 +1,11 @@
 """Masks scored against true ones, as PaddleSeg's val.py does."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from segserve.imaging.arrays import Array
+from segserve.imaging.arrays import Array, row_bands
 from segserve.imaging.classes import Class
 
 _BAND = 1 << 18
@@ -22,10 +23,15 @@ def areas(found: Array, truth: Array, count: int, ignored: int) -> Array:
     return totals
 
 
-def off_by_one(found: Array, truth: Array, count: int, ignored: int) -> int:
-    """The pixels whose class id is next to the true one, as when masks count from another start."""
-    beside = (found == truth + 1) | (found == truth - 1)
-    return int(np.count_nonzero(beside & (truth != ignored) & (found < count)))
+def confusion(found: Array, truth: Array, count: int, ignored: int) -> Counter[tuple[int, int]]:
+    """The pixels of each true class that got each class."""
+    pairs = Counter[tuple[int, int]]()
+    for rows in row_bands(truth):
+        counted = (truth[rows] != ignored) & (found[rows] < count)
+        keys = truth[rows][counted].astype(np.int64) * count + found[rows][counted]
+        for key, pixels in zip(*np.unique(keys, return_counts=True), strict=True):
+            pairs[divmod(int(key), count)] += int(pixels)
+    return pairs
 
 
 def scores(totals: Array, classes: tuple[Class, ...]) -> dict[str, Any]:

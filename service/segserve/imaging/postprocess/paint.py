@@ -17,18 +17,20 @@ _BLUR_SIGMA = 4
 
 
 def colored(ids: Array, spec: ResultSpec) -> Array:
-    return np.array([c.color for c in spec.classes], np.uint8).take(ids, axis=0)
+    """Nodata is black."""
+    colors = np.array([*(c.color for c in spec.classes), (0, 0, 0)], np.uint8)
+    return colors.take(ids, axis=0, mode="clip")
 
 
 def overlay(photo: Photo, mask: Array, spec: ResultSpec) -> Array:
-    """Classes that were not chosen leave the photo as it is."""
+    """Nodata and classes that were not chosen leave the photo as it is."""
     rgb, result, share = photo.rgb, np.empty_like(photo.rgb), spec.options.opacity
     for rows in row_bands(rgb):
         part = ids = mask[..., rows, :]
         if mask.ndim == 3:  # Where classes overlap, the last one shows.
             ids = np.array(spec.ids[::-1])[part[::-1].argmax(axis=0)]
         result[rows] = cv2.addWeighted(rgb[rows], 1 - share, colored(ids, spec), share, 0)
-        if spec.chosen or mask.ndim == 3:
+        if spec.chosen or spec.has_nodata or mask.ndim == 3:
             np.copyto(result[rows], rgb[rows], where=union(part, spec)[..., None] == 0)
     return result
 

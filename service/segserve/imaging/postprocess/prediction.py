@@ -1,9 +1,9 @@
 """The arrays that a request asks for, filled in a single pass over its score regions."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import compress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
@@ -13,9 +13,13 @@ from segserve.errors import BadOption
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array, id_type, to_byte
 from segserve.imaging.classes import Class, Kind
+from segserve.imaging.io.print_size import Dpi
 from segserve.imaging.io.reader import Photo
-from segserve.imaging.postprocess import decision, sieve
+from segserve.imaging.postprocess import decision
+from segserve.imaging.postprocess.block_store import BlockStore
 from segserve.imaging.postprocess.blocks import Block, OutputArray, Strip
+from segserve.imaging.postprocess.median import median_filter
+from segserve.imaging.postprocess.sieve import sieve
 from segserve.imaging.scores import ScoreRegion
 from segserve.options import Options
 
@@ -43,6 +47,20 @@ class ResultSpec:
     """The whole image's size."""
     georeference: "Georeference | None"
     """The result's own grid."""
+    has_nodata: bool = False
+    """Whether the image may have pixels that hold no data."""
+    dpi: Dpi | None = None
+    median: int | None = None
+    """The side of the model's median filter on labels."""
+
+    @property
+    def id_dtype(self) -> np.dtype[Any]:
+        return id_type(len(self.classes) + self.has_nodata)
+
+    @property
+    def nodata_id(self) -> int:
+        """What a mask holds where the image has no data. No class has this id."""
+        return int(np.iinfo(id_type(len(self.classes) + 1)).max)
 
     @property
     def ids(self) -> list[int]:
@@ -60,6 +78,11 @@ class ResultSpec:
     @property
     def sieved(self) -> bool:
         return (self.options.min_area or 0) > 1
+
+    @property
+    def filtered(self) -> bool:
+        """Whether a pixel's label also depends on its neighbours'."""
+        return self.sieved or bool(self.median)
 
 
 @dataclass(frozen=True)
@@ -81,27 +104,27 @@ class Prediction:
         blocks: Iterator[Block] = (
             b for strip in self.strips for b in strip.blocks(wanted, context)
         )
-        if spec.sieved:
-            blocks = self._sieved(blocks, [array.is_labels for array in wanted])
+        if spec.filtered and any(array.is_labels for array in wanted):
+            blocks = self._filtered(blocks, [array.is_labels for array in wanted])
         for block in blocks:
             with context.timed("postprocess"):
                 pairs = zip(wanted, block.arrays, strict=True)
                 block.arrays[:] = [x.finish(array) if x.finish else array for x, array in pairs]
+                if block.valid is not None:
+                    for x, array in zip(wanted, block.arrays, strict=True):
+                        np.copyto(array, x.nodata, "unsafe", ~block.valid)
             yield block
 
-    def _sieved(self, blocks: Iterator[Block], is_labels: list[bool]) -> Iterator[Block]:
-        least, connectivity = self.spec.options.min_area or 0, self.spec.options.connectivity
-        if self.streamed:
-            from segserve.imaging.geo.sieve import sieved
-
-            yield from sieved(blocks, is_labels, self.spec.size, least, connectivity, self.context)
-            return
-        for block in blocks:
-            with self.context.timed("postprocess"):
-                for labels in compress(block.arrays, is_labels):
-                    for plane in labels.reshape(-1, *labels.shape[-2:]):
-                        sieve.sieve(plane, block.valid, least, connectivity, self.context)
-            yield block
+    def _filtered(self, blocks: Iterator[Block], is_labels: list[bool]) -> Iterator[Block]:
+        spec, context = self.spec, self.context
+        with closing(BlockStore(blocks, spill=self.streamed)) as store:
+            with context.timed("postprocess"):
+                for plane in store.planes(is_labels):
+                    if spec.median:
+                        median_filter(plane, spec.median, context)
+                    if spec.sieved:
+                        sieve(plane, spec.options.min_area or 0, spec.options.connectivity, context)
+            yield from store.blocks()
 
 
 def mask(spec: ResultSpec) -> OutputArray:
@@ -110,9 +133,10 @@ def mask(spec: ResultSpec) -> OutputArray:
     if kind is not Kind.MULTILABEL:
         return OutputArray(
             (),
-            id_type(len(spec.classes)),
+            spec.id_dtype,
             lambda p: decision.labels(p, kind, threshold, spec.usual_threshold),
             is_labels=True,
+            nodata=spec.nodata_id,
         )
 
     def read(region: ScoreRegion) -> Array:
@@ -128,8 +152,8 @@ def chosen_mask(spec: ResultSpec) -> OutputArray:
 
 def union_mask(spec: ResultSpec) -> OutputArray:
     ids = mask(spec)
-    if spec.sieved:
-        return replace(ids, finish=lambda labels: union(labels, spec))
+    if spec.filtered:
+        return replace(ids, finish=lambda labels: union(labels, spec), nodata=0)
     return OutputArray((), np.dtype(np.uint8), lambda region: union(ids.read(region), spec))
 
 
@@ -158,7 +182,9 @@ def _of_probabilities(
         values = decision.probabilities(region, spec.kind)
         return then(values[spec.ids] if spec.chosen else values)
 
-    return OutputArray(depth, np.dtype(dtype), read, dense=True)
+    return OutputArray(
+        depth, np.dtype(dtype), read, dense=True, nodata=np.nan if dtype is np.float32 else 0
+    )
 
 
 def probabilities(spec: ResultSpec) -> OutputArray:
@@ -204,6 +230,6 @@ def union(ids: Array, spec: ResultSpec) -> Array:
     if ids.ndim == 3:
         anywhere: Array = ids.max(axis=0) * np.uint8(255)
         return anywhere
-    table = np.zeros(max(256, len(spec.classes)), np.uint8)
+    table = np.zeros(np.iinfo(ids.dtype).max + 1, np.uint8)
     table[spec.ids] = 255
     return cv2.LUT(ids, table) if ids.dtype == np.uint8 else table[ids]

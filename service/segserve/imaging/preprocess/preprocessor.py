@@ -7,13 +7,21 @@ therefore done in pixel units, and Normalize once at the end, on the host or in 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import cv2
 import numpy as np
 
 from segserve.errors import ModelError
 from segserve.geometry import Size
-from segserve.imaging.arrays import Array
+from segserve.imaging.arrays import Array, row_bands
 from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, Stretch, size_after
-from segserve.imaging.preprocess.transforms import DivideByMax, LoadImages, Normalize, Transform
+from segserve.imaging.preprocess.transforms import (
+    DecodeRaster,
+    DivideByMax,
+    LoadImages,
+    Normalize,
+    Standardize,
+    Transform,
+)
 from segserve.imaging.resampler import Alignment
 
 
@@ -36,8 +44,16 @@ class Affine:
                 )
             if isinstance(step, Normalize):
                 mean, std = np.array(step.mean[:channels]), np.array(step.std[:channels])
-                scale, offset = scale / 255 / std, (offset / 255 - mean) / std
+                divisor = step.divisor or 255
+                scale, offset = scale / divisor / std, (offset / divisor - mean) / std
         return Affine(scale, offset)
+
+    def __call__(self, planes: Array) -> Array:
+        """(channels, height, width), as a new array of float32."""
+        values = planes.astype(np.float32, order="C")
+        values *= self.scale.astype(np.float32)[:, None, None]
+        values += self.offset.astype(np.float32)[:, None, None]
+        return values
 
     def to_pixels(self, values: tuple[float, ...]) -> tuple[float, ...]:
         return tuple(((np.array(values[: len(self.scale)]) - self.offset) / self.scale).tolist())
@@ -57,6 +73,20 @@ class Preprocessor:
     @cached_property
     def normalize(self) -> Affine:
         return Affine.of(self.steps, self.channels)
+
+    @cached_property
+    def standardizes(self) -> bool:
+        return any(isinstance(step, Standardize) for step in self.steps)
+
+    @cached_property
+    def decoding(self) -> DecodeRaster:
+        return next((s for s in self.steps if isinstance(s, DecodeRaster)), DecodeRaster())
+
+    @cached_property
+    def whole_image_step(self) -> str | None:
+        """The name of a transform that needs statistics of the whole image, if there is one."""
+        found = (s for s in self.steps if isinstance(s, Standardize | DivideByMax))
+        return next((type(step).__name__ for step in found), None)
 
     @cached_property
     def resizes(self) -> bool:
@@ -111,8 +141,19 @@ class Preprocessor:
             image = in_rgb.apply(image)
         return image.transpose(2, 0, 1)[swap]
 
-    def gain(self, image: Array) -> float:
-        """What the result of `apply` is multiplied by, before Normalize."""
-        if any(isinstance(step, DivideByMax) for step in self.steps):
-            return 255 / max(1.0, float(image.max()))
-        return 1
+    def adjustment(self, planes: Array) -> Affine | None:
+        """What this image's own statistics do to the result of `apply`, before Normalize."""
+        if not self.whole_image_step:
+            return None
+        if not self.standardizes:
+            return Affine(np.full(len(planes), 255 / max(1.0, float(planes.max()))), np.zeros(1))
+        bands = row_bands(planes[0])
+        moments = [[cv2.meanStdDev(plane[rows]) for plane in planes] for rows in bands]
+        table: Array = np.reshape(moments, (-1, len(planes), 2))
+        means, deviations = table[..., 0].T, table[..., 1].T
+        weights = [len(planes[0, rows]) for rows in row_bands(planes[0])]
+        mean = np.average(means, 1, weights)
+        variance = np.average(deviations**2 + (means - mean[:, None]) ** 2, 1, weights)
+        # A flat channel becomes 0.
+        scale = 1 / np.where(variance > 1e-12, np.sqrt(variance), np.inf)
+        return Affine(scale, -mean * scale)

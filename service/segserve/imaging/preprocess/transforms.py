@@ -77,6 +77,13 @@ class Normalize(Transform):
 
     mean: PerChannel = (0.5,)
     std: PerChannel = (0.5,)
+    divisor: PositiveFloat | None = None
+    """Takes the place of 255. Given this, a mean and std on any scale are taken as they stand."""
+
+    @property
+    def beyond_unit_scale(self) -> bool:
+        """Whether no samples from 0 to 1 could have this mean and std."""
+        return max(map(abs, self.mean)) > 1 or max(self.std) > 2
 
     @field_validator("std")
     @classmethod
@@ -84,6 +91,19 @@ class Normalize(Transform):
         if min(map(abs, std)) < 1e-12:
             raise ValueError("pixels are divided by it, so it cannot be zero; use training's std")
         return std
+
+
+class Standardize(Transform):
+    """Gives each channel of the image a mean of 0 and a standard deviation of 1."""
+
+
+class DecodeRaster(Transform):
+    """What PaddleRS does to an image as it reads it."""
+
+    equalize: bool = False
+    """Whether samples of over 8 bits become bytes by equalising each band's histogram."""
+    reverse_tiff_bands: bool = False
+    """Whether a TIFF of three bands has its first and last swapped."""
 
 
 class DivideByMax(Transform):
@@ -152,11 +172,15 @@ class ResizeShortestEdge(Resizing):
     shortest_edge: Side
     longest_edge: Side | None = None
     size_divisor: Side | None = None
+    multiple: Side | None = None
+    """The sides are rounded down to this, whereas `size_divisor` rounds them up."""
 
     def resized(self, size: Size) -> Size:
         short, long = self.shortest_edge, int(self.shortest_edge * max(size) / min(size))
         if self.longest_edge and long > self.longest_edge:
             short, long = max(1, int(self.longest_edge * short / long)), self.longest_edge
+        if unit := self.multiple:
+            short, long = (max(1, side // unit) * unit for side in (short, long))
         upright = size.width <= size.height
         return _rounded_up(Size(short, long) if upright else Size(long, short), self.size_divisor)
 

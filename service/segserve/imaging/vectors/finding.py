@@ -22,7 +22,7 @@ def arrays_for(spec: ResultSpec, scored: bool) -> tuple[OutputArray, ...]:
     labels = prediction.mask(spec)
     if not scored or spec.kind is Kind.LABELS:
         return (labels,)
-    if not spec.sieved or spec.kind is Kind.MULTILABEL:
+    if not spec.filtered or spec.kind is Kind.MULTILABEL:
         return labels, prediction.label_scores(spec)
     return labels, prediction.label_scores(spec), replace(labels, is_labels=False)
 
@@ -42,7 +42,9 @@ def find_regions(
 def _of_block(block: Block, spec: ResultSpec, context: RequestContext) -> Iterator[Regions]:
     labels, *more = block.arrays
     scores: Array | None = more[0] if more else None
-    if len(more) == 2:  # A pixel that the sieve moved has at most what its first class left over.
+    if len(more) == 2:
+        # A filter gave these pixels a new class, whose probability was not kept. They get its upper
+        # bound: 1 minus the old class's.
         np.subtract(CERTAIN, more[0], out=more[0], where=labels != more[1])
     for of, plane in prediction.planes(labels, spec, context):
         own = scores[spec.ids.index(of.id)] if scores is not None and scores.ndim == 3 else scores

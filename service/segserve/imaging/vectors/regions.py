@@ -69,6 +69,23 @@ class Regions:
                 for part in range(first, last)
             ]
 
+    def from_top_left(self) -> "Regions":
+        """With the rings as they are traced: corners alone, from the first corner in reading order."""
+        rings, *others = self.offsets
+        points = np.delete(self.points, rings[1:] - 1, axis=0)
+        starts = rings - np.arange(len(rings))
+        owner = np.repeat(np.arange(len(rings) - 1), np.diff(starts))
+        place, lengths = np.arange(len(points)) - starts[owner], np.diff(starts)[owner]
+        before, after = (points[starts[owner] + (place + step) % lengths] for step in (-1, 1))
+        corner = (before != after).all(axis=1)
+        points, owner = points[corner], owner[corner]
+        starts = np.append(0, np.cumsum(np.bincount(owner)))
+        firsts = np.lexsort((*points.T, owner))[starts[:-1]] - starts[:-1]
+        rings, steps = ranges(firsts, firsts + np.diff(starts) + 1)
+        owner = np.repeat(np.arange(len(firsts)), np.diff(rings))
+        points = points[starts[owner] + steps % np.diff(starts)[owner]]
+        return replace(self, points=points, offsets=(rings, others[0], others[1]))
+
     def geometries(self) -> Array:
         kind = shapely.GeometryType.MULTIPOLYGON
         found: Array = shapely.from_ragged_array(kind, self.points.astype(float), self.offsets)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import shapely
@@ -20,6 +21,7 @@ class _Piece:
     """The part of a region that lies in one block."""
 
     region: Regions
+    block: Window
     open_borders: int = 0
     group: list["_Piece"] = field(default_factory=list)
     """The pieces that are known to be one region with it. They all share this list."""
@@ -52,7 +54,7 @@ class Stitcher:
             owners = np.searchsorted(regions.starts, edges, "right") - 1
             for owner, start, stop in zip(owners.tolist(), *ends.tolist(), strict=True):
                 if owner not in pieces:
-                    pieces[owner] = piece = _Piece(regions.take(np.array([owner])))
+                    pieces[owner] = piece = _Piece(regions.take(np.array([owner])), block)
                     piece.group.append(piece)
                     self._context.reserve(piece.nbytes)
                 pieces[owner].open_borders += 1
@@ -88,6 +90,7 @@ class Stitcher:
 
     def _joined(self, group: list[_Piece]) -> Iterator[Regions]:
         parts, held = [piece.region for piece in group], sum(piece.nbytes for piece in group)
+        blocks = [piece.block for piece in group]
         group.clear()  # The pieces refer to the list, and would otherwise wait for the collector.
         if len(parts) == 1:
             yield parts[0]
@@ -95,13 +98,32 @@ class Stitcher:
             with self._context.reserving(
                 SHAPELY_BYTES_PER_POINT * sum(len(p.points) for p in parts)
             ):
-                whole = shapely.union_all(np.concatenate([part.geometries() for part in parts]))
-                # This drops the points at which a straight edge crossed a border.
-                whole = shapely.simplify(whole, 0, preserve_topology=False)
-                joined = parts[0].with_geometries(np.array([whole]))
+                joined = parts[0].with_geometries(np.array([_union(parts, blocks)])).from_top_left()
                 pixels = np.sum([part.pixels for part in parts], axis=0)
                 scores = np.sum([part.scores for part in parts], axis=0)
                 yield replace(
                     joined, points=joined.points.astype(np.intp), pixels=pixels, scores=scores
                 )
         self._context.mark_unused(held)
+
+
+def _union(parts: list[Regions], blocks: list[Window]) -> Any:
+    """GEOS takes time in the square of a union's rings, so it gets only outlines that reach a border.
+
+    A hole lies inside its block, and goes back into the polygon that its outline became part of.
+    """
+    geometries = np.concatenate([part.geometries() for part in parts])
+    polygons, owners = shapely.get_parts(geometries, return_index=True)
+    borders = np.array([(b.left, b.top, b.right, b.bottom) for b in blocks])[owners]
+    reaching = (shapely.bounds(polygons) == borders).any(axis=1)
+    rings, of = shapely.get_rings(polygons[reaching], return_index=True)
+    is_hole = np.diff(of, prepend=-1) == 0
+    merged = shapely.get_parts(shapely.union_all(shapely.polygons(rings[~is_hole])))
+    # A point in each polygon's top left pixel shows which of the merged ones holds it.
+    x, y = shapely.get_coordinates(shapely.get_point(rings[~is_hole], 0)).T + 0.5
+    homes, points = shapely.STRtree(shapely.points(x, y)).query(merged, "contains")
+    outer, indexes = shapely.get_rings(merged, return_index=True)
+    indexes = np.append(indexes, homes[np.argsort(points)][of[is_hole]])
+    order = np.argsort(indexes, kind="stable")
+    whole = shapely.polygons(np.append(outer, rings[is_hole])[order], indices=indexes[order])
+    return shapely.multipolygons(np.append(whole, polygons[~reaching]))

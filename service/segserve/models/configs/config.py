@@ -37,8 +37,6 @@ class Postprocess(Section):
     single_resize: bool = False
     """Whether scores go straight to the photo's size, not by way of the network's input size."""
     align_corners: bool = False
-    same_size: bool = False
-    """Whether to pad an input for which the network would round its output's size."""
     threshold: float | None = Field(None, gt=0, lt=1)
     """The probability that a one-channel model's foreground must pass, if its graph may compare."""
     min_max: bool = False
@@ -46,6 +44,8 @@ class Postprocess(Section):
     mask_queries: MaskQueries | None = None
     least_output: float | None = Field(None, gt=0)
     """Where no channel of the graph's own output reaches this, the class is 0."""
+    median: int | None = Field(None, ge=3, le=255)
+    """The side of a median filter on the class ids, in the network's pixels."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Config:
     input_size: Size | None = None
     """This is only a size to try first, since the graph says what is fixed."""
     assumed: bool = False
-    """Whether the file lists no transforms, so that the default stands in."""
+    """Whether the file lists no transforms, so that a default stands in while the graph is loaded."""
     serve: Mapping[str, Any] = field(default_factory=dict)
     """Keys of serve.yaml that the exporter has values for, such as a tile."""
 

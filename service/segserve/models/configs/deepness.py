@@ -43,17 +43,18 @@ def read(metadata: dict[str, str], source: str) -> Config:
     if isinstance(names, list) and isinstance(names[0], dict):
         names = names[0]  # A model with several outputs names each, and the first is served.
     labels = names_by_id(names)
-    notes = []
-    if given.seg_small_segment > 1:
-        notes.append("Deepness's median filter is not applied; to drop specks, use min_area")
+    median = int(given.seg_small_segment // 2) * 2 + 1
+    steps = {
+        "least_output": max(0, given.seg_thresh) or None,
+        "median": median if median > 1 else None,
+    }
     return Config(
         source,
         (validated(Normalize, both),),
-        Postprocess(least_output=given.seg_thresh if given.seg_thresh > 0 else None),
+        validated(Postprocess, steps),
         labels,
         # Deepness picks one class for each pixel, even where each class has a sigmoid of its own.
         scores="logits" if len(labels) > 2 else None,
-        notes=tuple(notes),
         serve=parse_serve(_serve(given)).model_dump(exclude_defaults=True),
     )
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import field_validator
+
 from segserve.errors import ModelError, quoted, suggest
 from segserve.geometry import Size, parse_size
 from segserve.imaging.preprocess.transforms import (
@@ -12,6 +14,7 @@ from segserve.imaging.preprocess.transforms import (
     Normalize,
     Resizing,
     ScalePadding,
+    Standardize,
     Transform,
 )
 from segserve.models.configs.config import Config, Postprocess, Section, validated, validated_step
@@ -19,7 +22,6 @@ from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.runtime.graph.probe import Scores
 
 FILES = ("deploy.yaml", "deploy.yml", "inference.yml", "inference.yaml")
-_ASSUMED = "deploy.yaml lists no transforms, so Normalize with 0.5 and 0.5 is assumed"
 
 
 class _Additions(Section):
@@ -27,6 +29,14 @@ class _Additions(Section):
 
     postprocess: Postprocess = Postprocess()
     notes: tuple[str, ...] = ()
+
+    @field_validator("postprocess", mode="before")
+    @classmethod
+    def _without_same_size(cls, value: object) -> object:
+        """Stored folders hold this key, which asks for padding that every model gets."""
+        if isinstance(value, dict):
+            return {key: item for key, item in value.items() if key != "same_size"}
+        return value
 
 
 def read(path: Path) -> Config:
@@ -63,7 +73,7 @@ def parse_deploy(content: Any, source: str = FILES[0]) -> Config:
         ours.postprocess,
         bgr=any(isinstance(step, LoadImages) and not step.to_rgb for step in steps),
         scores=_scores(steps),
-        notes=(*ours.notes, _ASSUMED) if listed is None else ours.notes,
+        notes=ours.notes,
         onnx=str(section.get("model") or ""),
         input_size=_input_size(section),
         assumed=listed is None,
@@ -107,6 +117,8 @@ def _check_order(steps: tuple[Transform, ...]) -> None:
             name = type(step).__name__
             raise ModelError(f"{name} truncates to bytes, so it must come before Normalize")
         normalized |= isinstance(step, Normalize)
+    if Standardize in map(type, steps) and (normalized or Standardize in map(type, steps[:-1])):
+        raise ModelError("Standardize takes the place of Normalize; list it once, and last")
 
 
 def _scores(steps: tuple[Transform, ...]) -> Scores | None:

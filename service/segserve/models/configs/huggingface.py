@@ -26,7 +26,7 @@ from segserve.models.configs.config import (
     validated,
 )
 
-FILE = "preprocessor_config.json"
+FILE, NAMES_FILE = "preprocessor_config.json", "config.json"
 # These say how labels are prepared for training, or in what container the pixels are returned.
 _NO_EFFECT = {
     *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class"),
@@ -51,13 +51,16 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     | {"do_flip_channel_order": True},
     "MaskFormer": _QUERIES,
     "Mask2Former": _QUERIES,
+    # The hub's background removers name this class, which only transformers.js has.
+    "Image": {"size": None, "size_divisor": None, "do_pad": False, "do_normalize": False}
+    | {"image_mean": None, "image_std": None},
 }
 _EVERY_CLASS = {"do_resize": True, "resample": 2, "do_rescale": True, "rescale_factor": 1 / 255}
 _NUMBER_IS_SHORTEST_EDGE = ("MobileNetV2", "MobileViT", "MaskFormer", "Mask2Former")
 _MASK_QUERIES = {"MaskFormer": MaskQueries(), "Mask2Former": MaskQueries(size=384)}
 # These share their processors with segmentation models, and some even give a picture.
 _OTHER_TASKS = ("DepthEstimation", "Classification", "MaskedImageModeling", "ObjectDetection")
-_PRESET_CURE = "give segserve add a --preset, or --size, --mean and --std"
+_PRESET_CURE = "give segserve add this folder with a --preset, or with --size, --mean and --std"
 
 
 class _Size(Section):
@@ -91,7 +94,7 @@ def read(path: Path) -> Config:
     content = read_json(path)
     name = _class_name(content)
     processor = _settings(name, content)
-    resizes, notes = _resizes(processor, name in _MASK_QUERIES)
+    resizes, notes = _resizes(processor, name)
     if str(content.get("image_processor_type")).endswith("Fast"):
         notes += (
             "Pillow resizes the photo, and the fast processor's pixels differ from its by a level or so",
@@ -105,7 +108,7 @@ def read(path: Path) -> Config:
         FILE,
         (*resizes, _normalize(processor), *padding),
         Postprocess(single_resize=True, mask_queries=_MASK_QUERIES.get(name)),
-        labels=_labels(path.with_name("config.json")),
+        labels=_labels(path.with_name(NAMES_FILE)),
         bgr=processor.do_flip_channel_order,
         scores="weights" if name in _MASK_QUERIES else None,
         notes=notes,
@@ -121,7 +124,7 @@ def _class_name(content: dict[str, Any]) -> str:
     if "Detr" in name or name in ("Yolos", "Sam", "Sam2"):
         raise ModelError(f"{quoted(given)} finds instances, and {INSTANCES}")
     if name not in _PROCESSORS:
-        known = ", ".join(_PROCESSORS)
+        known = ", ".join(name for name in _PROCESSORS if name != "Image")
         raise ModelError(
             f"unknown processor {quoted(given)}; those of {known} are read. Or {_PRESET_CURE}"
         )
@@ -136,6 +139,9 @@ def _settings(name: str, content: dict[str, Any]) -> _Processor:
     if name in _MASK_QUERIES:
         # Their fast processors write this, but it pads only to the largest photo of a batch.
         given.pop("do_pad", None)
+    if name == "MobileViT" and not given.get("do_normalize"):
+        # transformers 5 saves these for it, and does not use them.
+        given = {k: v for k, v in given.items() if k not in ("image_mean", "image_std")}
     for key, value in given.items():
         # The fast processors write every class's keys, with the ones that they lack switched off.
         switched_off = value is None or (value is False and key in _Processor.model_fields)
@@ -156,7 +162,10 @@ def _settings(name: str, content: dict[str, Any]) -> _Processor:
             values[key] = {"shortest_edge": size, "longest_edge": values.get("max_size")}
         elif size is not None:
             values[key] = {"height": size, "width": size}
-    return validated(_Processor, values)
+    if not values["do_resize"]:
+        values["size"] = values["size"] or {}
+    unused = () if values.get("do_normalize") else ("image_mean", "image_std")
+    return validated(_Processor, {k: v for k, v in values.items() if k not in unused})
 
 
 def _sides(size: _Size | None, key: str) -> Size:
@@ -165,10 +174,11 @@ def _sides(size: _Size | None, key: str) -> Size:
     return Size(size.width, size.height)
 
 
-def _resizes(given: _Processor, to_divisor: bool) -> tuple[list[Transform], tuple[str, ...]]:
+def _resizes(given: _Processor, name: str) -> tuple[list[Transform], tuple[str, ...]]:
     """The resize, and a note if it is not the framework's own."""
     pillow: Any = next(name for name, number in PILLOW_FILTERS.items() if number == given.resample)
-    size, divisor = given.size, given.size_divisor if to_divisor and given.size_divisor else None
+    size, divisor = given.size, (name in _MASK_QUERIES and given.size_divisor) or None
+    multiple = (name == "Image" and given.size_divisor) or None  # This class rounds down.
     if given.do_center_crop:
         crop = _sides(given.crop_size, "crop_size")
         note = (
@@ -181,6 +191,7 @@ def _resizes(given: _Processor, to_divisor: bool) -> tuple[list[Transform], tupl
         return [], ()
     if size.shortest_edge:
         edges: dict[str, Any] = {"longest_edge": size.longest_edge, "size_divisor": divisor}
+        edges["multiple"] = multiple
         return [
             transforms.ResizeShortestEdge(shortest_edge=size.shortest_edge, interp=pillow, **edges)
         ], ()

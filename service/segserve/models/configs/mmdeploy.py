@@ -1,11 +1,13 @@
 """MMDeploy's pipeline.json, for MMSegmentation's models."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
 from segserve.errors import ModelError, quoted
+from segserve.geometry import Size
 from segserve.imaging.preprocess import transforms
 from segserve.imaging.preprocess.transforms import PerChannel, Side, Sides, Transform
 from segserve.models.configs.config import (
@@ -19,7 +21,7 @@ from segserve.models.configs.config import (
     validated_step,
 )
 
-FILE = "pipeline.json"
+FILE, VERSION_FILE = "pipeline.json", "deploy.json"
 _FILTERS: dict[str, Any] = {
     "nearest": "NEAREST",
     "bilinear": "LINEAR",
@@ -102,6 +104,11 @@ def read(path: Path) -> Config:
         raise ModelError("is not MMDeploy's; export the model again with --dump-info") from None
     head = validated(_Head, _head_of(tasks), "the decode head")
     steps = [step for number, entry in enumerate(listed, 1) if (step := _step(entry, number))]
+    if _gives_height_first(path.with_name(VERSION_FILE)):
+        steps = [
+            s.model_copy(update={"size": Size(*s.size.shape)}) if isinstance(s, _Resize) else s
+            for s in steps
+        ]
     one_channel = (head.out_channels or head.num_classes) == 1
     return Config(
         FILE,
@@ -113,6 +120,14 @@ def read(path: Path) -> Config:
         bgr=not any(isinstance(step, _Normalize) and step.to_rgb for step in steps),
         onnx="end2end.onnx",
     )
+
+
+def _gives_height_first(path: Path) -> bool:
+    """MMDeploy wrote a Resize's size as [height, width] before its version 1.1."""
+    version = (
+        re.match(r"v?(\d+)\.(\d+)", str(read_json(path).get("version"))) if path.is_file() else None
+    )
+    return bool(version and (int(version[1]), int(version[2])) < (1, 1))
 
 
 def _head_of(tasks: list[dict[str, Any]]) -> Any:

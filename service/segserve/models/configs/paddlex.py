@@ -26,15 +26,6 @@ from segserve.models.configs.config import (
 from segserve.models.configs.yaml_file import read_yaml
 
 FILE = "model.yml"
-_TIFF_NOTE = (
-    "PaddleRS swaps the red and blue of a three-band TIFF; if the model was trained on such files, "
-    "set channel_order: bgr in serve.yaml"
-)
-
-_EQUALISED_NOTE = (
-    "PaddleRS equalises the histogram of a raster of over 8 bits, and segserve does not; convert "
-    "such rasters to 8 bits as in training"
-)
 
 
 class _Step(Section):
@@ -158,16 +149,23 @@ def read(path: Path) -> Config:
             steps.append(transform)
         on_bytes &= not isinstance(step, _Normalize | _Padding)
     bgr = any(isinstance(step, _Decode) and not step.to_rgb for step in listed)
-    notes = [_TIFF_NOTE] if "in_channels" in about and not bgr else []
+    notes = []
     if any(isinstance(step, _Padding) and step.pad_mode for step in listed):
         notes.append(
             "the padding is cropped where it was added; the framework swaps x and y, which misplaces its mask"
         )
     # Normalize then scales the samples by itself, from the units that the sensor gave.
     deep = any(isinstance(step, _Normalize) and max(step.max_val) > 255 for step in listed)
-    equalises = all(step.to_uint8 for step in listed if isinstance(step, _Decode))
-    if about.get("in_channels", 3) != 3 and equalises and not deep:
-        notes.append(_EQUALISED_NOTE)
+    decoder = next((step for step in listed if isinstance(step, _Decode)), None)
+    unscaled = deep or bool(decoder and not decoder.to_uint8)
+    decoding = transforms.DecodeRaster()
+    if "in_channels" in about:  # Only PaddleRS writes this.
+        # Its beta, whose decoder is not among the transforms, takes a TIFF for BGR.
+        beta = not any("DecodeImg" in entry for entry in content["Transforms"])
+        decoding = transforms.DecodeRaster(
+            equalize=decoder.to_uint8 if decoder else not deep, reverse_tiff_bands=beta and not bgr
+        )
+        steps.append(decoding)
     return Config(
         FILE,
         tuple(steps),
@@ -175,7 +173,7 @@ def read(path: Path) -> Config:
         bgr=bgr or content.get("TransformsMode") == "BGR",
         notes=tuple(notes),
         onnx="model.onnx",
-        serve={"range": "raw"} if deep else {},
+        serve={"range": "raw"} if unscaled and not decoding.equalize else {},
     )
 
 

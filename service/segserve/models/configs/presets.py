@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from segserve.errors import SetupError
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import (
     DivideByMax,
@@ -12,6 +13,7 @@ from segserve.imaging.preprocess.transforms import (
     ResizeAround,
     ResizeShortestEdge,
     Resizing,
+    Standardize,
     Transform,
 )
 from segserve.models.configs.config import IMAGENET, Config, Postprocess
@@ -22,25 +24,22 @@ def _rembg(side: int, normalize: Normalize) -> Config:
     return Config("", (resize, DivideByMax(), normalize), Postprocess(min_max=True))
 
 
-_SAME_SIZE = Postprocess(same_size=True)
+def _plain(scaling: Transform) -> Config:
+    return Config("", (Resize(target_size=-1, on_bytes=True), scaling))
+
+
 PRESETS = {
-    "imagenet": Config("", (Resize(target_size=-1, on_bytes=True), IMAGENET), _SAME_SIZE),
+    "imagenet": _plain(IMAGENET),
+    "unscaled": _plain(Normalize(mean=(0,), std=(1,), divisor=1)),
+    "zscore": _plain(Standardize()),
     "torchvision": Config(
-        "", (ResizeShortestEdge(shortest_edge=520, interp="PILLOW_BILINEAR"), IMAGENET), _SAME_SIZE
+        "", (ResizeShortestEdge(shortest_edge=520, interp="PILLOW_BILINEAR"), IMAGENET)
     ),
     "u2net": _rembg(320, IMAGENET),
     "isnet": _rembg(1024, Normalize(mean=(0.5,), std=(1,))),
     "birefnet": _rembg(1024, IMAGENET),
     "modnet": Config("", (ResizeAround(interp="AREA"), Normalize()), scores="probabilities"),
 }
-GUESS = Config(
-    "",
-    (Normalize(),),
-    notes=(
-        "the preprocessing is a guess (mean and std 0.5, PaddleSeg's default), so masks may be "
-        f"wrong; add the model again with --preset ({', '.join(PRESETS)}), or --mean and --std",
-    ),
-)
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,10 @@ class Overrides:
     def __bool__(self) -> bool:
         return bool(self.size or self.normalize)
 
+    @property
+    def gives_mean_and_std(self) -> bool:
+        return bool(self.normalize and {"mean", "std"} <= self.normalize.model_fields_set)
+
     def apply(self, config: Config) -> Config:
         steps = config.steps
         if self.size:
@@ -64,9 +67,17 @@ class Overrides:
             steps = (self._resize(old, self.size), *others)
         if self.normalize:
             given = self.normalize.model_dump(exclude_unset=True)
-            steps = tuple(
-                s.model_copy(update=given) if isinstance(s, Normalize) else s for s in steps
-            )
+            old_scaling = next((step for step in steps if isinstance(step, Normalize)), None)
+            if self.gives_mean_and_std:
+                new = self.normalize
+            elif old_scaling and not old_scaling.divisor:
+                new = old_scaling.model_copy(update=given)
+            else:
+                raise SetupError(
+                    "nothing else gives a mean and std here; give both --mean and --std"
+                )
+            steps = tuple(new if isinstance(s, Normalize | Standardize) else s for s in steps)
+            steps += () if new in steps else (new,)
         return replace(config, steps=steps)
 
     def _resize(self, old: Resizing | None, size: Size) -> Transform:

@@ -9,11 +9,14 @@ from segserve.errors import BadOption, ModelError, quoted, suggest
 from segserve.imaging.preprocess.transforms import Sides
 from segserve.imaging.tiling import Tiling
 from segserve.models.configs.config import listed_by_id, validated
-from segserve.options import BandNumbers, Range
+from segserve.options import BandNumbers, Range, parse_color
 from segserve.runtime.graph.probe import Scores
 from segserve.runtime.providers import PROVIDERS
 
 FILES = ("serve.yaml", "serve.yml")
+TEXT_KEYS = ("labels", "graph_output", "description", "license")
+"""YAML must not read their values as numbers, dates or truth values."""
+
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 
@@ -30,7 +33,7 @@ class Serve(BaseModel):
     tile: Sides | None = None
     stride: Sides | None = None
     bands: BandNumbers | None = None
-    range: Range | Literal["raw"] | None = None
+    range: Range | None = None
     resolution: float | None = Field(None, ge=1e-9, le=1e6)
     pad_to: tuple[Sides, ...] = Field((), max_length=16)
     jpeg_decode: Literal["exact", "reduced"] = "exact"
@@ -43,10 +46,25 @@ class Serve(BaseModel):
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
 
-    @field_validator("labels", "colors", mode="before")
+    @field_validator("labels", mode="before")
     @classmethod
-    def _by_id(cls, value: object) -> object:
-        return listed_by_id(value)
+    def _names(cls, value: object) -> object:
+        if isinstance(value, str) and "," in value:
+            return [name.strip() for name in value.split(",")]
+        if not isinstance(names := listed_by_id(value), list | tuple):
+            raise ValueError("give a list, such as [background, road]")
+        return names
+
+    @field_validator("colors", mode="before")
+    @classmethod
+    def _colors(cls, value: object) -> object:
+        try:
+            colors = [parse_color(color) for color in listed_by_id(value)]
+        except (ValueError, TypeError):
+            raise ValueError(
+                'give a list with [r, g, b] or a CSS colour for each class, and put "#rrggbb" in quotes'
+            ) from None
+        return colors
 
     @field_validator("provider_options")
     @classmethod

@@ -1,5 +1,6 @@
 """YAML as exporters and editors write it. It never runs code."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ _Loader.add_constructor(
 )
 
 
-def read_yaml(path: Path, words: str = "") -> Any:
-    """`words` names a top-level key whose values stay text, as `no` or `007` must in labels."""
+def read_yaml(path: Path, words: Collection[str] = ()) -> Any:
+    """`words` are top-level keys whose values stay text, as `no` or `007` must in labels."""
     try:
         # Given bytes, PyYAML honours a BOM by itself.
         loader = _Loader(path.read_bytes())
@@ -39,10 +40,8 @@ def read_yaml(path: Path, words: str = "") -> Any:
             return None
         _refuse_bombs(root)
         for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
-            if key.value == words and isinstance(value, yaml.SequenceNode):
-                for item in value.value:
-                    if isinstance(item, yaml.ScalarNode):
-                        item.tag = "tag:yaml.org,2002:str"
+            if isinstance(key.value, str) and key.value in words:
+                _keep_as_text(value)
         return loader.construct_document(root)
     except yaml.reader.ReaderError as error:
         raise ModelError(
@@ -53,6 +52,16 @@ def read_yaml(path: Path, words: str = "") -> Any:
         raise ModelError(f"is not valid YAML{line}: {error.problem}") from None
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"cannot be read: {error}") from None
+
+
+def _keep_as_text(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode):
+        items = [] if node.tag.endswith(":null") else [node]
+    else:
+        items = [item[1] if isinstance(item, tuple) else item for item in node.value]
+    for item in items:
+        if isinstance(item, yaml.ScalarNode):
+            item.tag = "tag:yaml.org,2002:str"
 
 
 def _refuse_bombs(root: yaml.Node) -> None:

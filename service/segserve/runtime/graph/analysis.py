@@ -18,15 +18,17 @@ from segserve.runtime.graph.probe import (
     Probe,
     Scores,
     check_picture,
+    finest_output,
     first_run,
-    sizes_that_run,
 )
+from segserve.runtime.graph.sizes import size_rule
 from segserve.runtime.graph.tail import Tail, before_scaling, ends_in, find_tail
 from segserve.runtime.input_spec import InputSpec, Layout, fold_normalize
 from segserve.runtime.output_spec import OutputSpec
 from segserve.runtime.trials import Trials
 
 MAX_CLASSES = 65_535
+_OVERSHOOT = 0.25  # A resize or a linear last layer can take a probability this far past 0 or 1.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Analysis:
     """The output has this many channels, and `rank` axes."""
     notes: tuple[str, ...] = ()
     rewrites: tuple[str, ...] = ()
+    ambiguity: str | None = None
+    """What the graph leaves open about its output, and how to settle it."""
 
     def describe(self) -> dict[str, Any]:
         done = {"cut": self.tail.ops, "rewrites": list(self.rewrites), "notes": list(self.notes)}
@@ -55,7 +59,11 @@ class Analysis:
 
 def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
     edit.refuse_known_faults(model)
-    output = edit.output_named(model.graph, hints.output)
+    output, ambiguity = (
+        (edit.output_named(model.graph, hints.output), None)
+        if hints.output
+        else finest_output(model, hints, trials)
+    )
     declared = next(value for value in model.graph.output if value.name == output)
     output = before_scaling(model.graph, output)
     tail = find_tail(model.graph, output, edit.opset_of(model), hints.threshold is not None)
@@ -73,7 +81,7 @@ def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True)
             notes.append(f"kept {tail.ops[0]} in the graph, since a cut before it failed: {error}")
     else:
         found = _examine(model, Tail(output), hints, trials)
-    return replace(found, notes=(*notes, *found.notes))
+    return replace(found, notes=tuple(notes), ambiguity=ambiguity or found.ambiguity)
 
 
 def _is_float(element_type: int) -> bool:
@@ -91,7 +99,7 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
     if len(values) > MAX_CLASSES:
         raise ModelError(f"the graph has {len(values)} classes, and the most is {MAX_CLASSES}")
 
-    single, notes = len(values) == 1, tuple[str, ...]()
+    single, ambiguity = len(values) == 1, None
     squashed = ends_in(model.graph, tail.source, "Sigmoid")
     if not tail.links and (values.dtype.kind != "f" or ends_in(model.graph, tail.source, "ArgMax")):
         if not single:
@@ -112,40 +120,60 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
         # A quantiser drops a Clip and lets its own range do the work, so that range must stay.
         return _examine(model, Tail(tail.output), hints, trials)
     elif single:
-        kind, notes = _one_channel(model, tail, probe, values, hints.scores)
+        kind, ambiguity = _one_channel(model, tail, probe, values, hints.scores)
         read = OutputSpec(kind, 2, layout, tail.alignment)
     else:
         read = _many_channels(model, tail, values, hints.scores, layout)
         if read.convert and tail.alignment:  # A logarithm does not commute with the Resize.
             return _examine(model, tail.without_resize(), hints, trials)
+        shown = hints.scores or tail.activation or tail.decides or read.convert
+        if not shown and not probe.input.takes_pixels and _is_bounded(probe, values):
+            ambiguity = (
+                f"the graph's {len(values)} channels stay within 0 and 1 but do not sum to 1, so "
+                "they may be classes that overlap or that compete; "
+                + _ask_for_scores("multilabel", "weights")
+            )
     if tail.links:
         verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
-    spec = probe.input
-    if not all(spec.fixed):
-        rule, size_notes = sizes_that_run(probe, tail, layout, hints.same_size)
-        spec, notes = replace(spec, sizes=rule), (*notes, *size_notes)
+    spec = replace(probe.input, sizes=size_rule(model, probe, tail, layout))
     cut = edit.ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
-    return Analysis(cut, trials, spec, read, tail, probe.size, first.ndim, len(values), notes)
+    found = Analysis(cut, probe.trials, spec, read, tail, probe.size, first.ndim, len(values))
+    return replace(found, ambiguity=ambiguity)
 
 
 def _one_channel(
     model: Graph, tail: Tail, probe: Probe, values: Array, hint: Scores | None
-) -> tuple[Kind, tuple[str, ...]]:
-    """Whether one channel is a probability or a logit, with a note where that is in doubt."""
-    if ends_in(model.graph, tail.source, "Sigmoid") or (
-        hint == "probabilities" and not tail.activation
-    ):
-        return Kind.PROBABILITY, ()
-    if hint or tail.activation or tail.decides or values.min() < -0.25:
-        return Kind.BINARY_LOGIT, ()
-    if behaviour.within_0_and_1(values) and behaviour.is_bounded(
-        lambda tensor: probe.run({probe.input.name: tensor})[0], probe.tensor
-    ):
-        return Kind.PROBABILITY, ()
+) -> tuple[Kind, str | None]:
+    """Whether one channel is a probability or a logit, and why that is in doubt, if it is."""
+    seen = f"on a test image the graph's output runs from {values.min():.3g} to {values.max():.3g}"
+    if ends_in(model.graph, tail.source, "Sigmoid"):
+        return Kind.PROBABILITY, None
+    if hint == "probabilities" and not tail.activation:
+        if behaviour.within_0_and_1(values, 2 * _OVERSHOOT):
+            return Kind.PROBABILITY, None
+        return Kind.PROBABILITY, (
+            f"{seen}, so it is not the probability that the config says; if it is a logit, "
+            + _ask_for_scores("logits")
+        )
+    if hint or tail.activation or tail.decides or values.min() < -_OVERSHOOT:
+        return Kind.BINARY_LOGIT, None
+    if _is_bounded(probe, values):
+        return Kind.PROBABILITY, None
     return Kind.BINARY_LOGIT, (
-        f"the output is taken for a logit, though on a test image it runs from {values.min():.3g} "
-        f"to {values.max():.3g}; say which it is with scores: logits or probabilities in serve.yaml",
+        f"{seen}, so it may be a logit or a probability; "
+        + _ask_for_scores("logits", "probabilities")
     )
+
+
+def _is_bounded(probe: Probe, values: Array) -> bool:
+    return behaviour.within_0_and_1(values) and behaviour.is_bounded(
+        lambda tensor: probe.run({probe.input.name: tensor})[0], probe.tensor
+    )
+
+
+def _ask_for_scores(*choices: Scores) -> str:
+    keys, flags = (" or ".join(f"{name}{c}" for c in choices) for name in ("scores: ", "--scores "))
+    return f"write {keys} in serve.yaml, or give segserve add {flags}"
 
 
 def _many_channels(
@@ -161,8 +189,10 @@ def _many_channels(
         return OutputSpec(Kind.CLASS_WEIGHTS, channels, layout, tail.alignment)
     # Each probability of an int8 graph may be half a step out.
     tolerance = max(5e-3, min(0.25, channels / 500))
-    sums_to_one = np.abs(values.sum(axis=0, dtype=np.float32) - 1).max() < tolerance
-    fractions = values.min() >= 0 and (hint == "probabilities" or (sums_to_one and not hint))
+    sums = values.sum(axis=0, dtype=np.float32)
+    # Some exporters give probabilities in per cent, or on the scale of bytes.
+    whole = any(np.abs(sums / total - 1).max() < tolerance for total in (1, 100, 255))
+    fractions = values.min() >= 0 and (hint == "probabilities" or (whole and not hint))
     convert = clipped_log if fractions and not tail.activation else None
     kind = Kind.BINARY_LOGIT if channels == 2 else Kind.CLASS_LOGITS
     return OutputSpec(kind, channels, layout, tail.alignment, convert)

@@ -1,7 +1,6 @@
-"""What a graph does with other inputs: the sizes that it takes, and the range of its output."""
+"""What a graph does with other inputs: the shape and the range of its output."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -10,43 +9,12 @@ import onnx
 from onnx import TensorProto
 
 from segserve.errors import ModelError
-from segserve.geometry import Size, SizeRule
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.edit import Graph
 
-# Vision transformers also have patches of 14.
-_MULTIPLES = (1, 2, 4, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
 _QUANTIZING_ERROR = 0.02
-
-
-def size_rule(runs: Callable[[Size], bool], known: Size) -> SizeRule:
-    """The multiple that the sides must have. `known` is a size that runs."""
-    candidates = [m for m in _MULTIPLES if known.width % m == known.height % m == 0]
-
-    def runs_at(across: int, down: int) -> bool:
-        return runs(Size(known.width + across, known.height + down))
-
-    for multiple in candidates:
-        # A network that rounds its halves up fails just above a multiple, one that rounds them down
-        # fails just below the next, and one that does both fails in between.
-        span = max(2, 64 // multiple) * multiple
-        low, high, third, between = (multiple * steps % span for steps in (1, -1, 11, 21))
-        if all(runs_at(*offsets) for offsets in {(low, high), (high, low), (third, between)}):
-            break
-    else:
-        return SizeRule()
-
-    def leeway(sign: int) -> int:
-        """How many pixels a side may lie above a multiple, or below it, and still run."""
-        offsets = range(1, multiple)
-        if not offsets or not runs_at(sign, sign):
-            return 0
-        return bisect_left(
-            offsets, True, key=lambda offset: not runs_at(sign * offset, sign * offset)
-        )
-
-    return SizeRule(multiple, below=leeway(-1), above=leeway(1))
 
 
 def is_picture(result: Size, size: Size) -> bool:
@@ -86,8 +54,8 @@ def largest_tensor(model: Graph, shape: tuple[int, ...]) -> int:
     return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)
 
 
-def within_0_and_1(values: Array) -> bool:
-    return bool(values.min() >= -_QUANTIZING_ERROR and values.max() <= 1 + _QUANTIZING_ERROR)
+def within_0_and_1(values: Array, slack: float = _QUANTIZING_ERROR) -> bool:
+    return bool(values.min() >= -slack and values.max() <= 1 + slack)
 
 
 def is_bounded(run: Callable[[Array], Array], tensor: Array) -> bool:

@@ -11,6 +11,8 @@ from segserve.errors import ModelError, quoted, suggest
 from segserve.imaging.arrays import Array
 
 Graph = ModelProto
+Node = NodeProto
+
 IR_VERSION, OPSET = 8, 13  # Every supported onnxruntime loads these, unlike onnx's defaults.
 _ITEM_BYTES: dict[int, int] = {
     TensorProto.INT8: 1,

@@ -9,10 +9,10 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, numpy_helper
-from onnx.external_data_helper import set_external_data
+from onnx.external_data_helper import ExternalDataInfo, set_external_data
 
 from segserve.context import RequestContext
-from segserve.errors import ModelError
+from segserve.errors import ModelError, quoted
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.edit import Graph
 
@@ -86,7 +86,35 @@ def external_files(path: Path) -> list[str]:
 
 
 def _locations(model: Graph) -> list[str]:
-    return sorted(set(filter(None, map(location_of, edit.tensors(model.graph)))))
+    return sorted(set(filter(None, map(location_of, _every_tensor(model.graph)))))
+
+
+def _every_tensor(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    """The weights inside If and Loop bodies too."""
+    yield from edit.tensors(graph)
+    for item in (item for node in graph.node for item in node.attribute):
+        for body in (*item.graphs, *([item.g] if item.HasField("g") else [])):
+            yield from _every_tensor(body)
+
+
+def weight_file(path: Path, location: str) -> Path:
+    """The file that holds external weights of this ONNX file. It may not lead out of the model."""
+    # In a Kubernetes volume and in the hub's cache, both files are links into one other folder.
+    homes = path.parent.resolve(), path.resolve().parent
+    named = path.parent / location
+    file = (named if named.exists() else homes[1] / location).resolve()
+    inside = any(map(file.is_relative_to, homes)) and not Path(location).is_absolute()
+    if not inside or ".." in Path(location).parts:
+        raise ModelError(
+            f"{path.name} has its weights in {quoted(location)}, which is a path or a link that "
+            "leaves its folder; copy that file itself beside it"
+        )
+    if not file.is_file():
+        raise ModelError(
+            f"{path.name} has its weights in {quoted(location)}, which is missing; copy that file "
+            "beside it"
+        )
+    return file
 
 
 def metadata(path: Path) -> dict[str, str]:
@@ -105,13 +133,11 @@ def metadata(path: Path) -> dict[str, str]:
 
 def copy(path: Path, target: Path) -> None:
     """Copy the file, and the weight files that it names."""
-    model = _parse(path)
-    names = _locations(model)
-    _load_external(model, path)  # This refuses a weight file outside the folder.
+    weights = {name: weight_file(path, name) for name in external_files(path)}
     shutil.copyfile(path, target)
-    for name in names:
+    for name, file in weights.items():
         (target.parent / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path.resolve().parent / name, target.parent / name)
+        shutil.copyfile(file, target.parent / name)
 
 
 @contextmanager
@@ -126,9 +152,18 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _load_external(model: Graph, path: Path) -> None:
-    with _reading(path):
-        # In a Kubernetes volume the files are links, and the weights lie beside the target.
-        onnx.load_external_data_for_model(model, str(path.resolve().parent))
+    """onnx's own loader refuses every link, which is what many stores are made of."""
+    for tensor in filter(location_of, _every_tensor(model.graph)):
+        with _reading(path):
+            place = ExternalDataInfo(tensor)
+            with weight_file(path, place.location).open("rb") as file:
+                start, size = place.offset or 0, file.seek(0, io.SEEK_END)
+                if start + (place.length or 0) > size:
+                    raise ValueError(f"{place.location} is cut short")
+                file.seek(start)
+                tensor.raw_data = file.read(place.length or -1)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
 
 
 def _parse(path: Path) -> Graph:

@@ -1,31 +1,29 @@
-"""A first run of a graph, and what further runs show: whether it gives a picture, and of which sizes."""
+"""A first run of a graph, which of its outputs to use, and whether that is a picture."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
 
-from segserve.errors import ModelError
-from segserve.geometry import Size, SizeRule
+from segserve.errors import ModelError, quoted
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
-from segserve.runtime.graph import behaviour
+from segserve.runtime.graph import behaviour, edit
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.tail import Tail
 from segserve.runtime.input_spec import InputSpec, Layout, possible_inputs
 from segserve.runtime.trials import Feed, Trials
 
 Scores = Literal["logits", "probabilities", "multilabel", "weights"]
-_SMALL = Size(192, 128)
-_COMMON = (Size(512, 512), Size(1024, 512), Size(224, 224), Size(513, 513))
-_ROUNDED = (
-    "for some input sizes the output is a few pixels off, and is stretched to fit; to pad such "
-    "inputs instead, set same_size under Segserve.postprocess in deploy.yaml"
-)
+_SMALL, _TINY = Size(192, 128), Size(128, 64)
+_COMMON = (Size(512, 512), Size(1024, 512), Size(224, 224), Size(513, 513), Size(572, 572))
+_MOST_VALUES = 1 << 23  # A graph with a larger tensor at the small size is tried smaller still.
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,6 @@ class Hints:
     normalize: Callable[[int], Affine] = lambda channels: Affine.of((), channels)
     threshold: float | None = None
     """Given this, a comparison with it at the end of the graph is cut off too."""
-    same_size: bool = False
     channels: int | None = None
 
 
@@ -53,6 +50,8 @@ class Probe:
     size: Size
     tensor: Array
     outputs: list[Array]
+    trials: Trials
+    """Knows what this graph's runs take."""
 
     def at(self, size: Size) -> list[Array] | None:
         """The outputs for another size, unless the graph fails at it."""
@@ -66,24 +65,74 @@ def first_run(model: Graph, hints: Hints, trials: Trials) -> Probe:
     """Run on the first input that the graph takes, small where it may be."""
     run, failures = trials.open(model), []
     for spec in possible_inputs(model, hints.channels):
-        for size in dict.fromkeys(map(spec.fitted, (_SMALL, *hints.sizes, *_COMMON))):
+        largest = cache(partial(_largest_tensor, model, spec))
+        small = [_SMALL] if largest(spec.fitted(_SMALL)) <= _MOST_VALUES else [_TINY, _SMALL]
+        for size in dict.fromkeys(map(spec.fitted, (*small, *hints.sizes, *_COMMON))):
             if size.pixels > hints.most_pixels:
                 failures.append(f"{size}: it is over max_network_megapixels")
                 continue
             tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
             try:
-                # An operator holds its input and its output, of four bytes a value.
-                with trials.context.reserving(8 * behaviour.largest_tensor(model, tensor.shape)):
-                    return Probe(run, spec, size, tensor, run({spec.name: tensor}))
+                outputs = run({spec.name: tensor}, largest(size) / tensor.size)
             except ModelError as error:
                 failures.append(f"{size}: {error}")
+                continue
+            growth = max(largest(size), outputs[0].size) / tensor.size
+            sized = partial(run, growth=growth)
+            return Probe(sized, spec, size, tensor, outputs, replace(trials, growth=growth))
     raise ModelError(
         f"the graph fails on a test image of {failures[0]}; check that the export runs in its own "
         "framework, and if it takes only one size, give that with segserve add --size or a Resize"
     )
 
 
-def _result_size(outputs: list[Array], tail: Tail, layout: Layout) -> Size:
+def _largest_tensor(model: Graph, spec: InputSpec, size: Size) -> int:
+    shape = replace(spec, batch=spec.batch or 1, fixed=size).shape
+    return behaviour.largest_tensor(model, tuple(side or 1 for side in shape))
+
+
+def finest_output(model: Graph, hints: Hints, trials: Trials) -> tuple[str, str | None]:
+    """The output to serve where none is named, and why that choice is in doubt, if it is.
+
+    A network that was trained with deep supervision gives its classes at several sizes.
+    """
+    names = [value.name for value in model.graph.output]
+    if len(names) == 1 or behaviour.has_queries(model):
+        return names[0], None
+    gauge = edit.ending_at(model, names)
+    for value in gauge.graph.output:
+        value.name = edit.append(gauge, "Shape", [value.name])
+    try:
+        probe = first_run(gauge, hints, trials)
+    except ModelError:  # The first output may not need what failed, and its own run will show that.
+        return names[0], None
+    pictures = {}
+    for name, shape in zip(names, probe.outputs, strict=True):
+        if len(shape) in (3, 4) and shape.all():
+            blank = np.broadcast_to(0, shape)
+            layout = output_spec.layout_of(blank, probe.input, probe.size)
+            channels, *sides = output_spec.planes(blank, layout).shape
+            if behaviour.is_picture(size := Size(*sides[::-1]), probe.size):
+                pictures[name] = size.pixels, channels, len(shape)
+    if names[0] not in pictures:
+        return names[0], None
+    alike = [name for name, about in pictures.items() if about[1] == pictures[names[0]][1]]
+    best = max(alike, key=lambda name: pictures[name][0])
+    pixels, channels, _ = pictures[best]
+    # A finer plane of rank 3 holds the same result as labels. Other channels are another result.
+    for name, (other, count, rank) in pictures.items():
+        if other > pixels and rank == 4 and hints.classes in (None, count):
+            if hints.classes:
+                return name, None
+            return best, (
+                f"the graph's output {quoted(best)} has {channels} channels, and the finer "
+                f"{quoted(name)} has {count}; name the one that holds the classes as graph_output "
+                "in serve.yaml"
+            )
+    return best, None
+
+
+def result_size(outputs: list[Array], tail: Tail, layout: Layout) -> Size:
     values = output_spec.planes(outputs[0], layout)
     if not tail.alignment:
         return Size(*values.shape[:0:-1])
@@ -92,33 +141,12 @@ def _result_size(outputs: list[Array], tail: Tail, layout: Layout) -> Size:
     )
 
 
-def sizes_that_run(
-    probe: Probe, tail: Tail, layout: Layout, same_size: bool
-) -> tuple[SizeRule, tuple[str, ...]]:
-    """The sizes that run, with a note if the network rounds some of them."""
-    full_size, rounded = _result_size(probe.outputs, tail, layout) == probe.size, set[Size]()
-
-    def runs(size: Size) -> bool:
-        outputs = probe.at(size)
-        if (
-            outputs
-            and full_size
-            and _result_size(outputs, tail, layout) != probe.input.fitted(size)
-        ):
-            rounded.add(size)
-            return not same_size
-        return bool(outputs)
-
-    rule = behaviour.size_rule(runs, probe.size)
-    return rule, (_ROUNDED,) if rounded and not same_size else ()
-
-
 def check_picture(model: Graph, probe: Probe, tail: Tail, layout: Layout) -> None:
     """Refuse an output that is a table or a vector, which would be stretched over the photo."""
     first, size = probe.outputs[0], probe.size
     batched = first.ndim > 2 and len(first) == (probe.input.batch or 1)
     if (batched or first.ndim in (2, 4)) and first.size and not behaviour.has_queries(model):
-        result = _result_size(probe.outputs, tail, layout)
+        result = result_size(probe.outputs, tail, layout)
         # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
         maybe_table = first.ndim < 4 and first.dtype.kind == "f"
         if batched and not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
@@ -126,7 +154,7 @@ def check_picture(model: Graph, probe: Probe, tail: Tail, layout: Layout) -> Non
         taller = probe.input.fitted(Size(size.width, 2 * size.height))
         other = probe.at(taller) if maybe_table and taller != size else None
         if behaviour.is_picture(result, size) and not (
-            other and _result_size(other, tail, layout) == result
+            other and result_size(other, tail, layout) == result
         ):
             return
     raise ModelError(

@@ -18,6 +18,7 @@ from segserve.runtime.graph import edit, files, verify
 from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
+from segserve.runtime.trials import Trials
 
 OutputOp = Literal["argmax", "softmax", "none", "softmax_argmax"]
 Shape = tuple[int, int, int, int]  # N, C, H, W; -1 is any
@@ -29,19 +30,22 @@ def default_op(source: Analysis) -> OutputOp:
 
 
 def write(
-    source: Analysis, op: OutputOp, shape: Shape | None, normalize: Affine, fold: bool, path: Path
+    source: Analysis, body: Analysis, op: OutputOp, normalize: Affine, fold: bool, path: Path
 ) -> InputSpec:
-    """`source` still has its last Resize. The copy is checked before it is saved."""
-    model = edit.ending_at(source.model, [source.model.graph.output[0].name])
+    """Save `body`, which was made from `source`, once it has been seen to give the same results.
+
+    Both still have their last Resize.
+    """
+    model = edit.ending_at(body.model, [body.model.graph.output[0].name])
     model.producer_name = "segserve"
-    spec = _reshaped(source.input, shape) if shape else source.input
+    spec = body.input
     with_input(model, spec)
     if fold and not spec.takes_pixels:
         spec = fold_normalize(model, spec, normalize)
     model.graph.output[0].name = _add_tail(model, source, op)
-    results = _compare(model, spec, source, op, normalize)
+    results = _compare(model, spec, body.trials, source, op, normalize)
     _declare_output(model, spec, results)
-    files.embed(model, source.trials.weights)
+    files.embed(model, body.trials.weights)
     source.trials.context.reserve(edit.weight_bytes(model))  # The checker makes two more copies.
     try:
         onnx.checker.check_model(model)
@@ -51,13 +55,18 @@ def write(
     return spec
 
 
-def _reshaped(spec: InputSpec, shape: Shape) -> InputSpec:
+def reshaped(source: Analysis, shape: Shape) -> Analysis:
+    """The same graph, declared for another input shape. `write` finds out whether that is right."""
+    spec = source.input
     batch, channels, height, width = (side if side > 0 else None for side in shape)
     if channels not in (None, spec.channels):
         raise ModelError(
             f"--input-shape is N C H W, and this graph's C is {spec.channels}, not {channels}"
         )
-    return replace(spec, batch=batch, fixed=(width, height))
+    spec = replace(spec, batch=batch, fixed=(width, height))
+    model = edit.ending_at(source.model, [source.model.graph.output[0].name])
+    with_input(model, spec)
+    return replace(source, model=model, input=spec, probe=spec.fitted(source.probe))
 
 
 def _add_tail(model: Graph, source: Analysis, op: OutputOp) -> str:
@@ -112,13 +121,13 @@ def _softmax(model: Graph, value: str) -> str:
 
 
 def _compare(
-    model: Graph, spec: InputSpec, source: Analysis, op: OutputOp, normalize: Affine
+    model: Graph, spec: InputSpec, trials: Trials, source: Analysis, op: OutputOp, normalize: Affine
 ) -> list[Array]:
     """Run the copy beside the source, at two sizes where it claims to take any."""
     free = edit.ending_at(source.model, [source.model.graph.output[0].name])
     with_input(free, replace(source.input, batch=None, fixed=(None, None)))
     try:
-        ours, theirs = source.trials.open(model), source.trials.open(free)
+        ours, theirs = trials.open(model), source.trials.open(free)
     except ModelError:  # The source loads, so only the new shape can be at fault.
         raise ModelError(
             f"the size {source.probe} is built into this network; {edit.REEXPORT_FIXED}"

@@ -71,7 +71,7 @@ def check_tail(
         for through, node in tail.links
     )
     piece.graph.output.add(name=tail.output)
-    theirs = trials.open(piece)({tail.source: scores})[0]
+    theirs = trials.open(piece)({tail.source: scores}, growth=1)[0]
 
     ours: Array = output_spec.planes(scores, layout).astype(np.float32)
     if tail.alignment:

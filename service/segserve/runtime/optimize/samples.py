@@ -123,7 +123,9 @@ class Samples:
 def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:
     """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
     context, graph = trials.context, model.SerializeToString()
-    with context.reserving(sum(map(len, trials.weights.values()))):
+    # The original's results are held beside these, and comparing the two takes as much again.
+    runs_bytes = int(16 * trials.growth * sum(a.size for feed in feeds for a in feed.values()))
+    with context.reserving(sum(map(len, trials.weights.values())) + runs_bytes):
         served = session.open_session(graph, trials.weights, CPU, {}, 1)
         # Blocks of these sizes would be of no use to requests, so the arena gives them back.
         runs = [partial(session.run, served, feed, context, shrink=True) for feed in feeds]

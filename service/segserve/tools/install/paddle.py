@@ -9,10 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from segserve.errors import ModelError, SetupError
-from segserve.models.install import paddle_check, paddle_process, paddle_program
 from segserve.runtime.graph import edit, repair
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.trials import Trials
+from segserve.tools.install import paddle_check, paddle_process, paddle_program
 
 _INSTALL = "in segserve's checkout run pip install -e '.[paddle]'"
 _DOWNGRADE = (

@@ -11,12 +11,12 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.imaging.preprocess.transforms import Normalize
-from segserve.models.install import paddle_process
 from segserve.runtime.graph import edit
 from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.tail import ends_in
 from segserve.runtime.input_spec import InputSpec, possible_inputs
 from segserve.runtime.trials import Trials
+from segserve.tools.install import paddle_process
 
 log = logging.getLogger(__name__)
 # Nearly every network takes the first size, and mistakes in rounding show only at the second.

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError, quoted
@@ -15,16 +16,22 @@ from segserve.models import manifest
 from segserve.models.configs import deploy, huggingface, presets, serve
 from segserve.models.configs.config import Config
 from segserve.models.configs.presets import Overrides
-from segserve.models.install import hub, paddle, sources, staging
-from segserve.models.manifest import Manifest, config_file, onnx_files, paddle_graph
+from segserve.models.manifest import Manifest, config_file, first_file, onnx_files, paddle_graph
 from segserve.models.store import LOCAL, is_model, is_one_model
 from segserve.runtime.graph import edit, files
 from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.tools.install import hub, paddle, previous, sources, staging
 
 log = logging.getLogger(__name__)
+
+_NO_PREPROCESSING = (
+    "the source does not say how its training images were prepared, and a guess would give wrong "
+    "masks. Give --mean and --std, such as 0.5 and 0.5 for PaddleSeg's default or 0 and 1 for pixels "
+    f"from 0 to 1; or a --preset ({', '.join(presets.PRESETS)}); or the export's folder, with its config"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,17 @@ class AddRequest:
     force: bool
     preset: str | None
     overrides: Overrides
-    labels: tuple[str, ...]
+    serve: dict[str, Any]
+    """The keys of serve.yaml that flags give."""
+
+    @property
+    def overridden(self) -> bool:
+        return bool(self.preset or self.overrides)
+
+    @property
+    def says_all(self) -> bool:
+        """Whether the flags give the preprocessing by themselves."""
+        return bool(self.preset or self.overrides.gives_mean_and_std)
 
 
 def add(request: AddRequest, settings: Settings) -> Path:
@@ -57,7 +74,11 @@ def add(request: AddRequest, settings: Settings) -> Path:
         _fetched(request, folder.parent) as path,
     ):
         trials = Trials({}, context, settings.load_timeout)
-        _fill(folder, _model_in(path) if path.is_dir() else path, name, request, trials)
+        config = _fill(folder, _model_in(path) if path.is_dir() else path, name, request, trials)
+        kept = previous.keep_serve(folder, store / name)
+        config = _configure(folder, config, name, request)
+        if kept and "labels" not in request.serve:
+            previous.drop_classes_that_do_not_fit(folder, store / name, config, settings, context)
     return store / name
 
 
@@ -110,31 +131,38 @@ def _model_in(root: Path) -> Path:
     raise SetupError("the source holds no .onnx file and no Paddle export")
 
 
-def _fill(folder: Path, path: Path, name: str, request: AddRequest, trials: Trials) -> None:
-    """`path` is a model's folder, or one ONNX file."""
+def _fill(
+    folder: Path, path: Path, name: str, request: AddRequest, trials: Trials
+) -> Config | None:
+    """Copy a model's folder, or one ONNX file. Returns the source's own config."""
     source = path if path.is_dir() else _folder_configuring(path)
-    overridden = bool(request.preset or request.overrides)
     config = _source_config(source, name, request, whole_folder=path.is_dir()) if source else None
-
     onnx = folder / "model.onnx"
     if not path.is_dir():
         files.copy(path, onnx)
     elif not onnx_files(path) and (program := paddle_graph(path)):
         paddle.convert(program, onnx, trials)
     else:
-        files.copy(manifest.find_onnx(path, config.onnx if config else ""), onnx)
+        files.copy(manifest.find_onnx(path, config.onnx if config else onnx.name), onnx)
     if source:
-        _copy_configs(source, folder, None if overridden else config)
-    config = config or manifest.read_metadata(onnx, name)
+        for file in manifest.config_files(source, None if request.overridden else config):
+            shutil.copyfile(file, folder / file.name)
+            log.info("using the source's %s", file.name)
+        staging.copy_credits(source, folder)
+    return config or manifest.read_metadata(onnx, name)
 
-    settings = manifest.read_serve(folder, name)
-    if request.labels:
-        settings = settings.model_copy(update={"labels": request.labels})
+
+def _configure(folder: Path, config: Config | None, name: str, request: AddRequest) -> Config:
+    """Write what the flags say, over the source's config and serve.yaml, or the replaced model's."""
+    settings, onnx = manifest.read_serve(folder, name), folder / "model.onnx"
+    if request.serve:
+        settings = serve.parse_serve(settings.model_dump(exclude_defaults=True) | request.serve)
         manifest.write_serve(folder, settings)
-    if overridden or not config:
+    if request.overridden or not config:
         config = _with_flags(config, request, onnx)
         Manifest(onnx, config, settings).write(folder, {})
         log.info("wrote a deploy.yaml with the transforms %s", [s.describe() for s in config.steps])
+    return config
 
 
 def _folder_configuring(onnx: Path) -> Path | None:
@@ -143,7 +171,7 @@ def _folder_configuring(onnx: Path) -> Path | None:
     if folder.name == "onnx" and not config_file(folder):
         folder = folder.parent
     if not (file := config_file(folder)):
-        return None
+        return folder if onnx_files(folder) == [onnx] and first_file(folder, serve.FILES) else None
     if file.name == huggingface.FILE:  # Every variant of a repository's graph shares it.
         return folder
     try:
@@ -159,36 +187,28 @@ def _source_config(
 ) -> Config | None:
     """The source's own config, unless the flags take its place."""
     file = config_file(source)
-    if file and file.name in deploy.FILES and (request.preset or request.overrides):
+    if file and file.name in deploy.FILES and request.overridden:
         if whole_folder:
             raise SetupError(
                 f"the source has a {file.name}, so leave out --preset, --size, --mean and --std"
             )
-        return None
+        if request.says_all:
+            return None
     try:
         return manifest.read_config(source, name)
     except ModelError as error:
-        if not (request.preset or request.overrides.normalize):
+        if not request.says_all:
             raise
-        log.warning("the flags alone give the preprocessing, since %s", error)
+        log.info("the flags alone give the preprocessing, since %s", error)
         return None
-
-
-def _copy_configs(source: Path, folder: Path, config: Config | None) -> None:
-    names = [config.source] if config else []
-    names += ["config.json"] if huggingface.FILE in names else []
-    for file in (*(source / name for name in names), manifest.first_file(source, serve.FILES)):
-        if file and file.is_file():
-            shutil.copyfile(file, folder / file.name)
-            log.info("using the source's %s", file.name)
-    staging.copy_credits(source, folder)
 
 
 def _with_flags(own: Config | None, request: AddRequest, onnx: Path) -> Config:
     overrides = request.overrides
     if not request.preset:
-        plain = replace(presets.GUESS, notes=()) if overrides.normalize else presets.GUESS
-        return overrides.apply(own or plain)
+        if not (own or request.says_all):
+            raise SetupError(_NO_PREPROCESSING)
+        return overrides.apply(own or Config("", ()))
     width, height = possible_inputs(files.read(onnx))[0].fixed
     if width and height and not overrides.size:  # Otherwise the image would be resized twice.
         overrides = replace(overrides, size=Size(width, height))

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Literal
 
 from segserve.context import RequestContext
-from segserve.errors import SetupError
+from segserve.errors import ModelError, SetupError
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
-from segserve.models.install import staging
 from segserve.models.manifest import Manifest, about, read_manifest
 from segserve.models.model import examine, optimized
 from segserve.runtime.graph import rewrite
@@ -17,6 +16,7 @@ from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.rewrite import OutputOp, Shape
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.tools.install import staging
 
 _SCORES = {
     Kind.MULTILABEL: "multilabel",
@@ -56,18 +56,23 @@ def write_copy(
     manifest, name = read_manifest(*source), source[1]
     with RequestContext(scheduler) as context:
         analysis, preprocessor = examine(manifest, name, settings, context, cut_resize=False)
-        if changes.rewrites:
-            analysis = optimized(analysis, preprocessor.usual_size, changes.rewrites == "cpu")
         op, kind = _output_op(changes.op, analysis, manifest), analysis.output.kind
         with about(name):
-            spec = rewrite.write(
-                analysis,
-                op,
-                changes.shape,
-                preprocessor.normalize,
-                changes.fold_normalize,
-                folder / "model.onnx",
-            )
+            if ambiguity := manifest.ambiguity or analysis.ambiguity:
+                raise ModelError(ambiguity)
+            # The rewrites build sizes into a fixed graph, so its new shape must come first.
+            body = rewrite.reshaped(analysis, changes.shape) if changes.shape else analysis
+            if changes.rewrites:
+                body = optimized(body, preprocessor.usual_size, changes.rewrites == "cpu")
+            if changes.fold_normalize and preprocessor.standardizes:
+                raise ModelError("Standardize depends on the image; leave --fold-normalize out")
+            if changes.fold_normalize and manifest.serve.range:
+                raise ModelError(
+                    "this model has a range, so it takes deeper samples than bytes; leave "
+                    "--fold-normalize out"
+                )
+            normalize, onnx = preprocessor.normalize, folder / "model.onnx"
+            spec = rewrite.write(analysis, body, op, normalize, changes.fold_normalize, onnx)
     facts: dict[str, object] = {
         "input_shape": [side or -1 for side in spec.shape],
         "output_op": "argmax" if "argmax" in op else op,
@@ -79,11 +84,13 @@ def write_copy(
         postprocess=manifest.config.postprocess.model_copy(update={"mask_queries": None}),
         scores=None,
     )
-    scores = "logits" if op == "none" and manifest.serve.scores == "logits" else _SCORES.get(kind)
+    # Without its activation, the copy might no longer show what its scores are.
+    plain = manifest.serve.scores == "logits" or analysis.channels == 1
+    scores = _SCORES.get(kind) or ("logits" if op == "none" and plain else None)
     serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
     Manifest(folder / "model.onnx", config, serve).write(folder, facts)
     staging.copy_credits(source[0], folder)
-    return facts | ({"rewrites": "; ".join(analysis.rewrites)} if analysis.rewrites else {})
+    return facts | ({"rewrites": "; ".join(body.rewrites)} if body.rewrites else {})
 
 
 def _output_op(

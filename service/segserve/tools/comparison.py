@@ -1,7 +1,7 @@
 """Two ways of serving a model, side by side on the same photos: their masks and their time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -11,6 +11,7 @@ import numpy as np
 from segserve.context import RequestContext
 from segserve.errors import SegserveError, SetupError
 from segserve.formats.writer import Writer
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.postprocess import evaluation, prediction
@@ -23,7 +24,11 @@ from segserve.settings import Settings
 
 _LEAST_SHARE, _LEAST_PIXELS = 1e-4, 8  # A smaller class is a few specks, whose overlap is chance.
 _TIMED_PHOTOS, _LEAST_ROUNDS, _LEAST_SECONDS = 8, 3, 2.0
-_COMPARING_BYTES = 5  # Comparing two masks takes this much for each pixel.
+_COMPARING_BYTES = 9  # Comparing two masks takes this much for each pixel.
+
+
+Expected = Callable[[Path, Size], Array]
+"""Gives a photo's class ids, with -1 for pixels that do not count. It is told the size to have."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Agreement:
     """The share of pixels with the same label."""
     worst_class: Class
     worst_iou: float
-    """The least overlap of any class with itself, among those that are more than specks."""
+    """The lowest IoU of a class between the two masks, among classes of more than a few pixels."""
 
 
 @dataclass(frozen=True)
@@ -44,25 +49,44 @@ class Comparison:
     reference: Model
     settings: Settings
     scheduler: Scheduler
+    options: Options = field(default_factory=Options)
 
-    def agreement(self, model: Model, photos: Sequence[Path]) -> Agreement:
+    def agreement(
+        self, model: Model, photos: Sequence[Path], expected: Expected | None = None
+    ) -> Agreement:
+        """With the reference's masks, or with those that `expected` gives."""
         classes, differing, total = self.reference.classes, 0, 0
         areas = np.zeros((3, len(classes)), np.int64)
         for photo in photos:
-            wanted = self._mask(self.reference, photo)
-            RequestContext(self.scheduler).make_resident(wanted, wanted.nbytes)
             found = self._mask(model, photo)
-            differing += int(np.count_nonzero(found != wanted))
-            total += wanted.size
+            RequestContext(self.scheduler).make_resident(
+                found, found.nbytes * (5 if expected else 1)
+            )
+            wanted = (
+                expected(photo, Size(*found.shape[:-3:-1]))
+                if expected
+                else self._mask(self.reference, photo)
+            )
             if wanted.ndim == 3:  # A multilabel model has a plane for each class.
                 areas += [p.sum(axis=(1, 2), dtype=int) for p in (found & wanted, found, wanted)]
+                differing, total = (
+                    differing + int(np.count_nonzero(found != wanted)),
+                    total + wanted.size,
+                )
             else:
-                areas += evaluation.areas(found, wanted, len(classes), ignored=-1)
+                wanted = np.where(found < len(classes), wanted, np.int32(-1))  # The rest is nodata.
+                own = evaluation.areas(found, wanted, len(classes), ignored=-1)
+                areas, differing, total = (
+                    areas + own,
+                    differing + (own[2] - own[0]).sum(),
+                    total + own[2].sum(),
+                )
             del wanted, found
         both, either = areas[0], areas[1] + areas[2] - areas[0]
         judged = either >= max(_LEAST_PIXELS, _LEAST_SHARE * total)
         ious = np.where(judged, both / np.maximum(1, either), 1)
-        return Agreement(float(1 - differing / total), classes[ious.argmin()], float(ious.min()))
+        share = float(1 - differing / max(1, total))
+        return Agreement(share, classes[ious.argmin()], float(ious.min()))
 
     def seconds(self, model: Model, photos: Sequence[Path]) -> tuple[float, float]:
         """The reference's time for a photo, and the model's. They take turns, after a warm-up."""
@@ -86,7 +110,7 @@ class Comparison:
             )
 
         try:
-            request = SegmentRequest(model, photo, Options(), writer)
+            request = SegmentRequest(model, photo, self.options, writer)
             return run_request(request, self.settings, self.scheduler).value
         except SegserveError as error:
             raise SetupError(f"{photo}: {error}") from None

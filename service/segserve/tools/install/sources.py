@@ -8,9 +8,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPException
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 from urllib.parse import quote, unquote
@@ -41,27 +39,19 @@ def name_for(source: str) -> str:
 
 
 def download_url(url: str, target: Path) -> Path:
-    with downloading(url.partition("?")[0]):  # The query may hold a signature.
-        save(urlopen(quote(url, "%/:=&?~#+!$,;'@()*[]"), timeout=60), target)
-    return target
-
-
-@contextmanager
-def downloading(name: str) -> Iterator[None]:
     try:
-        yield
-    except (OSError, HTTPException, ValueError) as error:
-        raise SetupError(f"cannot download {quoted(name)}: {error}") from None
-
-
-def save(reply: HTTPResponse, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with reply, target.open("wb") as file:
-        total = reply.length
-        with tqdm.wrapattr(reply, "read", total, desc=target.name) as counted:
+        with (
+            urlopen(quote(url, "%/:=&?~#+!$,;'@()*[]"), timeout=60) as reply,
+            target.open("wb") as file,
+            tqdm.wrapattr(reply, "read", total := reply.length, desc=target.name) as counted,
+        ):
             shutil.copyfileobj(counted, file)
-        if total not in (None, file.tell()):
-            raise OSError(f"it ended after {file.tell()} of {total} bytes")
+            if total not in (None, file.tell()):
+                raise OSError(f"it ended after {file.tell()} of {total} bytes")
+    except (OSError, HTTPException, ValueError) as error:
+        name = url.partition("?")[0]  # The query may hold a signature.
+        raise SetupError(f"cannot download {quoted(name)}: {error}") from None
+    return target
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -97,6 +87,7 @@ def unpack(path: Path, folder: Path) -> bool:
                     if not member.isdir():
                         content = tar.extractfile(member) if member.isfile() else None
                         _write(content, member.name, member.size, folder)
+                _read_to_the_end(tar)
     except (
         zipfile.BadZipFile,
         tarfile.TarError,
@@ -108,6 +99,16 @@ def unpack(path: Path, folder: Path) -> bool:
     ) as error:
         raise SetupError(f"the archive cannot be unpacked ({error}); get it again, whole") from None
     return folder.exists()
+
+
+def _read_to_the_end(tar: tarfile.TarFile) -> None:
+    """tarfile takes a cut or damaged header for the end, and stops before gzip's checksum."""
+    tar.fileobj.seek(tar.offset)
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it is cut short, or a member's header is damaged")
+    while rest := tar.fileobj.read(1 << 20):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("more follows its end, so a member's header is damaged")
 
 
 def _write(content: IO[bytes] | None, name: str, size: int, folder: Path) -> None:

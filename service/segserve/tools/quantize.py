@@ -10,12 +10,10 @@ from tempfile import TemporaryDirectory
 from segserve.context import RequestContext
 from segserve.errors import SegserveError, SetupError
 from segserve.imaging.io.reader import ImageReader
-from segserve.models.install import export, staging
 from segserve.models.model import Model
 from segserve.models.store import Store, open_model
 from segserve.options import Options
 from segserve.pipeline.canvas import WholeCanvas
-from segserve.pipeline.comparison import Agreement, Comparison
 from segserve.pipeline.plan import make_plan
 from segserve.pipeline.predict import network_input
 from segserve.pipeline.task import open_for
@@ -24,6 +22,8 @@ from segserve.runtime.quantization import Quantizer
 from segserve.runtime.trials import Feed, Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.tools.comparison import Agreement, Comparison
+from segserve.tools.install import export, staging
 
 log = logging.getLogger(__name__)
 _MOST_PHOTOS = 48
@@ -126,13 +126,13 @@ def _feeds(
     preprocessor = model.preprocessor
     for photo in photos:
         try:
-            source = open_for(model, photo, Options(), settings, context)
+            source = open_for(photo, Options(), settings, context)
             plan = make_plan(model, source, Options(), settings)
             converting = plan.selection.converting_bytes * source.size.pixels
             with context.reserving(source.decoding_bytes(samples=True) + converting + plan.memory):
                 pixels = ImageReader(source, plan.selection).read(plan.window)
                 planes = preprocessor.apply(pixels, plan.ops)
-                canvas = WholeCanvas(planes, preprocessor.gain(planes), None)
+                canvas = WholeCanvas(planes, preprocessor.adjustment(planes), None)
                 across, down = (x.read(x.starts[len(x.starts) // 2]) for x in plan.augmentations[0])
                 tensor = network_input(plan, canvas, down, across)
                 assert tensor is not None

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from segserve.context import RequestContext
-from segserve.errors import SetupError
+from segserve.errors import ModelError, SetupError
 from segserve.models.model import load_model
 from segserve.models.store import name_of
+from segserve.pipeline.warmup import warm_up
 from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
@@ -24,14 +25,17 @@ def refuse_existing(target: Path, cure: str) -> None:
 
 @contextmanager
 def staged(target: Path, settings: Settings, scheduler: Scheduler) -> Iterator[Path]:
-    """An empty folder to fill. If it then loads, it replaces `target`."""
+    """An empty folder to fill. If a server would then serve it, it replaces `target`."""
     with whole_folder(target) as folder:
         yield folder
         # The CPU is used, since models are often prepared away from the device that serves them.
         # The optimiser is left out, since it cannot keep a model from loading.
         plain = settings.model_copy(update={"optimize": False})
         with RequestContext(scheduler) as context:
-            load_model(folder, name_of(target), plain, CPU, context)
+            model = load_model(folder, name_of(target), plain, CPU, context)
+            if model.ambiguity:
+                raise ModelError(f"{model.name}: {model.ambiguity}")
+            warm_up(model, plain, context)
 
 
 def copy_credits(source: Path, target: Path) -> None:

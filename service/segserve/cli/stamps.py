@@ -1,0 +1,48 @@
+"""What a result was made from, so that --skip-existing keeps only those that this run would make.
+
+The stamp is an extended attribute of the file. It takes its name with the file, and leaves nothing
+else in the output folder.
+"""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from segserve.errors import SetupError
+from segserve.models.fingerprint import sha256_of
+from segserve.models.model import Model
+from segserve.options import Options
+
+_ATTRIBUTE = "user.segserve"
+
+
+class Stamps:
+    """Stamps the results of one model with one set of options."""
+
+    def __init__(self, model: Model, options: Options, annotations: str | None) -> None:
+        self._recipe = (
+            f"{model.fingerprint} {annotations} {options.model_dump_json(exclude_defaults=True)}"
+        )
+
+    def of(self, image: Path) -> str:
+        return hashlib.sha256(f"{self._recipe} {sha256_of(image)}".encode()).hexdigest()
+
+    def write(self, image: Path, result: Path) -> None:
+        with suppress(OSError, AttributeError):  # Not every system has extended attributes.
+            os.setxattr(result, _ATTRIBUTE, f"{self.of(image)} {sha256_of(result)}".encode())
+
+    def is_current(self, image: Path, result: Path) -> bool | None:
+        """None for a result with no stamp. One that is stale and has been edited since is refused."""
+        try:
+            made_from, _, content = os.getxattr(result, _ATTRIBUTE).decode().partition(" ")
+        except (OSError, AttributeError):
+            return None
+        if not image.is_file() or made_from == self.of(image):
+            return image.is_file()
+        if content != sha256_of(result):
+            raise SetupError(
+                f"{result} was made with another model, other options or another image, and has been "
+                "edited since; move it away, or choose another -o"
+            )
+        return False

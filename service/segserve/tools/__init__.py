@@ -1,0 +1,1 @@
+"""What never runs in a request: writing model folders, and comparing ways to serve them."""

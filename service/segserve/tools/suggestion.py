@@ -1,0 +1,66 @@
+"""Which of the usual preprocessings gives a user's own masks, where the model's does not."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from segserve.errors import SegserveError
+from segserve.geometry import Size
+from segserve.imaging.preprocess.transforms import Normalize
+from segserve.models.configs.config import Config
+from segserve.models.configs.presets import PRESETS, Overrides
+from segserve.models.manifest import Manifest
+from segserve.models.model import Model
+
+_OTHER_SCALINGS = (("0.5", "0.5"), ("0", "1"))
+
+
+def best_preprocessing(
+    model: Model,
+    load: Callable[[Manifest], Model],
+    agreement: Callable[[Model], float],
+    least: float,
+) -> tuple[str, float] | None:
+    """The change that agrees most, and its agreement, if that is over `least`."""
+    best = None
+    for words, manifest in _candidates(model):
+        with suppress(SegserveError):  # Not every preset suits every graph.
+            if (share := agreement(load(manifest))) > least:
+                best, least = (words, share), share
+        if least == 1:
+            break
+    return best
+
+
+def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
+    """The plainest changes come first, since they win ties."""
+    manifest, in_color = model.manifest, model.preprocessor.channels == 3
+    order, other = ("bgr", "rgb") if manifest.bgr else ("rgb", "bgr")
+    swap = f"channel_order: {other} in serve.yaml"
+
+    def changed(config: Config, order: str) -> Manifest:
+        serve = manifest.serve.model_copy(update={"channel_order": order})
+        return replace(manifest, config=replace(config, labels=manifest.config.labels), serve=serve)
+
+    if in_color:
+        yield swap, changed(manifest.config, other)
+    configs = list(_configs(model))
+    yield from ((flags, changed(config, order)) for flags, config in configs)
+    if in_color:
+        yield from ((f"{flags}, and {swap}", changed(config, other)) for flags, config in configs)
+
+
+def _configs(model: Model) -> Iterator[tuple[str, Config]]:
+    """Each preset as it is and at the model's own size, with the flags that give it."""
+    usual, fixed = model.preprocessor.usual_size, all(model.preprocessor.fixed)
+    sizes: list[Size | None] = [usual] if fixed else list(dict.fromkeys((usual, None)))
+    for size in sizes:
+        flag = f" --size {size}" if size and not fixed else ""
+        for name, preset in PRESETS.items():
+            yield f"--preset {name}{flag}", Overrides(size).apply(preset)
+        for mean, std in _OTHER_SCALINGS:
+            overrides = Overrides(size, normalize=Normalize(mean=(float(mean),), std=(float(std),)))
+            yield (
+                f"--mean {mean} --std {std}{f' --size {size}' if size else ''}",
+                overrides.apply(Config("", ())),
+            )

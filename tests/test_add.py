@@ -106,7 +106,7 @@ def test_external_weights_come_along(tmp_path, add):
         save_as_external_data=True,
         location="w.bin",
     )
-    add("big.onnx")
+    add("big.onnx", "--preset", "imagenet")
     (tmp_path / "w.bin").unlink()
     assert len(segserve.load(tmp_path / "model_store/big").classes) == 400
 
@@ -129,7 +129,8 @@ def test_onnx_file_brings_only_its_own_config(tmp_path, add, source):
     add(source / "model.onnx", "--std", 0.2)
     assert green_is(tmp_path / "model_store/road_v1.2") == "g"
     shutil.copy(source / "model.onnx", source / "stranger.onnx")
-    assert "wrote a deploy.yaml" in add(source / "stranger.onnx")
+    assert "--preset" in add(source / "stranger.onnx", ok=False)
+    add(source / "stranger.onnx", "--preset", "unscaled")
     assert green_is(tmp_path / "model_store/stranger") == "1"
 
 
@@ -140,3 +141,46 @@ def test_wrong_sources_get_a_message(tmp_path, add, source):
     add(archive, ok=False)
     assert "cannot download" in add("http://[bad/m.zip", ok=False)
     assert "give its folder" in add(source / "deploy.yaml", ok=False)
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar"])
+def test_tar_that_is_cut_between_members_or_fails_its_checksum_is_refused(
+    tmp_path, add, source, kind
+):
+    archive = tmp_path / shutil.make_archive(tmp_path / "road", kind, tmp_path, "zoo")
+    content = bytearray(archive.read_bytes())
+    if kind == "tar":
+        with tarfile.open(archive) as opened:
+            del content[opened.getmembers()[-1].offset :]
+    else:
+        content[-8] ^= 1  # This is gzip's CRC.
+    archive.write_bytes(content)
+    assert "get it again" in add(archive, ok=False)
+
+
+def test_external_weights_may_be_links_as_in_the_hubs_cache(tmp_path, add):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    model = graphs.many_classes(400).model()
+    onnx.save(model, snapshot / "big.onnx", save_as_external_data=True, location="w.bin")
+    for blob, name in enumerate(["big.onnx", "w.bin"]):
+        (snapshot / name).symlink_to((snapshot / name).rename(tmp_path / f"blob{blob}"))
+    add(snapshot / "big.onnx", "--preset", "imagenet")
+    assert len(segserve.load(tmp_path / "model_store/big").classes) == 400
+
+
+def test_force_keeps_the_old_serve_yaml_while_its_classes_fit(tmp_path, add, source):
+    add(source, "--name", "m")
+    (tmp_path / "model_store/m/serve.yaml").write_text("labels: [x, y, z]  # Mine.\ntile: 64\n")
+    add(Net().mix().save(tmp_path / "retrained"), "--name", "m", "--force")
+    assert "# Mine." in (tmp_path / "model_store/m/serve.yaml").read_text()
+    add(graphs.many_classes(5).save(tmp_path / "five"), "--name", "m", "--force")
+    assert [item.name for item in segserve.load(tmp_path / "model_store/m").classes] == [*"01234"]
+    add(source, "--name", "m", "--force")
+    assert green_is(tmp_path / "model_store/m") == "g"
+
+
+def test_model_that_would_fail_the_servers_warm_up_is_not_added(tmp_path, add):
+    folder = graphs.squares_only().save(
+        tmp_path / "squares", [graphs.resize(96, 64), graphs.NORMALIZE]
+    )
+    add(folder, ok=False)

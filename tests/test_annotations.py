@@ -47,9 +47,9 @@ def annotate(tmp_path):
 
 
 def drawn(shapes):
-    """Later shapes go on top, as in the labelling tools."""
-    assert all(len(points) < 40 for points, _ in shapes) and len(shapes) == 3
-    return features.rasterize([(shapely.Polygon(p), value) for p, value in shapes], IDS.shape)
+    """The shapes are summed, so a filled hole shows even under another shape."""
+    assert all(len(points) < 80 for points, _ in shapes) and len(shapes) == 3
+    return sum(features.rasterize([(shapely.Polygon(p), v)], IDS.shape) for p, v in shapes)
 
 
 def coco_mask(coco, name):
@@ -59,7 +59,7 @@ def coco_mask(coco, name):
 
 
 def test_pycocotools_draws_the_mask_with_its_hole_and_without_its_speck(annotate, tmp_path):
-    assert "holes" not in annotate("coco")
+    annotate("coco")
     coco = COCO(tmp_path / "out/annotations.json")
     assert [c["name"] for c in coco.cats.values()] == NAMES[1:]
     assert (
@@ -73,12 +73,12 @@ def test_pycocotools_draws_the_mask_with_its_hole_and_without_its_speck(annotate
 
 
 def test_yolo_lines_draw_the_mask(annotate, tmp_path):
-    assert "no holes, so 1 were filled" in annotate("yolo")
+    annotate("yolo")
     rows = [line.split() for line in (tmp_path / "out/more/a b.txt").read_text().splitlines()]
-    shapes = [(np.array(xy, float).reshape(-1, 2) * (WIDTH, HEIGHT), int(c)) for c, *xy in rows]
+    shapes = [(np.array(xy, float).reshape(-1, 2) * (WIDTH, HEIGHT), int(c) + 1) for c, *xy in rows]
     assert agreement(drawn(shapes), IDS) > 0.98 and not (tmp_path / "out/empty.txt").read_text()
     assert yaml.safe_load((tmp_path / "out/data.yaml").read_bytes())["names"] == dict(
-        enumerate(NAMES)
+        enumerate(NAMES[1:])
     )
 
 
@@ -127,3 +127,17 @@ def test_roi_keeps_the_images_coordinates_and_defaults_give_way(annotate, tmp_pa
     coco = COCO(tmp_path / "out/annotations.json")
     assert sorted(a["bbox"] for a in coco.anns.values()) == [[180, 20, 40, 40], [200, 150, 3, 3]]
     assert "leave out --output" in annotate("yolo", "--output", "overlay", ok=False)
+
+
+def test_coco_categories_start_at_1_when_class_0_is_annotated(annotate, tmp_path):
+    annotate("coco", "--classes", "0,2")
+    coco = COCO(tmp_path / "out/annotations.json")
+    assert min(coco.cats) == 1
+    square = next(a for a in coco.anns.values() if a["bbox"] == [180, 20, 40, 40])
+    assert coco.cats[square["category_id"]]["name"] == NAMES[2]
+
+
+def test_resumed_run_does_not_reuse_what_other_options_made(annotate, tmp_path):
+    annotate("coco", "--classes", "1")
+    annotate("coco", "--skip-existing")
+    assert agreement(coco_mask(COCO(tmp_path / "out/annotations.json"), "more/a b.png"), IDS) > 0.99

@@ -18,7 +18,6 @@ from parts.rasters import brightest_band, geotiff
 from parts.server import refused
 from segserve.errors import BadOption, DamagedImage, ModelError, UnsupportedImage
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_bands")
 PHOTO = clouds(96, 64)
 WINNERS = np.random.default_rng(0).integers(0, 8, (40, 50))
 EIGHT = (30_000 + 10 * np.eye(8))[WINNERS].astype(np.uint16)
@@ -177,20 +176,17 @@ def test_floats_and_signed_samples_need_a_range(echo, dtype):
     "write",
     [lambda a: cv(".png", a), lambda a: cv(".pgm", a), tiff, lambda a: geotiff(np.dstack([a] * 3))],
 )
-def test_twelve_bits_in_sixteen_get_a_warning_that_names_range(server, write):
-    reply = server.segment(write(CAMERA), "rgb")
-    assert reply.status_code == 200 and "range=0,4095" in reply.headers["x-warning"]
-    assert "x-warning" not in server.segment(write(CAMERA), "rgb", range="0,4095").headers
-    assert "x-warning" not in server.segment(write(CAMERA + 1), "rgb").headers
-    for options in ({}, {"range": "0,4095"}):
-        overlay = server.result(write(CAMERA), "rgb", output="overlay", opacity=0, **options)
-        assert np.abs(overlay[..., 1] - CAMERA / 4095 * 255).max() < 0.51
+def test_twelve_bits_in_sixteen_are_refused_until_range_is_given(server, write):
+    refused(server.segment(write(CAMERA), "rgb"), 422, "unsupported_image", "range=0,4095")
+    assert server.segment(write(CAMERA + 1), "rgb").status_code == 200
+    overlay = server.result(write(CAMERA), "rgb", output="overlay", opacity=0, range="0,4095")
+    assert np.abs(overlay[..., 1] - CAMERA / 4095 * 255).max() < 0.51
 
 
-def test_python_warns_too_and_nodata_hides_nothing(echo):
+def test_python_refuses_too_and_nodata_hides_nothing(echo):
     image = np.dstack([CAMERA] * 3)
     image[0] = 65_535
-    with pytest.warns(UserWarning, match="range=0,4095"):
+    with pytest.raises(UnsupportedImage, match="range=0,4095"):
         echo(3)(geotiff(image, nodata=65_535))
 
 

@@ -152,16 +152,18 @@ def test_taking_the_wrong_one_of_two_cures_is_noticed(score, refusal, caplog):
     put("masks/a.png", stripes(0, 1, 1, 2, 2, 3))  # As in CamVid, the last id is void.
     wrong, right, _ = advised(refusal())
     assert pixels(score(f"images masks {right}")) == [1, 2, 2] and not caplog.text
-    score(f"images masks {wrong}")
-    assert "one off the mask's" in caplog.text
+    with pytest.raises(SegserveError, match="number the classes in another way"):
+        score(f"images masks {wrong}")
 
 
-def test_labels_from_1_that_lack_the_last_class_get_a_warning(score, caplog):
+def test_labels_from_1_that_lack_the_last_class_are_refused_with_flags_for_each_reading(score):
     model(3)
     photo("images/a.png", 0, 1)
     put("masks/a.png", stripes(1, 2))
-    score()
-    assert "add --reduce-zero-label" in caplog.text
+    with pytest.raises(SegserveError) as raised:
+        score()
+    scores = [score(f"images masks {flag}")["accuracy"] for flag in advised(str(raised.value))]
+    assert scores == [1, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -231,7 +233,7 @@ def test_an_all_black_colour_mask_is_the_black_class_and_not_class_0(score):
             cv2.imencode(".png", stripes((0, 0, 0), (1, 1, 1), dtype=np.uint16))[1].tobytes(),
             "16-bit",
         ),
-        (encode(stripes(0, 1, dtype=np.float32), "TIFF"), "floats"),
+        (encode(stripes(0, 0.5, dtype=np.float32), "TIFF"), "floats"),
         (encode(stripes(0, 1))[:50], "cannot be read"),
         (encode(stripes(0, 1, 1)), "12x8"),
         (encode(stripes(0, 1).T.copy().repeat(2, axis=0)), "8x16"),
@@ -375,3 +377,17 @@ def test_each_images_scores_agree_with_scikit_learn(score, refusal):
         assert (float(row["miou"]), row["iou_3"]) == (pytest.approx(iou.mean()), "")
         assert float(row["accuracy"]) == pytest.approx(metrics.accuracy_score(true, found))
         assert float(row["dice"]) == pytest.approx(metrics.f1_score(true, found, average="macro"))
+
+
+def test_whole_numbers_stored_as_floats_are_ids(score):
+    model(3)
+    photo("images/a.png", 0, 1, 2, 2)
+    put("masks/a.tif", stripes(0, 1, 2, 2, dtype=np.float32))
+    assert pixels(score()) == [1, 1, 2]
+
+
+def test_negative_labels_can_be_mapped_by_flags_as_pasted(score):
+    model(2)
+    photo("images/a.png", 0, 1, 1)
+    put("masks/a.tif", stripes(0, 1, -100, dtype=np.int32))
+    assert pixels(score("images masks --label-map -100=ignore,0=0,1=1")) == [1, 1]

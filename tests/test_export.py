@@ -142,3 +142,12 @@ def test_inspect_takes_a_bare_file_and_explains_a_bad_conversion(tmp_path):
         "adaptive pooling"
         in cli("inspect", graphs.bad_adaptive_pool().save(tmp_path) / "model.onnx").stdout
     )
+
+
+def test_optimised_export_at_a_new_shape_gives_the_masks_of_the_plain_one(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(4, 3, 3, 3))
+    net = Net((1, 3, 64, 64)).then("Conv", weights, pads=[1] * 4, strides=[4, 4]).enlarge()
+    source, shape = net.save(tmp_path / "source"), ("--input-shape", 1, 3, 96, 160)
+    export(source, tmp_path / "plain", *shape)
+    export(source, tmp_path / "fast", *shape, "--optimize")
+    assert agreement(mask(tmp_path / "fast"), mask(tmp_path / "plain")) > 0.999

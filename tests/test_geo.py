@@ -21,10 +21,11 @@ from rasterio import warp
 import segserve
 from parts import PORTRAIT
 from parts.graphs import UNSCALED, Net, many_classes, resize
+from parts.inside import loaded
 from parts.pictures import agreement, clouds, decode, encode
 from parts.rasters import UTM, blobs, brightest_band, geotiff, opened, painted, rasterised
 from parts.server import cli, refused
-from segserve.errors import BadOption, ModelError
+from segserve.errors import BadOption, ModelError, UnsupportedImage
 from segserve.runtime.network import Network
 
 IDS = blobs(150, 100)
@@ -132,9 +133,13 @@ def test_nodata_is_declared_and_is_in_no_polygon_or_region(server, kind):
     assert (rasterised(polygons, IDS.shape, UTM["transform"]) == wanted).all()
     regions = reply(output="regions", crs="wgs84", min_area=20).json()["regions"]
     assert sum(region["pixels"] for region in regions) == VALID.sum()
-    in_pixels = reply(output="polygons")
-    assert sum(f["properties"]["pixels"] for f in in_pixels.json()["features"]) == IDS.size
-    assert "crs=source" in in_pixels.headers["x-warning"]
+    assert reply(output="polygons").json() == polygons
+    assert (rasterised(reply(output="polygons", crs="pixels").json(), IDS.shape) == wanted).all()
+    assert (decode(reply().content) == wanted).all()
+    assert sum(item["pixels"] for item in reply(format="json").json()["classes"]) == VALID.sum()
+    for options in ({"opacity": 0}, {"opacity": 1}):
+        overlays = decode(reply(output="overlay", **options).content)[~VALID]
+        assert (overlays == decode(reply(output="overlay").content)[~VALID]).all()
 
 
 def test_a_pixel_with_one_band_at_the_nodata_value_has_data(server):
@@ -194,7 +199,7 @@ def test_a_photo_gets_a_plain_tiff_and_no_crs(server):
             server.segment(file, "rgb", output="polygons", crs="source"),
             422,
             "invalid_option",
-            "has none",
+            "crs=pixels",
         )
 
 
@@ -228,8 +233,9 @@ def test_shrinking_averages_the_pixels_and_is_not_undone_by_a_resize(tmp_path):
         agreement(model.segment(geotiff(image)).mask, cv2.resize(small, (240, 160)).argmax(2))
         > 0.999
     )
-    with pytest.warns(UserWarning, match="not georeferenced"):
-        assert (model.segment(image).mask == image.argmax(2)).mean() > 0.99
+    with pytest.raises(BadOption, match="pixel_size=2"):
+        model.segment(image)
+    assert (model.segment(image, pixel_size=0.5).mask == model.segment(geotiff(image)).mask).all()
     with pytest.raises(BadOption, match="which is in metres"):
         model.segment(geotiff(image, transform=Affine(300, 0, 500_000, 0, -300, 4_000_000)))
 
@@ -302,7 +308,7 @@ def test_deepness_divides_any_depth_by_255_and_only_segments(tmp_path):
         segserve.load(deepness(tmp_path, net)).segment(geotiff(image)).mask
         == (image[..., 3] > 3000)
     ).all()
-    with pytest.warns(UserWarning, match="unscaled"):
+    with pytest.raises(UnsupportedImage, match="range=0,4095"):
         segserve.load(deepness(tmp_path, Net().mix())).segment(image[..., :3])
     with pytest.raises(ModelError, match="Detector"):
         segserve.load(deepness(tmp_path, net, model_type="Detector"))
@@ -394,8 +400,10 @@ def test_ogr2ogr_keeps_each_features_class_and_place(server, tmp_path, name):
 @pytest.mark.outside
 def test_real_architecture_with_deepness_metadata_is_served_untouched(outside):
     folder = outside / "exporters/meta-deepness"
-    with pytest.warns(UserWarning, match="not georeferenced"):
-        mask = segserve.load(folder).segment(PORTRAIT / "astronaut.jpg").mask
+    model = segserve.load(folder)
+    mask = model.segment(
+        PORTRAIT / "astronaut.jpg", pixel_size=loaded(folder).manifest.serve.resolution
+    ).mask
     assert agreement(mask, decode((folder / "expected.png").read_bytes())) >= 0.9995
 
 

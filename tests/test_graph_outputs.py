@@ -92,9 +92,36 @@ def test_graph_whose_own_tensors_cannot_fit_is_refused_before_it_runs(tmp_path):
         segserve.load(net.save(tmp_path), max_memory_mb=1000)
 
 
-def test_logit_that_only_looks_like_a_probability_stays_one_with_a_note(tmp_path):
-    about = loaded(Net().mix([[0.4, 0, 0]], [0.5]).save(tmp_path)).describe()
-    assert about["scores"] == "logit" and "scores: logits or probabilities" in about["notes"][0]
+def test_output_that_may_be_a_logit_or_a_probability_is_refused_until_scores_says(tmp_path):
+    net, image = Net().mix([[0.4, 0, 0]], [0.5]), np.zeros((8, 8, 3), np.uint8)
+    with pytest.raises(segserve.SegserveError, match="scores"):
+        segserve.load(net.save(tmp_path)).segment(image)
+    for scores, wanted in (("logits", 1), ("probabilities", 0)):  # The output is 0.1.
+        assert (
+            segserve.load(net.save(tmp_path, scores=scores)).segment(image).mask == wanted
+        ).all()
+
+
+def test_finest_of_several_outputs_is_served(tmp_path):
+    net, image = Net().mix(), np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
+    fine, coarse = net.last, net.shrink(8).last
+    mask = segserve.load(net.save(tmp_path, outputs=[coarse, fine])).segment(image).mask
+    assert (mask == image.argmax(2)).mean() > 0.99
+
+
+@pytest.mark.parametrize("options", [{}, {"tile": 40}], ids=str)
+@pytest.mark.parametrize("shape", [(None, 3, None, None), (1, 3, 40, 40)], ids=["free", "fixed"])
+def test_output_that_unpadded_convolutions_crop_lines_up_with_the_image(tmp_path, shape, options):
+    centre = np.zeros((3, 3, 9, 9))
+    centre[..., 4, 4] = np.eye(3)
+    side = 40 if shape[2] and not options else 90
+    image = np.random.default_rng(0).permuted(
+        np.tile(np.uint8([9, 99, 199]), (side, side, 1)), axis=2
+    )
+    model = segserve.load(Net(shape).then("Conv", centre).save(tmp_path))
+    if side == 40:  # A fixed graph gets the image resized, so only large shapes survive.
+        image = image[:2, :2].repeat(20, axis=0).repeat(20, axis=1)
+    assert (model.segment(image, **options).mask == image.argmax(2)).mean() > 0.97
 
 
 def test_tail_is_cut_through_quantisers(tmp_path):

@@ -78,3 +78,21 @@ def test_failure_never_prints_the_token(tmp_path, hub, token, words):
     env = {"HF_ENDPOINT": hub[0], "HF_TOKEN": token}
     message = cli("add", "hf:owner/repo", "--store", tmp_path, env=env, ok=False).stderr
     assert words in message and TOKEN not in message
+
+
+def test_missing_repository_is_named_as_such(tmp_path, hub):
+    env = {"HF_ENDPOINT": hub[0]}
+    message = cli("add", "hf:owner/typo", "--store", tmp_path, env=env, ok=False).stderr
+    assert "repository owner/typo is missing" in message and "model.onnx" not in message
+
+
+def test_config_that_is_listed_must_arrive(tmp_path):
+    listing = {"siblings": [{"rfilename": name} for name in ("model.onnx", "serve.yaml")]}
+    files = {
+        "/api/models/owner/repo/revision/main": json.dumps(listing).encode(),
+        "/owner/repo/resolve/main/model.onnx": many_classes(3).model().SerializeToString(),
+    }
+    with web(files.get) as (url, _):
+        command = ("add", "hf:owner/repo", "--store", tmp_path, "--preset", "imagenet")
+        assert "serve.yaml" in cli(*command, env={"HF_ENDPOINT": url}, ok=False).stderr
+    assert not (tmp_path / "repo").exists()

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import rasterio
 import shapely
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from skimage.measure import label
 
 import segserve
@@ -171,3 +173,38 @@ def test_a_raster_wider_than_any_photo_needs_little_memory(tmp_path):
     with rasterio.open(tmp_path / "out/a.tif") as result:
         part = result.read(1, window=((2999, 3000 + HEIGHT), (69_000, 69_000 + WIDTH)))
     assert (part[0] == 255).all() and (part[1:] == IDS).all()
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    cell=st.sampled_from([2, 5, 20]),
+    median=st.sampled_from([None, 5]),
+    holes=st.booleans(),
+    options=st.fixed_dictionaries(
+        {"min_area": st.sampled_from([0, 9, 400]), "connectivity": st.sampled_from([4, 8])},
+        optional={
+            "classes": st.just("1,2"),
+            "threshold": st.just(0.5),
+            "roi": st.just("13,7,650,300"),
+            "output": st.just("confidence"),
+        },
+    ),
+)
+def test_options_mean_by_window_what_they_mean_in_one_pass(tmp_path, cell, median, holes, options):
+    brightest_band(tmp_path, 3)
+    with (tmp_path / "deploy.yaml").open("a") as config:
+        config.write(f"Segserve: {{postprocess: {{median: {median}}}}}" if median else "")
+    if options.get("output"):
+        options = {key: options[key] for key in options if key in ("output", "roi")}
+    file = geotiff(clouds(WIDTH, HEIGHT, cell=cell), mask=VALID if holes else None)
+    ours, theirs = both_ways(tmp_path, file, "out.tif", tile=128, **options)
+    np.testing.assert_array_equal(opened(ours)[0], opened(theirs)[0])
+
+
+def test_simplified_polygons_by_window_are_those_of_one_pass(tmp_path):
+    brightest_band(tmp_path, 3)
+    texts = both_ways(tmp_path, geotiff(painted(IDS)), "out.geojson", tile=128, simplify=2)
+    ours, theirs = (
+        sorted(shapely.to_wkt(shapely.normalize(shapely.from_geojson(t).geoms))) for t in texts
+    )
+    assert ours == theirs

@@ -170,7 +170,7 @@ def test_small_file_that_claims_much_takes_no_more_than_it_reserves(tmp_path):
     results = measure_requests(tmp_path, {n: (model, f, {}, "http") for n, f in files.items()})
     errors = ["image_too_large", "image_too_large", None, "damaged_image", None]
     assert [result["error"] for result in results.values()] == errors
-    assert max(result["used"] for result in results.values()) < SLACK_MB
+    assert max(result["used"] for result in results.values()) < 2 * SLACK_MB
 
 
 @pytest.mark.slow

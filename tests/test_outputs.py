@@ -182,7 +182,7 @@ def test_polygons_are_valid_and_rasterise_back_to_the_mask(server, ids):
         assert polygon.exterior.is_ccw and not any(hole.is_ccw for hole in polygon.interiors)
         inside = shapely.contains_xy(polygon, x, y)
         assert (painted[inside] == -1).all()
-        painted[inside] = about["id"]
+        painted[inside] = about["class_id"]
     assert (painted == ids).all()
     regions = (
         cv2.connectedComponents((ids == i).astype(np.uint8), connectivity=4)[0] - 1

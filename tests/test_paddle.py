@@ -71,6 +71,7 @@ def export(tmp_path):
     (folder := tmp_path / "export").mkdir()
     (folder / "model.pdmodel").write_bytes(RELU_PROGRAM)
     (folder / "model.pdiparams").touch()
+    (folder / "deploy.yaml").write_text("Deploy: {transforms: [{type: Normalize}]}")
     return folder
 
 

@@ -30,11 +30,11 @@ def photo(tmp_path):
     return path
 
 
-def segment(page, server, model, photo):
+def segment(page, server, model, photo, status="×"):
     page.open(server.url)
     page.choose("#model", model)
     page.upload("#file", photo)
-    page.sees("#status", "×")
+    page.sees("#status", status)
 
 
 def set_option(page, name, text):
@@ -173,12 +173,11 @@ def test_each_output_shows_only_its_own_options(page, server, photo):
     assert "simplify=2" in page.text("#curl") and "background" not in page.text("#curl")
 
 
-def test_warning_is_shown_until_its_cure_is_given(page, server, tmp_path):
+def test_refusal_is_shown_until_its_fix_is_given(page, server, tmp_path):
     (path := tmp_path / "camera.png").write_bytes(encode(IDS.astype(np.uint16) * 2000))
-    segment(page, server, "rgb", path)
-    page.sees("#warnings", "range")
+    segment(page, server, "rgb", path, status="range=0,4095")
     set_option(page, "range", "0,4095")
-    wait_for(lambda: "×" in page.text("#status") and not page.text("#warnings"))
+    wait_for(lambda: "×" in page.text("#status"))
 
 
 def test_copied_command_needs_no_sample_and_names_the_keys_variable(page, serve, tmp_path):

@@ -40,6 +40,7 @@ SHAPING = {
     "opacity": 0.9,
 }
 SELECTING = {"classes": "1", "threshold": 0.9}
+OF_OTHER_IMAGES = ("page", "pixel_size")
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +83,15 @@ def both_ways(server, path, options):
 
 
 def test_no_option_is_left_out_here():
-    assert {*DECIDING, *SHAPING, *SELECTING} == set(Options.model_fields)
+    assert {*DECIDING, *SHAPING, *SELECTING, *OF_OTHER_IMAGES} == set(Options.model_fields)
+
+
+@pytest.mark.parametrize("name", OF_OTHER_IMAGES)
+def test_option_that_does_not_suit_the_image_is_refused_as_by_segment(single, name):
+    detail = single.segment(FILE, **{name: 2}).json()["detail"]
+    for path in PROTOCOLS:
+        for reply in both_ways(single, path, {name: 2}):
+            assert reply.status_code == 422 and detail in reply.text, path
 
 
 @pytest.mark.parametrize("name", DECIDING)

@@ -10,8 +10,8 @@ import segserve
 from parts.graphs import NORMALIZE, Net, resize
 from parts.pictures import agreement, clouds, encode
 from parts.server import cli
-from segserve.pipeline import comparison, quantize
 from segserve.settings import Settings
+from segserve.tools import comparison, quantize
 
 STEPS = [resize(96, 64), NORMALIZE]
 IMAGES = [clouds(96, 64, seed, cell=30) for seed in range(6)]

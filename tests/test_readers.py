@@ -214,21 +214,11 @@ def test_add_copies_a_config_untouched_or_applies_flags_to_it(tmp_path):
     assert larger["classes"] == plain["classes"] and plain["classes"][3]["name"] == "d"
 
 
-def test_add_with_no_preprocessing_warns_and_the_guess_stays_visible(tmp_path):
-    source = exported(tmp_path / "source", body())
-    assert (
-        "u2net" in cli("add", source, "--store", tmp_path, "--name", "guess", "--size", 64).stderr
-    )
-    assert "is a guess" in loaded(tmp_path / "guess").describe()["notes"][0]
-    cli("add", source, "--store", tmp_path, "--name", "given", "--mean", 0.5)
-    assert loaded(tmp_path / "given").describe()["notes"] == []
-
-
 def test_onnx_file_does_not_take_another_files_pipeline(tmp_path):
     source = exported(tmp_path / "source", body(), mmdeploy({"type": "Resize", "size": 9}))
     (source / "end2end.onnx").touch()
     assert (
-        "is a guess" in cli("add", source / "model.onnx", "--store", tmp_path, "--name", "m").stderr
+        "--preset" in cli("add", source / "model.onnx", "--store", tmp_path / "s", ok=False).stderr
     )
 
 
@@ -256,7 +246,7 @@ def test_modnet_preset_resizes_only_photos_that_are_wholly_above_or_below_its_si
         assert model.segment(np.zeros(photo, np.uint8), size="model").mask.shape == fed
 
 
-def test_network_that_rounds_its_output_up_is_padded_with_a_preset_and_noted_without(tmp_path):
+def test_network_that_rounds_its_output_up_is_padded(tmp_path):
     blocks = {"kernel_shape": [1, 1], "strides": [8, 8]}
     net = Net().then("MaxPool", **blocks).then("Resize", "", [1.0, 1.0, 8.0, 8.0])
     source = exported(tmp_path / "source", net)
@@ -264,7 +254,7 @@ def test_network_that_rounds_its_output_up_is_padded_with_a_preset_and_noted_wit
     cli("add", source, "--store", tmp_path, "--name", "m", *flags)
     wanted = IMAGE[::8, ::8].argmax(axis=2).repeat(8, axis=0).repeat(8, axis=1)[:177, :301]
     assert np.array_equal(segserve.load(tmp_path / "m").segment(IMAGE).mask, wanted)
-    assert "same_size" in loaded(net.save(tmp_path / "plain")).describe()["notes"][0]
+    assert np.array_equal(segserve.load(net.save(tmp_path / "plain")).segment(IMAGE).mask, wanted)
 
 
 def test_mask_queries_of_a_fast_processor_with_a_float64_grid(tmp_path):

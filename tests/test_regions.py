@@ -195,7 +195,7 @@ def test_roi_crops_arrays_and_keeps_the_sources_coordinates(server):
         ({"connectivity": 8}, "min_area"),
         ({"connectivity": 6}, "4 or 8"),
         ({"simplify": 1, "output": "regions"}, "output=polygons"),
-        ({"crs": "wgs84", "output": "polygons"}, "GeoTIFF"),
+        ({"crs": "wgs84", "output": "polygons"}, "crs=pixels"),
         ({"background": "white"}, "output=cutout"),
         ({"background": "whit", "output": "cutout"}, "CSS"),
         ({"background": "#fff8", "output": "cutout"}, "opaque"),

@@ -10,12 +10,14 @@ from parts.pictures import agreement, decode
 from parts.release import SAMPLE, current_surface
 
 RELEASED = ROOT / "tests/released"
+REMOVED = [".features[].properties.id"]  # CHANGELOG.md has the upgrade step of each.
 
 
 def test_nothing_that_programs_depend_on_is_lost(tmp_path):
     records = [path.read_text().splitlines() for path in RELEASED.glob("*/surface.txt")]
     promised = {line for record in records for line in record}
-    assert promised and sorted(promised - current_surface(tmp_path)) == []
+    lost = promised - current_surface(tmp_path)
+    assert promised and [line for line in sorted(lost) if not any(x in line for x in REMOVED)] == []
 
 
 @pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/models/*")), ids=lambda path: path.name)

@@ -60,7 +60,10 @@ def test_options_of_segment_apply(work):
         16,
         cwd=work,
     )
-    assert json.loads((work / "out/a.geojson").read_text())["features"][0]["properties"]["id"] == 1
+    assert (
+        json.loads((work / "out/a.geojson").read_text())["features"][0]["properties"]["class_id"]
+        == 1
+    )
     (line,) = cli(
         "segment", "a.png", "-o", "out", "--classes", 9, cwd=work, ok=False
     ).stderr.splitlines()

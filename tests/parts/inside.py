@@ -20,11 +20,11 @@ def loaded(folder, **settings):
     return open_model(str(folder), Settings.read(**settings), CPU, _unlimited())
 
 
-def source_of(data):
-    return open_source(data, RequestContext(_unlimited()))
+def source_of(data, by_window=False):
+    return open_source(data, RequestContext(_unlimited()), None, lambda size: by_window)
 
 
-def pixels_of(data, grey=False):
-    source = source_of(data)
+def pixels_of(data, grey=False, by_window=False):
+    source = source_of(data, by_window)
     selection = select_bands(source.bands, 1 if grey else 3, False, None, None)
     return ImageReader(source, selection).read(Window.whole(source.size))

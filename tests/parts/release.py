@@ -45,7 +45,7 @@ def _write_models(store, scratch):
     alpha = Net().mix([[6, -3, -3]], [-1.5]).then("Sigmoid").save(scratch / "alpha")
     flags = ["--size", "96x64", "--mean", "0.4,0.5,0.6", "--std", 0.25, "--labels", *"vwxyz"]
     cli("add", source, "--store", store, "--name", "added-folder")
-    cli("add", bare, "--store", store, "--name", "added-file")
+    cli("add", bare, "--store", store, "--name", "added-file", "--mean", 0.5, "--std", 0.5)
     cli("add", bare, "--store", store, "--name", "added-file-with-flags", *flags)
     cli("export", source, "-o", store / "exported")
     cli(

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import get_args
 from unicodedata import category
 
-from segserve.cli.arguments import add_preprocessing, listed, normalize_from, size_from
+from segserve.cli.arguments import add_preprocessing, listed, normalize_from, size_from, utf8
 from segserve.errors import SetupError
 from segserve.models.configs import scale
 from segserve.models.configs.presets import PRESETS, Overrides
@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--name", help="else taken from the source")
     parser.add_argument("--sha256", help="what the file or download must hash to")
     parser.add_argument("--force", action="store_true", help="replace a model of that name")
-    parser.add_argument("--labels", nargs="+", metavar="NAME", help="class names, by id")
+    parser.add_argument("--labels", nargs="+", type=utf8, metavar="NAME", help="class names, by id")
     parser.add_argument(
         "--preset",
         choices=PRESETS,

@@ -44,7 +44,10 @@ def add_options(parser: ArgumentParser, names: Iterable[str], with_model: bool =
     for name in names:
         choices = schemas[name].get("anyOf", [schemas[name]])[0].get("enum", [name.upper()])
         group.add_argument(
-            flag(name), metavar="|".join(map(str, choices)), help=schemas[name]["description"]
+            flag(name),
+            type=utf8,
+            metavar="|".join(map(str, choices)),
+            help=schemas[name]["description"],
         )
 
 
@@ -67,6 +70,11 @@ def add_preprocessing(parser: ArgumentParser) -> None:
     for name in ("mean", "std"):
         text = f"Normalize's {name}, from 0 to 1 or in the samples' units: one value, or one for each channel"
         parser.add_argument(f"--{name}", nargs="+", metavar="VALUE", help=text)
+
+
+def utf8(argument: str) -> str:
+    """Text as it was typed, which an ASCII locale leaves undecoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def listed(words: list[str]) -> list[str]:

@@ -56,8 +56,6 @@ def decode_samples(data: bytes, header: Header, indexes: tuple[int, ...]) -> Arr
     """These bands, at the file's own depth, as (height, width, bands)."""
     bands = header.bands
     if bands.white != 255:
-        if header.tiff and header.tiff.by_band:  # OpenCV would take them for interleaved ones.
-            raise _needs_gdal("16-bit samples that are stored band by band")
         whole = _with_opencv(_without_text(data, header), header, cv2.IMREAD_UNCHANGED)
         whole = _upright(whole, header)
         if whole.shape[2] < bands.count or whole.dtype != bands.dtype:

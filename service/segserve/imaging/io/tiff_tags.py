@@ -58,7 +58,6 @@ class TiffTags:
     compression: str | None
     """Its name, unless every build of libtiff has it."""
     needs_pillow: bool
-    by_band: bool
     block_pixels: int
     georeferenced: bool
     profile: bytes | None
@@ -245,12 +244,18 @@ def _described(tags: ImageFileDirectory_v2) -> TiffTags:
         None if number in _USUAL_COMPRESSIONS else _COMPRESSIONS.get(number, f"no. {number}")
     )
 
+    by_band = count > 1 and tags.get(_Tag.PlanarConfiguration) == 2
+    premultiplied = values(_Tag.ExtraSamples, 2) == {1}
+    tile_pixels = int(tags.get(_Tag.TileWidth, 0)) * int(tags.get(_Tag.TileLength, 0))
+
     obstacle = None
     if formats != {1} or not bits <= {1, 2, 4, 8, 16}:
         kind = "floating-point" if 3 in formats else "signed" if 2 in formats else "unsigned"
         obstacle = f"{max(bits)}-bit {kind} samples"
     elif count > color_count + alpha and (grey or count > 4):
         obstacle = f"{count} bands that are not RGB or grey"
+    elif by_band and (bits == {16} or grey or premultiplied):  # OpenCV and Pillow misread these.
+        obstacle = "samples that are stored band by band"
     elif compression not in (None, "LZMA", "Zstandard", "WebP"):
         obstacle = f"{compression} compression"
     elif colors not in (None, _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB):
@@ -261,6 +266,7 @@ def _described(tags: ImageFileDirectory_v2) -> TiffTags:
     # OpenCV multiplies colours by their alpha, and lacks the rarer depths and compressions.
     needs_pillow = alpha or colors is None or compression in ("LZMA", "Zstandard")
     needs_pillow |= bits <= {2, 4} or (bits == {16} and not deep)
+    needs_pillow |= number == 1 and tile_pixels % 1024 > 0  # OpenCV fails on such raw tiles.
     size = Size(int(tags[_Tag.ImageWidth]), int(tags[_Tag.ImageLength]))
     orientation, profile = tags.get(_Tag.Orientation, 1), tags.get(_Tag.InterColorProfile)
     return TiffTags(
@@ -276,10 +282,9 @@ def _described(tags: ImageFileDirectory_v2) -> TiffTags:
         obstacle,
         compression,
         needs_pillow,
-        count > 1 and tags.get(_Tag.PlanarConfiguration) == 2,
-        int(tags.get(_Tag.TileWidth, 0)) * int(tags.get(_Tag.TileLength, 0)),
+        tile_pixels,
         not _GEO_TAGS.isdisjoint(tags),
         profile if isinstance(profile, bytes) else None,
         print_size.from_tags(tags, turned=orientation in (5, 6, 7, 8)),
-        colors not in (_CMYK, _LAB) and values(_Tag.ExtraSamples, 2) != {1},
+        colors not in (_CMYK, _LAB) and not premultiplied,
     )

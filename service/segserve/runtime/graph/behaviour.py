@@ -50,7 +50,11 @@ def largest_tensor(model: Graph, shape: tuple[int, ...]) -> int:
         sides.add(dim_value=side)
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         fixed = onnx.shape_inference.infer_shapes(fixed, data_prop=True)
-    shapes = (value.type.tensor_type.shape.dim for value in fixed.graph.value_info)
+    computed = {fixed.graph.input[0].name}  # Weights do not grow with the input.
+    for node in fixed.graph.node:
+        if not computed.isdisjoint(edit.reads(node)):
+            computed.update(node.output)
+    shapes = (v.type.tensor_type.shape.dim for v in fixed.graph.value_info if v.name in computed)
     return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)
 
 

@@ -1,0 +1,86 @@
+"""What a file says of its pages, its place and its print size is used, or the request is refused."""
+
+import io
+
+import numpy as np
+import pytest
+import rasterio
+import tifffile
+from PIL import Image
+from rasterio.control import GroundControlPoint
+
+import segserve
+from parts.graphs import Net
+from parts.pictures import encode
+from parts.rasters import UTM, blobs, geotiff, painted
+from parts.server import refused
+from segserve.errors import BadOption
+
+PAGES = [blobs(60, 40, seed=seed) for seed in range(3)]
+IMAGE = painted(PAGES[0])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return segserve.load(Net().mix().save(tmp_path_factory.mktemp("m")))
+
+
+def stack(*pages, **tags):
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for index, page in enumerate(pages):
+            writer.write(page, photometric="rgb", metadata=None, **tags if index else {})
+    return file.getvalue()
+
+
+def test_a_stack_needs_page(server):
+    file = stack(*map(painted, PAGES))
+    reply = server.segment(file, "rgb")
+    assert reply.status_code == 422 and "page=3" in reply.text
+    for number, ids in enumerate(PAGES, 1):
+        assert (server.result(file, "rgb", page=number) == ids).all()
+    refused(server.segment(file, "rgb", page=4), 422, "invalid_option", "page")
+
+
+@pytest.mark.parametrize("tags", [{"subfiletype": 1}, {}], ids=["overview", "thumbnail"])
+def test_overviews_and_thumbnails_are_not_pages(model, tags):
+    assert (model.segment(stack(IMAGE, IMAGE[::4, ::4], **tags)).mask == PAGES[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "world"), [("a.png", "a.pgw"), ("a.jpg", "a.wld"), ("a.tif", "a.tfw")]
+)
+def test_world_file_places_the_result(model, tmp_path, name, world):
+    Image.fromarray(IMAGE).save(tmp_path / name)
+    # A world file gives the centre of the first pixel.
+    (tmp_path / world).write_text("0.5\n0\n0\n-0.5\n500000.25\n4649999.75\n")
+    (tmp_path / "a.prj").write_text(rasterio.CRS.from_epsg(32633).to_wkt())
+    model.save(tmp_path / name, tmp_path / "out.tif")
+    with rasterio.open(tmp_path / "out.tif") as result:
+        assert (result.transform, result.crs) == (UTM["transform"], UTM["crs"])
+
+
+def test_control_points_reach_a_tiff_and_refuse_polygons_on_a_map(model, tmp_path):
+    corners = [(0, 0), (0, 60), (40, 0)]
+    points = [GroundControlPoint(row, col, 10 + col / 1e3, 50 - row / 1e3) for row, col in corners]
+    file = geotiff(IMAGE, gcps=points, crs="EPSG:4326", transform=None)
+    model.save(file, tmp_path / "out.tif", roi="10,5,30,30")
+    with rasterio.open(tmp_path / "out.tif") as result:
+        assert [(p.row + 5, p.col + 10, p.x) for p in result.gcps[0]] == [
+            (p.row, p.col, p.x) for p in points
+        ]
+    with pytest.raises(BadOption, match="gdalwarp"):
+        model.save(file, tmp_path / "out.geojson")
+
+
+@pytest.mark.parametrize("form", ["PNG", "JPEG", "TIFF"])
+@pytest.mark.parametrize("options", [{}, {"output": "cutout"}, {"format": "tiff"}], ids=str)
+def test_print_size_is_kept(server, form, options):
+    reply = server.segment(encode(IMAGE, form, dpi=(300, 150)), "rgb", **options)
+    assert Image.open(io.BytesIO(reply.content)).info["dpi"] == pytest.approx((300, 150), abs=0.1)
+
+
+def test_white_is_zero_is_shown_to_the_model_as_a_viewer_shows_it(model):
+    samples = np.tile(np.arange(0, 256, 4, dtype=np.uint8), (8, 1))
+    tifffile.imwrite(file := io.BytesIO(), samples, photometric="miniswhite")
+    shown = model.segment(file.getvalue(), output="overlay", opacity=0).overlay
+    assert (shown[..., 0] == 255 - samples).all()

@@ -68,6 +68,6 @@ def test_eval_scores_the_mask_that_segment_would_write(work):
         done = cli("eval", "images", "masks", "--json", "--range=0,4095", *flags, cwd=work)
         return json.loads(done.stdout)["accuracy"]
 
-    assert accuracy() == 0
+    assert accuracy("--label-map=0=0,2=2") == 0
     assert accuracy("--bands=3,2,1") == pytest.approx(1 - 1 / truth.size)
     assert accuracy("--bands=3,2,1", "--min-area=2", "--connectivity=8") == 1

@@ -46,6 +46,12 @@ def test_overviews_and_thumbnails_are_not_pages(model, tags):
     assert (model.segment(stack(IMAGE, IMAGE[::4, ::4], **tags)).mask == PAGES[0]).all()
 
 
+@pytest.mark.parametrize("small", [[IMAGE[:9, :20]], [IMAGE[::4, ::4]] * 2], ids=["shape", "twice"])
+def test_small_pages_that_are_no_copies_are_pages(model, small):
+    with pytest.raises(segserve.SegserveError, match="page="):
+        model.segment(stack(*small, IMAGE))
+
+
 @pytest.mark.parametrize(
     ("name", "world"), [("a.png", "a.pgw"), ("a.jpg", "a.wld"), ("a.tif", "a.tfw")]
 )

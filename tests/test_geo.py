@@ -418,7 +418,7 @@ def test_other_peoples_rasters_keep_their_grid(server, outside):
             )
             assert (profile["crs"], profile["transform"]) == (source.crs, source.transform)
             assert ((mask != 255) == source.read_masks()[:3].any(axis=0)).all(), file
-            options = {"crs": "source"} if source.crs else {}
+            options = {} if source.crs else {"crs": "pixels"}
             polygons = server.result(file.read_bytes(), "rgb", output="polygons", **options)
             assert (
                 rasterised(polygons, mask.shape, source.crs and source.transform) == mask

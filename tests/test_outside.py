@@ -11,7 +11,7 @@ from parts import GOLDEN, PORTRAIT, dense
 from parts.graphs import Net
 from parts.inside import pixels_of, source_of
 from parts.pictures import agreement, clouds
-from segserve.errors import DamagedImage, ModelError, NotAnImage
+from segserve.errors import DamagedImage, ModelError, NotAnImage, UnsupportedImage
 
 pytestmark = pytest.mark.outside
 PHOTOS = (PORTRAIT / "astronaut.jpg", GOLDEN / "images/chelsea.png")
@@ -47,7 +47,7 @@ def test_trained_model_agrees_with_plain_onnxruntime(outside, name, photo):
 
 def test_each_deploy_yaml_serves_or_says_what_it_is(outside, tmp_path):
     refusals, files = {}, sorted((outside / "deploy-yaml").glob("*.yaml"))
-    Net().mix([[1, 0, 0]]).save(tmp_path)
+    Net().mix([[1, 0, 0]]).then("Sigmoid").save(tmp_path)
     for file in files:
         (tmp_path / "deploy.yaml").write_bytes(file.read_bytes())
         try:
@@ -77,6 +77,10 @@ def test_every_ordinary_image_is_upright_and_right_and_cut_ones_are_refused(outs
             file.parent.name == "pngsuite" and file.name.startswith("x")
         ):
             with pytest.raises((DamagedImage, NotAnImage)):
+                pixels_of(data)
+            continue
+        if file.name.startswith("multipage") and Image.open(file).n_frames > 1:
+            with pytest.raises(UnsupportedImage, match="page="):
                 pixels_of(data)
             continue
         upright = ImageOps.exif_transpose(Image.open(file))

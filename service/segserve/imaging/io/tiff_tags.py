@@ -135,11 +135,16 @@ def _directories(data: bytes | mmap, context: RequestContext) -> list[_Directory
 
 
 def _pages(directories: list[_Directory]) -> list[_Directory]:
-    """Not every writer marks its overviews and thumbnails, which are at most half the size."""
+    """Not every writer marks its overviews and thumbnails, so small copies of a page count as such."""
     images = [d for d in directories if not d.flags & (_REDUCED | _MASK)] or directories[:1]
-    largest = max((d.size for d in images), key=lambda size: size.pixels)
-    half = Size(*((side + 1) // 2 for side in largest))
-    return [d for d in images if d.size == largest or not d.size.fits(half)]
+    width, height = max((d.size for d in images), key=lambda size: size.pixels)
+    half, counts = Size((width + 1) // 2, (height + 1) // 2), Counter(d.size for d in images)
+
+    def is_copy(size: Size) -> bool:
+        same_shape = abs(size.width * height - size.height * width) <= width + height
+        return size.fits(half) and same_shape and counts[size] == 1 and size != (width, height)
+
+    return [d for d in images if not is_copy(d.size)]
 
 
 def with_page_first(data: bytes, tags: TiffTags) -> bytes:

@@ -151,3 +151,10 @@ def test_optimised_export_at_a_new_shape_gives_the_masks_of_the_plain_one(tmp_pa
     export(source, tmp_path / "plain", *shape)
     export(source, tmp_path / "fast", *shape, "--optimize")
     assert agreement(mask(tmp_path / "fast"), mask(tmp_path / "plain")) > 0.999
+
+
+def test_adaptive_pooling_that_was_written_for_one_size_is_not_given_another(tmp_path):
+    net = Net((1, 3, 64, 96)).then("AveragePool", kernel_shape=[32, 48], strides=[32, 48])
+    source = net.enlarge().then("Add", "x").save(tmp_path / "source")
+    flags = "-o", tmp_path / "copy", "--input-shape", 1, 3, 128, 192
+    assert "adaptive pooling" in cli("export", source, *flags, ok=False).stderr

@@ -21,7 +21,9 @@ from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.trials import Trials
 
 OutputOp = Literal["argmax", "softmax", "none", "softmax_argmax"]
-Shape = tuple[int, int, int, int]  # N, C, H, W; -1 is any
+Shape = tuple[
+    int, int, int, int
+]  # N, C, H, W; -1 is any_MOST_BINS = 6  # PSPNet's pyramid, which the others follow, goes up to this.
 
 
 def default_op(source: Analysis) -> OutputOp:
@@ -63,10 +65,28 @@ def reshaped(source: Analysis, shape: Shape) -> Analysis:
         raise ModelError(
             f"--input-shape is N C H W, and this graph's C is {spec.channels}, not {channels}"
         )
+    if all(spec.fixed) and spec.fixed != (width, height) and _pools_to_bins(source.model):
+        raise ModelError(
+            f"the size {source.probe} is built into this network's adaptive pooling; {edit.REEXPORT_FIXED}"
+        )
     spec = replace(spec, batch=batch, fixed=(width, height))
     model = edit.ending_at(source.model, [source.model.graph.output[0].name])
     with_input(model, spec)
     return replace(source, model=model, input=spec, probe=spec.fitted(source.probe))
+
+
+def _pools_to_bins(model: Graph) -> bool:
+    """Exporters write adaptive pooling as the kernel that gives its few bins at their one size."""
+    pools = {
+        node.output[0]
+        for node in model.graph.node
+        if node.op_type == "AveragePool" and max(edit.attribute(node, "kernel_shape", [1])) > 2
+    }
+    values = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+    sides = (
+        {d.dim_value for d in v.type.tensor_type.shape.dim[2:]} for v in values if v.name in pools
+    )
+    return any(len(bins) == 1 and 0 < min(bins) <= _MOST_BINS for bins in sides)
 
 
 def _add_tail(model: Graph, source: Analysis, op: OutputOp) -> str:

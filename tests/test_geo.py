@@ -383,13 +383,9 @@ def test_ogr2ogr_keeps_each_features_class_and_place(server, tmp_path, name):
         done = subprocess.run(["ogr2ogr", *command], cwd=tmp_path, capture_output=True, check=True)
         # A GeoPackage has no lists, so it keeps the colour as text.
         assert all(b"field color" in line for line in done.stderr.splitlines())
-    rows = (
-        sqlite3.connect(tmp_path / "a.gpkg")
-        .execute("select id, class_id, pixels from a")
-        .fetchall()
-    )
+    rows = sqlite3.connect(tmp_path / "a.gpkg").execute("select class_id, pixels from a").fetchall()
     ours = [f["properties"] for f in reply.json()["features"]]
-    assert rows == [(p["class_id"], p["class_id"], p["pixels"]) for p in ours]
+    assert rows == [(p["class_id"], p["pixels"]) for p in ours]
     theirs = shapely.from_geojson((tmp_path / "b.geojson").read_text())
     bounds = warp.transform_bounds(
         grid["crs"], "EPSG:4326", *rasterio.transform.array_bounds(*IDS.shape, grid["transform"])

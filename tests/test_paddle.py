@@ -104,6 +104,8 @@ def exported(tmp_path, script, form, *arguments):
     command = [sys.executable, tmp_path / "make.py", folder, *map(str, arguments)]
     subprocess.run(command, env=os.environ | flags, check=True)
     assert (folder / f"model.{form}").exists()
+    if not (folder / "deploy.yaml").exists():
+        (folder / "deploy.yaml").write_text("Deploy: {transforms: [{type: Normalize}]}")
     return folder
 
 

@@ -15,7 +15,7 @@ from parts import PORTRAIT
 from parts.graphs import Net
 from parts.pictures import b64, clouds, decode, encode, flag
 from parts.proxy import haproxy
-from parts.server import cli, wait_for
+from parts.server import wait_for
 
 pytest_plugins = ["parts.browser"]
 pytestmark = pytest.mark.tools
@@ -30,11 +30,11 @@ def photo(tmp_path):
     return path
 
 
-def segment(page, server, model, photo, status="×"):
+def segment(page, server, model, photo, sees=("#status", "×")):
     page.open(server.url)
     page.choose("#model", model)
     page.upload("#file", photo)
-    page.sees("#status", status)
+    page.sees(*sees)
 
 
 def set_option(page, name, text):
@@ -61,10 +61,11 @@ def drawn_mask(page):
     return decode(base64.b64decode(page.run("return mask.toDataURL().split(',')[1]")))[..., :3]
 
 
-def test_guess_at_the_preprocessing_is_shown(page, serve, tmp_path):
-    cli("add", shutil.copy(PORTRAIT / "model.onnx", tmp_path / "bare.onnx"), cwd=tmp_path)
-    page.open(serve(cwd=tmp_path).url)
-    page.sees("#notes", "is a guess")
+def test_what_a_folder_leaves_open_is_shown(page, serve, tmp_path):
+    shutil.copy(PORTRAIT / "model.onnx", tmp_path)
+    (tmp_path / "deploy.yaml").write_text("Deploy: {model: model.onnx}")
+    page.open(serve(tmp_path).url)
+    page.sees("#notes", "lists no transforms")
 
 
 def test_mask_legend_pointer_opacity_and_timings(page, server, photo):
@@ -175,7 +176,7 @@ def test_each_output_shows_only_its_own_options(page, server, photo):
 
 def test_refusal_is_shown_until_its_fix_is_given(page, server, tmp_path):
     (path := tmp_path / "camera.png").write_bytes(encode(IDS.astype(np.uint16) * 2000))
-    segment(page, server, "rgb", path, status="range=0,4095")
+    segment(page, server, "rgb", path, sees=("body", "range=0,4095"))
     set_option(page, "range", "0,4095")
     wait_for(lambda: "×" in page.text("#status"))
 

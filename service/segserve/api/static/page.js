@@ -35,7 +35,8 @@ function showModel() {
   if (described === before) return false;
   const facts = model ? `${model.classes.length} classes, on ${model.provider}` : "";
   $("about").textContent = model?.description ? `${model.description} (${facts})` : facts;
-  showList("notes", model?.notes.map((note) => `Note: ${note}.`) ?? []);
+  const notes = [model?.ambiguity, ...(model?.notes ?? [])].filter(Boolean);
+  showList("notes", notes.map((note) => `Note: ${note}.`));
   output.offerFor(model);
   viewer.forgetPixels();
   return true;

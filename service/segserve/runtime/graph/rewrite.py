@@ -21,9 +21,8 @@ from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.trials import Trials
 
 OutputOp = Literal["argmax", "softmax", "none", "softmax_argmax"]
-Shape = tuple[
-    int, int, int, int
-]  # N, C, H, W; -1 is any_MOST_BINS = 6  # PSPNet's pyramid, which the others follow, goes up to this.
+Shape = tuple[int, int, int, int]  # N, C, H, W; -1 is any
+_MOST_BINS = 6  # PSPNet's pyramid, which the others follow, goes up to this.
 
 
 def default_op(source: Analysis) -> OutputOp:

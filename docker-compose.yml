@@ -9,6 +9,8 @@ x-args: &args
 x-common: &common
   volumes: [*models]
   environment:
+    SEGSERVE_STORE: /model_store
+    SEGSERVE_REQUIRED_MODELS: ${SEGSERVE_REQUIRED_MODELS:-all}
     SEGSERVE_API_KEY: ${SEGSERVE_API_KEY:-}
     SEGSERVE_DEFAULT_MODEL: ${SEGSERVE_DEFAULT_MODEL:-}
   read_only: true

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import psutil
 
 from benchmarks.driving import SEGSERVE, Call, Running, segserve
 from benchmarks.workloads import PORTRAIT, jpeg, resized
@@ -80,6 +81,32 @@ def burst() -> str:
             f"{rate / calm:.0%} of the calm {calm:.1f}/s; slowest probe {slowest:.2f} s; "
             f"peak {server.peak_mb:.0f} MB"
         )
+
+
+def fairness() -> str:
+    """The same network serves as the slow model, with large photos, and as the fast one."""
+    slow, fast = (
+        Call("/segment?model=slow", resized(PHOTO, 2000, 2000)),
+        Call("/segment?model=fast", PHOTO),
+    )
+    with tempfile.TemporaryDirectory() as store:
+        for name in ("slow", "fast"):
+            shutil.copytree(DYNAMIC, f"{store}/{name}")
+        with segserve(store) as server:
+            rate, runs = server.load(slow, psutil.cpu_count(), 8)
+            at_rest = max(server.load(fast, 1, 2)[1])
+            with _traffic(server, slow, 80) as outcomes:
+                time.sleep(5)
+                done, cpu = outcomes[200], server.cpu_seconds
+                time.sleep(10)
+                alone, cores = (outcomes[200] - done) / 10, (server.cpu_seconds - cpu) / 10
+                depth = re.search(rb"\nsegserve_queue_depth (\d+)", server.ask(Call("/metrics")))[1]
+                waits = server.load(fast, 1, 15)[1]  # This raises at any 503.
+    return (
+        f"80 clients of one model: {alone / rate:.0%} of its calm rate, on {cores:.1f} cores, with "
+        f"{int(depth)} queued; {len(waits)} requests for another beside them: no 503, and the "
+        f"longest wait is {(max(waits) - at_rest) / np.median(runs):.1f} of the slow model's runs"
+    )
 
 
 def _growth(peaks: list[float], early: int) -> str:
@@ -206,7 +233,8 @@ def rounding() -> str:
 
 
 CASES = {
-    case.__name__: case for case in (burst, sizes, reloads, overwrite, bomb, huge, raster, rounding)
+    case.__name__: case
+    for case in (burst, fairness, sizes, reloads, overwrite, bomb, huge, raster, rounding)
 }
 
 if __name__ == "__main__":

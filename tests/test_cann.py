@@ -216,3 +216,18 @@ def test_client_that_leaves_the_devices_queue_never_runs(on_npu, npu, tmp_path):
             wait_for(lambda: not server.metric("segserve_queue_depth"))
         assert first.result().status_code == 200
     assert server.segment(FILE).status_code == 200 and len(npu.events("execute")) == runs + 2
+
+
+def test_run_that_never_returns_fails_liveness(on_npu, npu, tmp_path):
+    server = on_npu(Net().mix().save(tmp_path, SIZED), "--timeout", 2)
+    with npu.holding("execute"):
+        refused(server.segment(FILE), 504, "deadline_exceeded")
+        assert "has not returned" in wait_for(lambda: server.get("/livez").json().get("detail"))
+    wait_for(lambda: server.get("/livez").status_code == 200)
+
+
+def test_device_that_recovers_is_noticed_without_a_request(on_npu, npu, tmp_path):
+    server = on_npu(Net().mix().save(tmp_path, SIZED))
+    with npu.breaking("execute"):
+        refused(server.segment(FILE), 500, "model_failed")
+    wait_for(lambda: server.get("/readyz").status_code == 200)

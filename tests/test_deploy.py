@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -42,7 +43,7 @@ def assert_fits_the_app(container, server):
     settings = Settings.model_validate({NAMES[name]: value for name, value in variables.items()})
     make_parser().parse_args(arguments_of(container))
     ports = {port["name"]: port["containerPort"] for port in container.get("ports", [])}
-    assert set(ports.values()) <= {settings.port}
+    assert set(ports.values()) <= {settings.port, settings.metrics_port}
     for probe in (value["httpGet"] for key, value in container.items() if key.endswith("Probe")):
         assert ports.get(probe["port"], probe["port"]) == settings.port
         assert server.get(probe["path"]).status_code == 200
@@ -73,7 +74,13 @@ def test_rendered_manifests_are_valid_and_fit_the_app(server, folder):
     for resource in resources.values():
         kubernetes_validate.validate(resource, "1.33", strict=True)
     pod = resources["Deployment"]["spec"]["template"]
-    assert server.get(pod["metadata"]["annotations"]["prometheus.io/path"]).status_code == 200
+    notes, (main,) = pod["metadata"]["annotations"], pod["spec"]["containers"]
+    variables = {item["name"]: item.get("value") for item in main["env"]}
+    assert server.get(notes["prometheus.io/path"]).status_code == 200
+    assert notes["prometheus.io/port"] == variables["SEGSERVE_METRICS_PORT"]
+    assert variables["SEGSERVE_REQUIRED_MODELS"] == "all"
+    stores = [mount["mountPath"] for mount in main["volumeMounts"] if mount["name"] == "models"]
+    assert [variables.get("SEGSERVE_STORE")] == (stores or [None])
     for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
         assert_fits_the_app(container, server)
 
@@ -84,6 +91,15 @@ def test_a_rollout_needs_no_spare_device(device):
     rollout = resources["Deployment"]["spec"]["strategy"]["rollingUpdate"]
     assert rollout["maxSurge"] == 0
     assert rollout["maxUnavailable"] < resources["HorizontalPodAutoscaler"]["spec"]["minReplicas"]
+    (metric,) = resources["HorizontalPodAutoscaler"]["spec"]["metrics"]
+    assert metric["pods"]["metric"]["name"] == "segserve_queue_depth"
+
+
+def test_alerts_fire_when_they_should_on_metrics_that_the_server_has(server):
+    output("promtool", "test", "rules", Path(__file__).with_name("alerts_test.yaml"))
+    server.segment(b"")
+    names = re.findall(r"segserve_\w+", (ROOT / "deploy/prometheus/alerts.yaml").read_text())
+    assert set(names) <= set(re.findall(r"^\w+", server.get("/metrics").text, re.MULTILINE))
 
 
 def test_job_is_valid_and_the_service_leaves_its_pods_alone(server):
@@ -103,6 +119,7 @@ def test_jobs_pods_cover_every_file_once_and_resume(tmp_path):
     manifest.write_text(manifest.read_text().replace("completions: 8", "completions: 3"))
     (container,) = render(manifest.parent)["Job"]["spec"]["template"]["spec"]["containers"]
     (tmp_path / "data/input").mkdir(parents=True)
+    shutil.copytree(PORTRAIT, tmp_path / "model_store/road")
     for name in "abcdefg":
         shutil.copy(PORTRAIT / "astronaut.jpg", tmp_path / f"data/input/{name}.jpg")
 

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from parts import PORTRAIT
+from parts.graphs import Net
 from parts.pictures import RED, b64, encode, flat
 from parts.server import Server, refused, wait_for
 from segserve.system.limits import MB, usable_cores, usable_memory
@@ -90,7 +93,7 @@ def test_json_log_has_the_request_id_and_no_image_or_key(guarded):
 
 def test_a_path_cannot_forge_a_log_line(server):
     server.get("/x%0Aforged%1B[31m")
-    wait_for(lambda: r"/x\nforged\x1b[31m" in server.log)
+    wait_for(lambda: "/x%0Aforged%1B%5B31m" in server.log)
 
 
 def test_metrics_count_by_model_and_status_with_no_label_from_a_client(serve):
@@ -157,3 +160,14 @@ import segserve
         subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
         == "1\n"
     )
+
+
+def test_users_text_adds_no_field_to_a_log_line(serve, tmp_path):
+    server = serve(Net().mix().save(tmp_path / 'a status=7 "b'))
+    server.get("/x%20status=200%20model=road%22", headers={"X-Request-ID": "path"})
+    server.segment(encode(flat(RED)), headers={"X-Request-ID": "name"})
+    for mark, status in (("path", 404), ("name", 200)):
+        line = wait_for(lambda mark=mark: re.search(f".*request_id={mark}.*", server.log))[0]
+        assert [word for word in shlex.split(line) if word.startswith("status=")] == [
+            f"status={status}"
+        ]

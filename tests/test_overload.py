@@ -121,7 +121,7 @@ def test_full_queue_is_a_503_and_work_for_a_client_that_left_is_dropped(store, s
             )
         )
         assert server.metric("segserve_workers") == admitted - 1
-        reply = server.segment(SMALL, "rgb")
+        reply = server.post(FOR_AGES, content=ENDLESS)
         refused(reply, 503, "busy")
         assert int(reply.headers["retry-after"]) >= 1
         assert [server.get(path).status_code for path in ("/livez", "/healthz", "/readyz")] == [

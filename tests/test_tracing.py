@@ -73,6 +73,8 @@ def test_request_joins_the_callers_trace_with_a_span_for_each_stage(traced, coll
         "url.path": "/segment",
         "url.scheme": "http",
         "segserve.model": "rgb",
+        "segserve.model_version": 1,
+        "segserve.model_fingerprint": reply.headers["x-model-fingerprint"],
         "segserve.request_id": reply.headers["x-request-id"],
     }
     assert {span.name for span in stages} == STAGES

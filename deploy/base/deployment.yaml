@@ -13,7 +13,7 @@ spec:
       labels: {app.kubernetes.io/name: segserve}
       annotations:
         prometheus.io/scrape: "true"
-        prometheus.io/port: "8080"
+        prometheus.io/port: "9090"
         prometheus.io/path: /metrics
     spec:
       # The drain, then the timeout once for an upload and once for its work.
@@ -30,7 +30,10 @@ spec:
           args: [serve]
           ports:
             - {name: http, containerPort: 8080}
+            - {name: metrics, containerPort: 9090}
           env:
+            - {name: SEGSERVE_METRICS_PORT, value: "9090"}
+            - {name: SEGSERVE_REQUIRED_MODELS, value: all}
             - {name: SEGSERVE_DRAIN_SECONDS, value: "5"}
             - {name: SEGSERVE_LOG_FORMAT, value: json}
             - name: SEGSERVE_API_KEY

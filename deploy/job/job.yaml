@@ -37,11 +37,12 @@ spec:
             - -o
             - /data/output
             - --model
-            - portrait
+            - road
             - --skip-existing
             - --shard
             - $(JOB_COMPLETION_INDEX)/8
           env:
+            - {name: SEGSERVE_STORE, value: /model_store}
             - {name: SEGSERVE_LOG_FORMAT, value: json}
           resources:
             requests: {cpu: "2", memory: 2Gi}

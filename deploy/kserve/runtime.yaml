@@ -4,7 +4,7 @@ metadata:
   name: segserve
 spec:
   annotations:
-    prometheus.kserve.io/port: "8080"
+    prometheus.kserve.io/port: "9090"
     prometheus.kserve.io/path: /metrics
   # Its own name, since Triton claims onnx and the Paddle server claims paddle.
   supportedModelFormats:
@@ -15,6 +15,8 @@ spec:
       image: segserve:0.1.0
       args: [serve, /mnt/models, "--default-model={{.Name}}"]
       env:
+        - {name: SEGSERVE_METRICS_PORT, value: "9090"}
+        - {name: SEGSERVE_REQUIRED_MODELS, value: all}
         - {name: SEGSERVE_DRAIN_SECONDS, value: "5"}
         - {name: SEGSERVE_LOG_FORMAT, value: json}
       resources:

@@ -2,12 +2,15 @@
 
 import json
 import logging
+import re
 import warnings
 from datetime import UTC, datetime
 
 from segserve import tracing
 from segserve.errors import printable
 from segserve.settings import Settings
+
+_QUOTES = re.compile(r"""["'\\]""")
 
 
 class _Formatter(logging.Formatter):
@@ -23,7 +26,16 @@ class _Formatter(logging.Formatter):
         level, message = record.levelname.lower(), record.getMessage()
         if self._as_json:
             return json.dumps({"time": time, "level": level, "message": message, **fields})
-        return printable(" ".join([time, level, message, *(f"{k}={v}" for k, v in fields.items())]))
+        # Users' text must not read as more fields, nor open a quotation that swallows ours.
+        if "=" in message or (fields and _QUOTES.search(message)):
+            message = json.dumps(message, ensure_ascii=False)
+        pairs = (f"{key}={_word(str(value))}" for key, value in fields.items())
+        return printable(" ".join([time, level, message, *pairs]))
+
+
+def _word(text: str) -> str:
+    plain = text and not re.search(r"[\s=]", text) and not _QUOTES.search(text)
+    return text if plain else json.dumps(text, ensure_ascii=False)
 
 
 def configure(settings: Settings) -> None:

@@ -81,7 +81,9 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: str | None = Field(None, description="Model name; else the default or only model.")
+    model: str | None = Field(
+        None, description="Model name, or NAME@VERSION; else the default or only model."
+    )
     output: Output = Field("mask", description="What to compute.")
     format: Format | None = Field(
         None, description="Else follows Accept; else png, or json where no PNG can hold the answer."

@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, f
 from segserve.errors import SetupError, explain
 from segserve.system.limits import MB, usable_cores, usable_memory
 
+ALL = "all"
+"""In required_models: every model that the first scan finds."""
+
 
 class Settings(BaseModel):
     """The process's settings, validated."""
@@ -41,6 +44,10 @@ class Settings(BaseModel):
 
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8080, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    metrics_port: int | None = Field(
+        None, ge=0, le=65535, description="a port for /metrics alone, with no key"
+    )
+    required_models: str = Field("", description="models that readiness needs, with commas; or all")
     workers: int = Field(1, ge=1, le=256, description="processes, which share threads and memory")
     api_key: SecretStr | None = Field(None, description="key that clients must send")
     cors_origins: str = Field("", description="origins that browsers may call from, with commas")
@@ -63,13 +70,18 @@ class Settings(BaseModel):
         """The seconds for one run of a graph at load, which is slower than a request's run."""
         return max(self.timeout, 10)
 
+    @property
+    def required(self) -> list[str]:
+        return [name.strip() for name in self.required_models.split(",") if name.strip()]
+
     @classmethod
     def read(cls, **given: Any) -> "Settings":
         """The environment, overridden by the values given."""
         values = {name: os.environ.get(variable(name), "").strip() for name in cls.model_fields}
-        if "://" in values["port"]:
+        for name in ("port", "metrics_port"):
             # Kubernetes sets SEGSERVE_PORT=tcp://... in every pod near a Service of our name.
-            del values["port"]
+            if "://" in values[name]:
+                del values[name]
         values |= {name: value for name, value in given.items() if value is not None}
         try:
             return cls.model_validate({k: v for k, v in values.items() if v != ""})
@@ -84,6 +96,8 @@ class Settings(BaseModel):
 SERVER_ONLY = (
     "host",
     "port",
+    "metrics_port",
+    "required_models",
     "workers",
     "api_key",
     "cors_origins",

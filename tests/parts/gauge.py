@@ -28,7 +28,7 @@ WRITERS = {
     "python": lambda spec, _: library._writer(spec),
     "hf": lambda spec, _: huggingface._writer(spec),
     "paddlex": lambda spec, _: paddlex._writer(spec, True, {}),
-    "v2": lambda spec, options: open_inference_tensors._writer(spec, {options.output: False}, None),
+    "v2": lambda spec, options: open_inference_tensors._writer(spec, {options.output: False}, 1),
 }
 
 

@@ -33,6 +33,8 @@ patches:
                   - {name: models, mountPath: /model_store}
             containers:
               - name: segserve
+                env:
+                  - {name: SEGSERVE_STORE, value: /model_store}
                 volumeMounts:
                   - {name: models, mountPath: /model_store, readOnly: true}
             volumes:

@@ -11,6 +11,8 @@ patches:
           spec:
             containers:
               - name: segserve
+                env:
+                  - {name: SEGSERVE_STORE, value: /model_store}
                 volumeMounts:
                   - {name: models, mountPath: /model_store, readOnly: true}
             volumes:

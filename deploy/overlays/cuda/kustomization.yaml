@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
-components: [../../components/volume]
+components: [../../components/volume, ../../components/queue-scaling]
 images:
   - {name: segserve, newTag: 0.1.0-cuda}
 patches:

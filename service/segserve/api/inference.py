@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from segserve.api.http import bodies, upload
-from segserve.api.service import state_of
+from segserve.api.service import service_of, state_of
 from segserve.context import RequestContext
 from segserve.errors import Busy, ClientGone, DeadlinePassed
 from segserve.models.model import Model
@@ -18,10 +18,38 @@ from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 _COPIES = 3  # While it is unpacked, an upload is held as sent, as parsed and as decoded.
 
 
-def model_for(request: Request, name: str | None) -> Model:
-    state = state_of(request)
-    state.model = state.service.registry.entry(name).name
-    return state.service.registry.get(state.model)
+async def model_for(request: Request, name: str | None, version: str | None = None) -> Model:
+    """The model that a request names. A version that is not loaded yet is waited for."""
+    loaded, get = _look_up(request, name, version)
+    if loaded and not loaded.done():
+        await asyncio.wait(
+            [asyncio.wrap_future(loaded)], timeout=service_of(request).settings.timeout
+        )
+    return get()
+
+
+def model_named_in_body(request: Request, name: str | None) -> Model:
+    """As `model_for`, on the worker thread that reads the body."""
+    loaded, get = _look_up(request, name, None)
+    if loaded:
+        wait([loaded], service_of(request).settings.timeout)
+    return get()
+
+
+def _look_up(
+    request: Request, name: str | None, number: str | None
+) -> tuple[Future[None] | None, Callable[[], Model]]:
+    state, registry = state_of(request), service_of(request).registry
+    entry, version = registry.find(name, number)
+    state.model = entry.name
+    loaded = state.hold(registry.using(entry, version)) if version else None
+
+    def get() -> Model:
+        model = registry.get(entry, version)
+        state.version, state.fingerprint = model.version, model.fingerprint
+        return model
+
+    return loaded, get
 
 
 async def answer(
@@ -33,9 +61,10 @@ async def answer(
     declared = int(request.headers.get("content-length", "").lstrip("0") or 0)
     upload.check_size(declared, settings.max_upload_mb)
     copies = 1 if bare else _COPIES
-    reservation = service.admission.admit(declared * copies)
+    context, names = state.context, list(service.registry.entries)
+    context.job.model = known = state.model or (names[0] if len(names) == 1 else "")
+    reservation = service.admission.admit(context.job, declared * copies)
     state.held.callback(service.admission.release, reservation)
-    context = state.context
 
     async def hold(size: int) -> None:
         service.admission.count_upload(reservation, size * copies)
@@ -53,9 +82,14 @@ async def answer(
             )
         if not bare:
             context.reserve(bodies.wide_text_bytes(body))
-        return read(body)
+        segment_request = read(body)
+        if not known:
+            service.admission.enter_queue(reservation, state.model)
+        return segment_request
 
-    service.admission.enter_queue(reservation)
+    service.admission.end_upload(reservation)
+    if known:
+        service.admission.enter_queue(reservation, known)
     task = SegmentTask(unpack, settings, context, settings.max_response_mb)
     outcome = await _result(request, service.scheduler.submit(task), context, settings.timeout)
     service.admission.release(reservation)  # The upload is gone, though the reply is still to send.
@@ -63,6 +97,7 @@ async def answer(
     service.admission.record(sum(state.seconds.values()) - state.seconds["queue"])
     timings = (f"{stage};dur={seconds * 1000:.2f}" for stage, seconds in state.seconds.items())
     headers = {"X-Model": quote(state.model, safe=""), "Server-Timing": ", ".join(timings)}
+    headers |= {"X-Model-Version": str(state.version), "X-Model-Fingerprint": state.fingerprint}
     headers |= {"X-Tiled": "true"} if outcome.tiled else {}
     return Response(outcome.value, 200, headers | outcome.headers, outcome.media_type)
 

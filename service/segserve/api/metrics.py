@@ -84,11 +84,23 @@ class Metrics(Collector):
         errors = GaugeMetricFamily(
             "segserve_model_error", "1 where the last load failed.", labels=["model"]
         )
+        info = GaugeMetricFamily(
+            "segserve_model_info",
+            "1 for each loaded version.",
+            labels=["model", "version", "fingerprint"],
+        )
+        current = {
+            name: "missing" for name, state in self._models.unready().items() if state == "missing"
+        }
         for entry in self._models.entries.values():
             errors.add_metric([entry.name], bool(entry.error))
-            for state in ("loading", "ready", "failed"):
-                states.add_metric([entry.name, state], entry.state == state)
-        yield from (states, errors)
+            current[entry.name] = entry.state
+        for name, now in current.items():
+            for state in ("loading", "ready", "failed", "missing"):
+                states.add_metric([name, state], now == state)
+        for model in self._models.models:
+            info.add_metric([model.name, str(model.version), model.fingerprint], 1)
+        yield from (states, errors, info)
 
     def text(self) -> bytes:
         self.update_gauges()

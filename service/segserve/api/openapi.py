@@ -22,12 +22,14 @@ EXAMPLE_MODEL = "portrait"
 ModelName = Annotated[
     str,
     Path(
-        description="A model's name, as GET /models lists it.",
+        description="A model's name, as GET /models lists it, or NAME@VERSION.",
         json_schema_extra={"example": EXAMPLE_MODEL},
     ),
 ]
 RESULT_HEADERS = {
     "X-Model": "The model's name, percent-encoded.",
+    "X-Model-Version": "The number of the version that answered.",
+    "X-Model-Fingerprint": "A hash of that version's graph, weights and configs.",
     "X-Request-ID": "Yours, if you sent a plain one.",
     "X-Tiled": "true where sliding windows were used.",
     "Server-Timing": "Milliseconds in queue, decode, preprocess, infer, postprocess and encode.",

@@ -40,6 +40,11 @@ class ModelInfo(BaseModel):
     name: str
     state: Literal["loading", "ready", "failed"]
     error: str | None = Field(description="Why the last load failed; an older copy may be ready.")
+    version: int | None = Field(None, description="The one that is described.")
+    versions: list[int] = []
+    fingerprint: str | None = Field(
+        None, description="A hash of the graph, its weights and its configs."
+    )
     provider: Literal["cpu", "cuda", "cann", "webgpu"] | None = Field(
         None, description="The one in use."
     )

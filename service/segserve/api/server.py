@@ -30,22 +30,29 @@ _BACKLOG, _ACCEPTS = 2048, 16
 _KEEP_ALIVE = 75  # This many seconds is longer than proxies wait, so that they close first.
 
 
-def listen(settings: Settings) -> list[socket.socket]:
-    """One listening socket, several times over."""
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+def listen(settings: Settings) -> tuple[list[socket.socket], Settings]:
+    """The listening sockets, and the settings with the ports that they got."""
+    first = _bound(settings.host, settings.port, "--port")
+    # libuv accepts one connection for each socket and turn of its loop, so in a stampede a probe
+    # would wait behind hundreds of turns.
+    listeners = [first, *(first.dup() for _ in range(_ACCEPTS // settings.workers - 1))]
+    ports = {"port": first.getsockname()[1]}
+    if settings.metrics_port is not None:
+        listeners.append(_bound(settings.host, settings.metrics_port, "--metrics-port"))
+        ports["metrics_port"] = listeners[-1].getsockname()[1]
+    return listeners, settings.model_copy(update=ports)
+
+
+def _bound(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        first = socket.create_server(
-            (settings.host, settings.port), family=family, backlog=_BACKLOG
-        )
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:
         code = getattr(error, "errno", None) or 0
         raise SetupError(
-            f"cannot listen on {settings.host}:{settings.port} "
-            f"({os.strerror(code) if code > 0 else 'no such address'}); choose another --host or --port"
+            f"cannot listen on {host}:{port} "
+            f"({os.strerror(code) if code > 0 else 'no such address'}); choose another --host or {flag}"
         ) from None
-    # libuv accepts one connection for each socket and turn of its loop, so in a stampede a probe
-    # would wait behind hundreds of turns.
-    return [first, *(first.dup() for _ in range(_ACCEPTS // settings.workers - 1))]
 
 
 def make_service(store: Store, settings: Settings, provider: Provider) -> Service:
@@ -77,7 +84,7 @@ def configure(app: Any, settings: Settings, **more: Any) -> uvicorn.Config:
     )
 
 
-def announce(listener: socket.socket, settings: Settings, store: Store, provider: Provider) -> None:
+def announce(settings: Settings, store: Store, provider: Provider) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     fields = {
         "store": str(store.root),
@@ -87,7 +94,9 @@ def announce(listener: socket.socket, settings: Settings, store: Store, provider
         "max_memory_mb": round(settings.max_memory_mb),
         "tracing": tracing.wanted(),
     }
-    log.info("listening on http://%s:%d", host, listener.getsockname()[1], extra={"fields": fields})
+    if settings.metrics_port:
+        log.info("metrics are at http://%s:%d/metrics", host, settings.metrics_port)
+    log.info("listening on http://%s:%d", host, settings.port, extra={"fields": fields})
 
 
 def start_loading(service: Service) -> None:
@@ -96,14 +105,15 @@ def start_loading(service: Service) -> None:
 
 
 def serve(settings: Settings) -> None:
-    store, provider = Store.of(settings), working_provider(settings.provider)
-    listeners, service = listen(settings), make_service(store, settings, provider)
+    store, provider = Store.to_serve(settings), working_provider(settings.provider)
+    listeners, settings = listen(settings)
+    service = make_service(store, settings, provider)
     server = uvicorn.Server(configure(make_app(service), settings))
     service.draining = lambda: server.should_exit
     # uvicorn raises the signal again once it has stopped; these make that an exit with 0.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    announce(listeners[0], settings, store, provider)
+    announce(settings, store, provider)
     start_loading(service)
     try:
         server.run(listeners)

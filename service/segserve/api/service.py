@@ -1,20 +1,26 @@
 """The state that routes share: the service's, and each request's."""
 
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from starlette.requests import Request
 
 from segserve.api.metrics import Metrics
 from segserve.context import RequestContext
+from segserve.errors import ClientGone
 from segserve.models.registry import Registry
+from segserve.runtime import device
 from segserve.scheduling.admission import AdmissionController
 from segserve.scheduling.scheduler import Scheduler
 from segserve.scheduling.timeline import Timeline
 from segserve.settings import Settings
 from segserve.tracing import Tracer
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -32,7 +38,8 @@ class Service:
 
     @property
     def why_dead(self) -> str | None:
-        return next(filter(None, (m.network.device_error for m in self.registry.models)), None)
+        failures = (model.network.device_error for model in self.registry.models)
+        return device.why_hung(self.settings.load_timeout) or next(filter(None, failures), None)
 
     @property
     def why_unready(self) -> str | None:
@@ -40,7 +47,13 @@ class Service:
             return "the server is shutting down"
         if not self.registry.scanned or self.peers_loading():
             return "models are still loading"
-        if not self.registry.models:
+        if unready := self.registry.unready():
+            states = (
+                f"{name} is {state.replace('loading', 'still loading')}"
+                for name, state in unready.items()
+            )
+            return f"of the required models, {', '.join(states)}; see /models"
+        if not any(entry.model for entry in self.registry.entries.values()):
             return "no model is ready; see /models"
         return self.why_dead or self.admission.shortage
 
@@ -53,6 +66,8 @@ class RequestState:
     id: str
     model: str = ""
     """This labels metrics, so it is never a name that only the client knows."""
+    version: int | None = None
+    fingerprint: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
     log_id: str | None = None
     """The client's own id, for the protocols that echo one."""
@@ -60,6 +75,21 @@ class RequestState:
     """The request's reservations, which are released once the reply has been sent."""
     timeline: Timeline | None = None
     """Set where the request is traced."""
+
+    _ended: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def hold(self, resource: AbstractContextManager[T]) -> T:
+        """Add to `held` from a worker thread, which may outlive the request."""
+        with self._lock:
+            if self._ended:
+                raise ClientGone("the request has ended")
+            return self.held.enter_context(resource)
+
+    def end(self) -> None:
+        with self._lock:
+            self._ended = True
+        self.held.close()
 
     @cached_property
     def context(self) -> RequestContext:

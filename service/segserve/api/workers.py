@@ -32,7 +32,7 @@ from segserve.system.limits import MB
 log = logging.getLogger(__name__)
 _TRACKER_BYTES = 16 * MB  # multiprocessing starts one small process of its own.
 _PING_SECONDS = 60  # A worker that does not answer the supervisor for this long is replaced.
-_TICK_SECONDS = 0.2
+_TICK_SECONDS, _RETRY_SECONDS = 0.2, 2
 
 
 class _Supervisor(Multiprocess):
@@ -55,12 +55,12 @@ class _Supervisor(Multiprocess):
 
 
 def serve(settings: Settings) -> None:
-    store, provider = Store.of(settings), providers.resolve(settings.provider)
-    listeners, share = server.listen(settings), _share_of(settings)
+    store, provider = Store.to_serve(settings), providers.resolve(settings.provider)
+    listeners, settings = server.listen(settings)
     with TemporaryDirectory(prefix="segserve-") as shared:
         # prometheus-client reads this as each worker imports it.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
-        app = partial(_start_worker, share, Path(shared))
+        app = partial(_start_worker, store, _share_of(settings), Path(shared))
         config = server.configure(
             app,
             settings,
@@ -69,7 +69,7 @@ def serve(settings: Settings) -> None:
             timeout_worker_healthcheck=_PING_SECONDS,
         )
         supervisor = _Supervisor(config, listeners)
-        server.announce(listeners[0], settings, store, provider)
+        server.announce(settings, store, provider)
         supervisor.run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
         raise SetupError("a worker could not start; its reason is above")
@@ -88,31 +88,33 @@ def _share_of(settings: Settings) -> Settings:
     return settings.model_copy(update=share)
 
 
-def _start_worker(settings: Settings, shared: Path) -> FastAPI:
+def _start_worker(store: Store, settings: Settings, shared: Path) -> FastAPI:
     """uvicorn calls this in each new process, and accepts connections once it returns."""
     logs.configure(settings)
     tune_process()
+    peers_loading = _FirstScans(shared, settings.workers)
+    replacement = not peers_loading()
     try:
-        service = server.make_service(
-            Store.of(settings), settings, working_provider(settings.provider)
-        )
+        service = server.make_service(store, settings, working_provider(settings.provider))
     except (SegserveError, OSError) as error:
         log.error(
             "a worker, with %.0f MB of the memory, cannot start: %s", settings.max_memory_mb, error
         )
-        sys.exit(STARTUP_FAILURE)
+        if not replacement:
+            sys.exit(STARTUP_FAILURE)  # This status stops the other workers too.
+        time.sleep(_RETRY_SECONDS)
+        sys.exit(1)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, partial(_on_signal, stopping, signal.getsignal(number)))
     service.draining = stopping.is_set
-    service.peers_loading = _FirstScans(shared, settings.workers)
-    replacement = not service.peers_loading()
+    service.peers_loading = peers_loading
     server.start_loading(service)
     threading.Thread(
         target=_report_and_watch_supervisor, args=(service, shared), daemon=True
     ).start()
     # The other workers are serving, so this one takes no requests until it can answer them.
-    while replacement and not (service.registry.scanned or stopping.wait(0.05)):
+    while replacement and service.why_unready and not stopping.wait(0.05):
         pass
     return make_app(service)
 

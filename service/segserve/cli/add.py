@@ -18,6 +18,8 @@ def configure(parser: ArgumentParser) -> None:
     text = "a folder, a zip or tar archive, an .onnx file, an http(s) URL, or hf:OWNER/REPO[@REVISION][/FILE]"
     parser.add_argument("source", metavar="SOURCE", help=text)
     parser.add_argument("--name", help="else taken from the source")
+    text = "write this version beside the model's others; next counts on"
+    parser.add_argument("--version", metavar="N|next", help=text)
     parser.add_argument("--sha256", help="what the file or download must hash to")
     parser.add_argument("--force", action="store_true", help="replace a model of that name")
     parser.add_argument("--labels", nargs="+", type=utf8, metavar="NAME", help="class names, by id")
@@ -44,6 +46,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     request = AddRequest(
         arguments.source,
         arguments.name,
+        arguments.version,
         arguments.sha256,
         arguments.force,
         arguments.preset,

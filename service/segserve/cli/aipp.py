@@ -12,7 +12,6 @@ from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.models.configs import scale
 from segserve.models.configs.config import Config
 from segserve.models.configs.presets import Overrides
-from segserve.models.manifest import read_manifest
 from segserve.models.model import examine
 from segserve.models.store import Store
 from segserve.runtime import aipp
@@ -40,8 +39,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, settings: Settings) -> int:
     size, (normalize, _) = size_from(arguments), scale.from_flags(normalize_from(arguments), None)
     if arguments.model:
-        folder, name = Store.of(settings).find(arguments.model)
-        manifest = read_manifest(folder, name)
+        location = Store.of(settings).find(arguments.model)
+        manifest, name = location.manifest(), location.name
         with RequestContext(Scheduler.of_process(settings)) as context:
             analysis, preprocessor = examine(manifest, name, settings, context)
         onnx, spec = str(manifest.onnx), analysis.input

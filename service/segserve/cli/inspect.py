@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from segserve.cli.arguments import MODEL_HELP
 from segserve.context import RequestContext
 from segserve.errors import ModelError, printable
-from segserve.models.manifest import onnx_files, read_manifest
+from segserve.models.manifest import onnx_files
 from segserve.models.model import open_graph
 from segserve.models.store import Store, open_model
 from segserve.runtime.graph import summary
@@ -59,10 +59,13 @@ def _file(path: Path, with_nodes: bool, settings: Settings, scheduler: Scheduler
 def _folder(
     model: str, with_nodes: bool, settings: Settings, scheduler: Scheduler
 ) -> dict[str, Any]:
-    folder, name = Store.of(settings).find(model)
+    folder = Path(model)
     try:
-        manifest = read_manifest(folder, name)
+        location = Store.of(settings).find(model)
+        folder = location.folder
+        manifest = location.manifest()
     except ModelError as error:
+        folder = folder if folder.is_dir() else Store.of(settings).scan()[model]
         if len(files := onnx_files(folder)) != 1:
             raise
         return _file(files[0], with_nodes, settings, scheduler) | {"problem": str(error)}

@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from segserve.context import RequestContext
 from segserve.models.manifest import Manifest
 from segserve.runtime.graph import files
 
@@ -12,9 +13,16 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def fingerprint(manifest: Manifest) -> str:
+def weight_files(manifest: Manifest, context: RequestContext) -> tuple[tuple[Path, str], ...]:
+    """Each graph that has external weights, with the name of each of their files."""
+    with context.reserving(2 * manifest.onnx.stat().st_size):
+        return tuple((manifest.onnx, name) for name in files.external_files(manifest.onnx))
+
+
+def fingerprint(manifest: Manifest, context: RequestContext) -> str:
     """Of the graph, its weight files and its configs. A copy in another place has the same one."""
-    names = files.external_files(manifest.onnx)
-    weights = (files.weight_file(manifest.onnx, name) for name in names)
+    weights = (files.weight_file(*named) for named in weight_files(manifest, context))
     hashes = map(sha256_of, (manifest.onnx, *weights, *manifest.config_files))
-    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+    # serve.yaml counts by its values, so pinning a version changes no version's fingerprint.
+    settings = manifest.serve.model_dump_json(exclude_defaults=True)
+    return hashlib.sha256("".join((*hashes, settings)).encode()).hexdigest()

@@ -43,7 +43,7 @@ class Manifest:
     config: Config
     serve: Serve
     config_files: tuple[Path, ...] = ()
-    """The files that `config` and `serve` were read from."""
+    """The files that `config` was read from."""
 
     @property
     def bgr(self) -> bool:
@@ -105,36 +105,47 @@ def onnx_files(folder: Path) -> list[Path]:
     return sorted(path for path in found if not path.name.startswith("."))
 
 
+def has_graph(folder: Path) -> bool:
+    return bool(onnx_files(folder) or any(folder.glob("onnx/*.onnx")))
+
+
 def paddle_graph(folder: Path) -> Path | None:
     """The graph of a Paddle export: a .pdmodel, or Paddle 3's .json, beside its weights."""
     weights = sorted(p for p in folder.glob("*.pdiparams") if not p.name.startswith("."))
     return first_file(folder, tuple(p.stem + end for p in weights for end in (".pdmodel", ".json")))
 
 
-def read_manifest(folder: Path, name: str) -> Manifest:
+def read_manifest(folder: Path, name: str, shared: Path | None = None) -> Manifest:
+    """`shared` is a folder whose config, and whose serve.yaml, stand in for any that `folder` lacks."""
+    home = _first_with(tuple(READERS), folder, shared)
     config = read_config(folder, name)
     if not config and not onnx_files(folder):
         for inner in (path for path in sorted(folder.iterdir()) if config_file(path)):
             raise ModelError(
                 f"{name}: the model is one folder too deep; move the files of {inner.name} up"
             )
-    if config or len(onnx_files(folder)) == 1:
+    if config or home != folder or len(onnx_files(folder)) == 1:
         with about(name):
             onnx = find_onnx(folder, config.onnx if config else "")
-        if config := config or read_metadata(onnx, name):
-            settings = read_serve(folder, name).over(config.serve)
-            return Manifest(onnx, config, settings, config_files(folder, config))
+        if config := config or read_metadata(onnx, name) or read_config(home, name):
+            settings = read_serve(_first_with(serve.FILES, folder, shared), name)
+            return Manifest(onnx, config, settings.over(config.serve), config_files(home, config))
     raise ModelError(
         f"{name}: there is no deploy.yaml, nor a config of Hugging Face, MMDeploy or PaddleX; copy "
         "the one from the export, or write one with segserve add MODEL.onnx --preset NAME"
     )
 
 
+def _first_with(names: tuple[str, ...], folder: Path, shared: Path | None) -> Path:
+    return (
+        shared if shared and not first_file(folder, names) and first_file(shared, names) else folder
+    )
+
+
 def config_files(folder: Path, config: Config | None) -> tuple[Path, ...]:
-    """The exporter's files that gave this config, and serve.yaml."""
+    """The exporter's files that gave this config."""
     names = (config.source, COMPANIONS.get(config.source, "")) if config else ()
-    found = (*(folder / name for name in names), first_file(folder, serve.FILES))
-    return tuple(path for path in found if path and path.is_file())
+    return tuple(folder / name for name in names if (folder / name).is_file())
 
 
 def read_config(folder: Path, name: str) -> Config | None:

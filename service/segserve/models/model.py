@@ -25,7 +25,8 @@ from segserve.imaging.resampler import Alignment
 from segserve.models.configs.config import Postprocess
 from segserve.models.configs.serve import Serve
 from segserve.models.fingerprint import fingerprint, sha256_of
-from segserve.models.manifest import Manifest, about, read_manifest
+from segserve.models.manifest import Manifest, about
+from segserve.models.versions import Location
 from segserve.runtime.graph import edit, files, queries
 from segserve.runtime.graph.analysis import Analysis, analyse, with_folded_normalize
 from segserve.runtime.graph.edit import Graph
@@ -49,6 +50,7 @@ class Model:
     """A network on its provider, with its preprocessing and classes."""
 
     name: str
+    version: int
     manifest: Manifest
     sha256: str
     preprocessor: Preprocessor
@@ -81,6 +83,7 @@ class Model:
             "provider_options": network.options,
             "cpu_nodes": network.cpu_nodes,
             "sha256": self.sha256,
+            "fingerprint": self.fingerprint,
             "ambiguity": self.ambiguity,
             "config": self.manifest.config.source,
             "input": spec.describe() | {"channel_order": "bgr" if self.preprocessor.bgr else "rgb"},
@@ -219,8 +222,7 @@ def _classes(manifest: Manifest, name: str, count: int) -> tuple[Class, ...]:
 
 
 def load_model(
-    folder: Path,
-    name: str,
+    location: Location,
     settings: Settings,
     provider: Provider,
     context: RequestContext,
@@ -228,9 +230,9 @@ def load_model(
 ) -> Model:
     """The load reserves its peak through `context`, and the model then counts until it is dropped."""
     with mapping_large_blocks():
-        manifest = edit_manifest(read_manifest(folder, name))
+        manifest, name = edit_manifest(location.manifest()), location.name
         try:
-            model = _load(manifest, name, settings, provider, context)
+            model = _load(manifest, location, settings, provider, context)
         except (OverLimit, DeadlinePassed) as error:
             raise ModelError(f"{name}: it cannot be loaded, since {error}") from None
     release_idle_memory()
@@ -239,10 +241,14 @@ def load_model(
 
 
 def _load(
-    manifest: Manifest, name: str, settings: Settings, provider: Provider, context: RequestContext
+    manifest: Manifest,
+    location: Location,
+    settings: Settings,
+    provider: Provider,
+    context: RequestContext,
 ) -> Model:
-    with about(name), context.reserving(2 * manifest.onnx.stat().st_size):
-        digest = fingerprint(manifest)
+    with about(name := location.name):
+        digest = fingerprint(manifest, context)
     analysis, preprocessor = examine(manifest, name, settings, context)
     serve, classes = manifest.serve, _classes(manifest, name, analysis.output.classes)
     analysis = replace(analysis, output=_postprocessed(analysis, manifest.config.postprocess))
@@ -278,6 +284,7 @@ def _load(
         log.info("%s: %s", name, note)
     return Model(
         name,
+        location.version,
         manifest,
         sha256_of(manifest.onnx),
         preprocessor,

@@ -1,73 +1,54 @@
-"""The models that are loaded, kept in step with the store: load the new, swap, drop the old."""
+"""The models that are loaded, kept in step with the store, and the one that each name means."""
 
-import gc
 import logging
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import NamedTuple
 
-from pydantic_core import to_json
-
-from segserve.context import RequestContext
 from segserve.errors import (
     BadOption,
     Cancelled,
     ModelError,
     NotReady,
-    SegserveError,
     UnknownModel,
     printable,
     quoted,
 )
-from segserve.imaging.preprocess.transforms import Normalize
-from segserve.models.model import Model, load_model
-from segserve.models.store import Fingerprint, Store, fingerprint
+from segserve.models.entry import Entry, Version
+from segserve.models.loader import Loader, WarmUp, free_memory, promote
+from segserve.models.model import Model
+from segserve.models.store import Store, check_name
+from segserve.models.versions import (
+    Location,
+    default_version,
+    existing_version,
+    find_versions,
+    split_name,
+)
 from segserve.runtime.providers import Provider
 from segserve.scheduling.scheduler import Scheduler
-from segserve.settings import Settings
-from segserve.system.allocator import trim_heap
+from segserve.settings import ALL, Settings
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _HEAD_START = 2.0  # A load has this many seconds to itself, before the next one starts beside it.
 _STUCK_SECONDS = 4.0  # A first load stops delaying readiness when one run takes longer.
-_FIRST_RETRY, _LONGEST_RETRY = 2.0, 300.0
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One folder of the store: its model, if it has loaded, and its last error."""
+class _Layout(NamedTuple):
+    """What a model's folder says of its versions."""
 
-    name: str
-    model: Model | None = None
+    versions: dict[int, Location]
+    default: int | None
     error: str | None = None
-    """Why the last load failed. An earlier model, if there is one, goes on serving."""
-    tried: Fingerprint | None = None
-    failed_at: float = 0
-    back_off: float = 0
-    """The seconds from a failed load to the next try, since its cause may pass."""
-
-    @property
-    def state(self) -> str:
-        return "ready" if self.model else "failed" if self.error else "loading"
-
-    @property
-    def retry_is_due(self) -> bool:
-        return bool(self.error) and monotonic() > self.failed_at + self.back_off
-
-    def describe(self) -> dict[str, Any]:
-        details = self.model.describe() if self.model else {}
-        return {"name": self.name, "state": self.state, "error": self.error, **details}
 
 
 class Registry:
-    """Polls the store, and loads each folder on a thread of its own.
-
-    `entries` is always replaced by a new dict, so readers need no lock.
-    """
+    """Polls the store. `entries` is always replaced by a new dict, so readers need no lock."""
 
     def __init__(
         self,
@@ -75,71 +56,149 @@ class Registry:
         settings: Settings,
         provider: Provider,
         scheduler: Scheduler,
-        warm_up: Callable[[Model, Settings, RequestContext], None],
+        warm_up: WarmUp,
     ) -> None:
-        self._store, self._settings, self._provider = store, settings, provider
-        self._scheduler, self._warm_up = scheduler, warm_up
-        self._seen: dict[str, Fingerprint | None] = {}
-        self._loads: dict[str, tuple[RequestContext, Fingerprint]] = {}
-        self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._store, self._watch, self._scheduler = store, settings.watch, scheduler
+        self._loader = Loader(settings, provider, scheduler, warm_up)
+        self._layouts: dict[str, _Layout | None] = {}
         self.entries = {name: Entry(name) for name in store.scan()}
+        named = [name for name in settings.required if name != ALL]
+        found = self.entries if ALL in settings.required else ()
+        self.required = list(dict.fromkeys(filter(None, (store.default, *named, *found))))
+        self.known_names = {*self.entries, *self.required}
+        """Every name that has been a model's here, or should be."""
         self.scanned = False
+        scheduler.memory.evictable = self
 
     def start(self) -> None:
         threading.Thread(target=self._poll, name="store").start()
 
     def stop(self) -> None:
-        with self._lock:
-            self._stopping.set()
-        for context, _ in list(self._loads.values()):
-            context.cancel(Cancelled("the server is stopping"))
+        self._loader.stop()
 
     @property
     def models(self) -> list[Model]:
-        return [entry.model for entry in self.entries.values() if entry.model]
+        """Every version that is loaded."""
+        versions = (v for entry in self.entries.values() for v in entry.every_version)
+        return list(filter(None, (version.model for version in versions)))
 
     @property
     def default(self) -> str | None:
         return self._store.default_among(self.entries)
 
-    def entry(self, name: str | None) -> Entry:
-        entries, name = self.entries, name or self.default
-        if name in entries:
-            return entries[name]
-        names = ", ".join(entries) or "none"
-        if name:
-            raise UnknownModel(f"there is no model {quoted(name)}; the models are: {names}")
-        if not entries:
-            raise NotReady("the store has no models; copy a model folder into it")
-        raise BadOption(f"say which model to use; the models are: {names}")
+    def unready(self) -> dict[str, str]:
+        """The state of each required model that cannot serve."""
+        states = {}
+        for name in self.required:
+            try:
+                entry, version = self.find(name)
+            except UnknownModel:
+                states[name] = "missing"
+                continue
+            if not (model := (found := version or entry).model) or model.ambiguity:
+                states[name] = "ambiguous" if model else found.state
+        return states
 
-    def get(self, name: str | None) -> Model:
-        entry = self.entry(name)
-        if not entry.model:
-            state = f"failed to load: {entry.error}" if entry.error else "is still loading"
-            raise NotReady(f"model {quoted(entry.name)} {state}")
-        return entry.model
+    def find(self, text: str | None, number: str | None = None) -> tuple[Entry, Version | None]:
+        """The model that a request names, and the version, if it names one by `number` or by @."""
+        entries, text = self.entries, text or self.default
+        names = ", ".join(entries) or "none"
+        if not text and entries:
+            raise BadOption(f"say which model to use; the models are: {names}")
+        if not text:
+            raise NotReady("the store has no models; copy a model folder into it")
+        name, number = split_name(text, entries) if number is None else (text, number)
+        if not (entry := entries.get(name)):
+            raise UnknownModel(f"there is no model {quoted(name)}; the models are: {names}")
+        if number is None:
+            return entry, None
+        if not (versions := entry.versions):
+            raise _not_ready(name, entry.error)
+        return entry, versions[existing_version(name, number, versions)]
+
+    @contextmanager
+    def using(self, entry: Entry, version: Version) -> Iterator[Future[None]]:
+        """Keep a version loaded for a block. The future is done once it has loaded, or has failed to."""
+        loaded = Future[None]()
+        loaded.set_running_or_notify_cancel()
+        with self._loader.lock:
+            version.users += 1
+            version.last_used = monotonic()
+            if version.model or (version.error and not version.retry_is_due):
+                loaded.set_result(None)
+            else:
+                version.waiting.append(loaded)
+                if not (version.seen and version.seen.arriving):
+                    self._loader.start(entry, version)
+        try:
+            yield loaded
+        finally:
+            with self._loader.lock:
+                version.users -= 1
+                if loaded in version.waiting:
+                    version.waiting.remove(loaded)
+
+    def get(self, entry: Entry, version: Version | None) -> Model:
+        with self._loader.lock:
+            if not (model := (version or entry).model):
+                raise _not_ready(entry.name, (version or entry).error)
+            return model
+
+    @property
+    def evictable_bytes(self) -> int:
+        return sum(v.model.network.resident_bytes for v in self._on_request() if v.model)
+
+    def evict_one(self) -> bool:
+        """Close the idle version that was loaded on request and has been unused the longest."""
+        with self._loader.lock:
+            idle = [v for v in self._on_request() if v.model and not (v.users or v.load)]
+            if not idle:
+                return False
+            oldest = min(idle, key=lambda version: version.last_used or 0)
+            oldest.close()
+        log.info(
+            "model %s@%d is closed, to free memory", oldest.location.name, oldest.location.version
+        )
+        free_memory()
+        return True
+
+    def _on_request(self) -> list[Version]:
+        entries = self.entries.values()
+        return [v for e in entries for v in e.versions.values() if not self._is_kept(e, v)]
+
+    def _is_kept(self, entry: Entry, version: Version) -> bool:
+        named = f"{entry.name}@{version.location.version}"
+        return version in (entry.wanted, entry.serving) or named in self.required
 
     def _poll(self) -> None:
+        stopping = self._loader.stopping
         self._refresh()
-        while self._first_loads_remain() and not self._stopping.wait(0.02):
+        while self._first_loads_remain() and not stopping.wait(0.02):
             pass
         self.scanned = True
         if not self.models:
             log.error("no model is ready in %s", self._store.root)
-        elif self.default and self.default not in self.entries:
-            log.warning(
-                "default_model is %s, but the models are: %s", self.default, ", ".join(self.entries)
+        for name, state in self.unready().items():
+            setting = "default_model is" if name == self._store.default else "required_models has"
+            log.error(
+                "%s %s, which is %s; the models are: %s",
+                setting,
+                name,
+                state,
+                ", ".join(self.entries),
             )
-        while not self._stopping.wait(_POLL_SECONDS):
-            if self._settings.watch or any(e.state != "ready" for e in self.entries.values()):
-                self._refresh()
+        while not stopping.wait(_POLL_SECONDS):
+            self._refresh()
+            for model in self.models:
+                model.network.recheck_device(self._scheduler)
 
     def _first_loads_remain(self) -> bool:
         now = monotonic()
+        loads = ((e.name, v.load) for e in self.entries.values() for v in e.every_version)
         return any(
-            name == self.default or now - (context.call_began or now) < _STUCK_SECONDS
-            for name, (context, _) in list(self._loads.items())
+            name == self.default or now - (load.call_began or now) < _STUCK_SECONDS
+            for name, load in loads
+            if load
         )
 
     def _refresh(self) -> None:
@@ -149,107 +208,85 @@ class Registry:
             log.warning("cannot follow the store now, so its models stay as they are: %r", error)
 
     def _follow_store(self) -> None:
-        folders, before, watch = self._store.scan(), self._seen, self._settings.watch
-        self._seen = dict.fromkeys(self.entries) | {n: fingerprint(f) for n, f in folders.items()}
-        for name, files in self._seen.items():
-            # A change counts only once two polls agree on it, since a copy may be under way.
-            if self.scanned and before.get(name, ()) != files:
-                continue
-            if load := self._loads.get(name):
-                if watch and load[1] != files:
-                    load[0].cancel(Cancelled("its folder has changed"))
-            elif files is None:
-                if watch:
-                    log.info("model %s is removed", name)
-                    self._publish(name, None)
-                    _tidy()
-            elif self._should_load(name, files):
-                self._start_load(name, folders[name], files)
+        if self._watch or not all(entry.model for entry in self.entries.values()):
+            before, folders = self._layouts, self._store.scan()
+            self._layouts = dict.fromkeys(self.entries)
+            self._layouts |= {name: _layout(name, folder) for name, folder in folders.items()}
+            for name, layout in self._layouts.items():
+                # A change counts only once two polls agree on it, since a copy may be under way.
+                still = not self.scanned or before.get(name, ()) == layout
+                entry = self.entries.get(name)
+                if still and (self._watch or (layout and entry and not entry.model)):
+                    self._apply(name, layout)
+        for entry in self.entries.values():
+            for version in entry.versions.values():
+                self._follow_version(entry, version)
 
-    def _should_load(self, name: str, files: Fingerprint) -> bool:
-        if not (entry := self.entries.get(name)):
-            return self._settings.watch
-        changed = files != entry.tried and (self._settings.watch or entry.tried is None)
-        return changed or entry.retry_is_due
+    def _apply(self, name: str, layout: _Layout | None) -> None:
+        with self._loader.lock:
+            entry = self.entries.get(name) or Entry(name)
+            loaded, before = _loaded(entry), entry.every_version
+            self._arrange(entry, layout or _Layout({}, None))
+            self.entries = {
+                n: e for n, e in (self.entries | {name: entry}).items() if layout or e is not entry
+            }
+            self.known_names.add(name)
+            dropped = not layout or _loaded(entry) < loaded
+            for version in set(before) - set(entry.versions.values()):
+                while version.waiting:
+                    version.waiting.pop().set_result(None)
+                if version.load:
+                    version.load.cancel(Cancelled("its folder has gone"))
+        if not layout:
+            log.info("model %s is removed", name)
+        del entry, before
+        if dropped:
+            free_memory()
 
-    def _start_load(self, name: str, folder: Path, files: Fingerprint) -> None:
-        context = RequestContext(self._scheduler)
-        thread = threading.Thread(
-            target=self._load, args=(name, folder, files, context), name="load"
-        )
-        with self._lock:
-            if self._stopping.is_set():
-                return
-            thread.start()  # It cannot end before it is listed, since that takes the lock.
-            self._loads[name] = context, files
-            self.entries = self.entries | {name: self.entries.get(name, Entry(name))}
-        thread.join(_HEAD_START)
+    def _arrange(self, entry: Entry, layout: _Layout) -> None:
+        versions = {}
+        for number, location in layout.versions.items():
+            versions[number] = entry.versions.get(number) or Version(location)
+            versions[number].location = location
+        if layout.error and layout.error != entry.folder_error:
+            log.error("model %s failed to load: %s", entry.name, layout.error)
+        entry.versions, entry.folder_error = versions, layout.error
+        entry.wanted = None if layout.default is None else versions[layout.default]
+        promote(entry)
 
-    def _load(self, name: str, folder: Path, files: Fingerprint, context: RequestContext) -> None:
-        first = not self._current(name).model
-        try:
-            with context:
-                self._publish(name, self._attempt(self._current(name), folder, files, context))
-        finally:
-            with self._lock:
-                del self._loads[name]
-        # Where nothing was dropped, the first request should find the warm-up's memory still mapped.
-        if not first or self.entries.get(name, Entry(name)).error:
-            _tidy()
-
-    def _current(self, name: str) -> Entry:
-        with self._lock:
-            return self.entries[name]
-
-    def _publish(self, name: str, entry: Entry | None) -> None:
-        with self._lock:
-            self.entries = {n: e for n, e in (self.entries | {name: entry}).items() if e}
-
-    def _attempt(
-        self, old: Entry, folder: Path, files: Fingerprint, context: RequestContext
-    ) -> Entry:
-        try:
-            model = load_model(folder, old.name, self._settings, self._provider, context)
-            if old.model:
-                _refuse_cut_config(old.model, model)
-            to_json(model.describe())  # What /models could not list would fail it for all.
-            self._warm_up(model, self._settings, context)
-        except Cancelled:
-            return old
-        except Exception as error:  # No folder may take the others down.
-            return _failed(old, files, error)
-        if old.model and fingerprint(folder) != files:
-            return old  # It changed while it was being read, and the next polls will see that.
-        network = model.network
-        fields = {"provider": network.provider.name, "provider_options": network.options}
-        log.info("model %s is ready", old.name, extra={"fields": fields})
-        return Entry(old.name, model, None, files)
+    def _follow_version(self, entry: Entry, version: Version) -> None:
+        if not (version.model or version.waiting or self._is_kept(entry, version)):
+            version.seen = None
+            return
+        if version.model and not self._watch:
+            return
+        before, now = version.seen, version.snapshot()
+        version.seen = now
+        if load := version.load:
+            if self._watch and before and not before.read <= now.read:
+                load.cancel(Cancelled("its folder has changed"))
+            return
+        still = (before == now or not self.scanned) and not now.arriving
+        due = still and (now.read != version.tried or version.retry_is_due)
+        if due and (thread := self._loader.start(entry, version)):
+            thread.join(_HEAD_START)
 
 
-def _failed(old: Entry, files: Fingerprint, error: Exception) -> Entry:
-    out_of_memory = isinstance(error, MemoryError)
-    message = "the system is out of memory" if out_of_memory else printable(str(error))
-    again = bool(old.error) and old.tried == files
-    if not again or message != old.error:
-        known = out_of_memory or isinstance(error, SegserveError | OSError)
-        log.error("model %s failed to load: %s", old.name, message, exc_info=not known and error)
-    back_off = min(2 * old.back_off, _LONGEST_RETRY) if again else _FIRST_RETRY
-    return replace(old, error=message, tried=files, failed_at=monotonic(), back_off=back_off)
+def _layout(name: str, folder: Path) -> _Layout:
+    versions: dict[int, Location] = {}
+    try:
+        check_name(name, folder)
+        versions = find_versions(name, folder)
+        return _Layout(versions, default_version(name, folder, versions))
+    except (ModelError, PermissionError, FileNotFoundError) as error:
+        return _Layout(versions, None, printable(str(error)))
 
 
-def _refuse_cut_config(old: Model, new: Model) -> None:
-    """Half a deploy.yaml can be valid YAML. Its sign is a list that stops short of Normalize."""
-    before, after = (
-        [] if m.manifest.config.assumed else [*map(type, m.preprocessor.steps)] for m in (old, new)
+def _loaded(entry: Entry) -> int:
+    return sum(bool(version.model) for version in entry.every_version)
+
+
+def _not_ready(name: str, error: str | None) -> NotReady:
+    return NotReady(
+        f"model {quoted(name)} {f'failed to load: {error}' if error else 'is still loading'}"
     )
-    folded = new.network.input.takes_pixels and new.sha256 != old.sha256
-    if before[: len(after)] == after and Normalize in before[len(after) :] and not folded:
-        raise ModelError(
-            f"{new.name}/deploy.yaml now ends before its Normalize, so it looks half copied; copy it "
-            "again, or restart the server if that is meant"
-        )
-
-
-def _tidy() -> None:
-    gc.collect()
-    trim_heap()

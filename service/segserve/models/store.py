@@ -2,18 +2,26 @@
 
 import os
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from segserve.context import run_inline
-from segserve.errors import SetupError, UnknownModel, quoted
-from segserve.models.configs import deploy
-from segserve.models.manifest import Manifest, config_file, onnx_files
+from segserve.errors import ModelError, SetupError, UnknownModel, quoted
+from segserve.models.configs import deploy, serve
+from segserve.models.manifest import Manifest, config_file, first_file, has_graph, onnx_files
 from segserve.models.model import Model, load_model
+from segserve.models.versions import (
+    Location,
+    default_version,
+    existing_version,
+    find_versions,
+    numbered_folders,
+    split_name,
+    version_number,
+)
 from segserve.runtime.providers import Provider
 from segserve.scheduling.scheduler import Scheduler
-from segserve.settings import Settings
+from segserve.settings import ALL, Settings
 
 LOCAL = Path("model_store")
 _PACKAGE = Path(__file__).parents[1]
@@ -23,12 +31,19 @@ _BUILT_IN = next(
     _PACKAGE / "portrait",
 )
 SAMPLE_PHOTO = _BUILT_IN / "astronaut.jpg"
-Fingerprint = frozenset[tuple[str, int, int, int, int]]
 
 
 def name_of(folder: Path) -> str:
-    """A folder's name as text that can go into JSON, whatever its bytes."""
-    return os.fsencode(Path(os.path.abspath(folder)).name).decode(errors="replace")
+    """A folder's name as text that can go into JSON. Bytes that are not UTF-8 are escaped."""
+    return os.fsencode(Path(os.path.abspath(folder)).name).decode(errors="backslashreplace")
+
+
+def check_name(name: str, folder: Path) -> None:
+    """No client could send the name of a folder that `name_of` had to escape."""
+    if name == name_of(folder) and name.encode() != os.fsencode(
+        os.path.basename(os.path.abspath(folder))
+    ):
+        raise ModelError(f"{name}: the folder's name is not UTF-8; rename it")
 
 
 def is_model(folder: Path) -> bool:
@@ -37,9 +52,19 @@ def is_model(folder: Path) -> bool:
 
 def is_one_model(store: Path) -> bool:
     """Whether a store is a model's folder by its config. Other tools also write a pipeline.json."""
-    if not (config := config_file(store)):
-        return False
-    return config.name in deploy.FILES or bool(onnx_files(store) or any(store.glob("onnx/*.onnx")))
+    if (config := config_file(store)) and (config.name in deploy.FILES or has_graph(store)):
+        return True
+    return bool((config or first_file(store, serve.FILES)) and _holds_only_versions(store))
+
+
+def _subfolders(store: Path) -> list[Path]:
+    folders = (p for p in sorted(store.iterdir()) if p.is_dir() and not p.name.startswith("."))
+    return [folder for folder in folders if folder.name not in ("lost+found", "__MACOSX")]
+
+
+def _holds_only_versions(folder: Path) -> bool:
+    numbers = [version_number(path.name) for path in _subfolders(folder)]
+    return bool(numbers) and None not in numbers
 
 
 @dataclass(frozen=True)
@@ -48,6 +73,8 @@ class Store:
 
     root: Path
     default: str | None = None
+    is_named: bool = False
+    """Whether the user chose it, so that the built-in model must not stand in for any of its own."""
 
     @staticmethod
     def of(settings: Settings) -> "Store":
@@ -55,39 +82,83 @@ class Store:
             raise SetupError(
                 f"the store {settings.store} is not a folder; check --store or SEGSERVE_STORE"
             )
-        if settings.store or LOCAL.is_dir():
-            return Store(settings.store or LOCAL, settings.default_model)
-        return Store(_BUILT_IN, settings.default_model)
+        root = settings.store or (LOCAL if LOCAL.is_dir() else _BUILT_IN)
+        return Store(root, settings.default_model, bool(settings.store))
+
+    @staticmethod
+    def to_serve(settings: Settings) -> "Store":
+        store = Store.of(settings)
+        for name in (settings.default_model, *settings.required):
+            if name and name != ALL:
+                store._refuse_built_in(name)
+        return store
+
+    def _refuse_built_in(self, name: str) -> None:
+        if self._is_built_in and name not in (_BUILT_IN.name, f"{_BUILT_IN.name}@1"):
+            raise UnknownModel(
+                f"there is no model {quoted(name)}, since there is no store: no ./{LOCAL}, and no "
+                "other in --store or SEGSERVE_STORE. Check the working directory or the mount"
+            )
+
+    @property
+    def _is_built_in(self) -> bool:
+        return self.root.resolve() == _BUILT_IN.resolve() and not self.is_named
 
     def scan(self) -> dict[str, Path]:
         """Folders by model name."""
-        folders = [
-            p for p in sorted(self.root.iterdir()) if p.is_dir() and not p.name.startswith(".")
-        ]
+        if self._is_built_in:
+            return {_BUILT_IN.name: self.root}
+        folders = {name_of(folder): folder for folder in _subfolders(self.root)}
+        # KServe mounts one model's folder, and gives its name as the default.
+        versioned = self.default not in (None, *folders) and _holds_only_versions(self.root)
         # A stray .onnx beside model folders does not make the store itself a model.
-        if is_one_model(self.root) or (onnx_files(self.root) and not folders):
+        if is_one_model(self.root) or (onnx_files(self.root) and not folders) or versioned:
             return {self.default or name_of(self.root): self.root}
-        return {name_of(p): p for p in folders if p.name not in ("lost+found", "__MACOSX")}
+        return folders
 
     def default_among(self, names: Collection[str]) -> str | None:
         return self.default or (next(iter(names)) if len(names) == 1 else None)
 
-    def find(self, model: str | None) -> tuple[Path, str]:
-        """The folder and name that a command's MODEL argument means."""
-        if model and Path(model).is_dir() and is_model(Path(model)):
-            return Path(model), name_of(Path(model))
+    def find(self, model: str | None) -> Location:
+        """What a command's MODEL argument means: a folder or a name, with or without @VERSION."""
+        paths = (model, model.rpartition("@")[0]) if model else ()
+        folders = {text: Path(text) for text in paths if text and _is_any_model(Path(text))}
+        if model and folders:
+            path, version = split_name(model, folders)
+            return _at_path(folders[path], version)
         folders = self.scan()
-        name = model or self.default_among(folders)
+        if not self.is_named and model and model.partition("@")[0] == _BUILT_IN.name:
+            folders.setdefault(_BUILT_IN.name, _BUILT_IN)
         names = ", ".join(folders) or "none"
-        if name is None:
+        if (text := model or self.default_among(folders)) is None:
             raise SetupError(f"name a model with --model; {self.root} has: {names}")
-        if name not in folders and name == _BUILT_IN.name:
-            return _BUILT_IN, name
+        name, version = split_name(text, folders)
+        self._refuse_built_in(name)
         if name not in folders:
             raise UnknownModel(
                 f"{quoted(name)} is not a model folder, and {self.root} has: {names}"
             )
-        return folders[name], name
+        return _chosen(name, folders[name], version)
+
+
+def _is_any_model(folder: Path) -> bool:
+    return folder.is_dir() and (
+        is_model(folder) or any(map(has_graph, numbered_folders(folder).values()))
+    )
+
+
+def _at_path(folder: Path, version: str | None) -> Location:
+    parent = Path(os.path.abspath(folder)).parent
+    if not version and version_number(name_of(folder)) is not None and is_one_model(parent):
+        folder, version = parent, name_of(folder)
+    return _chosen(name_of(folder), folder, version)
+
+
+def _chosen(name: str, folder: Path, version: str | None) -> Location:
+    versions = find_versions(name, folder)
+    if version is None:
+        return versions[default_version(name, folder, versions)]
+    return versions[existing_version(name, version, versions)]
 
 
 def open_model(
@@ -97,21 +168,7 @@ def open_model(
     scheduler: Scheduler,
     edit_manifest: Callable[[Manifest], Manifest] = lambda manifest: manifest,
 ) -> Model:
-    folder, name = Store.of(settings).find(model)
+    location = Store.of(settings).find(model)
     return run_inline(
-        scheduler,
-        lambda context: load_model(folder, name, settings, provider, context, edit_manifest),
+        scheduler, lambda context: load_model(location, settings, provider, context, edit_manifest)
     )
-
-
-def fingerprint(folder: Path) -> Fingerprint:
-    """Changes when any file does. Links are followed, which is how Kubernetes swaps a volume."""
-    found = set()
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in files:
-            with suppress(OSError):  # The link may dangle, or the file may have just gone.
-                if not name.startswith("."):
-                    info = os.stat(path := os.path.join(parent, name))
-                    found.add((path, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))
-    return frozenset(found)

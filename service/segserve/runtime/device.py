@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from time import monotonic
 
 import numpy as np
 
@@ -41,6 +42,19 @@ _devices: dict[tuple[str, str], _Device] = {}
 _first_start = FifoLock()
 _fixed: dict[str, dict[str, str]] = {}
 """For each provider, the options with which it has started."""
+
+
+_runs: dict[object, tuple[str, float, float]] = {}
+"""Each run that is under way: its provider, when it began, and the least seconds that it may take."""
+_LOAD_SECONDS, _COMPILE_SECONDS = 600, 3600  # A first run may build kernels, or a whole graph.
+
+
+def why_hung(timeout: float) -> str | None:
+    """A run that outlives the timeout has been told to stop, so only a restart will end it."""
+    for name, began, least in list(_runs.values()):
+        if (seconds := monotonic() - began) > max(timeout, least):
+            return f"a run on the {name} device has not returned for {seconds:.0f} s"
+    return None
 
 
 class DeviceSession:
@@ -112,8 +126,17 @@ class DeviceSession:
         with context.without_slot(), context.holding(self._lock):
             if self._provider.max_shapes and size not in self._compiled:
                 return self._compile_and_run(feed, size, context)
-            with self._device.held(context):
+            least = _LOAD_SECONDS if context.job is self._load else 0
+            with self._device.held(context), self._watched(least):
                 return self._run_with_room(feed, context, shrink)
+
+    @contextmanager
+    def _watched(self, least: float) -> Iterator[None]:
+        _runs[self] = self._provider.name, monotonic(), least
+        try:
+            yield
+        finally:
+            del _runs[self]
 
     def _compile_and_run(self, feed: Feed, size: Size, context: RequestContext) -> list[Array]:
         """The host compiles, maybe for minutes, so other models keep the device meanwhile."""
@@ -132,7 +155,8 @@ class DeviceSession:
         if counts:
             self._counted.add(size)  # It stays compiled even if this request is cancelled.
         try:
-            outputs = session.run(self._opened[0], feed, context)
+            with self._watched(_COMPILE_SECONDS):
+                outputs = session.run(self._opened[0], feed, context)
         except (ModelError, OverLimit):
             self._counted.discard(size)
             raise

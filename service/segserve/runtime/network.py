@@ -4,13 +4,14 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from operator import sub
 from time import monotonic, perf_counter
 from typing import Any
 
 from segserve.context import RequestContext
-from segserve.errors import ModelError, OverLimit, UnsupportedSize
+from segserve.errors import Busy, ModelError, OverLimit, SegserveError, UnsupportedSize
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
@@ -21,6 +22,7 @@ from segserve.runtime.graph import edit
 from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.providers import Provider
 from segserve.runtime.session import Feed, Session
+from segserve.scheduling.scheduler import Scheduler
 from segserve.system.allocator import trim_heap
 from segserve.system.limits import MB
 
@@ -193,14 +195,26 @@ class Network:
         chosen = self._all_threads if context.alone else self._one_thread
         return session.run(chosen, feed, context, shrink)
 
+    def recheck_device(self, scheduler: Scheduler) -> None:
+        """An unready server gets no request that would show that its device has recovered."""
+        if self.device_error:
+            with suppress(SegserveError), RequestContext(scheduler) as context:
+                self._run(self._test_feed(self.known_size), self.known_size, context)
+                self.device_error = None
+
     def _classify_error(self, size: Size, cause: Exception, context: RequestContext) -> Exception:
         """Tell a size that the network cannot take from a device that has stopped working."""
         if self._device:
+            full = Busy(f"the memory of the {self.provider.name} device is full now; try again")
             try:
                 self._run(self._test_feed(self.known_size), self.known_size, context)
-            except (ModelError, OverLimit):
+            except OverLimit:  # It ran this at load, so something else now holds the memory.
+                return full
+            except ModelError:
                 self.device_error = f"the {self.provider.name} device has failed: {cause}"
                 return ModelError(self.device_error)
+            if isinstance(cause, OverLimit) and size == self.known_size:
+                return full
         if isinstance(cause, OverLimit):
             return OverLimit(
                 "memory_limit",

@@ -1,12 +1,13 @@
 """Whether the server takes a request: a bounded queue, a bound on uploads, and Retry-After."""
 
 import math
+import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from time import monotonic
 
 from segserve.errors import Busy
-from segserve.scheduling.memory import memory_refusal
-from segserve.scheduling.scheduler import Scheduler
+from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
@@ -20,19 +21,25 @@ _UPLOAD_GRACE = 3.0  # An upload that takes more seconds keeps its bytes, but no
 class Reservation:
     """An admitted request's queue slot, and its part of the bound on uploads."""
 
+    job: Job
     declared: int
     received: int = 0
     began: float = field(default_factory=monotonic)
 
 
 class AdmissionController:
-    """Refuses a request before its body is read, if the queue is full. Only the event loop calls it."""
+    """Refuses a request if the queue is full: before its body is read, where its model is known by then.
+
+    One model may fill the queue. A request for a model that has less of it then displaces the
+    newest request of the model that has most.
+    """
 
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
         self._scheduler, self._settings = scheduler, settings
         self._queue_slots = scheduler.slots + settings.max_queue
         self._uploading: set[Reservation] = set()
         self._admitted: set[Reservation] = set()
+        self._lock = threading.Lock()
         self._usual_seconds, self._booked_until = 0.1, 0.0
 
     @property
@@ -46,45 +53,96 @@ class AdmissionController:
             f"or the container's limit, well above {limit + missing / MB:.0f} MB"
         )
 
-    def admit(self, declared_bytes: int) -> Reservation:
-        reservation, slots = Reservation(declared_bytes), self._scheduler.slots
-        coming = {r for r in self._uploading if reservation.began - r.began < _UPLOAD_GRACE}
-        sizes = [max(r.received, r.declared * (r in coming)) for r in self._admitted]
-        ahead, held = self._scheduler.unfinished + len(coming), sum(sizes)
-        # This refuses now what would otherwise be refused halfway through its upload.
-        self._check_upload(declared_bytes, sizes)
-        if ahead >= self._queue_slots or (ahead >= 2 * slots and held > _QUEUED_BYTES * slots):
-            raise self.busy("the queue is full")
-        self._uploading.add(reservation)
-        self._admitted.add(reservation)
-        if ahead < slots:
+    def admit(self, job: Job, declared_bytes: int) -> Reservation:
+        reservation, slots = Reservation(job, declared_bytes), self._scheduler.slots
+        self._check_capacity(declared_bytes)
+        with self._lock:
+            coming = {r for r in self._uploading if reservation.began - r.began < _UPLOAD_GRACE}
+            ahead = [*self._scheduler.unfinished_jobs(), *(r.job for r in coming)]
+            # This refuses now what would otherwise be refused halfway through its upload.
+            sizes = {r: max(r.received, r.declared * (r in coming)) for r in self._admitted}
+            self._check_uploads(job.model, declared_bytes, sizes)
+            self._check_backlog(job.model, ahead, sizes)
+            if len(ahead) >= self._queue_slots and not self._greedier_model(job.model, ahead):
+                raise self.busy("the queue is full")
+            self._uploading.add(reservation)
+            self._admitted.add(reservation)
+        if len(ahead) < slots:
             self._booked_until = reservation.began
         return reservation
 
     def count_upload(self, reservation: Reservation, size: int) -> None:
         """Note the bytes that an upload has reached, or refuse them."""
-        self._check_upload(size, [r.received for r in self._admitted if r is not reservation])
-        reservation.received = size
+        self._check_capacity(size)
+        with self._lock:
+            self._check_uploads(reservation.job.model, size, self._received_beside(reservation))
+            reservation.received = size
 
-    def _check_upload(self, size: int, others: list[int]) -> None:
-        capacity = self._scheduler.capacity
-        if size > capacity:
-            raise memory_refusal(size, capacity)
-        enough = 3 * self._settings.max_upload_mb * MB + _QUEUED_BYTES * self._scheduler.slots
-        share = min(capacity / 4, enough)
-        # The largest is left out, so that one large upload is neither refused nor locks others out.
-        if sum(others) + size - max([size, *others]) > share:
-            raise self.busy("waiting uploads fill their share of memory")
+    def end_upload(self, reservation: Reservation) -> None:
+        with self._lock:
+            self._uploading.remove(reservation)
 
-    def enter_queue(self, reservation: Reservation) -> None:
-        """Call this when the upload is complete, just before its task is submitted."""
-        self._uploading.remove(reservation)
-        if self._scheduler.unfinished >= self._queue_slots:
-            raise self.busy("the queue is full")
+    def enter_queue(self, reservation: Reservation, model: str) -> None:
+        """Call this from any thread, once the upload is complete and its model is known."""
+        job, displaced = reservation.job, None
+        with self._lock:
+            jobs = self._scheduler.unfinished_jobs()
+            ahead = [
+                other for other in jobs if other.model and other is not job and not other.error
+            ]
+            if not job.model:  # Until now it counted among the requests that name no model.
+                sizes = self._received_beside(reservation)
+                self._check_uploads(model, reservation.received, sizes)
+                self._check_backlog(model, ahead, sizes)
+            if len(ahead) >= self._queue_slots:
+                greedy = self._greedier_model(model, ahead)
+                waiting = (other for other in ahead if other.model == greedy and not other.started)
+                if not (displaced := max(waiting, key=lambda other: other.arrival, default=None)):
+                    raise self.busy("the queue is full")
+                displaced.error = self.busy("the queue is full")
+            job.model = model
+        if displaced and displaced.error:
+            self._scheduler.cancel(displaced, displaced.error)
 
     def release(self, reservation: Reservation) -> None:
-        self._uploading.discard(reservation)
-        self._admitted.discard(reservation)
+        with self._lock:
+            self._uploading.discard(reservation)
+            self._admitted.discard(reservation)
+
+    def _greedier_model(self, model: str, ahead: list[Job]) -> str | None:
+        """The model that has the most requests, if it would still have no fewer after losing one."""
+        counts = Counter(job.model for job in ahead if job.model or job.model == model)
+        most = max(counts, key=counts.__getitem__, default=None)
+        return (
+            most if most and counts[most] > counts[model] + 1 and self._settings.max_queue else None
+        )
+
+    def _received_beside(self, reservation: Reservation) -> dict[Reservation, int]:
+        return {r: r.received for r in self._admitted if r is not reservation}
+
+    def _check_capacity(self, size: int) -> None:
+        memory = self._scheduler.memory
+        if size > memory.capacity:
+            memory.evict_for(size)
+        if size > memory.capacity:
+            raise memory.refusal(size)
+
+    def _check_uploads(self, model: str, size: int, others: dict[Reservation, int]) -> None:
+        enough = 3 * self._settings.max_upload_mb * MB + _QUEUED_BYTES * self._scheduler.slots
+        share = min(self._scheduler.capacity / 4, enough)
+        every = [size, *others.values()]
+        # The largest is left out, so that one large upload is neither refused nor locks others out.
+        if sum(every) - max(every) > share:
+            own = [size, *(held for r, held in others.items() if r.job.model == model)]
+            models = {model, *(r.job.model for r in others)}
+            if sum(own) - max(own) > share / len(models):
+                raise self.busy("waiting uploads fill their share of memory")
+
+    def _check_backlog(self, model: str, ahead: list[Job], sizes: dict[Reservation, int]) -> None:
+        slots = self._scheduler.slots
+        held = sum(size for r, size in sizes.items() if r.job.model == model)
+        if held > _QUEUED_BYTES * slots and sum(job.model == model for job in ahead) >= 2 * slots:
+            raise self.busy("the queue is full")
 
     def record(self, seconds: float) -> None:
         """Note how long a request's work took, for Retry-After."""

@@ -3,14 +3,25 @@
 import math
 import weakref
 from contextlib import suppress
+from typing import Protocol
 
-from segserve.errors import OverLimit
+from segserve.errors import Busy, OverLimit
 from segserve.system import allocator
 from segserve.system.cache import CACHE_BYTES
 from segserve.system.limits import MB
 
 _UNCOUNTED = 24 * MB  # Sockets, thread stacks and code that is paged in later need this much.
 _LIBRARIES = 160 * MB  # Python and our libraries take less than this.
+
+
+class Evictable(Protocol):
+    """Holds memory that is given up when it is short."""
+
+    @property
+    def evictable_bytes(self) -> int: ...
+
+    def evict_one(self) -> bool:
+        """Returns whether there was anything idle to give up."""
 
 
 class MemoryBudget:
@@ -20,6 +31,7 @@ class MemoryBudget:
         self.limit, self._baseline = limit, baseline
         self.reserved = 0
         """The bytes that jobs hold."""
+        self.evictable: Evictable | None = None
         self._resident: dict[object, int] = {}
         self._size_bound = math.inf
         """The process's size and reservations when last measured, plus all that was reserved since."""
@@ -44,6 +56,22 @@ class MemoryBudget:
     def free(self) -> float:
         return self.capacity - self.reserved
 
+    def evict_for(self, size: float) -> None:
+        """Try to have this much free. Call it without the scheduler's lock."""
+        while self.evictable and size > self.free and self.evictable.evict_one():
+            pass
+
+    def refusal(self, needed: float) -> Busy | OverLimit:
+        """For work that needs more than the capacity."""
+        if self.evictable and needed <= self.capacity + self.evictable.evictable_bytes:
+            return Busy("other versions that are in use hold the memory that this needs")
+        return OverLimit(
+            "memory_limit",
+            f"this needs about {needed / MB:.0f} MB of memory, and {max(0, self.capacity) / MB:.0f} MB "
+            "is the most that max_memory_mb leaves for it; raise that limit, or for a request, send "
+            "a smaller image or use tile, size=model or fewer classes",
+        )
+
     def change(self, size: int) -> None:
         """Reserve these bytes, or release them if the number is negative."""
         self.reserved += size
@@ -65,12 +93,3 @@ class MemoryBudget:
         if self._size_bound > self.limit:
             allocator.free_promptly()
             allocator.release_idle_memory()
-
-
-def memory_refusal(needed: float, capacity: float) -> OverLimit:
-    return OverLimit(
-        "memory_limit",
-        f"this needs about {needed / MB:.0f} MB of memory, and {max(0, capacity) / MB:.0f} MB is the "
-        "most that max_memory_mb leaves for it; raise that limit, or for a request, send a smaller "
-        "image or use tile, size=model or fewer classes",
-    )

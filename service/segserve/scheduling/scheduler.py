@@ -3,7 +3,7 @@
 import copy
 import itertools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context, copy_context
@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from segserve.errors import Busy, SegserveError
-from segserve.scheduling.memory import MemoryBudget, memory_refusal
+from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.timeline import Timeline
 from segserve.settings import Settings
 from segserve.system.limits import MB
@@ -26,6 +26,8 @@ _MOST_THREADS = 20_000  # Callers bound their own jobs, and a thread starts only
 class Job:
     """The scheduler's record of one request or one model load. Work changes it through its context."""
 
+    model: str = ""
+    """The model that a request is for, once that is known. Models share the cores equally."""
     held: int = 0
     wanted: int = 0
     """The further bytes that it is waiting for."""
@@ -38,6 +40,8 @@ class Job:
     """Set in place of `step` where the caller is itself waiting."""
     closed: bool = False
     arrival: int = field(default_factory=lambda: next(_ARRIVALS))
+    started: int = 0
+    """When it last got a CPU slot, counted as `arrival` is."""
     blocked: bool = False
     """Whether it is waiting for a device."""
     timeline: Timeline | None = None
@@ -66,7 +70,9 @@ class Task(Protocol[T]):
 
 
 class Scheduler:
-    """FIFO scheduler: a job starts when a CPU slot is free and its memory fits.
+    """A job starts when a CPU slot is free and its memory fits.
+
+    Each model's jobs are FIFO, and a free slot goes to the model that has the fewest running.
 
     A job that fits overtakes one that waits for memory, until the jobs that overtook are all that
     is in the earlier one's way. So no core idles behind a slow client, and large jobs do not starve.
@@ -81,6 +87,7 @@ class Scheduler:
         self._waiting: list[Job] = []
         self._running: set[Job] = set()
         self._submitted: set[Job] = set()
+        self._last_started: dict[str, int] = {}
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(_MOST_THREADS, "request")
 
@@ -107,6 +114,10 @@ class Scheduler:
     def unfinished(self) -> int:
         """The submitted tasks that are being planned, are waiting or are running."""
         return len(self._submitted)
+
+    def unfinished_jobs(self) -> list[Job]:
+        with self._lock:
+            return list(self._submitted)
 
     @property
     def capacity(self) -> float:
@@ -242,6 +253,7 @@ class Scheduler:
         return woken
 
     def _enqueue(self, job: Job, size: int, slot: bool) -> list[Job]:
+        self.memory.evict_for(size)
         with self._lock:
             self._running.discard(job)
             job.wanted, job.wants_slot = size, slot
@@ -263,9 +275,9 @@ class Scheduler:
         if not self._waiting:
             return []
         woken, capacity, overtaking = [], self.memory.capacity, True
-        for job in list(self._waiting):
+        for job in self._in_fair_order():
             if not job.error and job.wanted and job.held + job.wanted > capacity:
-                job.error = memory_refusal(job.held + job.wanted, capacity)
+                job.error = self.memory.refusal(job.held + job.wanted)
             if not job.error:
                 free = capacity - self.memory.reserved
                 if job.wants_slot and self.running >= self._cores:
@@ -276,14 +288,28 @@ class Scheduler:
                 self._hold(job, job.held + job.wanted)
                 if job.wants_slot:
                     self._running.add(job)
+                    job.started = self._last_started[job.model] = next(_ARRIVALS)
             self._waiting.remove(job)
             self._off_core.discard(job)
             woken.append(job)
         return woken + self._break_deadlock(capacity)
 
+    def _in_fair_order(self) -> list[Job]:
+        if len({job.model for job in self._waiting}) == 1:
+            return list(self._waiting)
+        ahead, keys = Counter(job.model for job in self._running), {}
+        for job in self._waiting:
+            last = self._last_started.get(job.model, 0)
+            keys[job] = job not in self._off_core, ahead[job.model], last
+            ahead[job.model] += 1
+        return sorted(keys, key=keys.__getitem__)
+
     def _only_overtakers_block(self, job: Job, free: float) -> bool:
-        started = self._running | self._off_core
-        later = sum(other.held for other in started if other.arrival > job.arrival)
+        later = sum(
+            other.held
+            for other in self._running | self._off_core
+            if (other.arrival if other.model == job.model else other.started) > job.arrival
+        )
         return job.wanted <= free + later
 
     def _break_deadlock(self, capacity: float) -> list[Job]:

@@ -61,9 +61,10 @@ class FastDeployError(BaseModel):
     openapi_extra=openapi.takes(FastDeployRequest, {"data": {"image": openapi.TINY_PNG}}),
 )
 async def predict(request: Request, name: openapi.ModelName) -> Response:
-    """A name that is no model's reaches the default model, or the only one."""
-    registry = service_of(request).registry
-    model = model_for(request, name if name in registry.entries else registry.default or name)
+    """On a server that has only ever had one model, any name with no @ reaches that one."""
+    names = service_of(request).registry.known_names
+    only = len(names) == 1 and "@" not in name and name not in names
+    model = await model_for(request, None if only else name)
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         given = bodies.validated(FastDeployRequest, bodies.json_object(body))

@@ -70,7 +70,7 @@ class HubError(BaseModel):
     openapi_extra=openapi.takes(HubRequest, {"inputs": openapi.TINY_PNG}, binary=True),
 )
 async def image_segmentation(request: Request, name: openapi.ModelName) -> Response:
-    model = model_for(request, name)
+    model = await model_for(request, name)
     bare = not request.headers.get("content-type", "").lower().startswith("application/json")
 
     def read(body: bytes) -> SegmentRequest[bytes]:

@@ -1,5 +1,7 @@
-"""The Open Inference Protocol v2 of KServe and Triton, over REST. Every model has version 1."""
+"""The Open Inference Protocol v2 of KServe and Triton, over REST."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version as package_version
 from typing import Any
 
@@ -18,9 +20,9 @@ from segserve.api.openapi import ModelName
 from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState, service_of
-from segserve.errors import Malformed, UnknownModel, quoted
+from segserve.errors import Malformed, NotReady
+from segserve.models.entry import Entry
 from segserve.models.model import Model
-from segserve.models.registry import Entry
 
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 _MODEL, _VERSION = "/models/{name}", "/models/{name}/versions/{version}"
@@ -46,15 +48,8 @@ def _yes_or_no(shape: type[BaseModel]) -> dict[int | str, openapi.Json]:
     return _gives(shape) | {400: no}
 
 
-def _entry(request: Request, name: str) -> Entry:
-    entry = service_of(request).registry.entry(name)
-    if (version := request.path_params.get("version", "1")) != "1":
-        raise UnknownModel(f"there is no version {quoted(version)}; every model has version 1")
-    return entry
-
-
-def _model(request: Request, name: str) -> Model:
-    return model_for(request, _entry(request, name).name)
+async def _model(request: Request, name: str) -> Model:
+    return await model_for(request, name, request.path_params.get("version"))
 
 
 def _state(content: dict[str, Any], good: bool) -> Response:
@@ -80,8 +75,8 @@ async def v2_live(request: Request) -> Response:
     openapi_extra=openapi.NO_KEY,
 )
 async def v2_ready(request: Request) -> Response:
-    ready = not service_of(request).why_unready
-    return _state({"ready": ready}, ready)
+    reason = service_of(request).why_unready
+    return _state({"ready": False, "reason": reason} if reason else {"ready": True}, not reason)
 
 
 @router.get("", summary="Server metadata", responses=_gives(shapes.ServerMetadata))
@@ -100,15 +95,19 @@ async def model_names(request: Request) -> Response:
 @router.get(_MODEL + "/ready", summary="Model readiness", responses=_yes_or_no(shapes.ModelReady))
 @router.get(_VERSION + "/ready", include_in_schema=False)
 async def model_ready(request: Request, name: ModelName) -> Response:
-    ready = bool(_entry(request, name).model)
+    ready = False
+    with suppress(NotReady):
+        ready = not (await _model(request, name)).ambiguity
     return _state({"name": name, "ready": ready}, ready)
 
 
 @router.get(_MODEL, summary="Model metadata", responses=_gives(shapes.ModelMetadata))
 @router.get(_VERSION, include_in_schema=False)
 async def model_metadata(request: Request, name: ModelName) -> Response:
-    inputs, outputs = wire.signature(_model(request, name))
-    about = {"name": name, "versions": ["1"], "platform": "segserve"}
+    model = await _model(request, name)
+    inputs, outputs = wire.signature(model)
+    versions = service_of(request).registry.find(model.name)[0].versions
+    about = {"name": name, "versions": list(map(str, versions)), "platform": "segserve"}
     return JSONResponse(about | {"inputs": inputs, "outputs": outputs})
 
 
@@ -119,6 +118,7 @@ async def model_metadata(request: Request, name: ModelName) -> Response:
 )
 @router.get(_VERSION + "/config", include_in_schema=False)
 async def model_config(request: Request, name: ModelName) -> Response:
+    model = await _model(request, name)
     inputs, outputs = (
         [
             {
@@ -128,7 +128,7 @@ async def model_config(request: Request, name: ModelName) -> Response:
             }
             for t in side
         ]
-        for side in wire.signature(_model(request, name))
+        for side in wire.signature(model)
     )
     about = {"name": name, "platform": "segserve", "max_batch_size": 0}
     return JSONResponse(about | {"input": inputs, "output": outputs})
@@ -138,7 +138,7 @@ async def model_config(request: Request, name: ModelName) -> Response:
 @router.post(_VERSION + "/infer", include_in_schema=False)
 async def infer(request: Request, name: ModelName) -> Response:
     """The options of /segment go in `parameters`. The binary tensor extension works both ways."""
-    model, length = _model(request, name), request.headers.get(wire.JSON_LENGTH)
+    model, length = await _model(request, name), request.headers.get(wire.JSON_LENGTH)
     query = options.given_in(request)
     return await answer(request, lambda body: wire.read_request(model, body, length, query))
 
@@ -163,11 +163,21 @@ async def repository_index(request: Request) -> Response:
     )
     return JSONResponse(
         [
-            {"name": e.name, "version": "1", "state": _STATES[e.state], "reason": e.error or ""}
-            for e in service.registry.entries.values()
-            if e.model or not only_ready
+            row
+            for entry in service.registry.entries.values()
+            for row in _index_rows(entry)
+            if row["state"] == "READY" or not only_ready
         ]
     )
+
+
+def _index_rows(entry: Entry) -> Iterator[dict[str, str]]:
+    for number, version in entry.versions.items() or [(1, None)]:
+        shown = version if version and (version.model or not entry.folder_error) else entry
+        state, reason = _STATES[shown.state], shown.error or ""
+        if version and state == "LOADING" and not (version.load or version is entry.wanted):
+            state, reason = "UNAVAILABLE", "it is loaded at its first use"
+        yield {"name": entry.name, "version": str(number), "state": state, "reason": reason}
 
 
 @router.post("/repository/models/{name}/load", include_in_schema=False)

@@ -12,9 +12,10 @@ class ServerLive(BaseModel):
 
 
 class ServerReady(BaseModel):
-    """Whether the server has a model ready."""
+    """Whether the server has its models ready."""
 
     ready: bool
+    reason: str | None = Field(None, description="Why it is not.")
 
 
 class ServerMetadata(BaseModel):

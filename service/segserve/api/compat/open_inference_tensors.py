@@ -76,7 +76,9 @@ def read_request(
     if json_length == "0":  # The whole body is the one input.
         image = bodies.image_file(body, "the body", f"send JSON with no {JSON_LENGTH}")
         asked = _options(query, model)
-        return SegmentRequest(model, image, asked, lambda spec: _writer(spec, {asked.output: True}))
+        return SegmentRequest(
+            model, image, asked, lambda spec: _writer(spec, {asked.output: True}, model.version)
+        )
     length = len(body) if json_length is None else _number(json_length, JSON_LENGTH, len(body))
     given = bodies.validated(InferRequest, bodies.json_object(body[:length]))
     parameters = given.parameters or {}
@@ -93,7 +95,9 @@ def read_request(
     }
     wanted = wanted or {asked.output: binary}
     image = _image(given.inputs[0], body, length)
-    return SegmentRequest(model, image, asked, lambda spec: _writer(spec, wanted, given.id))
+    return SegmentRequest(
+        model, image, asked, lambda spec: _writer(spec, wanted, model.version, given.id)
+    )
 
 
 def _options(pairs: options.Pairs, model: Model) -> Options:
@@ -127,7 +131,7 @@ def _image(tensor: InferInput, body: bytes, start: int) -> bytes:
 
 
 def _writer(
-    spec: ResultSpec, wanted: dict[Output, bool], request_id: str | None = None
+    spec: ResultSpec, wanted: dict[Output, bool], version: int, request_id: str | None = None
 ) -> Writer[bytes]:
     """`wanted` says of each output whether it goes as binary."""
     for name in wanted:
@@ -145,7 +149,7 @@ def _writer(
             else:
                 item["data"] = tensors.numbers(array.ravel())
             listed.append(item)
-        about = {"model_name": spec.model, "model_version": "1", "id": request_id or ""}
+        about = {"model_name": spec.model, "model_version": str(version), "id": request_id or ""}
         length = 0
         for text in tensors.document({**about, "outputs": tensors.items(listed)}):
             length += len(text)

@@ -39,7 +39,7 @@ def given_in(request: Request, body: Mapping[str, Any] | None = None) -> Pairs:
 def read(pairs: Pairs, model: Model, honoured: Iterable[str] = FOR_LABELS) -> Options:
     """Refuse any option that the protocol would otherwise have to ignore."""
     options, honoured = Options.read(pairs), tuple(honoured)
-    if options.model not in (None, model.name):
+    if options.model not in (None, model.name, f"{model.name}@{model.version}"):
         raise BadOption(
             f"model does not apply here, where the route gives {quoted(model.name)}; leave it out"
         )

@@ -91,7 +91,7 @@ async def semantic_segmentation(request: Request) -> Response:
     state, registry = state_of(request), service_of(request).registry
     if registry.entries and not registry.default:
         raise BadOption("this route names no model; start the server with --default-model")
-    model = model_for(request, None)
+    model = await model_for(request, None)
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         content = bodies.json_object(body)

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from time import perf_counter
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -49,6 +50,8 @@ def _span_attributes(
         "url.scheme": scope["scheme"],
         "segserve.request_id": state.id,
         "segserve.model": state.model,
+        "segserve.model_version": state.version,
+        "segserve.model_fingerprint": state.fingerprint,
         "segserve.code": problem and problem.code,
     }
     return {name: value for name, value in attributes.items() if value}
@@ -119,10 +122,8 @@ class RequestMiddleware:
         self, scope: Scope, stream: HttpStream, headers: Headers, state: RequestState
     ) -> Problem | None:
         try:
-            with state.held:
-                if scope["path"] not in self._probes and scope["path"] not in page.PATHS:
-                    self._check_key(headers)
-                await self._app(scope, stream.receive, stream.send)
+            self._check_access(scope, headers)
+            await self._app(scope, stream.receive, stream.send)
         except SegserveError as error:
             # Its traceback holds the upload and the arrays, in a cycle with the future.
             error.__traceback__ = error.__context__ = None
@@ -133,7 +134,17 @@ class RequestMiddleware:
                 return Problem.of(Busy("the system is short of memory, threads or files"))
             log.exception("unexpected error", extra={"fields": {"request_id": state.id}})
             return Problem.of(SegserveError(f"a fault in segserve; its log has request {state.id}"))
+        finally:
+            state.end()
         return None
+
+    def _check_access(self, scope: Scope, headers: Headers) -> None:
+        path, metrics_port = scope["path"], self._service.settings.metrics_port
+        if metrics_port and scope["server"][1] == metrics_port:
+            if path != "/metrics":
+                raise HttpError("unknown_route", "this port serves only /metrics")
+        elif path not in self._probes and path not in page.PATHS:
+            self._check_key(headers)
 
     def _check_key(self, headers: Headers) -> None:
         if not (key := self._service.settings.api_key):
@@ -173,6 +184,10 @@ class RequestMiddleware:
             # The query and a 4xx's detail are left out, since they can quote what a client sent.
             fields = {"status": status, "ms": round(seconds * 1000, 1), "request_id": state.id}
             fields |= {"model": state.model} if state.model else {}
+            if state.fingerprint:
+                fields |= {"version": state.version, "fingerprint": state.fingerprint}
             fields |= {"code": problem.code} if problem else {}
             fields |= {"detail": problem.detail} if problem and status == 500 else {}
-            log.log(level, "%s %s", scope["method"], path[:200], extra={"fields": fields})
+            as_text = self._service.settings.log_format == "text"
+            shown = quote(path[:200], "/@:,") if as_text else path[:200]
+            log.log(level, "%s %s", scope["method"], shown, extra={"fields": fields})

@@ -19,7 +19,7 @@ _PROBE = openapi.problems(503) | openapi.NO_KEY
 @router.get("/livez", summary="Liveness", openapi_extra=_PROBE)
 @router.get("/healthz", summary="Liveness, under its older name", openapi_extra=_PROBE)
 async def live(request: Request) -> Health:
-    """Fails only when an accelerator has stopped working, which a restart may cure."""
+    """Fails only when an accelerator has stopped working, or a run on it does not return."""
     if reason := service_of(request).why_dead:
         raise HttpError("device_failed", reason)
     return Health(status="ok")
@@ -27,7 +27,7 @@ async def live(request: Request) -> Health:
 
 @router.get("/readyz", summary="Readiness", openapi_extra=_PROBE)
 async def ready(request: Request) -> Health:
-    """Passes once the first scan is over and a model is ready. Load and reloads do not change it."""
+    """Passes once a model is ready, and every required one. Load and reloads do not change it."""
     if reason := service_of(request).why_unready:
         raise NotReady(reason)
     return Health(status="ok")

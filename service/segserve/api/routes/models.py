@@ -1,18 +1,22 @@
 """GET /models."""
 
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from segserve.api import openapi
+from segserve.api.inference import model_for
 from segserve.api.schemas import ModelInfo, ModelList
 from segserve.api.service import service_of
+from segserve.errors import NotReady
 
 router = APIRouter(tags=["segserve"])
 
 
-# These are not async, since describing thousands of classes would block the event loop.
+# This is not async, since describing thousands of classes would block the event loop.
 @router.get(
     "/models",
     summary="List the models",
@@ -31,5 +35,9 @@ def list_models(request: Request) -> dict[str, Any]:
     response_model=ModelInfo,
     responses=openapi.problems(401, 404, 422)["responses"],
 )
-def describe_model(request: Request, name: openapi.ModelName) -> dict[str, Any]:
-    return service_of(request).registry.entry(name).describe()
+async def describe_model(request: Request, name: openapi.ModelName) -> dict[str, Any]:
+    """NAME@VERSION describes that version, and loads it."""
+    entry, version = service_of(request).registry.find(name)
+    with suppress(NotReady):
+        await model_for(request, name)
+    return await run_in_threadpool(entry.describe, version)

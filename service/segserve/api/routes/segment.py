@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from segserve.api.http import bodies
 from segserve.api.http.accept import preferred_formats, with_accepted_tiff
-from segserve.api.inference import answer, model_for
+from segserve.api.inference import answer, model_for, model_named_in_body
 from segserve.api.routes.segment_reference import SEGMENT
 from segserve.api.service import service_of, state_of
 from segserve.context import RequestContext
@@ -40,7 +40,7 @@ async def segment(request: Request) -> Response:
     # be JSON that names one under the wrong Content-Type.
     early = Options.read(query)
     if early.model or (bare and service_of(request).registry.default):
-        model_for(request, early.model)
+        await model_for(request, early.model)
     accepted = preferred_formats(",".join(request.headers.getlist("accept")))
 
     def read(body: bytes) -> SegmentRequest[bytes]:
@@ -50,7 +50,10 @@ async def segment(request: Request) -> Response:
             boundary, context = parameters.get(b"boundary"), state_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
-        model, options = model_for(request, options.model), with_accepted_tiff(options, accepted)
+        model, options = (
+            model_named_in_body(request, options.model),
+            with_accepted_tiff(options, accepted),
+        )
         return SegmentRequest(model, image, options, lambda spec: _writer(spec, options, accepted))
 
     return await answer(request, read, bare)

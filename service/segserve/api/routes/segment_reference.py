@@ -22,10 +22,12 @@ def _options() -> dict[str, Json]:
         given = field.get("anyOf", [field])[0]
         schema = {key: given[key] for key in ("type", "enum", "minimum", "maximum") if key in given}
         schema = schema if schema.get("type", "array") != "array" else {"type": "string"}
+        text = field["description"]
+        # A generated client would send each schema's default, against the option in its body.
         if (default := field.get("default")) is not None:
-            listed = isinstance(default, list)
-            schema["default"] = ",".join(f"{item:g}" for item in default) if listed else default
-        found[name] = schema | {"description": field["description"]}
+            values = default if isinstance(default, list) else [default]
+            text += f" The default is {','.join(str(value).lower() for value in values)}."
+        found[name] = schema | {"description": text}
     return found
 
 
@@ -34,9 +36,10 @@ def _body(image: Json, options: dict[str, Json]) -> Json:
 
 
 _OPTIONS = _options()
-_LISTED = {"type": ["string", "number", "array"]}
+_ITEMS = [{"type": "string"}, {"type": "number"}]
+_LISTED = {"anyOf": [*_ITEMS, {"type": "array", "items": {"anyOf": _ITEMS}}]}
 _IN_JSON = _OPTIONS | {
-    name: _OPTIONS[name] | _LISTED
+    name: _LISTED | {"description": _OPTIONS[name]["description"]}
     for name in ("classes", "scales", "tile", "stride", "bands", "range", "roi", "background")
 }
 _SIZE = {"model": "portrait", "width": 3, "height": 2}
@@ -59,6 +62,7 @@ _REGION = {
     "width": 2,
     "score": 0.8,
 }
+_SHAPES = [ref(schemas.Mask), ref(schemas.Scores), ref(schemas.Regions), ref(schemas.Polygons)]
 _RESULT = {
     "description": "The output, in the format asked for.",
     "headers": described(
@@ -68,7 +72,8 @@ _RESULT = {
         # PNG is listed first, so that /docs asks for it and shows the picture.
         MEDIA_TYPES["png"]: {"schema": FILE},
         MEDIA_TYPES["json"]: {
-            "schema": {"anyOf": [ref(schemas.Mask), ref(schemas.Scores), ref(schemas.Regions)]},
+            # Generators read one media type of a reply, so this one lists every shape.
+            "schema": {"anyOf": [*_SHAPES, FILE]},
             "examples": {
                 "mask": {
                     "value": _SIZE | {"classes": [_PERSON | {"bbox": [0, 0, 2, 2], "rle": _RLE}]}

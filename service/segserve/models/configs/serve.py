@@ -14,7 +14,9 @@ from segserve.runtime.graph.probe import Scores
 from segserve.runtime.providers import PROVIDERS
 
 FILES = ("serve.yaml", "serve.yml")
-TEXT_KEYS = ("labels", "graph_output", "description", "license")
+VERSION_KEY = "version"
+"""It chooses among a model's versions, and so is no part of any one of them."""
+TEXT_KEYS = (VERSION_KEY, "labels", "graph_output", "description", "license")
 """YAML must not read their values as numbers, dates or truth values."""
 
 Byte = Annotated[int, Field(ge=0, le=255)]
@@ -99,4 +101,5 @@ def parse_serve(content: Any) -> Serve:
     given = {
         k: v for k, v in (content or {}).items() if v is not None or k not in Serve.model_fields
     }
+    given.pop(VERSION_KEY, None)
     return validated(Serve, given)

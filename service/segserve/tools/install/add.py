@@ -16,8 +16,16 @@ from segserve.models import manifest
 from segserve.models.configs import deploy, huggingface, presets, serve
 from segserve.models.configs.config import Config
 from segserve.models.configs.presets import Overrides
-from segserve.models.manifest import Manifest, config_file, first_file, onnx_files, paddle_graph
+from segserve.models.manifest import (
+    Manifest,
+    config_file,
+    first_file,
+    has_graph,
+    onnx_files,
+    paddle_graph,
+)
 from segserve.models.store import LOCAL, is_model, is_one_model
+from segserve.models.versions import Location, numbered_folders, version_number
 from segserve.runtime.graph import edit, files
 from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
@@ -40,6 +48,7 @@ class AddRequest:
 
     source: str
     name: str | None
+    version: str | None
     sha256: str | None
     force: bool
     preset: str | None
@@ -65,21 +74,53 @@ def add(request: AddRequest, settings: Settings) -> Path:
         )
     if is_one_model(store):
         raise SetupError(f"{store} is itself a model; give --store a folder of models")
-    if not request.force:
-        staging.refuse_existing(store / name, "replace it with --force, or choose another --name")
+    target = _target(store / name, request)
+    shared = store / name if request.version else None
     scheduler = Scheduler.of_process(settings)
     with (
-        staging.staged(store / name, settings, scheduler) as folder,
+        staging.staged(target, settings, scheduler, shared) as folder,
         RequestContext(scheduler) as context,
         _fetched(request, folder.parent) as path,
     ):
         trials = Trials({}, context, settings.load_timeout)
         config = _fill(folder, _model_in(path) if path.is_dir() else path, name, request, trials)
-        kept = previous.keep_serve(folder, store / name)
+        old = shared if shared and not first_file(target, serve.FILES) else target
+        kept = previous.keep_serve(folder, old)
+        if shared and not config and not request.says_all:
+            config = manifest.read_config(shared, name)
         config = _configure(folder, config, name, request)
         if kept and "labels" not in request.serve:
-            previous.drop_classes_that_do_not_fit(folder, store / name, config, settings, context)
-    return store / name
+            location = Location(name, 1, folder, shared)
+            previous.drop_classes_that_do_not_fit(location, old, config, settings, context)
+        if kept and old == shared:
+            previous.share_serve_if_same(folder, old)
+    return target
+
+
+def _target(folder: Path, request: AddRequest) -> Path:
+    """The folder to write: the model's own, or that of one of its versions."""
+    numbered = numbered_folders(folder) if folder.is_dir() else {}
+    plain = folder.is_dir() and has_graph(folder)
+    if request.version is None:
+        if numbered:
+            raise SetupError(f"{folder} has numbered versions; give --version next, or a number")
+        target, other = folder, "choose another --name, or give --version next"
+    else:
+        following = max([*numbered, int(plain)]) + 1
+        number = following if request.version == "next" else version_number(request.version)
+        if number is None:
+            raise SetupError(
+                f"--version is a number such as 2, or next; not {quoted(request.version)}"
+            )
+        if plain and number == 1:
+            raise SetupError(
+                f"the files in {folder} are its version 1; give --version next, or move them into "
+                f"{folder / '1'} first"
+            )
+        target, other = folder / str(number), "give --version next"
+    if not request.force:
+        staging.refuse_existing(target, f"replace it with --force, or {other}")
+    return target
 
 
 def _name_for(source: str) -> str:
@@ -145,7 +186,8 @@ def _fill(
     else:
         files.copy(manifest.find_onnx(path, config.onnx if config else onnx.name), onnx)
     if source:
-        for file in manifest.config_files(source, None if request.overridden else config):
+        configs = manifest.config_files(source, None if request.overridden else config)
+        for file in filter(None, (*configs, first_file(source, serve.FILES))):
             shutil.copyfile(file, folder / file.name)
             log.info("using the source's %s", file.name)
         staging.copy_credits(source, folder)

@@ -9,8 +9,9 @@ from segserve.errors import ModelError, SetupError
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
-from segserve.models.manifest import Manifest, about, read_manifest
+from segserve.models.manifest import Manifest, about
 from segserve.models.model import examine, optimized
+from segserve.models.versions import Location
 from segserve.runtime.graph import rewrite
 from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.rewrite import OutputOp, Shape
@@ -37,7 +38,7 @@ class Changes:
 
 
 def export(
-    source: tuple[Path, str], target: Path, changes: Changes, settings: Settings
+    source: Location, target: Path, changes: Changes, settings: Settings
 ) -> dict[str, object]:
     """Returns what the new deploy.yaml says of the graph."""
     staging.refuse_existing(target, "choose a new or empty folder")
@@ -47,13 +48,13 @@ def export(
 
 
 def write_copy(
-    source: tuple[Path, str],
+    source: Location,
     folder: Path,
     changes: Changes,
     settings: Settings,
     scheduler: Scheduler,
 ) -> dict[str, object]:
-    manifest, name = read_manifest(*source), source[1]
+    manifest, name = source.manifest(), source.name
     with RequestContext(scheduler) as context:
         analysis, preprocessor = examine(manifest, name, settings, context, cut_resize=False)
         op, kind = _output_op(changes.op, analysis, manifest), analysis.output.kind
@@ -89,7 +90,7 @@ def write_copy(
     scores = _SCORES.get(kind) or ("logits" if op == "none" and plain else None)
     serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
     Manifest(folder / "model.onnx", config, serve).write(folder, facts)
-    staging.copy_credits(source[0], folder)
+    staging.copy_credits(source.folder, folder)
     return facts | ({"rewrites": "; ".join(body.rewrites)} if body.rewrites else {})
 
 

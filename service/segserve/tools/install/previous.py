@@ -13,6 +13,7 @@ from segserve.models import manifest
 from segserve.models.configs import serve
 from segserve.models.configs.config import Config
 from segserve.models.model import examine
+from segserve.models.versions import Location, find_versions
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,14 +31,15 @@ def keep_serve(folder: Path, old: Path) -> bool:
 
 
 def drop_classes_that_do_not_fit(
-    folder: Path, old: Path, config: Config, settings: Settings, context: RequestContext
+    new: Location, old: Path, config: Config, settings: Settings, context: RequestContext
 ) -> None:
     """The old model's names and colours go, unless the new one has the same classes."""
+    folder = new.folder
     before, now = (manifest.read_serve(place, old.name) for place in (old, folder))
     if not (before.labels or before.colors):
         return
     bare = now.model_copy(update={"labels": config.labels, "colors": ()})
-    without = replace(manifest.read_manifest(folder, old.name), serve=bare.over(config.serve))
+    without = replace(new.manifest(), serve=bare.over(config.serve))
     output = examine(without, old.name, settings, context)[0].output
     # One name may be for a foreground. A graph of labels that seems to have 256 does not show how many.
     count = max(2, len(before.labels)) if before.labels else output.classes
@@ -47,10 +49,17 @@ def drop_classes_that_do_not_fit(
         log.warning("the model has other classes now, so its old labels and colors are gone")
 
 
+def share_serve_if_same(version: Path, model: Path) -> None:
+    """A version keeps a serve.yaml of its own only if it differs from the model's."""
+    if manifest.read_serve(version, model.name) == manifest.read_serve(model, model.name):
+        for name in serve.FILES:
+            (version / name).unlink(missing_ok=True)
+
+
 def _renames_classes(old: Path, labels: tuple[str, ...]) -> bool:
     """Whether the new export names its classes, and not as the old one did."""
     with suppress(ModelError):
-        before = manifest.read_manifest(old, old.name)
+        before = [*find_versions(old.name, old).values()][-1].manifest()
         reordered = sorted(labels) == sorted(before.labels) and labels != before.labels
         return bool(labels) and (reordered or before.config.labels not in ((), labels))
     return False

@@ -9,6 +9,7 @@ from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError
 from segserve.models.model import load_model
 from segserve.models.store import name_of
+from segserve.models.versions import Location
 from segserve.pipeline.warmup import warm_up
 from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
@@ -24,7 +25,9 @@ def refuse_existing(target: Path, cure: str) -> None:
 
 
 @contextmanager
-def staged(target: Path, settings: Settings, scheduler: Scheduler) -> Iterator[Path]:
+def staged(
+    target: Path, settings: Settings, scheduler: Scheduler, shared: Path | None = None
+) -> Iterator[Path]:
     """An empty folder to fill. If a server would then serve it, it replaces `target`."""
     with whole_folder(target) as folder:
         yield folder
@@ -32,7 +35,9 @@ def staged(target: Path, settings: Settings, scheduler: Scheduler) -> Iterator[P
         # The optimiser is left out, since it cannot keep a model from loading.
         plain = settings.model_copy(update={"optimize": False})
         with RequestContext(scheduler) as context:
-            model = load_model(folder, name_of(target), plain, CPU, context)
+            model = load_model(
+                Location(name_of(shared or target), 1, folder, shared), plain, CPU, context
+            )
             if model.ambiguity:
                 raise ModelError(f"{model.name}: {model.ambiguity}")
             warm_up(model, plain, context)

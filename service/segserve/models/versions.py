@@ -1,0 +1,80 @@
+"""A model's numbered versions, as Triton lays them out: road/1/, road/2/."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from segserve.errors import ModelError, UnknownModel, quoted
+from segserve.models.configs import serve
+from segserve.models.configs.yaml_file import read_yaml
+from segserve.models.manifest import Manifest, about, first_file, has_graph, read_manifest
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where one version of a model lies."""
+
+    name: str
+    version: int
+    folder: Path
+    shared: Path | None = None
+    """The model's folder, whose configs serve each version that has none."""
+
+    def manifest(self) -> Manifest:
+        return read_manifest(self.folder, self.name, self.shared)
+
+
+def version_number(text: str) -> int | None:
+    return int(text) if re.fullmatch("0|[1-9][0-9]{0,17}", text) else None
+
+
+def numbered_folders(folder: Path) -> dict[int, Path]:
+    """Beside a model's own graph, a numbered folder with no graph holds something else."""
+    is_version = has_graph if has_graph(folder) else _has_files
+    numbers = ((version_number(path.name), path) for path in folder.iterdir())
+    return {n: path for n, path in numbers if n is not None and path.is_dir() and is_version(path)}
+
+
+def _has_files(folder: Path) -> bool:
+    return any(not path.name.startswith(".") for path in folder.iterdir())
+
+
+def find_versions(name: str, folder: Path) -> dict[int, Location]:
+    """In rising order. A plain folder is version 1."""
+    found = {n: Location(name, n, path, folder) for n, path in numbered_folders(folder).items()}
+    if not found or has_graph(folder):
+        found[1] = Location(name, 1, folder)
+    return dict(sorted(found.items()))
+
+
+def default_version(name: str, folder: Path, versions: Collection[int]) -> int:
+    """The version that serve.yaml names, else the highest."""
+    if not (path := first_file(folder, serve.FILES)):
+        return max(versions)
+    with about(f"{name}/{path.name}"):
+        content = read_yaml(path, words=serve.TEXT_KEYS)
+        serve.parse_serve(content)  # A misspelt key must not pass for no version.
+        if (named := (content or {}).get(serve.VERSION_KEY)) is None:
+            return max(versions)
+        if (number := version_number(str(named))) is None or number not in versions:
+            raise ModelError(f"version is {quoted(named)}, but {_listed(versions)}")
+        return number
+
+
+def split_name(text: str, names: Collection[str]) -> tuple[str, str | None]:
+    """The model and the version that NAME@VERSION means. A model that is really named so wins."""
+    name, at, version = text.rpartition("@")
+    return (name, version) if at and text not in names and name in names else (text, None)
+
+
+def existing_version(name: str, text: str, versions: Collection[int]) -> int:
+    if (number := version_number(text)) is None or number not in versions:
+        raise UnknownModel(
+            f"model {quoted(name)} has no version {quoted(text)}; {_listed(versions)}"
+        )
+    return number
+
+
+def _listed(versions: Collection[int]) -> str:
+    return f"the versions are: {', '.join(map(str, versions))}"

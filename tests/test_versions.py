@@ -170,7 +170,7 @@ def test_idle_versions_are_closed_when_memory_is_short(serve, tmp_path):
     first = graphs.heavy(50).save(tmp_path / "m/1")
     for number in range(2, 10):
         shutil.copytree(first, first.with_name(str(number)))
-    server = serve(tmp_path, "--max-memory-mb", 450, "--threads", 1)
+    server = serve(tmp_path, "--max-memory-mb", 450, "--threads", 1, "--no-optimize")
     for number in (*range(1, 10), 1):
         assert server.segment(FILE, f"m@{number}").status_code == 200
     assert 2 <= server.metric("segserve_model_info") < 9 and server.peak_mb < 450

@@ -22,12 +22,10 @@ def _options() -> dict[str, Json]:
         given = field.get("anyOf", [field])[0]
         schema = {key: given[key] for key in ("type", "enum", "minimum", "maximum") if key in given}
         schema = schema if schema.get("type", "array") != "array" else {"type": "string"}
-        text = field["description"]
-        # A generated client would send each schema's default, against the option in its body.
         if (default := field.get("default")) is not None:
-            values = default if isinstance(default, list) else [default]
-            text += f" The default is {','.join(str(value).lower() for value in values)}."
-        found[name] = schema | {"description": text}
+            listed = isinstance(default, list)
+            schema["default"] = ",".join(f"{item:g}" for item in default) if listed else default
+        found[name] = schema | {"description": field["description"]}
     return found
 
 

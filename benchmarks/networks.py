@@ -30,7 +30,7 @@ def _row(path: Path, size: Size, threads: int, seconds: float) -> str:
     context = RequestContext(Scheduler(1, MemoryBudget(2**40, 0)))
     analysis = analyse(files.read(path), Hints(sizes=[size]), Trials({}, context, timeout=600))
     spec, size = analysis.input, analysis.input.fitted(size)
-    result = optimize(analysis, size, on_cpu=True)
+    result = optimize(analysis, size, provider="cpu")
     files.embed(result.model, result.weights)
     sessions = [_session(model, threads) for model in (analysis.model, result.model)]
     image = spec.test_image(size)[None]

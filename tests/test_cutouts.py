@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from parts.pictures import clouds, encode, flat
+import segserve
+from parts.graphs import UNSCALED, Net
+from parts.pictures import BLUE, b64, clouds, decode, encode, flat
 from parts.server import refused
 
 SUBJECT = np.zeros((48, 64), bool)
@@ -121,3 +123,44 @@ def test_an_image_too_long_for_webp_is_refused_before_it_runs(server):
         encode(flat((0, 0, 0), 16_384, 1)), "one", output="overlay", format="webp"
     )
     refused(reply, 422, "invalid_option", "16383")
+
+
+def on_a_green_wall():
+    """A red disc with a soft edge. The model's alpha is the photo's red, which is the true one."""
+    alpha = np.clip((150 - np.hypot(*(np.indices((480, 640)) - 240))) / 12, 0, 1)[..., None]
+    return np.rint(alpha * [255, 20, 30] + (1 - alpha) * [0, 230, 20]).astype(np.uint8), alpha
+
+
+def test_defringe_takes_the_old_background_out_of_the_edge(tmp_path):
+    model = segserve.load(Net().mix([[1, 0, 0]]).save(tmp_path, [UNSCALED], scores="probabilities"))
+    photo, alpha = on_a_green_wall()
+    wanted = alpha * [255, 20, 30] + (1 - alpha) * 255
+    plain, clean = (
+        np.abs(
+            model.segment(photo, output="cutout", background="white", defringe=on).cutout - wanted
+        ).max()
+        for on in (False, True)
+    )
+    assert plain > 50 and clean < 8
+
+
+def test_background_image_covers_the_cutout_and_is_never_a_path_over_http(server, tmp_path):
+    backdrop = np.zeros((10, 40, 3), np.uint8)
+    backdrop[:, 12:28] = BLUE  # Only this middle part fits a square.
+    photo, file = encode(flat((0, 0, 0), 50, 50)), encode(backdrop)
+    options = {"model": "one", "output": "cutout", "threshold": 0.5}
+    by_form = server.post(
+        "/segment", files={"image": photo, "background_image": file}, data=options
+    )
+    by_json = server.post(
+        "/segment", json={"image": b64(photo), "background_image": b64(file), **options}
+    )
+    assert (decode(by_form.content) == BLUE).all() and by_json.content == by_form.content
+    (path := tmp_path / "b.png").write_bytes(file)
+    refused(
+        server.segment(photo, background_image=path, **options), 422, "invalid_option", "base64"
+    )
+    reply = server.post(
+        "/segment", files={"image": photo, "background_image": str(path).encode()}, data=options
+    )
+    refused(reply, 415, "not_an_image", "background_image")

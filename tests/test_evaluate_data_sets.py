@@ -146,7 +146,7 @@ def test_a_partial_map_is_asked_about_every_other_value(score, refusal):
     assert pixels(score("images masks --label-map 15=1 --label-map 1-254=0")) == [3, 1]
 
 
-def test_taking_the_wrong_one_of_two_cures_is_noticed(score, refusal, caplog):
+def test_taking_the_wrong_one_of_two_fixes_is_noticed(score, refusal, caplog):
     model(3)
     photo("images/a.png", 0, 1, 1, 2, 2, 0)
     put("masks/a.png", stripes(0, 1, 1, 2, 2, 3))  # As in CamVid, the last id is void.

@@ -83,7 +83,7 @@ def test_network_that_rounds_both_ways_gets_its_multiple(tmp_path):
     net = Net().then("MaxPool", kernel_shape=[1, 1], strides=[2, 2]).shrink(2)
     quarter = net.last
     net.shrink(8).then("Resize", "", [1.0, 1.0, 8.0, 8.0]).then("Add", quarter).save(tmp_path)
-    assert loaded(tmp_path).network.input.sizes[:3] == (32, 1, 2)
+    assert loaded(tmp_path).predictor.input.spec.sizes[:3] == (32, 1, 2)
 
 
 def test_graph_whose_own_tensors_cannot_fit_is_refused_before_it_runs(tmp_path):

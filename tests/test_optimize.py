@@ -84,7 +84,7 @@ def test_linear_layers_in_a_row_become_one(net):
 
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_transformer_decoder_keeps_one_small_convolution_a_level(net, on_cpu):
-    result = checked(net.model(segformer_head(net)), on_cpu=on_cpu)
+    result = checked(net.model(segformer_head(net)), provider="cpu" if on_cpu else None)
     assert [places(result)[label] for label in (Label.LAYER, Label.POINTWISE, Label.MERGE)] == [
         3,
         2,
@@ -137,7 +137,7 @@ def test_winograd_stops_before_the_weights_grow_too_much():
     for _ in range(5):
         x = net.block(x, 256, 3)
     analysis = analysed(net.model(x))
-    result = optimize(analysis, Size(2048, 2048), on_cpu=True)
+    result = optimize(analysis, Size(2048, 2048), provider="cpu")
     assert 0 < places(result)[Label.WINOGRAD] < 5
     assert edit.weight_bytes(result.model) <= edit.weight_bytes(analysis.model) + 9 * 2**20
 
@@ -263,7 +263,7 @@ def test_float16_graph_is_left_alone():
             half = numpy_helper.to_array(tensor).astype(np.float16)
             tensor.CopyFrom(numpy_helper.from_array(half, tensor.name))
     analysis = analysed(model)
-    result = optimize(analysis, USUAL, on_cpu=True)
+    result = optimize(analysis, USUAL, provider="cpu")
     assert (result.model is analysis.model, result.notes) == (True, ())
 
 
@@ -276,14 +276,14 @@ def test_quantised_part_is_left_alone():
 
     enlarged = net.resize(quantised(net.stem(128, stride=16)), 4)
     wide = net.conv(quantised(net.conv(enlarged, 128)), 128, 3)
-    assert optimize(analysed(net.model(net.conv(wide, 5))), USUAL, on_cpu=True).rewrites == ()
+    assert optimize(analysed(net.model(net.conv(wide, 5))), USUAL, provider="cpu").rewrites == ()
 
 
 def test_graph_with_nothing_to_rewrite_is_neither_run_nor_copied(monkeypatch):
     net = Layers()
     analysis = analysed(net.model(net.conv(net.stem(16), 5)))
     monkeypatch.setattr(samples.Samples, "_runs", property(lambda _: pytest.fail("it was run")))
-    assert optimize(analysis, USUAL, on_cpu=True).model is analysis.model
+    assert optimize(analysis, USUAL, provider="cpu").model is analysis.model
 
 
 def with_rewrite(monkeypatch, apply):
@@ -297,7 +297,7 @@ def with_rewrite(monkeypatch, apply):
 @pytest.mark.parametrize("faulty", [slightly_wrong, right_at_one_size, lambda graph: 1 // 0])
 def test_faulty_rewrite_is_dropped_with_a_note_and_the_rest_are_kept(monkeypatch, faulty):
     analysis = with_rewrite(monkeypatch, faulty)
-    result = optimize(analysis, USUAL, on_cpu=True)
+    result = optimize(analysis, USUAL, provider="cpu")
     (note,) = result.notes
     assert note.startswith('dropped the rewrite "faulty": ')
     assert set(places(result)) == {Label.POINTWISE, Label.RESIZE}
@@ -307,7 +307,7 @@ def test_faulty_rewrite_is_dropped_with_a_note_and_the_rest_are_kept(monkeypatch
 def test_load_that_is_short_of_memory_gets_the_original_and_a_note():
     net = Layers()
     analysis = analysed(net.model(net.block(net.stem(256, stride=16), 256, 3)), memory=5 * 2**20)
-    result = optimize(analysis, USUAL, on_cpu=True)
+    result = optimize(analysis, USUAL, provider="cpu")
     assert result.model is analysis.model
     assert "too little memory" in result.notes[0]
 
@@ -317,13 +317,13 @@ def test_stopping_the_load_is_not_taken_for_a_faulty_rewrite(monkeypatch):
         raise Cancelled("stopped")
 
     with pytest.raises(Cancelled):
-        optimize(with_rewrite(monkeypatch, stopped), USUAL, on_cpu=True)
+        optimize(with_rewrite(monkeypatch, stopped), USUAL, provider="cpu")
 
 
 def test_same_graph_gives_the_same_bytes_and_can_be_optimised_again():
     net = Layers()
     model = net.model(net.block(net.block(net.pool(segformer_head(net), 4), 128), 128, 3))
-    results = (optimize(analysed(whole(model, {})), USUAL, on_cpu=True) for _ in range(2))
+    results = (optimize(analysed(whole(model, {})), USUAL, provider="cpu") for _ in range(2))
     first, second = (whole(result.model, result.weights) for result in results)
     assert first.SerializeToString() == second.SerializeToString()
     checked(first)

@@ -167,7 +167,7 @@ def test_conversion_that_was_not_compared_says_so(tmp_path, export):
 
 
 @pytest.mark.parametrize(
-    ("body", "cause", "cure"),
+    ("body", "cause", "fix"),
     [
         (writing(b""), "gave no reason", "use paddle2onnx 2"),
         (writing(graphs.bad_adaptive_pool().model().SerializeToString()), "pooling", FIXED_SIZE),
@@ -181,10 +181,10 @@ def test_conversion_that_was_not_compared_says_so(tmp_path, export):
     ],
     ids=["empty", "broken", "coloured", "cut weights", "killed"],
 )
-def test_failed_conversion_gives_its_cause_and_a_fitting_cure(tmp_path, export, body, cause, cure):
+def test_failed_conversion_gives_its_cause_and_a_fitting_cure(tmp_path, export, body, cause, fix):
     message = add(export, tmp_path, ok=False, env=converter(tmp_path, body))
-    assert cause in message and cure in message
-    assert (FIXED_SIZE in message) == (cure == FIXED_SIZE)
+    assert cause in message and fix in message
+    assert (FIXED_SIZE in message) == (fix == FIXED_SIZE)
     assert "[0;31m" not in message and "[0m" not in message
 
 

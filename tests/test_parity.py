@@ -79,8 +79,12 @@ def test_network_is_fed_paddlesegs_tensor(tmp_path, case):
     Net((1, channels, None, None)).mix(np.ones((3, channels))).save(tmp_path, case["transforms"])
     model, data = loaded(tmp_path), (GOLDEN / case["image"]).read_bytes()
     pixels = pixels_of(data, grey=channels == 1)
-    planes = model.preprocessor.apply(pixels, model.preprocessor.ops(Size(*pixels.shape[1::-1])))
-    tensor = model.network.input.tensor(planes, model.preprocessor.normalize)[0]
+    planes = model.predictor.input.preprocessor.apply(
+        pixels, model.predictor.input.preprocessor.ops(Size(*pixels.shape[1::-1]))
+    )
+    tensor = model.predictor.input.spec.tensor(
+        planes, model.predictor.input.preprocessor.normalize
+    )[0]
     wanted = np.load(GOLDEN / f"transforms/{case['name']}.npz")["tensor"]
     np.testing.assert_allclose(tensor, wanted, atol=1e-5, rtol=0)
 

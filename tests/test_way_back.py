@@ -1,4 +1,4 @@
-"""The border-only way back against the plain dense computation."""
+"""The border-only inverse transform against the plain dense computation."""
 
 import tempfile
 from pathlib import Path

@@ -19,7 +19,7 @@ def make(name: str, tensor, names: tuple[str, str], flags: list[str]) -> None:
     export(net, tensor(PHOTOS[0]), model_folder(name) / "model.onnx", names[0], names[1:])
 
     def predict(photo: Path) -> Tensor:
-        # Neither library has a way back to the photo, so this is the one that their users write.
+        # Neither library has a inverse transform to the photo, so this is the one that their users write.
         logits = functional.interpolate(net(tensor(photo)), rgb(photo).size[::-1], mode="bilinear")
         return logits.argmax(1)[0]
 

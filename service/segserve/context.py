@@ -133,6 +133,10 @@ class RequestContext:
         self._unused = 0
         self.scheduler.make_resident(self.job, owner, size)
 
+    def count_once(self, library: str, size: int) -> None:
+        """Count memory that a library keeps from its first use until the process ends."""
+        self.scheduler.memory.add_permanent(library, size)
+
     @property
     def alone(self) -> bool:
         """Whether no other work wants a core, so that the network may take them all."""

@@ -1,4 +1,4 @@
-"""Every error is a SegserveError. Its message names the cause and the cure; its `code` is stable."""
+"""Every error is a SegserveError. Its message names the cause and the fix; its `code` is stable."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -167,5 +167,5 @@ def explain(error: ValidationError, keys: Iterable[str], noun: str = "key") -> s
     if not key:
         return reason
     given = problem["input"]
-    given = ",".join(map(str, given)) if isinstance(given, list) else given
+    given = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
     return f"{key} cannot be {quoted(given)}: {reason[0].lower()}{reason[1:]}"

@@ -1,7 +1,7 @@
 """segserve from Python, through the same pipeline and scheduler as HTTP."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -9,29 +9,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from segserve.context import RequestContext
 from segserve.errors import BadOption, UnsupportedImage, quoted
-from segserve.formats import outputs, tensors
+from segserve.formats import outputs
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.io.sources import Image
-from segserve.imaging.postprocess import paint, prediction
-from segserve.imaging.postprocess.blocks import Block
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
-from segserve.imaging.vectors import finding, tracing
 from segserve.models.model import Model
-from segserve.models.store import open_model
+from segserve.models.store import open_model, provider_for
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
-from segserve.runtime.session import working_provider
+from segserve.results import output_arrays
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
 T = TypeVar("T")
-_OBJECT_BYTES = 24  # Python's lists and numbers take this much for each byte of their JSON.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +43,8 @@ class Result:
     cutout: Array | None = None
     polygons: dict[str, Any] | None = None
     regions: dict[str, Any] | None = None
+    instances: list[dict[str, Any]] | None = None
+    """As in the JSON, with a boolean `mask` in place of each `rle`."""
 
 
 class Segmenter:
@@ -60,10 +58,14 @@ class Segmenter:
         return self._model.classes
 
     def segment(self, image: str | os.PathLike[str] | bytes | Array, **options: Any) -> Result:
-        """Segment a path, a file's bytes or an RGB array, with the options of POST /segment."""
+        """Segment a path, a file's bytes or an RGB array, with the options of POST /segment.
+
+        >>> result = segserve.load("portrait").segment("photo.jpg", output="cutout")
+        >>> result.mask, result.cutout
+        """
         parsed = _options(options)
         parsed.require_arrays()
-        return self._run(SegmentRequest(self._model, _image(image), parsed, _writer))
+        return self._run(SegmentRequest(self._model.predictor, _image(image), parsed, _writer))
 
     def save(
         self,
@@ -79,18 +81,23 @@ class Segmenter:
         large raster, and once for any other image.
         """
         source, path = _image(image), Path(target)
-        if isinstance(source, Path) and path.exists() and path.samefile(source):
-            raise BadOption(f"the result would overwrite the image {quoted(path)}; choose another")
+        for given in (source, options.get("background_image")):
+            if isinstance(given, str | os.PathLike) and path.exists() and path.samefile(given):
+                raise BadOption(
+                    f"the result would overwrite the image {quoted(path)}; choose another"
+                )
         suffix = path.suffix[1:].lower()
         implied = {"output": "polygons"} if suffix == "geojson" else {"format": suffix}
         if "model" in (parsed := _options(implied | options)).model_fields_set:
             raise BadOption("model does not apply here, where the model is given")
 
         def to_file(spec: ResultSpec) -> Writer[None]:
-            return outputs.choose(spec, parsed).to_file(path)
+            return outputs.choose(spec).to_file(path)
 
         self._run(
-            SegmentRequest(self._model, source, parsed, to_file, outputs.by_block(parsed), progress)
+            SegmentRequest(
+                self._model.predictor, source, parsed, to_file, outputs.by_block(parsed), progress
+            )
         )
 
     def _run(self, request: SegmentRequest[T]) -> T:
@@ -100,7 +107,7 @@ class Segmenter:
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
     """Load a model folder, or a name in the store. Settings override SEGSERVE_* variables."""
     chosen = Settings.read(**settings)
-    provider = working_provider(chosen.provider)
+    provider = provider_for(chosen, os.fspath(folder))
     scheduler = _scheduler(chosen.max_memory_mb)
     return Segmenter(open_model(os.fspath(folder), chosen, provider, scheduler), chosen, scheduler)
 
@@ -127,46 +134,28 @@ def _image(image: object) -> Image:
 
 
 def _options(given: dict[str, Any]) -> Options:
-    return Options.read(
-        (k, v.tolist() if isinstance(v, np.ndarray) else v) for k, v in given.items()
-    )
+    plain = {
+        k: v.tolist() if isinstance(v, np.ndarray) else v
+        for k, v in given.items()
+        if k != "background_image"
+    }
+    if (backdrop := given.get("background_image")) is not None:
+        plain["background_image"] = _image(backdrop)
+    return Options.read(plain.items())
 
 
 def _writer(spec: ResultSpec) -> Writer[Result]:
     outputs.check(spec, name := spec.options.output)
-    output = outputs.OUTPUTS[name]
-    if output.document:
-        arrays = finding.arrays_for(spec, scored=name == "regions")
-    else:
-        # A cut-out chooses classes unasked, but the mask beside it has those that the user chose.
-        beside = prediction.mask(spec if spec.options.classes else replace(spec, chosen=None))
-        alone = name == "mask" or output.array is prediction.mask
-        arrays = (output.array(spec),) if alone else (beside, output.array(spec))
+    own = outputs.OUTPUTS[name].value(spec)
+    index = next((i for i, array in enumerate(own.arrays) if array.is_mask), len(own.arrays))
+    # A cut-out chooses classes unasked, but the mask beside it has those that the user chose.
+    beside = output_arrays.mask(spec if spec.options.classes else replace(spec, chosen=None))
+    classes = tuple(spec.classes[i] for i in spec.ids) if spec.options.classes else spec.classes
 
-    def write(done: Prediction, blocks: Iterator[Block]) -> Result:
-        (block,) = blocks
-        value: Any = block.arrays[-1]
-        if output.draw and done.photo:
-            value = output.draw(done.photo, value, spec)
-        elif output.document:
-            value = _plain(output.document([block], spec, done.context), done.context)
-        classes = tuple(spec.classes[i] for i in spec.ids) if spec.options.classes else spec.classes
-        return Result(classes=classes, **{"mask": block.arrays[0], name: value})
+    def write(prediction: Prediction) -> Result:
+        return Result(
+            classes=classes, **{"mask": prediction.arrays[index], name: own.write(prediction)}
+        )
 
-    scratch = (
-        tracing.BYTES_PER_PIXEL if output.document else paint.BYTES_PER_PIXEL * bool(output.draw)
-    )
-    return Writer(
-        arrays, write, scratch_bytes=scratch, needs_photo=bool(output.draw), by_block=True
-    )
-
-
-def _plain(document: dict[str, Any], context: RequestContext) -> dict[str, Any]:
-    """What a client would parse from the document's JSON."""
-
-    def parsed(item: object) -> Any:
-        text = tensors.dumps(item)
-        context.reserve(_OBJECT_BYTES * len(text))
-        return tensors.loads(text)
-
-    return {k: list(map(parsed, v)) if isinstance(v, Iterator) else v for k, v in document.items()}
+    arrays = (*own.arrays, beside)[: max(index + 1, len(own.arrays))]
+    return Writer(arrays, write, scratch_bytes=own.scratch_bytes, needs_photo=own.needs_photo)

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
+import numpy as np
 from PIL import ImageColor
 from pydantic import (
     BaseModel,
@@ -17,16 +20,66 @@ from pydantic import (
 from segserve.errors import BadOption, explain, quoted
 from segserve.geometry import Size, Window, parse_size
 
-Output = Literal["mask", "probabilities", "confidence", "overlay", "cutout", "polygons", "regions"]
+Output = Literal[
+    "mask", "probabilities", "confidence", "overlay", "cutout", "polygons", "regions", "instances"
+]
+Task = Literal["semantic", "instance", "prompted"]
 Format = Literal["png", "json", "npy", "tiff", "jpeg", "webp"]
 Scale = Annotated[float, Field(gt=0, le=2)]
-_LISTS = ("classes", "scales", "bands", "range", "roi")
+Coordinates = tuple[tuple[float, ...], ...]
+_MOST_PROMPTS = 256
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "pixel": "pixels"}
+
+
+@dataclass(frozen=True)
+class Use:
+    """Where an option applies. Every list of options is derived from these."""
+
+    tasks: tuple[Task, ...] = get_args(Task)
+    outputs: tuple[Output, ...] = get_args(Output)
+    decides: bool = False
+    """Whether it changes what is found, and not how that is written. Every protocol takes these."""
+    is_list: bool = False
+
+
+_DECIDES, _DENSE = Use(decides=True), Use(("semantic",), decides=True)
+_DECIDING_LIST, _PROMPT = (
+    Use(decides=True, is_list=True),
+    Use(("prompted",), decides=True, is_list=True),
+)
+_CUTOUT = Use(outputs=("cutout",))
 
 
 def _items(value: object) -> list[str]:
     items = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(item).strip() for item in items]
+
+
+def _rows_of(*columns: str) -> BeforeValidator:
+    """Reads x,y,x,y and the like, or nested lists."""
+    form = ",".join(columns)
+
+    def read(value: object) -> Coordinates:
+        rows = value if isinstance(value, list | tuple) else [value]
+        nested = [row for row in rows if isinstance(row, list | tuple)]
+        try:
+            numbers = [float(item) for row in rows for item in _items(row)]
+        except ValueError:
+            raise ValueError(f"give numbers, as {form},{form},...") from None
+        if len(numbers) % len(columns) or any(len(row) != len(columns) for row in nested):
+            raise ValueError(f"give {len(columns)} numbers for each, as {form},{form},...")
+        if len(numbers) > _MOST_PROMPTS * len(columns):
+            raise ValueError(f"give at most {_MOST_PROMPTS}")
+        return tuple(zip(*[iter(numbers)] * len(columns), strict=True))
+
+    return BeforeValidator(read)
+
+
+def _picture(value: object) -> object:
+    """Text is never taken for a path here, since it may have come over HTTP."""
+    if not isinstance(value, bytes | Path | np.ndarray):
+        raise ValueError("send the picture itself: as a file in the form, or as base64 in JSON")
+    return value
 
 
 def _range(value: object) -> tuple[float, float] | str:
@@ -74,6 +127,7 @@ BandNumbers = Annotated[
     tuple[Annotated[int, Field(ge=1, le=65_535)], ...], BeforeValidator(_items), Field(min_length=1)
 ]
 Range = Annotated[tuple[float, float] | Literal["raw"], BeforeValidator(_range)]
+Background = Annotated[tuple[int, int, int] | Literal["blur"], BeforeValidator(_background)]
 
 
 class Options(BaseModel):
@@ -84,71 +138,107 @@ class Options(BaseModel):
     model: str | None = Field(
         None, description="Model name, or NAME@VERSION; else the default or only model."
     )
-    output: Output = Field("mask", description="What to compute.")
+    output: Output = Field(
+        "mask", description="What to compute; else mask, or a model's instances."
+    )
     format: Format | None = Field(
         None, description="Else follows Accept; else png, or json where no PNG can hold the answer."
     )
     encoding: Literal["compact", "array"] = Field(
         "compact", description="For JSON: RLE and base64, or nested numbers."
     )
-    classes: tuple[str, ...] | None = Field(
+    classes: Annotated[tuple[str, ...] | None, Use(is_list=True)] = Field(
         None, min_length=1, description="Class names or ids, comma-separated. A number is an id."
     )
     palette: bool = Field(True, description="False gives a mask PNG of grey ids.")
-    threshold: float | None = Field(
+    threshold: Annotated[float | None, Use(("semantic",))] = Field(
         None, ge=0, le=1, description="The probability that a class must reach."
     )
-    size: Literal["source", "model"] = Field(
+    min_score: Annotated[float | None, Use(("instance", "prompted"), decides=True)] = Field(
+        None,
+        ge=0,
+        le=1,
+        description="The score that an instance must pass; else the model's usual.",
+    )
+    iou: Annotated[float | None, Use(("instance",), decides=True)] = Field(
+        None, ge=0, le=1, description="The overlap above which the worse of two boxes is dropped."
+    )
+    points: Annotated[Coordinates | None, _rows_of("x", "y"), _PROMPT] = Field(
+        None, description="x,y,x,y,...: points on the object."
+    )
+    negative_points: Annotated[Coordinates | None, _rows_of("x", "y"), _PROMPT] = Field(
+        None, description="x,y,x,y,...: points that are not on it."
+    )
+    boxes: Annotated[Coordinates | None, _rows_of("x", "y", "width", "height"), _PROMPT] = Field(
+        None, description="x,y,width,height,...: one instance for each box."
+    )
+    size: Annotated[Literal["source", "model"], _DENSE] = Field(
         "source", description="The image's size, or the network's input size less padding."
     )
-    tile: Size | Literal["none"] | None = Field(
+    tile: Annotated[Size | Literal["none"] | None, _DENSE] = Field(
         None, description="Sliding windows of 512 or WxH pixels; none forbids them."
     )
-    stride: Size | None = Field(None, description="Step between windows; else 3/4 of the tile.")
-    blend: Literal["mean", "smooth"] | None = Field(
+    stride: Annotated[Size | None, _DENSE] = Field(
+        None, description="Step between windows; else 3/4 of the tile."
+    )
+    blend: Annotated[Literal["mean", "smooth"] | None, _DENSE] = Field(
         None, description="How windows mix: mean (PaddleSeg's), or smooth (favours tile centres)."
     )
-    flip: Literal["none", "horizontal", "vertical", "both"] = Field(
+    flip: Annotated[Literal["none", "horizontal", "vertical", "both"], _DENSE] = Field(
         "none", description="Average with mirrored copies."
     )
-    scales: tuple[Scale, ...] = Field(
+    scales: Annotated[tuple[Scale, ...], Use(("semantic",), decides=True, is_list=True)] = Field(
         (1.0,),
         min_length=1,
         max_length=5,
         description="Average over up to 5 factors, each up to 2.",
     )
-    bands: BandNumbers | None = Field(
+    bands: Annotated[BandNumbers | None, _DECIDING_LIST] = Field(
         None, description="Band numbers from 1, in the model's order; else RGB, grey, or all."
     )
-    range: Range | None = Field(
+    range: Annotated[Range | None, _DECIDING_LIST] = Field(
         None,
         description="LOW,HIGH: the samples that become 0 and 255; or raw; else the type's range.",
     )
-    page: int | None = Field(None, ge=1, description="For a TIFF of several pages: which, from 1.")
-    pixel_size: float | None = Field(
+    page: Annotated[int | None, _DECIDES] = Field(
+        None, ge=1, description="For a TIFF of several pages: which, from 1."
+    )
+    pixel_size: Annotated[float | None, _DENSE] = Field(
         None, ge=1e-9, le=1e6, description="Metres a pixel, for a model with a resolution."
     )
-    roi: Annotated[Window, BeforeValidator(_roi)] | None = Field(
+    roi: Annotated[Annotated[Window, BeforeValidator(_roi)] | None, _DECIDING_LIST] = Field(
         None, description="x,y,width,height: segment only this part of the image."
     )
-    min_area: int | None = Field(
+    min_area: Annotated[int | None, _DECIDES] = Field(
         None,
         ge=0,
         le=2**31 - 1,
-        description="A region of fewer pixels takes the class of its largest neighbour.",
+        description="A smaller region takes its largest neighbour's class; an instance is dropped.",
     )
-    connectivity: Literal[4, 8] = Field(
+    connectivity: Annotated[Literal[4, 8], _DECIDES] = Field(
         4, description="With 8, pixels that touch at a corner are one region."
     )
-    simplify: float = Field(0, ge=0, le=10_000, description="Pixels that a polygon may stray.")
-    crs: Literal["pixels", "pixel", "source", "wgs84"] | None = Field(
+    simplify: Annotated[float, Use(outputs=("polygons",))] = Field(
+        0, ge=0, le=10_000, description="Pixels that a polygon may stray."
+    )
+    crs: Annotated[
+        Literal["pixels", "pixel", "source", "wgs84"] | None, Use(outputs=("polygons", "regions"))
+    ] = Field(
         None,
         description="Coordinates of polygons and regions; else source for a raster's polygons.",
     )
-    background: (
-        Annotated[tuple[int, int, int] | Literal["blur"], BeforeValidator(_background)] | None
-    ) = Field(None, description="Behind a cut-out: a CSS colour, or blur.")
-    opacity: float = Field(0.4, ge=0, le=1, description="The colour's share of an overlay.")
+    background: Annotated[Background | None, _CUTOUT] = Field(
+        None, description="Behind a cut-out: a CSS colour, or blur."
+    )
+    background_image: Annotated[Any, BeforeValidator(_picture), _CUTOUT] = Field(
+        None, description="A picture behind a cut-out, scaled to cover it.", exclude=True
+    )
+    defringe: Annotated[bool, _CUTOUT] = Field(
+        False, description="Take the old background's colour out of a cut-out's soft edge."
+    )
+    opacity: Annotated[float, Use(outputs=("overlay",))] = Field(
+        0.4, ge=0, le=1, description="The colour's share of an overlay."
+    )
 
     @field_validator("output", "format", "encoding", "size", "blend", "flip", "crs", mode="before")
     @classmethod
@@ -182,6 +272,19 @@ class Options(BaseModel):
         """Whether polygons and regions are in the coordinates of a map."""
         return self.crs in ("source", "wgs84")
 
+    @property
+    def changed(self) -> list[str]:
+        """The options that are not at their defaults."""
+        values = (
+            (name, getattr(self, name), field.default)
+            for name, field in Options.model_fields.items()
+        )
+        return [
+            n
+            for n, value, usual in values
+            if value is not None and (usual is None or value != usual)
+        ]
+
     def require_arrays(self) -> None:
         """Refuse the options that choose a model or a file format, for callers that take arrays."""
         for name in self.model_fields_set & {"model", "format", "encoding", "palette"}:
@@ -194,15 +297,19 @@ class Options(BaseModel):
         """Validate names and values as a user gave them. An empty value is no value."""
         given: dict[str, Any] = {}
         for name, value in pairs:
-            if name in cls.model_fields and (value is None or value == ""):
+            if name in cls.model_fields and (
+                value is None or (isinstance(value, str | bytes) and not value)
+            ):
                 continue
             earlier = given.get(name, value)
-            if name in _LISTS:
-                before, now = _items(earlier) if name in given else [], _items(value)
+            if name in given and name in USES and USES[name].is_list:
+                before, now = _items(earlier), _items(value)
                 # A list may be repeated whole, but the numbers of a roi, say, may also be equal.
-                repeated = before == now and (len(now) > 1 or name not in ("bands", "roi"))
+                repeated = before == now and (
+                    len(now) > 1 or name in ("classes", "scales", "range")
+                )
                 value = now if repeated else before + now
-            elif earlier != value and str(earlier) != str(value):
+            elif name in given and earlier != value and str(earlier) != str(value):
                 raise BadOption(
                     f"{quoted(name)} is given as both {quoted(earlier)} and {quoted(value)}; "
                     "give it once"
@@ -212,3 +319,14 @@ class Options(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             raise BadOption(explain(error, cls.model_fields, "option")) from None
+
+
+USES = {
+    name: next((use for use in field.metadata if isinstance(use, Use)), Use())
+    for name, field in Options.model_fields.items()
+}
+DECIDING = tuple(name for name, use in USES.items() if use.decides)
+
+
+def options_of(task: Task) -> frozenset[str]:
+    return frozenset(name for name, use in USES.items() if task in use.tasks)

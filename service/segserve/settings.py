@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, f
 from segserve.errors import SetupError, explain
 from segserve.system.limits import MB, usable_cores, usable_memory
 
+Precision = Literal["float32", "bfloat16", "float16"]
 ALL = "all"
 """In required_models: every model that the first scan finds."""
 
@@ -20,8 +21,11 @@ class Settings(BaseModel):
 
     store: Path | None = Field(None, description="folder of models; else ./model_store")
     default_model: str | None = Field(None, description="the model to use when none is named")
-    provider: Literal["auto", "cpu", "cuda", "cann", "webgpu"] = Field(
-        "auto", description="where the network runs: auto, cpu, cuda, cann or webgpu"
+    provider: Literal["auto", "cpu", "openvino", "cuda", "cann", "webgpu"] = Field(
+        "auto", description="where the network runs: auto, cpu, openvino, cuda, cann or webgpu"
+    )
+    precision: Precision = Field(
+        "float32", description="float32; bfloat16 on openvino; float16 on cuda and cann"
     )
     preprocess: Literal["opencv", "graph"] = Field(
         "opencv", description="where pixels are normalised: opencv or graph"
@@ -60,7 +64,9 @@ class Settings(BaseModel):
     drain_seconds: float = Field(0, ge=0, description="seconds to keep serving after SIGTERM")
     watch: bool = Field(True, description="pick up changed model folders")
 
-    @field_validator("provider", "preprocess", "log_level", "log_format", mode="before")
+    @field_validator(
+        "provider", "precision", "preprocess", "log_level", "log_format", mode="before"
+    )
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""The oracle: the way back as predict.py does it, on whole arrays, sharing no code with segserve."""
+"""The oracle: the inverse transform as predict.py does it, on whole arrays, sharing no code with segserve."""
 
 import cv2
 import numpy as np

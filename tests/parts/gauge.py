@@ -24,7 +24,7 @@ from segserve.system import allocator
 from segserve.system.limits import MB
 
 WRITERS = {
-    "http": outputs.choose,
+    "http": lambda spec, _: outputs.choose(spec),
     "python": lambda spec, _: library._writer(spec),
     "hf": lambda spec, _: huggingface._writer(spec),
     "paddlex": lambda spec, _: paddlex._writer(spec, True, {}),
@@ -69,7 +69,9 @@ def run(case, scheduler, models):
 
     def segment():
         options, choose = Options.read(case["options"].items()), WRITERS[case["via"]]
-        request = SegmentRequest(models[folder], image, options, lambda s: choose(s, options))
+        request = SegmentRequest(
+            models[folder].predictor, image, options, lambda s: choose(s, options)
+        )
         with RequestContext(scheduler) as context:
             scheduler.run(SegmentTask(lambda: request, settings, context))
 

@@ -77,11 +77,11 @@ def assert_standard(model):
     assert {node.domain for node in model.graph.node} == {""}
 
 
-def checked(model, usual=USUAL, on_cpu=True, sizes=SIZES):
+def checked(model, usual=USUAL, provider="cpu", sizes=SIZES):
     """Optimise, and require a right result in which the check at load had nothing to drop."""
     analysis = analysed(model)
     before = analysis.model.SerializeToString()
-    result = optimize(analysis, usual, on_cpu)
+    result = optimize(analysis, usual, provider)
     assert result.notes == ()
     assert analysis.model.SerializeToString() == before
     assert_same_results(analysis, result, sizes)

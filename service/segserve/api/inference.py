@@ -98,7 +98,6 @@ async def answer(
     timings = (f"{stage};dur={seconds * 1000:.2f}" for stage, seconds in state.seconds.items())
     headers = {"X-Model": quote(state.model, safe=""), "Server-Timing": ", ".join(timings)}
     headers |= {"X-Model-Version": str(state.version), "X-Model-Fingerprint": state.fingerprint}
-    headers |= {"X-Tiled": "true"} if outcome.tiled else {}
     return Response(outcome.value, 200, headers | outcome.headers, outcome.media_type)
 
 

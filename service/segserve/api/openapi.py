@@ -32,6 +32,7 @@ RESULT_HEADERS = {
     "X-Model-Fingerprint": "A hash of that version's graph, weights and configs.",
     "X-Request-ID": "Yours, if you sent a plain one.",
     "X-Tiled": "true where sliding windows were used.",
+    "X-Embedding": "cached where a prompted model had encoded this image before.",
     "Server-Timing": "Milliseconds in queue, decode, preprocess, infer, postprocess and encode.",
 }
 

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from segserve.imaging.classes import Color
-from segserve.options import Output
+from segserve.options import Output, Task
+from segserve.settings import Precision
 
 
 class NamedClass(BaseModel):
@@ -42,12 +43,14 @@ class ModelInfo(BaseModel):
     error: str | None = Field(description="Why the last load failed; an older copy may be ready.")
     version: int | None = Field(None, description="The one that is described.")
     versions: list[int] = []
+    task: Task | None = None
     fingerprint: str | None = Field(
         None, description="A hash of the graph, its weights and its configs."
     )
-    provider: Literal["cpu", "cuda", "cann", "webgpu"] | None = Field(
+    provider: Literal["cpu", "openvino", "cuda", "cann", "webgpu"] | None = Field(
         None, description="The one in use."
     )
+    precision: Precision | None = None
     provider_options: dict[str, str] = {}
     cpu_nodes: int | None = Field(None, description="Nodes that an accelerator left to the CPU.")
     sha256: str | None = Field(None, description="Of the ONNX file.")
@@ -69,7 +72,8 @@ class ModelInfo(BaseModel):
     resolution: float | None = Field(
         None, description="Ground metres a pixel, which a georeferenced raster is resampled to."
     )
-    outputs: list[Output] = []
+    outputs: list[Output] = Field([], description="With the default first.")
+    options: list[str] = Field([], description="Those of /segment that it takes.")
     scores: str | None = Field(None, description="What the network's output holds.")
     cut: list[str] = Field([], description="Operators taken off the end of the graph.")
     rewrites: list[str] = Field([], description="What the optimiser did, and in how many places.")
@@ -125,6 +129,26 @@ class Scores(BaseModel):
     )
 
 
+class Instance(BaseModel):
+    """One object."""
+
+    class_id: int
+    name: str
+    score: float
+    bbox: tuple[float, float, float, float] = Field(description="x, y, width and height.")
+    pixels: int
+    rle: Rle
+
+
+class Instances(BaseModel):
+    """The reply to output=instances."""
+
+    model: str
+    width: int
+    height: int
+    instances: list[Instance]
+
+
 class NamedCrs(BaseModel):
     """A coordinate reference system, as GDAL reads it from GeoJSON."""
 
@@ -144,7 +168,9 @@ class Region(BaseModel):
     centroid: tuple[float, float] = Field(
         description="The mean column and row of its pixels, or its centre in the crs."
     )
-    length: float = Field(description="The longer side of its smallest turned box, in pixels.")
+    length: float = Field(
+        description="The longer side of its smallest rotated rectangle, in pixels."
+    )
     width: float = Field(description="The shorter side of that box, in pixels.")
     score: float | None = Field(None, description="Its mean probability, if the graph has scores.")
     area_m2: float | None = Field(None, description="With crs=source or wgs84.")
@@ -170,6 +196,7 @@ class FeatureProperties(BaseModel):
     name: str
     color: Color
     pixels: int
+    score: float | None = Field(None, description="Of an instance.")
     area_m2: float | None = Field(None, description="With crs=source or wgs84.")
 
 
@@ -221,5 +248,5 @@ class Problem(BaseModel):
     title: str
     status: int
     code: str = Field(description="Stable, for programs.")
-    detail: str = Field(description="The cause and the cure, for people.")
+    detail: str = Field(description="The cause and the fix, for people.")
     request_id: str

@@ -17,10 +17,8 @@ from segserve.api.metrics import Metrics
 from segserve.api.service import Service
 from segserve.errors import SetupError
 from segserve.models.registry import Registry
-from segserve.models.store import Store
-from segserve.pipeline.warmup import warm_up
+from segserve.models.store import Store, provider_for
 from segserve.runtime.providers import Provider
-from segserve.runtime.session import working_provider
 from segserve.scheduling.admission import AdmissionController
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
@@ -60,7 +58,7 @@ def make_service(store: Store, settings: Settings, provider: Provider) -> Servic
     admission = AdmissionController(scheduler, settings)
     if admission.shortage:
         raise SetupError(admission.shortage)
-    registry = Registry(store, settings, provider, scheduler, warm_up)
+    registry = Registry(store, settings, provider, scheduler)
     metrics = Metrics(registry, scheduler, among_workers=settings.workers > 1)
     tracer = tracing.Tracer() if tracing.wanted() else None
     return Service(settings, registry, scheduler, admission, metrics, tracer)
@@ -105,7 +103,7 @@ def start_loading(service: Service) -> None:
 
 
 def serve(settings: Settings) -> None:
-    store, provider = Store.to_serve(settings), working_provider(settings.provider)
+    store, provider = Store.to_serve(settings), provider_for(settings)
     listeners, settings = listen(settings)
     service = make_service(store, settings, provider)
     server = uvicorn.Server(configure(make_app(service), settings))

@@ -38,7 +38,7 @@ class Service:
 
     @property
     def why_dead(self) -> str | None:
-        failures = (model.network.device_error for model in self.registry.models)
+        failures = (network.device_error for network in self.registry.networks)
         return device.why_hung(self.settings.load_timeout) or next(filter(None, failures), None)
 
     @property

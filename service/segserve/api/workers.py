@@ -22,9 +22,8 @@ from segserve.api import server
 from segserve.api.app import make_app
 from segserve.api.service import Service
 from segserve.errors import SegserveError, SetupError
-from segserve.models.store import Store
+from segserve.models.store import Store, provider_for
 from segserve.runtime import providers
-from segserve.runtime.session import working_provider
 from segserve.settings import Settings
 from segserve.system.allocator import resident_memory, tune_process
 from segserve.system.limits import MB
@@ -95,7 +94,7 @@ def _start_worker(store: Store, settings: Settings, shared: Path) -> FastAPI:
     peers_loading = _FirstScans(shared, settings.workers)
     replacement = not peers_loading()
     try:
-        service = server.make_service(store, settings, working_provider(settings.provider))
+        service = server.make_service(store, settings, provider_for(settings))
     except (SegserveError, OSError) as error:
         log.error(
             "a worker, with %.0f MB of the memory, cannot start: %s", settings.max_memory_mb, error

@@ -34,13 +34,22 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--range", metavar="LOW,HIGH", help=text)
     text = "what the graph's output holds, where the graph does not show it"
     parser.add_argument("--scores", choices=get_args(Scores), type=str.lower, help=text)
+    text = "what a MaskFormer or Mask2Former was trained for, which its graph does not show"
+    parser.add_argument(
+        "--task", choices=("semantic", "instance", "panoptic"), type=str.lower, help=text
+    )
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
     one_side = "".join(arguments.size or ()).isdigit() and len(arguments.size) == 1
     samples = Options.read([("range", arguments.range)]).range
     normalize, samples = scale.from_flags(normalize_from(arguments), samples)
-    keys = {"labels": listed(arguments.labels or []), "range": samples, "scores": arguments.scores}
+    keys = {
+        "labels": listed(arguments.labels or []),
+        "range": samples,
+        "scores": arguments.scores,
+        "task": arguments.task,
+    }
     if any(category(c) in ("Cc", "Cs") for c in "".join(arguments.labels or [])):
         raise SetupError("--labels holds a control character, or bytes that are not UTF-8")
     request = AddRequest(

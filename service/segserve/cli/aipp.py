@@ -12,7 +12,8 @@ from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.models.configs import scale
 from segserve.models.configs.config import Config
 from segserve.models.configs.presets import Overrides
-from segserve.models.model import examine
+from segserve.models.loading.dense import examine
+from segserve.models.manifest import about
 from segserve.models.store import Store
 from segserve.runtime import aipp
 from segserve.runtime.input_spec import InputSpec
@@ -41,8 +42,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if arguments.model:
         location = Store.of(settings).find(arguments.model)
         manifest, name = location.manifest(), location.name
-        with RequestContext(Scheduler.of_process(settings)) as context:
-            analysis, preprocessor = examine(manifest, name, settings, context)
+        with RequestContext(Scheduler.of_process(settings)) as context, about(name):
+            analysis, preprocessor = examine(manifest, settings, context)
         onnx, spec = str(manifest.onnx), analysis.input
         if normalize:
             steps = Overrides(normalize=normalize).apply(Config("", preprocessor.steps)).steps

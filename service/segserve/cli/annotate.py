@@ -12,11 +12,11 @@ from segserve.formats import outputs
 from segserve.formats.annotations.shapes import shapes_of
 from segserve.formats.annotations.tools import TOOLS, Annotated, Project
 from segserve.formats.writer import Writer, encoder
-from segserve.imaging.postprocess.blocks import Block
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
-from segserve.imaging.vectors import finding, tracing
 from segserve.models.model import Model
 from segserve.options import Options
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
+from segserve.results.vectors import contours, finding
 from segserve.settings import flag
 from segserve.system.files import whole_file
 
@@ -28,7 +28,7 @@ class Annotator:
 
     def __init__(self, tool: str, batch: Batch, inputs: list[Path], out: Path) -> None:
         self._name, self._tool, self._out = tool, TOOLS[tool], out
-        batch.use(_with_defaults(batch.spec.options, batch.model))
+        batch.use(_with_defaults(batch.options, batch.model))
         outputs.check(batch.spec, "polygons")
         self._spec = batch.spec
         folders = dict.fromkeys(path if path.is_dir() else path.parent for path in inputs)
@@ -39,15 +39,15 @@ class Annotator:
         self.folder = out / f".{tool}" if self._tool.join else out
 
     def writer(self, path: Path, target: Target, spec: ResultSpec) -> Writer[bytes]:
-        def parts(done: Prediction, blocks: Iterator[Block]) -> Iterator[bytes]:
-            shapes = shapes_of(blocks, spec, done.context)
+        def parts(prediction: Prediction) -> Iterator[bytes]:
+            shapes = shapes_of(prediction)
             from_result = Path(os.path.relpath(path, target.result.resolve().parent))
             folder = Path(path.parts[-1 - len(target.name.parts)])
             names = _as_text(folder), _as_text(target.name), _as_text(from_result)
-            yield self._tool.image(Annotated(*names, spec, shapes, done.context))
+            yield self._tool.image(Annotated(*names, spec, shapes, prediction.context))
 
         arrays = finding.arrays_for(spec, scored=self._name == "label-studio")
-        return encoder(arrays, parts, scratch_bytes=tracing.BYTES_PER_PIXEL, by_block=True)
+        return encoder(arrays, parts, scratch_bytes=contours.BYTES_PER_PIXEL)
 
     def finish(self, done: list[Target], shard: Shard) -> None:
         """`done` are the images whose results this run has written, or has found to be its own."""
@@ -75,8 +75,12 @@ def _with_defaults(options: Options, model: Model) -> Options:
     update: dict[str, object] = {
         k: v for k, v in _DEFAULTS.items() if k not in options.model_fields_set
     }
+    if model.predictor.task != "semantic":  # A small instance is an object, and not noise.
+        update.pop("min_area", None)
     if not options.classes:
-        update["classes"] = tuple(str(c.id) for c in model.classes[model.has_background :])
+        update["classes"] = tuple(
+            str(c.id) for c in model.classes[model.predictor.has_background :]
+        )
     return options.model_copy(update={"output": "polygons", "crs": "pixels", **update})
 
 

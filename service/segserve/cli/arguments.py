@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -11,6 +13,7 @@ from segserve.imaging.preprocess.transforms import Normalize
 from segserve.options import Options
 from segserve.settings import SERVER_ONLY, Settings, flag, variable
 
+SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
 MODEL_HELP = "a model folder, or a name in the store"
 
 
@@ -45,7 +48,8 @@ def add_options(parser: ArgumentParser, names: Iterable[str], with_model: bool =
         choices = schemas[name].get("anyOf", [schemas[name]])[0].get("enum", [name.upper()])
         group.add_argument(
             flag(name),
-            type=utf8,
+            type=Path if name == "background_image" else utf8,
+            **SWITCH if Options.model_fields[name].annotation is bool else {},
             metavar="|".join(map(str, choices)),
             help=schemas[name]["description"],
         )

@@ -16,12 +16,11 @@ from segserve.context import RequestContext
 from segserve.errors import Busy, Cancelled, SegserveError, SetupError, printable
 from segserve.formats.writer import Writer
 from segserve.imaging.io.formats import looks_like_image
-from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.models.store import open_model
+from segserve.models.store import open_model, provider_for
 from segserve.options import Options
-from segserve.pipeline.plan import stand_in_spec
+from segserve.pipeline.example import example_spec
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
-from segserve.runtime.session import working_provider
+from segserve.results.spec import ResultSpec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
@@ -80,7 +79,7 @@ class Batch:
     """Runs image files through one model, and counts those that fail."""
 
     def __init__(self, model: str | None, options: Options, settings: Settings) -> None:
-        provider = working_provider(settings.provider)
+        provider = provider_for(settings, model)
         self._scheduler = Scheduler.of_process(settings, provider.is_device)
         self._settings = settings
         self.model = open_model(model, settings, provider, self._scheduler)
@@ -89,7 +88,10 @@ class Batch:
 
     def use(self, options: Options) -> None:
         """Take these options. A bad one is refused here, and not once for each file."""
-        self._options, self.spec = options, stand_in_spec(self.model, options, self._settings)
+        self.options, self.spec = (
+            options,
+            example_spec(self.model.predictor, options, self._settings),
+        )
 
     def each(
         self,
@@ -139,7 +141,7 @@ class Batch:
     ) -> Future[Outcome[T]]:
         progress = _RasterProgress(path)
         request = SegmentRequest(
-            self.model, path, self._options, choose_writer, may_stream, progress
+            self.model.predictor, path, self.options, choose_writer, may_stream, progress
         )
         return self._scheduler.submit(SegmentTask(lambda: request, self._settings, context))
 

@@ -16,15 +16,15 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
 from segserve.models.manifest import Manifest
 from segserve.models.model import Model
-from segserve.models.store import SAMPLE_PHOTO, open_model
+from segserve.models.store import SAMPLE_PHOTO, open_model, provider_for
+from segserve.predictors.dense.model import DenseModel
 from segserve.runtime.providers import CPU
-from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
-from segserve.tools.comparison import Comparison, Expected
+from segserve.tools.comparison import Comparison, Expected, mask_classes
 from segserve.tools.suggestion import best_preprocessing
 
-_OPTIONS = ("page", "bands", "range", "pixel_size")
+_OPTIONS = ("page", "bands", "range", "pixel_size", "points", "negative_points", "boxes")
 _TRIED_PHOTOS = 4
 
 
@@ -41,14 +41,18 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    provider = working_provider(settings.provider)
+    provider = provider_for(settings, arguments.model)
     scheduler = Scheduler.of_process(settings, provider.is_device)
     served = open_model(arguments.model, settings, provider, scheduler)
-    plain = settings.model_copy(update={"optimize": False, "preprocess": "opencv"})
+    plain = settings.model_copy(
+        update={"optimize": False, "preprocess": "opencv", "precision": "float32"}
+    )
 
     def as_exported(manifest: Manifest) -> Model:
         """Without the keys of serve.yaml that trade agreement for speed."""
-        serve = manifest.serve.model_copy(update={"jpeg_decode": "exact", "pad_to": ()})
+        serve = manifest.serve.model_copy(
+            update={"jpeg_decode": "exact", "pad_to": (), "precision": None}
+        )
         return open_model(
             arguments.model, plain, CPU, scheduler, lambda _: replace(manifest, serve=serve)
         )
@@ -57,12 +61,14 @@ def run(arguments: Namespace, settings: Settings) -> int:
     options = options_from(arguments, _OPTIONS)
     if not arguments.photos:  # The built-in photo stands in for an image of any scale.
         options = options.model_copy(update={"pixel_size": served.manifest.serve.resolution})
+    if served.predictor.task == "prompted" and not (options.points or options.boxes):
+        options = options.model_copy(update=served.predictor.example_options(Size(64, 64)))
     comparison = Comparison(as_exported(served.manifest), settings, scheduler, options)
     agreement, about = comparison.agreement(served, photos, expected), served.describe()
     before, after = comparison.seconds(served, photos)
     report = {
         "model": served.name,
-        **{key: about[key] for key in ("provider", "rewrites", "jpeg_decode")},
+        **{key: about[key] for key in ("provider", "precision", "rewrites", "jpeg_decode")},
         "images": len(photos),
         "preprocessing": "checked" if expected else "not checked; give --expected MASKS",
         "agreement": agreement.pixels,
@@ -72,9 +78,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
         "served_ms": round(1000 * after, 2),
         "speedup": round(before / after, 3),
     }
-    cure = (
-        "to find the cause, try --no-optimize, --provider cpu, --preprocess opencv, or a serve.yaml "
-        "without jpeg_decode and pad_to"
+    fix = (
+        "to find the cause, try --no-optimize, --provider cpu, --precision float32, --preprocess opencv, "
+        "or a serve.yaml without jpeg_decode and pad_to"
     )
     if expected:
         report |= {"suggestion": None, "suggestion_agreement": None}
@@ -85,14 +91,14 @@ def run(arguments: Namespace, settings: Settings) -> int:
             return comparison.agreement(model, few, expected).pixels
 
         if (own := share(comparison.reference)) < arguments.min_agreement:
-            cure = "no preset does better, so compare the transforms in segserve inspect with training's"
+            fix = "no preset does better, so compare the transforms in segserve inspect with training's"
             if best := best_preprocessing(served, as_exported, share, own):
                 report["suggestion"], report["suggestion_agreement"] = best
-                cure = f"the best match, at {best[1]:.4f}, is with {best[0]}"
+                fix = f"the best match, at {best[1]:.4f}, is with {best[0]}"
     _print(report, arguments.json)
     if failed:
         print(
-            f"segserve: the agreement is under {arguments.min_agreement:g}; {cure}", file=sys.stderr
+            f"segserve: the agreement is under {arguments.min_agreement:g}; {fix}", file=sys.stderr
         )
     return int(failed)
 
@@ -102,11 +108,11 @@ def _photos(arguments: Namespace, model: Model) -> tuple[list[Path], Expected | 
         return photos_in(arguments.photos or [SAMPLE_PHOTO]), None
     if len(arguments.photos) != 1:
         raise SetupError("with --expected, give one folder of photos, or one photo")
-    if model.network.output.kind is Kind.MULTILABEL:
+    if isinstance(model.predictor, DenseModel) and model.predictor.output.kind is Kind.MULTILABEL:
         raise SetupError(
             "this model's classes overlap, which a mask cannot hold; leave --expected out"
         )
-    truth = Truth.find(arguments.photos[0], arguments.expected, arguments, model.classes)
+    truth = Truth.find(arguments.photos[0], arguments.expected, arguments, mask_classes(model))
 
     def expected(photo: Path, size: Size) -> Array:
         truth.check_size(photo, size)

@@ -1,4 +1,4 @@
-"""Score a model against true masks: mIoU, per-class IoU, accuracy and Dice."""
+"""Score a model against true masks: mIoU, per-class IoU, accuracy and Dice; or COCO's mask AP."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from segserve.cli import evaluate_instances
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
 from segserve.cli.dataset import advice, per_image
@@ -17,16 +18,21 @@ from segserve.cli.dataset.truth import Truth, add_mask_flags
 from segserve.errors import SetupError, printable
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
-from segserve.imaging.postprocess import evaluation, prediction
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
+from segserve.options import DECIDING, USES
+from segserve.results import output_arrays
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
 from segserve.settings import Settings
 from segserve.system.files import whole_file
+from segserve.tools import metrics
 
 _SCORING_BYTES = 20  # A true mask and its comparison take this much for each pixel.
-_OPTIONS = (
-    *("page", "bands", "range", "pixel_size", "tile", "stride", "blend", "flip", "scales"),
-    *("threshold", "min_area", "connectivity"),
-)
+# The truth has the whole image's size, and holds no prompts.
+_OPTIONS = [
+    name
+    for name in (*DECIDING, "threshold")
+    if name not in ("roi", "size") and USES[name].tasks != ("prompted",)
+]
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -36,7 +42,7 @@ def configure(parser: ArgumentParser) -> None:
         "masks",
         type=Path,
         metavar="MASKS",
-        help="a folder of masks with the same names, or a list of 'image mask' lines",
+        help="a folder of masks with the same names, a list of 'image mask' lines, or COCO's JSON",
     )
     add_mask_flags(parser)
     add("--per-image", type=Path, metavar="FILE.csv", help="also write each image's scores")
@@ -46,8 +52,10 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> int:
     batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
+    if batch.model.predictor.task != "semantic":
+        return evaluate_instances.run(arguments, batch)
     classes = batch.model.classes
-    prediction.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
+    output_arrays.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
     with ExitStack() as stack:
         if arguments.per_image:
             _check_target(arguments.per_image, arguments.masks)
@@ -58,7 +66,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         if arguments.per_image:
             per_image.write_scores(sheet, ((i, m, areas[i]) for i, m in pairs.items()), classes)
     totals = sum(areas.values(), np.zeros((3, len(classes)), np.int64))
-    report = {"model": batch.model.name, "images": len(pairs)} | evaluation.scores(totals, classes)
+    report = {"model": batch.model.name, "images": len(pairs)} | metrics.scores(totals, classes)
     print(json.dumps(report, indent=2) if arguments.json else _table(report))
     return 0
 
@@ -71,19 +79,19 @@ def _check_target(target: Path, listing: Path) -> None:
 
 
 def _compare(batch: Batch, truth: Truth) -> dict[Path, Array]:
-    """The `evaluation.areas` of each image."""
+    """The `metrics.areas` of each image."""
     count, areas, pairs = len(batch.model.classes), {}, Counter[tuple[int, int]]()
 
     def scorer(image: Path, spec: ResultSpec) -> Writer[tuple[Path, Array, Counter[Any]]]:
-        def compare(_: Prediction, found: Array) -> tuple[Path, Array, Counter[Any]]:
-            true = truth.read(image)
+        def compare(prediction: Prediction) -> tuple[Path, Array, Counter[Any]]:
+            true, (found,) = truth.read(image), prediction.arrays
             if spec.has_nodata:
                 true[found == spec.nodata_id] = IGNORED
             given = found, true, count, IGNORED
-            return image, evaluation.areas(*given), evaluation.confusion(*given)
+            return image, metrics.areas(*given), metrics.confusion(*given)
 
         truth.check_size(image, spec.size)
-        return Writer((prediction.label_map(spec),), compare, scratch_bytes=_SCORING_BYTES)
+        return Writer((output_arrays.label_map(spec),), compare, scratch_bytes=_SCORING_BYTES)
 
     for image, own, confusion in batch.each(list(truth.pairs), scorer):
         areas[image] = own

@@ -2,15 +2,13 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from segserve.cli.arguments import MODEL_HELP
 from segserve.errors import SetupError
 from segserve.geometry import Size
 from segserve.models.store import Store
-from segserve.runtime import providers
-from segserve.runtime.graph.rewrite import OutputOp
+from segserve.runtime.graph.export import OutputOp
 from segserve.settings import Settings
 from segserve.tools.install.export import Changes, export
 
@@ -71,11 +69,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
             "--input-shape is over --max-network-megapixels; raise that, or use a smaller shape"
         )
     source = Store.of(settings).find(arguments.model)
-    changes = Changes(op, shape, arguments.fold_normalize)
-    # A copy may be for another runtime, so it gets the rewrites only when the flag asks for them.
-    if arguments.optimize and settings.optimize:
-        on_device = providers.resolve(settings.provider).is_device
-        changes = replace(changes, rewrites="general" if on_device else "cpu")
+    changes = Changes(
+        op, shape, arguments.fold_normalize, bool(arguments.optimize and settings.optimize)
+    )
     facts = export(source, arguments.out, changes, settings)
     print(f"wrote {arguments.out}:", ", ".join(f"{key} {value}" for key, value in facts.items()))
     return 0

@@ -10,13 +10,12 @@ from pydantic_core import to_json
 from segserve.cli.arguments import MODEL_HELP
 from segserve.context import RequestContext
 from segserve.errors import ModelError, printable
+from segserve.models.loading.parts import open_graph
 from segserve.models.manifest import onnx_files
-from segserve.models.model import open_graph
-from segserve.models.store import Store, open_model
+from segserve.models.store import Store, open_model, provider_for
 from segserve.runtime.graph import summary
 from segserve.runtime.graph.analysis import analyse
 from segserve.runtime.graph.probe import Hints
-from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
@@ -73,7 +72,7 @@ def _folder(
         graph = open_graph(manifest.onnx, settings, context)[0]
     report = summary.describe(graph, manifest.serve.graph_output, with_nodes)
     try:
-        loaded = open_model(model, settings, working_provider(settings.provider), scheduler)
+        loaded = open_model(model, settings, provider_for(settings, model), scheduler)
     except ModelError as error:
         return report | {"serving": None, "problem": str(error)}
     return report | {"serving": loaded.describe(), "problem": loaded.ambiguity}

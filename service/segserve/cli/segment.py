@@ -15,8 +15,8 @@ from segserve.errors import SetupError
 from segserve.formats import outputs
 from segserve.formats.annotations.tools import TOOLS
 from segserve.formats.writer import Writer
-from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.options import Options
+from segserve.results.spec import ResultSpec
 from segserve.settings import Settings
 
 _OPTIONS = [name for name in Options.model_fields if name != "model"]
@@ -62,11 +62,13 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if annotator:
         every = find_targets(arguments.paths, out, annotator.folder, annotator.suffix)
     else:
-        suffix = _SUFFIXES[outputs.choose(batch.spec, options).media_type]
+        suffix = _SUFFIXES[outputs.choose(batch.spec).media_type]
         every = find_targets(arguments.paths, out, out, suffix)
     if not every:
         raise SetupError("there are no images there")
-    inputs = {_identity(path) for path in every if path.exists()}
+    inputs = {
+        _identity(path) for path in (*every, options.background_image) if path and path.exists()
+    }
     own = {path: target for path, target in every.items() if shard.holds(target)}
 
     def is_input(target: Target) -> bool:
@@ -77,9 +79,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
             raise SetupError(
                 f"its result would overwrite the input {target.result}; choose another -o"
             )
-        writer = (
-            annotator.writer(path, target, spec) if annotator else outputs.choose(spec, options)
-        )
+        writer = annotator.writer(path, target, spec) if annotator else outputs.choose(spec)
         return writer.to_file(target.result, partial(stamps.write, path))
 
     def is_kept(path: Path, target: Target) -> bool:

@@ -24,6 +24,8 @@ class Stamps:
         self._recipe = (
             f"{model.fingerprint} {annotations} {options.model_dump_json(exclude_defaults=True)}"
         )
+        if options.background_image:
+            self._recipe += sha256_of(options.background_image)
 
     def of(self, image: Path) -> str:
         return hashlib.sha256(f"{self._recipe} {sha256_of(image)}".encode()).hexdigest()

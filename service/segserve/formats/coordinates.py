@@ -8,10 +8,10 @@ import shapely
 from shapely import affinity
 from shapely.geometry import mapping, shape
 
-from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
-from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.imaging.vectors.regions import SHAPELY_BYTES_PER_POINT, Regions
+from segserve.results.spec import ResultSpec
+from segserve.results.vectors.regions import SHAPELY_BYTES_PER_POINT, Regions
+from segserve.work import Work
 
 # An edge that is straight in one CRS is curved in another, so a long one gets more points.
 _STRAIGHT_PIXELS, _STRAIGHT_METRES = 64, 10_000
@@ -20,7 +20,7 @@ _STRAIGHT_PIXELS, _STRAIGHT_METRES = 64, 10_000
 class Coordinates:
     """Turns the source's pixels into the coordinates that a request asked for."""
 
-    def __init__(self, spec: ResultSpec, context: RequestContext) -> None:
+    def __init__(self, spec: ResultSpec, context: Work) -> None:
         self._crs, self._origin, self._context = spec.options.crs, spec.origin, context
         self._grid = spec.georeference if spec.options.on_ground else None
 

@@ -13,15 +13,15 @@ import rasterio
 from isal import isal_zlib
 from rasterio.errors import RasterioIOError
 
-from segserve.context import RequestContext
 from segserve.errors import printable
 from segserve.formats.signature import SIGNATURE
 from segserve.geometry import Window
 from segserve.imaging.classes import Color
 from segserve.imaging.geo import gdal
-from segserve.imaging.postprocess.blocks import Block
-from segserve.imaging.postprocess.prediction import ResultSpec
+from segserve.results.blocks import Block
+from segserve.results.spec import ResultSpec
 from segserve.system.limits import MB
+from segserve.work import Work
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class GeoTiff:
     """One for each band."""
     colors: Sequence[Color] = ()
 
-    def encode(self, blocks: Iterable[Block], context: RequestContext) -> bytes:
+    def encode(self, blocks: Iterable[Block], context: Work) -> bytes:
         with rasterio.MemoryFile() as file:
             self._write(file.name, blocks, context)
             return bytes(file.getbuffer())
 
-    def save(self, path: Path, blocks: Iterable[Block], context: RequestContext) -> None:
+    def save(self, path: Path, blocks: Iterable[Block], context: Work) -> None:
         """GDAL only logs the writes that fail as it closes a file, so all is read back."""
         name = os.fsencode(path).decode(errors="replace")
         if name != str(path):
@@ -59,11 +59,9 @@ class GeoTiff:
             file.write(bytes(MB))
         raise OSError(errno.EIO, "GDAL could not write all of it; check that the disk has room")
 
-    def _write(
-        self, path: str, blocks: Iterable[Block], context: RequestContext
-    ) -> dict[Window, int]:
+    def _write(self, path: str, blocks: Iterable[Block], context: Work) -> dict[Window, int]:
         """Returns a checksum of each part."""
-        gdal.count_in_budget(context.scheduler)
+        gdal.count_in_budget(context)
         spec, written = self.spec, {}
         nodata = np.nan if self.dtype.kind == "f" else np.iinfo(self.dtype).max
         place = spec.georeference.profile() if spec.georeference else {}

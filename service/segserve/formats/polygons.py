@@ -1,22 +1,21 @@
 """`output=polygons`: regions as GeoJSON."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from segserve.context import RequestContext
 from segserve.formats.coordinates import Coordinates
 from segserve.formats.documents import heading
-from segserve.imaging.postprocess.blocks import Block
-from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.imaging.vectors.finding import find_regions
-from segserve.imaging.vectors.simplify import simplified
+from segserve.results.prediction import Prediction
+from segserve.results.vectors.finding import find_regions
+from segserve.results.vectors.simplify import simplified
 
 
-def document(blocks: Iterable[Block], spec: ResultSpec, context: RequestContext) -> dict[str, Any]:
+def document(prediction: Prediction) -> dict[str, Any]:
     """A feature collection whose features are made as they are read."""
-    coordinates = Coordinates(spec, context)
-    features = _features(blocks, spec, coordinates, context)
+    spec = prediction.spec
+    coordinates = Coordinates(spec, prediction.context)
+    features = _features(prediction, coordinates)
     return {
         "type": "FeatureCollection",
         **heading(spec),
@@ -25,14 +24,14 @@ def document(blocks: Iterable[Block], spec: ResultSpec, context: RequestContext)
     }
 
 
-def _features(
-    blocks: Iterable[Block], spec: ResultSpec, coordinates: Coordinates, context: RequestContext
-) -> Iterator[dict[str, Any]]:
-    numbers = count(1)
-    for regions in find_regions(blocks, spec, context):
+def _features(prediction: Prediction, coordinates: Coordinates) -> Iterator[dict[str, Any]]:
+    spec, context, numbers = prediction.spec, prediction.context, count(1)
+    for regions in find_regions(prediction):
         of = regions.of
         about = {"class_id": of.id, "name": of.name, "color": list(of.color)}
         measures = {"pixels": regions.pixels.tolist()}
+        if spec.per_instance:
+            measures["score"] = (regions.scores / regions.pixels).round(6).tolist()
         if coordinates.on_ground:
             measures["area_m2"] = coordinates.areas(regions).tolist()
         if spec.options.simplify:

@@ -1,29 +1,28 @@
 """`output=regions`: the size and place of each connected region."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import cv2
 import numpy as np
 
-from segserve.context import RequestContext
 from segserve.formats.coordinates import Coordinates
 from segserve.formats.documents import heading
 from segserve.imaging.arrays import Array
-from segserve.imaging.classes import Kind
-from segserve.imaging.postprocess.blocks import Block
-from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.imaging.vectors.finding import find_regions
-from segserve.imaging.vectors.regions import Regions
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
+from segserve.results.vectors.finding import find_regions
+from segserve.results.vectors.regions import Regions
 
 
-def document(blocks: Iterable[Block], spec: ResultSpec, context: RequestContext) -> dict[str, Any]:
+def document(prediction: Prediction) -> dict[str, Any]:
     """The reply, whose regions are made as they are read."""
-    coordinates = Coordinates(spec, context)
+    spec = prediction.spec
+    coordinates = Coordinates(spec, prediction.context)
     listed = (
         entry
-        for regions in find_regions(blocks, spec, context)
+        for regions in find_regions(prediction)
         for entry in _entries(regions, spec, coordinates)
     )
     return {
@@ -52,7 +51,7 @@ def _entries(
         "width": width,
     }
     unknown = spec.kind.has_winner and spec.threshold is not None and regions.of is spec.classes[-1]
-    if spec.kind is not Kind.LABELS and not unknown:
+    if spec.has_scores and not unknown:
         columns["score"] = (regions.scores / regions.pixels).round(5)
     if coordinates.on_ground:
         in_metres = regions.with_points(coordinates.metres(regions.points))
@@ -75,7 +74,7 @@ def _centres(regions: Regions) -> Array:
 
 
 def _sides(regions: Regions) -> Array:
-    """The longer and the shorter side of the smallest turned box round each region."""
+    """The longer and the shorter side of the smallest rotated rectangle around each region."""
     starts = regions.starts
     corners = np.repeat(regions.points[starts[:-1]], np.diff(starts), axis=0)
     points = (regions.points - corners).astype(np.float32)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from segserve.context import RequestContext
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
+from segserve.results.instances import Mask
+from segserve.work import Work
 
 _BYTES_PER_RUN = 120
 
@@ -71,7 +72,7 @@ def runs_inside(rings: list[Array], size: Size) -> Runs:
 
 
 @contextmanager
-def runs_by_class(labels: Array, context: RequestContext) -> Iterator[dict[int, Runs]]:
+def runs_by_class(labels: Array, context: Work) -> Iterator[dict[int, Runs]]:
     """The classes that are present. The memory to encode their runs is reserved for the block."""
     flat = cv2.transpose(labels).ravel()
     changes = flat[1:] != flat[:-1]
@@ -83,3 +84,19 @@ def runs_by_class(labels: Array, context: RequestContext) -> Iterator[dict[int, 
             int(ids[own[0]]): Runs(edges[own], edges[own + 1], *labels.shape)
             for own in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
         }
+
+
+@contextmanager
+def runs_of(mask: Mask, size: Size, context: Work) -> Iterator[Runs]:
+    """The runs of a mask in an image of this size, found within its bounds alone."""
+    left, top, width, height = mask.bounds
+    columns = np.zeros((width, height + 2), np.uint8)
+    if mask.pixels:
+        columns[:, 1:-1] = cv2.transpose(mask.crop())
+    changes = columns[:, 1:] != columns[:, :-1]
+    with context.reserving(_BYTES_PER_RUN * int(np.count_nonzero(changes))):
+        x, y = np.divmod(np.flatnonzero(changes), height + 1)
+        edges = (x + left) * size.height + y + top
+        seams = np.flatnonzero(edges[1:] == edges[:-1])  # A run goes on in the next column there.
+        edges = np.delete(edges, np.concatenate([seams, seams + 1]))
+        yield Runs(edges[::2], edges[1::2], *size.shape)

@@ -3,17 +3,17 @@
 import io
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from segserve.context import RequestContext
 from segserve.imaging.geo import sidecars
-from segserve.imaging.postprocess.blocks import OutputArray
-from segserve.imaging.postprocess.prediction import Prediction
+from segserve.results.blocks import OutputArray
+from segserve.results.prediction import Prediction
 from segserve.system.files import whole_file
 from segserve.system.limits import MB
+from segserve.work import Work
 
 T_co = TypeVar("T_co", covariant=True)
 Part = bytes | memoryview
@@ -25,20 +25,17 @@ class Writer(Generic[T_co]):
     """The arrays that an output needs, the function that makes the result, and its cost."""
 
     arrays: tuple[OutputArray, ...]
-    write: Callable[..., T_co]
-    """Takes the `Prediction`, then the values of each of `arrays`, or else the blocks."""
+    write: Callable[[Prediction], T_co]
     media_type: str = "application/json"
     reply_bytes: float = 0
     """The reply's likely size for each pixel; zero where only the mask's shapes decide it."""
     scratch_bytes: float = 0
     """The bytes for each pixel that `write` needs, beside the arrays and the reply."""
     needs_photo: bool = False
-    by_block: bool = False
-    """Whether `write` takes an iterator of blocks, and so need not hold the whole result."""
-    save: Callable[..., None] | None = None
-    """As `write`, but to the path that it is given first."""
-    headers: dict[str, str] = field(default_factory=dict)
-    """What a protocol says of the reply outside its body. `write` may add to them."""
+    save: Callable[[Prediction, Path], None] | None = None
+    """As `write`, but to a file."""
+    headers: Callable[[], dict[str, str]] = dict
+    """Gives what a protocol says of the reply outside its body, once that is written."""
 
     @property
     def array_bytes(self) -> int:
@@ -57,46 +54,46 @@ class Writer(Generic[T_co]):
         `finish` is given the file just before it takes its name.
         """
 
-        def write(*given: Any) -> None:
+        def write(prediction: Prediction) -> None:
             assert self.save
             with whole_file(target) as partial:
-                self.save(partial, *given)
+                self.save(prediction, partial)
                 finish(partial)
                 # A GIS would show what it derived from an earlier result as though it were this one.
                 for place, ending in product({target, target.resolve()}, sidecars.DERIVED):
                     if os.path.isfile(derived := f"{place}{ending}"):
                         os.unlink(derived)
 
-        fields: dict[str, Any] = vars(self) | {"write": write, "reply_bytes": 0}
-        return Writer(**fields)
+        return Writer(self.arrays, write, self.media_type, 0, self.scratch_bytes, self.needs_photo)
 
     def __call__(self, prediction: Prediction) -> T_co:
-        blocks, context = prediction.blocks(*self.arrays), prediction.context
-        # The last step of the blocks frees the image, so a lone block is read to its end first.
-        whole = [] if prediction.streamed else list(blocks)
-        given = [iter(whole or blocks)] if self.by_block else whole[0].arrays
         # The reply reserves its bytes as it is written, starting with those that were planned.
-        context.mark_unused(int(_GROWTH * self.reply_bytes * prediction.spec.size.pixels))
-        with context.timed("encode"):
-            return self.write(prediction, *given)
+        prediction.context.mark_unused(
+            int(_GROWTH * self.reply_bytes * prediction.spec.size.pixels)
+        )
+        with prediction.context.timed("encode"):
+            return self.write(prediction)
 
 
 def encoder(
-    arrays: tuple[OutputArray, ...], parts: Callable[..., Iterable[Part]], **details: Any
+    arrays: tuple[OutputArray, ...],
+    parts: Callable[[Prediction], Iterable[Part]],
+    reply_bytes: float = 0,
+    scratch_bytes: float = 0,
 ) -> Writer[bytes]:
-    """A writer of bytes. `parts` takes what `Writer.write` takes; `details` are its other fields."""
+    """A writer of bytes, which come in parts."""
 
-    def write(prediction: Prediction, *values: Any) -> bytes:
-        return _join(parts(prediction, *values), prediction.context)
+    def write(prediction: Prediction) -> bytes:
+        return _join(parts(prediction), prediction.context)
 
-    def save(path: Path, *given: Any) -> None:
+    def save(prediction: Prediction, path: Path) -> None:
         with path.open("wb") as file:
-            file.writelines(parts(*given))
+            file.writelines(parts(prediction))
 
-    return Writer(arrays, write, save=save, **details)
+    return Writer(arrays, write, reply_bytes=reply_bytes, scratch_bytes=scratch_bytes, save=save)
 
 
-def _join(parts: Iterable[Part], context: RequestContext) -> bytes:
+def _join(parts: Iterable[Part], context: Work) -> bytes:
     reply = io.BytesIO()
     for part in parts:
         # A copy holds the GIL, so a large part is copied in steps.

@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: decoding, transforms, windows and the way back."""
+"""Arrays in, arrays out: decoding, transforms, windows and the inverse transform."""

@@ -151,7 +151,7 @@ class AxisWindows:
         return Resampler1D(inside, (part * weights[:, None]).astype(np.float32), self.window)
 
 
-WayBack = Literal["stepwise", "nearest", "single"]
+Inverse = Literal["stepwise", "nearest", "single"]
 """How an output reaches the result's size: each op undone bilinearly or by nearest, or, where there
 is one window and no padding, by a single bilinear resize."""
 Position = tuple[AxisWindows, int]  # One window of an axis, by where it starts.
@@ -201,7 +201,7 @@ class _Side:
     """One axis of the result, cut into spans where the first augmentation's windows end."""
 
     def __init__(
-        self, axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, way: WayBack
+        self, axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, way: Inverse
     ) -> None:
         nearest = way == "nearest"
         self._nearest, self._single_resize = nearest, way == "single"
@@ -276,7 +276,7 @@ class _Side:
 # Cameras repeat their sizes, and building tables costs as much as using them.
 @cached(lambda side: side.nbytes)
 def _cached_side(
-    axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, way: WayBack
+    axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, way: Inverse
 ) -> _Side:
     return _Side(axes, ops, side, way)
 
@@ -305,7 +305,7 @@ def windows_held(augmentations: tuple[Augmentation, ...]) -> float:
 
 
 def canvas_columns(
-    augmentations: tuple[Augmentation, ...], ops: tuple[GeometryOp, ...], way: WayBack, strip: slice
+    augmentations: tuple[Augmentation, ...], ops: tuple[GeometryOp, ...], way: Inverse, strip: slice
 ) -> slice:
     """The columns of the canvas that `sliding_window` reads for a strip of the result."""
     xs = _cached_side(tuple(augmentation[0] for augmentation in augmentations), ops, 0, way)
@@ -316,7 +316,7 @@ def canvas_columns(
 def sliding_window(
     augmentations: tuple[Augmentation, ...],
     ops: tuple[GeometryOp, ...],
-    way: WayBack,
+    way: Inverse,
     strip: slice,
     network: Callable[[Resampler1D, Resampler1D], RawOutput],
 ) -> Iterator[ScoreRegion]:

@@ -13,14 +13,16 @@ from segserve.models.configs import (
     huggingface,
     mmdeploy,
     paddlex,
+    rf_detr,
     serve,
     ultralytics,
 )
-from segserve.models.configs.config import Config
+from segserve.models.configs.config import Config, Postprocess
 from segserve.models.configs.scale import scale_doubt
 from segserve.models.configs.serve import Serve, parse_serve
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
-from segserve.runtime.graph import files
+from segserve.options import Task
+from segserve.runtime.graph import files, mask_rcnn, sam
 from segserve.runtime.graph.probe import Scores
 
 COMPANIONS = {huggingface.FILE: huggingface.NAMES_FILE, mmdeploy.FILE: mmdeploy.VERSION_FILE}
@@ -33,6 +35,10 @@ READERS: dict[str, Callable[[Path], Config]] = {
     mmdeploy.FILE: mmdeploy.read,
     paddlex.FILE: paddlex.read,
 }
+_CONFIG_NAMES = {*READERS, *COMPANIONS.values()}
+SAM_FILES = ("vision_encoder.onnx", "prompt_encoder_mask_decoder.onnx")
+
+SAM_WITHOUT_CONFIG = Config("the encoder's graph", (), Postprocess(family="sam"))
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,27 @@ class Manifest:
     serve: Serve
     config_files: tuple[Path, ...] = ()
     """The files that `config` was read from."""
+    decoder: Path | None = None
+    """The second graph of a prompted model, whose `onnx` is its encoder."""
+
+    @property
+    def graphs(self) -> tuple[Path, ...]:
+        return (self.onnx, self.decoder) if self.decoder else (self.onnx,)
+
+    @property
+    def task(self) -> Task:
+        """Only a graph of queries does not show what it is for."""
+        postprocess, stated = self.config.postprocess, self.serve.task
+        if postprocess.mask_queries:
+            return "semantic" if stated in (None, "semantic") else "instance"
+        task: Task = (
+            "prompted" if self.decoder else "instance" if postprocess.family else "semantic"
+        )
+        if stated not in (None, task):
+            raise ModelError(
+                f"task is {stated}, but this graph and its config are for the task {task}; leave it out"
+            )
+        return task
 
     @property
     def bgr(self) -> bool:
@@ -119,6 +146,12 @@ def read_manifest(folder: Path, name: str, shared: Path | None = None) -> Manife
     """`shared` is a folder whose config, and whose serve.yaml, stand in for any that `folder` lacks."""
     home = _first_with(tuple(READERS), folder, shared)
     config = read_config(folder, name)
+    with about(name):
+        pair = find_encoder_and_decoder(folder, config or read_config(home, name))
+    if pair:
+        config = config or read_config(home, name) or SAM_WITHOUT_CONFIG
+        settings = read_serve(_first_with(serve.FILES, folder, shared), name)
+        return Manifest(pair[0], config, settings, config_files(home, config), pair[1])
     if not config and not onnx_files(folder):
         for inner in (path for path in sorted(folder.iterdir()) if config_file(path)):
             raise ModelError(
@@ -145,7 +178,9 @@ def _first_with(names: tuple[str, ...], folder: Path, shared: Path | None) -> Pa
 def config_files(folder: Path, config: Config | None) -> tuple[Path, ...]:
     """The exporter's files that gave this config."""
     names = (config.source, COMPANIONS.get(config.source, "")) if config else ()
-    return tuple(folder / name for name in names if (folder / name).is_file())
+    return tuple(
+        folder / name for name in names if name in _CONFIG_NAMES and (folder / name).is_file()
+    )
 
 
 def read_config(folder: Path, name: str) -> Config | None:
@@ -161,8 +196,20 @@ def read_metadata(onnx: Path, name: str) -> Config | None:
         metadata = files.metadata(onnx)
     source = f"{onnx.name} metadata"
     with about(f"{name}/{source}"):
-        readers = (reader for reader in (ultralytics, deepness) if reader.wrote(metadata))
-        return next((reader.read(metadata, source) for reader in readers), None)
+        for reader in (ultralytics, deepness, rf_detr):
+            if reader.wrote(metadata):
+                config: Config = reader.read(metadata, source)
+                return config
+    with about(name):
+        if sam.is_decoder(onnx):
+            raise ModelError(
+                f"{onnx.name} is SAM's decoder; put its encoder in the same folder, and use that"
+            )
+        if mask_rcnn.is_export(onnx):  # It normalises and resizes its input itself.
+            return Config(
+                onnx.name, (Normalize(mean=(0,), std=(1,)),), Postprocess(family="mask_rcnn")
+            )
+    return None
 
 
 def read_serve(folder: Path, name: str) -> Serve:
@@ -177,6 +224,26 @@ def write_serve(folder: Path, settings: Serve) -> None:
     if settings != read_serve(folder, folder.name):
         content = settings.model_dump(mode="json", exclude_defaults=True)
         write_yaml(first_file(folder, serve.FILES) or folder / serve.FILES[0], content)
+
+
+def find_encoder_and_decoder(folder: Path, config: Config | None) -> tuple[Path, Path] | None:
+    """The graphs of a prompted model, if the folder is one."""
+    if config and config.postprocess.family != "sam":
+        return None
+    found = onnx_files(folder) or (
+        onnx_files(folder / "onnx") if (folder / "onnx").is_dir() else []
+    )
+    if set(SAM_FILES) <= {path.name for path in found}:
+        found = [path for path in found if path.name in SAM_FILES]
+    decoders = [path for path in found if len(found) > 1 and sam.is_decoder(path)]
+    if len(found) == 2 and len(decoders) == 1:
+        return next(path for path in found if path not in decoders), decoders[0]
+    if config or decoders:
+        raise ModelError(
+            "a prompted model needs one encoder and one decoder, and the graphs here are: "
+            f"{', '.join(path.name for path in found) or 'none'}; keep just those two"
+        )
+    return None
 
 
 def find_onnx(folder: Path, name: str) -> Path:

@@ -19,8 +19,8 @@ from segserve.errors import (
     quoted,
 )
 from segserve.models.entry import Entry, Version
-from segserve.models.loader import Loader, WarmUp, free_memory, promote
 from segserve.models.model import Model
+from segserve.models.reloading import Loader, free_memory, promote
 from segserve.models.store import Store, check_name
 from segserve.models.versions import (
     Location,
@@ -29,6 +29,7 @@ from segserve.models.versions import (
     find_versions,
     split_name,
 )
+from segserve.runtime.network import Network
 from segserve.runtime.providers import Provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import ALL, Settings
@@ -56,10 +57,9 @@ class Registry:
         settings: Settings,
         provider: Provider,
         scheduler: Scheduler,
-        warm_up: WarmUp,
     ) -> None:
         self._store, self._watch, self._scheduler = store, settings.watch, scheduler
-        self._loader = Loader(settings, provider, scheduler, warm_up)
+        self._loader = Loader(settings, provider, scheduler)
         self._layouts: dict[str, _Layout | None] = {}
         self.entries = {name: Entry(name) for name in store.scan()}
         named = [name for name in settings.required if name != ALL]
@@ -81,6 +81,10 @@ class Registry:
         """Every version that is loaded."""
         versions = (v for entry in self.entries.values() for v in entry.every_version)
         return list(filter(None, (version.model for version in versions)))
+
+    @property
+    def networks(self) -> list[Network]:
+        return [network for model in self.models for network in model.predictor.networks]
 
     @property
     def default(self) -> str | None:
@@ -146,7 +150,7 @@ class Registry:
 
     @property
     def evictable_bytes(self) -> int:
-        return sum(v.model.network.resident_bytes for v in self._on_request() if v.model)
+        return sum(v.model.predictor.resident_bytes for v in self._on_request() if v.model)
 
     def evict_one(self) -> bool:
         """Close the idle version that was loaded on request and has been unused the longest."""
@@ -189,8 +193,11 @@ class Registry:
             )
         while not stopping.wait(_POLL_SECONDS):
             self._refresh()
-            for model in self.models:
-                model.network.recheck_device(self._scheduler)
+            self._recheck_devices()
+
+    def _recheck_devices(self) -> None:
+        for network in self.networks:
+            network.recheck_device(self._scheduler)
 
     def _first_loads_remain(self) -> bool:
         now = monotonic()

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from segserve.context import run_inline
-from segserve.errors import ModelError, SetupError, UnknownModel, quoted
+from segserve.errors import ModelError, SegserveError, SetupError, UnknownModel, quoted
 from segserve.models.configs import deploy, serve
+from segserve.models.loading.load import load_model
 from segserve.models.manifest import Manifest, config_file, first_file, has_graph, onnx_files
-from segserve.models.model import Model, load_model
+from segserve.models.model import Model
 from segserve.models.versions import (
     Location,
     default_version,
@@ -20,6 +22,7 @@ from segserve.models.versions import (
     version_number,
 )
 from segserve.runtime.providers import Provider
+from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import ALL, Settings
 
@@ -159,6 +162,21 @@ def _chosen(name: str, folder: Path, version: str | None) -> Location:
     if version is None:
         return versions[default_version(name, folder, versions)]
     return versions[existing_version(name, version, versions)]
+
+
+def provider_for(settings: Settings, model: str | None = None) -> Provider:
+    """The provider, checked on a device that the model uses, or else that one of the store's does."""
+    if settings.provider not in ("auto", "cuda", "cann"):
+        return working_provider(settings.provider)
+    ids: list[object] = []
+    with suppress(SegserveError, OSError):  # The load will report these.
+        store = Store.of(settings)
+        for name in [model] if model else store.scan():
+            options = store.find(name).manifest().serve.provider_options
+            ids.append(
+                next((own["device_id"] for own in options.values() if "device_id" in own), None)
+            )
+    return working_provider(settings.provider, str(ids[0]) if ids and None not in ids else None)
 
 
 def open_model(

@@ -1,26 +1,26 @@
-"""The one way in, for every protocol and command: plan, decode, segment, encode."""
+"""The one way in, for every protocol and command: plan, admit, decode, predict, write."""
 
+import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from segserve.context import RequestContext, run_inline
 from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
-from segserve.imaging.io.reader import ImageReader
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.sources import Image, open_source
-from segserve.imaging.postprocess import sieve
-from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.models.model import Model
 from segserve.options import Options
-from segserve.pipeline import predict
-from segserve.pipeline.plan import Plan, is_large, make_plan, over_limit
-from segserve.pipeline.predict import Progress
-from segserve.pipeline.sample_scale import check_samples
-from segserve.pipeline.strips import Strips, cut_into_strips
+from segserve.pipeline import decoding
+from segserve.pipeline.decoding import Decoding
+from segserve.predictors.planning import is_large, over_limit
+from segserve.predictors.predictor import Plan, Predictor, Progress, Request, Streaming
+from segserve.results.spec import ResultSpec
 from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
@@ -32,7 +32,7 @@ T = TypeVar("T")
 class SegmentRequest(Generic[T]):
     """What to segment, with which model and options, and how to write the result."""
 
-    model: Model
+    predictor: Predictor
     image: Image
     options: Options
     choose_writer: Callable[[ResultSpec], Writer[T]]
@@ -48,21 +48,19 @@ class Outcome(Generic[T]):
     value: T
     media_type: str
     headers: dict[str, str]
-    tiled: bool
 
 
 @dataclass(frozen=True)
 class _Planned(Generic[T]):
-    source: Source
     plan: Plan
-    strips: Strips | None
+    decoding: Decoding
     writer: Writer[T]
     progress: Progress
     since: float
 
 
 class SegmentTask(Generic[T]):
-    """One request, as the scheduler runs it. `read` is called while it is planned."""
+    """One request. The scheduler calls `plan`, waits for its memory and a core, and calls `run`."""
 
     def __init__(
         self,
@@ -71,6 +69,7 @@ class SegmentTask(Generic[T]):
         context: RequestContext,
         max_reply_mb: float | None = None,
     ) -> None:
+        """`read` is called as the task is planned, since parsing a body must stay off the event loop."""
         self._read, self._settings, self._context = read, settings, context
         self._max_reply_mb = max_reply_mb
         self._planned: _Planned[T] | None = None
@@ -84,45 +83,50 @@ class SegmentTask(Generic[T]):
         context, settings = self._context, self._settings
         with context.timed("decode"):
             request = self._read()
-            source = open_for(request.image, request.options, settings, context, request.may_stream)
-            plan = make_plan(request.model, source, request.options, settings, request.may_stream)
-            writer = request.choose_writer(plan.spec)
-        self._check_reply(writer.reply_bytes * plan.spec.size.pixels, "would be about")
-        context.keep_only(source.stored_bytes)
-        if plan.streamed:
-            fixed = plan.memory + source.decoding_bytes(samples=True)
-            strips = cut_into_strips(
-                plan,
-                source.block_height or 1,
-                writer.array_bytes,
-                writer.scratch_bytes + sieve.BYTES_PER_PIXEL * plan.spec.filtered,
-                context.scheduler.capacity - fixed,
+            image, options = request.image, request.options
+            source = open_for(image, options, settings, context, request.may_stream)
+            streaming = self._streaming(request) if request.may_stream else None
+            plan = request.predictor.plan(
+                Request(source, options, settings, streaming, partial(_digest, image))
             )
-            peak = fixed + strips.memory
-        else:
-            strips, peak = None, _peak_in_memory(source, plan, writer)
-        self._planned = _Planned(source, plan, strips, writer, request.progress, perf_counter())
-        return peak
+            writer = request.choose_writer(plan.spec)
+            backdrop = decoding.open_backdrop(options, settings, context)
+        self._check_reply(writer.reply_bytes * plan.spec.size.pixels, "would be about")
+        steps = Decoding(request.predictor.input, plan, source, backdrop, writer.needs_photo)
+        context.keep_only(steps.stored_bytes)
+        self._planned = _Planned(plan, steps, writer, request.progress, perf_counter())
+        if plan.streamed:
+            return plan.peak_bytes
+        afterwards = (
+            steps.kept_bytes + plan.peak_bytes + writer.memory_bytes * plan.spec.size.pixels
+        )
+        return int(max(steps.peak_bytes, afterwards))
 
     def run(self) -> Outcome[T]:
         assert self._planned
         planned, self._planned, context = self._planned, None, self._context
         context.seconds["queue"] += perf_counter() - planned.since
         plan, writer, progress = planned.plan, planned.writer, planned.progress
-        reader = ImageReader(planned.source, plan.selection)
+
         with context.timed("decode"):
-            check_samples(plan, planned.source, reader, context)
-        if planned.strips:
-            value = writer(predict.by_window(plan, reader, planned.strips, progress, context))
-        else:
-            prediction = predict.in_memory(plan, reader, writer.needs_photo, context)
-            del planned, reader  # This frees a large file before the network runs.
-            value = writer(prediction)
+            image, photo = planned.decoding.run(context)
+        del planned  # This frees a large file before the network runs.
+        prediction = plan.predict(image, writer.arrays, context)
+        value = writer(replace(prediction, photo=photo))
+
+        if not plan.streamed:
             progress(plan.spec.size.pixels, plan.spec.size.pixels)
         if isinstance(value, bytes):
             self._check_reply(len(value), "is")
             context.keep_only(len(value))
-        return Outcome(value, writer.media_type, writer.headers, plan.tiled)
+        return Outcome(value, writer.media_type, plan.headers | writer.headers())
+
+    def _streaming(self, request: SegmentRequest[T]) -> Streaming:
+        def writer_bytes(spec: ResultSpec) -> tuple[float, float]:
+            writer = request.choose_writer(spec)
+            return writer.array_bytes, writer.scratch_bytes
+
+        return Streaming(writer_bytes, self._context.scheduler.capacity, request.progress)
 
     def _check_reply(self, size: float, verb: str) -> None:
         if (limit := self._max_reply_mb) and size > limit * MB:
@@ -145,18 +149,16 @@ def open_for(
     return open_source(image, context, options.page, lambda size: large(size, settings))
 
 
-def _peak_in_memory(source: Source, plan: Plan, writer: Writer[T]) -> int:
-    selection, spec, pixels = plan.selection, plan.spec, plan.window.size.pixels
-    deep, masked = source.bands.white != 255, spec.has_nodata
-    alpha = source.bands.alpha is not None and (masked or writer.needs_photo)
-    kept = max(4, selection.pixel_bytes) + 2 * masked + 4 * (writer.needs_photo and deep) + alpha
-    # A grey model's photo is decoded a second time, in colour, beside the grey pixels.
-    again = kept if alpha or deep or masked else writer.needs_photo
-    viewing = 32 * (writer.needs_photo and deep)
-    decoding = source.decoding_bytes(samples=alpha or deep or not selection.as_picture)
-    decoding += (selection.converting_bytes + again + viewing) * pixels
-    result = writer.memory_bytes + sieve.BYTES_PER_PIXEL * spec.filtered
-    return int(max(decoding, kept * pixels + plan.memory + result * spec.size.pixels))
+def _digest(image: Image) -> bytes:
+    if isinstance(image, Path):
+        with image.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    if isinstance(image, bytes):
+        return hashlib.sha256(image).digest()
+    return (
+        hashlib.sha256(np.ascontiguousarray(image).data).digest()
+        + f"{image.dtype}{image.shape}".encode()
+    )
 
 
 def run_request(request: SegmentRequest[T], settings: Settings, scheduler: Scheduler) -> Outcome[T]:

@@ -2,16 +2,16 @@
 
 import logging
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 
 import numpy as np
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, OverLimit, UnsupportedSize
-from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
 from segserve.runtime.graph.files import Weights
@@ -64,16 +64,19 @@ class DeviceSession:
         self,
         provider: Provider,
         options: dict[str, str],
-        expected: Collection[Size],
+        expected: Collection[Hashable],
         load: RequestContext,
+        resets: Sequence[Callable[[], Feed]],
     ) -> None:
+        """`resets` give small inputs of shapes that are far apart, if the graph takes several."""
+        self._resets, self._has_failed = resets, False
         self._provider, self._options, self._expected = provider, options, expected
         self._id = options.get("device_id", "0")
         self._device = _devices.setdefault((provider.name, self._id), _Device())
         self._lock, self._load = FifoLock(), load.job
-        self._compiled: set[Size] = set()
-        self._counted: set[Size] = set()
-        """The compiled sizes, but for those that only the load had a use for."""
+        self._compiled: set[Hashable] = set()
+        self._counted: set[Hashable] = set()
+        """Compiled input sizes that count towards max_shapes. Warm-up sizes do not."""
         self._blank: Feed = {}
         self._opened: list[Session] = []
         self.cpu_operators: list[str] = []
@@ -122,13 +125,15 @@ class DeviceSession:
         fault = self._provider.fault_in(str(error))
         return not fault or (fault.for_each_part and self._parts > 1)
 
-    def run(self, feed: Feed, size: Size, context: RequestContext, shrink: bool) -> list[Array]:
+    def run(
+        self, feed: Feed, size: Hashable, context: RequestContext, shrink: bool, outputs: list[str]
+    ) -> list[Array]:
         with context.without_slot(), context.holding(self._lock):
             if self._provider.max_shapes and size not in self._compiled:
                 return self._compile_and_run(feed, size, context)
             least = _LOAD_SECONDS if context.job is self._load else 0
             with self._device.held(context), self._watched(least):
-                return self._run_with_room(feed, context, shrink)
+                return self._run_with_room(feed, context, shrink, outputs)
 
     @contextmanager
     def _watched(self, least: float) -> Iterator[None]:
@@ -138,7 +143,7 @@ class DeviceSession:
         finally:
             del _runs[self]
 
-    def _compile_and_run(self, feed: Feed, size: Size, context: RequestContext) -> list[Array]:
+    def _compile_and_run(self, feed: Feed, size: Hashable, context: RequestContext) -> list[Array]:
         """The host compiles, maybe for minutes, so other models keep the device meanwhile."""
         name, most = self._provider.name, self._provider.max_shapes or 0
         counts = (
@@ -147,7 +152,7 @@ class DeviceSession:
         if counts and len(self._counted) >= most:
             raise UnsupportedSize(
                 f"{name} compiles and keeps every input size, and this model has its {most}: "
-                f"{', '.join(map(str, sorted(self._counted)))}. For {size}, use tile with one of "
+                f"{', '.join(sorted(map(str, self._counted)))}. For {size}, use tile with one of "
                 "those; or list a few sizes as pad_to in serve.yaml, or fix the size with segserve "
                 "export --input-shape"
             )
@@ -163,20 +168,38 @@ class DeviceSession:
         self._compiled.add(size)
         return outputs
 
-    def _run_with_room(self, feed: Feed, context: RequestContext, shrink: bool) -> list[Array]:
+    def _run_with_room(
+        self, feed: Feed, context: RequestContext, shrink: bool, outputs: list[str]
+    ) -> list[Array]:
         """An arena keeps each region that it has had, and a larger tensor fits in none of them."""
         if not self._provider.arena_name:
-            return session.run(self._opened[0], feed, context, shrink)
+            return session.run(self._opened[0], feed, context, shrink, outputs=outputs)
         if not self._blank:
             self._blank = {k: np.broadcast_to(v.dtype.type(0), v.shape) for k, v in feed.items()}
             self._device.users = [*(u for u in self._device.users if u()), weakref.ref(self)]
         with suppress(OverLimit):
-            return session.run(self._opened[0], feed, context, shrink, self._arenas)
+            return self._run_planned(feed, context, shrink, outputs)
         self._shrink_device()
         try:
-            return session.run(self._opened[0], feed, context)
+            return self._run_planned(feed, context, False, outputs)
         except OverLimit:
             self._shrink_device()
+            raise
+
+    def _run_planned(
+        self, feed: Feed, context: RequestContext, shrink: bool, outputs: list[str]
+    ) -> list[Array]:
+        """A convolution notes a new shape before it plans for it. If it fails in between, its next run of
+        that shape uses the old plan, and gives wrong values. Two other shapes make every layer plan anew.
+        """
+        run = partial(session.run, self._opened[0], context=context, outputs=outputs)
+        for reset in self._resets if self._has_failed else ():
+            run(reset())
+        self._has_failed = False
+        try:
+            return run(feed, shrink=shrink, arenas=self._arenas)
+        except (ModelError, OverLimit):
+            self._has_failed = True
             raise
 
     @property

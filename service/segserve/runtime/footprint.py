@@ -16,7 +16,7 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime.graph import edit
-from segserve.runtime.graph.analysis import Analysis
+from segserve.runtime.graph.image_graph import ImageGraph
 
 # The arena rounds up and fragments, and kernels have scratch buffers of their own.
 _OVERHEAD = 1.6
@@ -39,6 +39,11 @@ class Footprint:
         """The bytes of the largest single tensor."""
         return round(float((self.widest * _powers(size)).max()))
 
+    def at_any_size(self, measured: Size, pixel_bytes: int, extra: int) -> "Footprint":
+        """For a graph that resizes its input to a bounded size, which `measured` reaches."""
+        terms = np.diag([self.peak(measured) + extra, pixel_bytes, 0]) / _OVERHEAD
+        return Footprint(terms[None], 0, np.diag([self.largest(measured), pixel_bytes / 3, 0]))
+
     def peak(self, size: Size) -> int:
         return int(_OVERHEAD * (self.terms * _powers(size)).sum(axis=(1, 2)).max())
 
@@ -58,7 +63,7 @@ def _convolved_channels(body: GraphProto) -> dict[str, int]:
     }
 
 
-def measure(analysis: Analysis) -> Footprint:
+def measure(analysis: ImageGraph) -> Footprint:
     body, spec, small = analysis.model.graph, analysis.input, analysis.probe
     nodes = [node for node in body.node if node.op_type != "Constant"]
     born = {name: index for index, node in enumerate(nodes) for name in node.output if name}
@@ -79,7 +84,7 @@ def measure(analysis: Analysis) -> Footprint:
         first = sizes(small)
     except ModelError:  # The Size operator refuses a graph that has sequences.
         guess = np.diag([0, _UNMEASURED, 0])
-        return Footprint(guess[None], 4 * analysis.output.classes, guess)
+        return Footprint(guess[None], _UNMEASURED / 4, guess)
     powers = np.ones((len(first), 2), int)
     for side, doubled in enumerate(
         (small._replace(width=2 * small.width), small._replace(height=2 * small.height))

@@ -123,8 +123,10 @@ def with_input(model: Graph, spec: InputSpec) -> None:
     model.graph.input.append(helper.make_tensor_value_info(spec.name, kind, shape))
 
 
-def fold_normalize(model: Graph, spec: InputSpec, normalize: Affine) -> InputSpec:
-    """Make the graph take uint8 NHWC, and cast, transpose and normalise it by itself."""
+def fold_normalize(
+    model: Graph, spec: InputSpec, normalize: Affine, layout: Layout = "NHWC"
+) -> InputSpec:
+    """Make the graph take uint8, and cast, transpose and normalise it by itself."""
     body = len(model.graph.node)
     pixels = edit.fresh_name(model, "image")
     shape = (-1, 1, 1) if spec.layout == "NCHW" else (-1,)
@@ -134,7 +136,7 @@ def fold_normalize(model: Graph, spec: InputSpec, normalize: Affine) -> InputSpe
     )
     # The Cast comes first, since not every provider transposes uint8.
     value = edit.append(model, "Cast", [pixels], to=TensorProto.FLOAT)
-    if spec.layout == "NCHW":
+    if spec.layout != layout:
         value = edit.append(model, "Transpose", [value], perm=[0, 3, 1, 2])
     value = edit.append(model, "Add", [edit.append(model, "Mul", [value, scale]), offset])
     kind = helper.np_dtype_to_tensor_dtype(spec.dtype)
@@ -142,6 +144,6 @@ def fold_normalize(model: Graph, spec: InputSpec, normalize: Affine) -> InputSpe
     head = {node.output[0] for node in model.graph.node[body:]}
     model.graph.node.sort(key=lambda node: node.output[0] not in head)
 
-    folded = replace(spec, name=pixels, layout="NHWC", dtype=np.dtype(np.uint8))
+    folded = replace(spec, name=pixels, layout=layout, dtype=np.dtype(np.uint8))
     with_input(model, folded)
     return folded

@@ -1,228 +1,268 @@
-"""A graph loaded on its provider, ready to run from any thread."""
+"""A graph loaded on its provider. It maps tensors to tensors, from any thread."""
 
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from operator import sub
-from time import monotonic, perf_counter
 from typing import Any
 
 from segserve.context import RequestContext
 from segserve.errors import Busy, ModelError, OverLimit, SegserveError, UnsupportedSize
-from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.imaging.tiling import RawOutput
-from segserve.runtime import footprint, providers, session
+from segserve.runtime import providers, session
+from segserve.runtime.cpu import CpuSessions
 from segserve.runtime.device import DeviceSession
-from segserve.runtime.graph import edit
-from segserve.runtime.graph.analysis import Analysis
-from segserve.runtime.providers import Provider
-from segserve.runtime.session import Feed, Session
+from segserve.runtime.graph import edit, for_device, verify
+from segserve.runtime.graph.edit import Graph
+from segserve.runtime.providers import CANN, CPU, CUDA, Provider
+from segserve.runtime.session import Feed, RunError
+from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
-from segserve.system.allocator import trim_heap
+from segserve.settings import Precision
 from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
-_WORTH_THREADS = 0.004  # A run of fewer seconds loses more in waking threads than it gains.
-_TIDY_SECONDS = 0.5
 _DEVICE_WORKSPACE = 2048 * MB
 _SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.
 
 
+@dataclass(frozen=True)
+class Target:
+    """Where and how a model's networks run."""
+
+    provider: Provider
+    overrides: dict[str, dict[str, Any]]
+    threads: int
+    precision: Precision = "float32"
+
+
+@dataclass(frozen=True)
+class Example:
+    """An input that a graph is known to take."""
+
+    shape: Hashable
+    """Names it in messages, and among the shapes that a provider has compiled."""
+    feed: Callable[[], Feed]
+    peak: int
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The inputs with which a network is warmed up, checked and probed."""
+
+    warm_ups: Sequence[Example]
+    are_usual: bool = True
+    """Whether requests will have these very shapes."""
+    resets: Sequence[Callable[[], Feed]] = ()
+    ordered: bool = True
+    """False where rounding may change the order or the count of an output's rows."""
+
+
 class Network:
-    """A graph's onnxruntime sessions, with the specs of its input and output."""
+    """A graph's onnxruntime sessions. It knows no pictures and no classes."""
 
     def __init__(
         self,
-        analysis: Analysis,
-        provider: Provider,
-        overrides: dict[str, dict[str, Any]],
-        threads: int,
-        expected: Sequence[Size],
-        largest: Size,
+        model: Graph,
+        trials: Trials,
+        target: Target,
+        examples: Examples,
+        largest_peak: int,
+        usual_outputs: int | None = None,
     ) -> None:
-        """`expected` lists the input sizes that the config fixes; `largest` is the most allowed."""
-        self.input, self.output, self.provider = analysis.input, analysis.output, provider
-        self.footprint = footprint.measure(analysis)
-        weight_bytes, nodes = edit.weight_bytes(analysis.model), len(analysis.model.graph.node)
-        self.resident_bytes = int(1.1 * weight_bytes) + _SESSION_BYTES + _NODE_BYTES * nodes
+        """`run` gives the first `usual_outputs` of the graph's outputs, unless it is asked for the rest."""
+        self.provider, self._known = target.provider, examples.warm_ups[0]
+        names = [value.name for value in model.graph.output]
+        self._usual, self._rest = names[:usual_outputs], names[usual_outputs or len(names) :]
+        weight_bytes = edit.weight_bytes(model)
+        self.resident_bytes = (
+            int(1.1 * weight_bytes) + _SESSION_BYTES + _NODE_BYTES * len(model.graph.node)
+        )
         # An arena that cannot be shrunk may keep regions for each of its shapes.
-        runs = provider.max_shapes or 2
-        arena = _DEVICE_WORKSPACE + 2 * weight_bytes + runs * self.footprint.peak(largest)
-        self.options = providers.options_for(provider, overrides, arena)
-        self._largest_tensor = providers.largest_tensor(self.options)
-
-        # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
-        room = analysis.trials.context.reservable
-        expected = [s for s in expected if self.footprint.peak(s) <= room and self._addressable(s)]
-        self.known_size = self._last_size = expected[0] if expected else analysis.probe
-        """An input size that has been seen to run."""
+        arena = (
+            _DEVICE_WORKSPACE + 2 * weight_bytes + (self.provider.max_shapes or 2) * largest_peak
+        )
+        halved = self.provider is CUDA and for_device.has_float16_weights(model)
+        self.options = providers.options_for(
+            self.provider, target.overrides, arena, "float16" if halved else target.precision
+        )
         self.device_error: str | None = None
-        """Set once the device fails even at the input that it ran at load."""
+        """Set while the device fails even at the input that it ran at load."""
         self.cpu_nodes: int | None = None
-        self._device: DeviceSession | None = None
-        self._tidied = 0.0
-        if provider.is_device:
-            self._open_on_device(analysis, expected)
+        self._sessions: CpuSessions | DeviceSession
+        if self.provider.is_device:
+            self._open_on_device(model, trials, target, examples)
         else:
-            self._open_on_cpu(analysis, threads, bool(expected))
-
-    def _open_on_cpu(self, analysis: Analysis, threads: int, usual: bool) -> None:
-        model, trials, size = analysis.model.SerializeToString(), analysis.trials, self.known_size
-        context, peak = trials.context, self.footprint.peak(size)
-
-        def seconds_on(opened: Session) -> float:
-            feed, start = self._test_feed(size), perf_counter()
-            try:
-                session.run(opened, feed, context)
-            except ModelError as error:
-                raise self._bad_size(size, error) from None
-            return perf_counter() - start
-
-        def warmed_session(threads: int) -> tuple[Session, float]:
-            opened = session.open_session(
-                model, trials.weights, self.provider, self.options, threads
+            self._open_on_cpu(model, trials, target.threads, examples)
+        if self.provider is not CPU:
+            exact = self.options == providers.options_for(
+                self.provider, {}, arena
+            ) and not edit.is_quantized(model)
+            self._compare_with_cpu(
+                model, trials, exact and not for_device.has_float16_weights(model), examples.ordered
             )
-            with context.reserving(peak):
-                warm_up = partial(seconds_on, opened)
-                return opened, min(context.call_within(trials.timeout, warm_up) for _ in range(2))
 
-        self._one_thread, seconds = warmed_session(1)
-        self._all_threads = self._one_thread
-        # A session's thread count is fixed. Under load one thread a request is fastest, but a
-        # request that is alone should have every core, if there is memory for a second session.
-        slow = threads > 1 and (not usual or seconds > _WORTH_THREADS)
-        if slow and 2 * self.resident_bytes + peak < context.reservable:
-            context.reserve(self.resident_bytes)
-            self._all_threads, _ = warmed_session(threads)
-            self.resident_bytes *= 2
+    def _open_on_cpu(self, model: Graph, trials: Trials, threads: int, examples: Examples) -> None:
+        self._sessions = CpuSessions(
+            model.SerializeToString(), trials, self.provider, self.options, threads
+        )
+        self.resident_bytes *= self.provider.weight_copies
+        try:
+            self.resident_bytes *= self._sessions.warm_up(
+                self._known.feed, trials, self._known.peak, examples.are_usual, self.resident_bytes
+            )
+        except RunError as error:
+            raise self._bad_shape(self._known, error) from None
+        if self.provider is not CPU:
+            self._note_placement(session.placement(self._sessions.one_thread)[0])
 
-    def _open_on_device(self, analysis: Analysis, expected: Sequence[Size]) -> None:
-        weights, context = analysis.trials.weights, analysis.trials.context
-        if self.provider.max_shapes:
+    def _open_on_device(
+        self, model: Graph, trials: Trials, target: Target, examples: Examples
+    ) -> None:
+        served, weights, context = (
+            Graph.FromString(model.SerializeToString()),
+            trials.weights,
+            trials.context,
+        )
+        if (
+            self.provider is CUDA
+            and target.precision == "float16"
+            and not for_device.has_float16_weights(model)
+        ):
+            with context.reserving(3 * edit.weight_bytes(model)):
+                served, weights = for_device.in_float16(served, weights)
+        if self.provider is CANN:
+            for_device.spell_out_layer_norms(served)
             # Compiled graphs are cached under the graph's name and a hash that ignores weights.
-            digest = hashlib.sha256(analysis.model.SerializeToString())
+            digest = hashlib.sha256(served.SerializeToString())
             for data in weights.values():
                 digest.update(data)
-            analysis.model.graph.name = digest.hexdigest()[:32]
-        self._device = device = DeviceSession(self.provider, self.options, expected, context)
-
-        def warm_up(size: Size) -> None:
-            # A device may compile for minutes, and the trials have shown that the graph returns.
-            context.call_within(None, partial(self._run, self._test_feed(size), size, context))
-
-        size, sizes = self.known_size, [self.known_size, *expected[1:]]
-        try:
-            with context.reserving(max(map(self.footprint.peak, sizes))):
-                with device.starting(context):
-                    device.open(analysis.model.SerializeToString(), weights, context)
-                    warm_up(size)
-                for size in sizes[1:]:
-                    warm_up(size)
-        except session.RunError as error:
-            raise self._explain_warm_up(analysis, size, error) from None
-        except UnsupportedSize as error:
-            raise ModelError(str(error)) from None
-        self.cpu_nodes = len(device.cpu_operators)
-        if device.cpu_operators:
-            counts = ", ".join(f"{n} {op}" for op, n in Counter(device.cpu_operators).items())
-            log.info("%s leaves these nodes to the CPU: %s", self.provider.name, counts)
-
-    def _explain_warm_up(self, analysis: Analysis, size: Size, error: Exception) -> ModelError:
-        """Only where the CPU fails too is the size at fault."""
-        name = self.provider.name
-        if fault := self.provider.fault_in(str(error)):
-            return ModelError(f"{fault.cause} ({error}); {fault.cure}")
-        try:
-            analysis.trials.open(analysis.model)(self._test_feed(size))
-        except ModelError:
-            return self._bad_size(size, error)
-        return ModelError(
-            f"the network runs its {size} input on the CPU, but not on {name} ({error}); check "
-            "the device and provider_options, or pass --provider cpu"
+            served.graph.name = digest.hexdigest()[:32]
+        expected = [example.shape for example in examples.warm_ups if examples.are_usual]
+        self._sessions = device = DeviceSession(
+            self.provider, self.options, expected, context, examples.resets
         )
 
-    def _bad_size(self, size: Size, error: Exception) -> ModelError:
+        def warm_up(example: Example) -> None:
+            # A device may compile for minutes, and the trials have shown that the graph returns.
+            context.call_within(None, partial(self._run_example, example, context))
+
+        example = self._known
+        try:
+            with context.reserving(max(each.peak for each in examples.warm_ups)):
+                with device.starting(context):
+                    device.open(served.SerializeToString(), weights, context)
+                    warm_up(example)
+                for example in examples.warm_ups[1:]:
+                    warm_up(example)
+        except RunError as error:
+            raise self._explain_warm_up(model, trials, example, error) from None
+        except UnsupportedSize as error:
+            raise ModelError(str(error)) from None
+        self._note_placement(device.cpu_operators)
+
+    def _note_placement(self, on_cpu: list[str]) -> None:
+        self.cpu_nodes = len(on_cpu)
+        if on_cpu:
+            counts = ", ".join(f"{n} {op}" for op, n in Counter(on_cpu).items())
+            log.info("%s leaves these nodes to the CPU: %s", self.provider.name, counts)
+
+    def _compare_with_cpu(self, model: Graph, trials: Trials, exact: bool, ordered: bool) -> None:
+        """A provider can compute a graph wrongly and report no error."""
+        context = trials.context
+        with context.reserving(self._known.peak):
+            ours = context.call_within(None, partial(self._run_example, self._known, context))
+            on_cpu = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)
+            run = partial(
+                session.run, on_cpu, self._known.feed(), context, True, outputs=self._usual
+            )
+            theirs = context.call_within(trials.timeout, run)
+            for pair in zip(ours, theirs, strict=True):
+                if difference := verify.provider_difference(*pair, exact=exact, ordered=ordered):
+                    raise ModelError(
+                        f"{self.provider.name} gives another result than the CPU ({difference}); try "
+                        "--no-optimize or --precision float32, or pass --provider cpu"
+                    )
+
+    def _explain_warm_up(
+        self, model: Graph, trials: Trials, example: Example, error: Exception
+    ) -> ModelError:
+        """Only where the CPU fails too is the shape at fault."""
+        if fault := self.provider.fault_in(str(error)):
+            return ModelError(f"{fault.cause} ({error}); {fault.fix}")
+        try:
+            trials.open(model)(example.feed())
+        except ModelError:
+            return self._bad_shape(example, error)
         return ModelError(
-            f"the network cannot run its {size} input on {self.provider.name} ({error}); check "
+            f"the network runs its {example.shape} input on the CPU, but not on {self.provider.name} "
+            f"({error}); check the device and provider_options, or pass --provider cpu"
+        )
+
+    def _bad_shape(self, example: Example, error: Exception) -> ModelError:
+        return ModelError(
+            f"the network cannot run its {example.shape} input on {self.provider.name} ({error}); check "
             "the sizes in deploy.yaml and serve.yaml, and provider_options"
         )
 
-    def _test_feed(self, size: Size) -> Feed:
-        image, unchanged = self.input.test_image(size), Affine.of((), self.input.channels)
-        return {self.input.name: self.input.tensor(image, unchanged)}
-
-    def _addressable(self, size: Size) -> bool:
-        return not self._largest_tensor or self.footprint.largest(size) <= self._largest_tensor
-
-    def run(self, tensor: Array, context: RequestContext) -> RawOutput:
-        size = self.input.size_of(tensor)
-        # Blocks that fitted one size only fragment the arena and the heap for the next. Giving them
-        # back at every change of size would cost mixed traffic a third of its throughput.
-        if tidy := size != self._last_size and monotonic() > self._tidied + _TIDY_SECONDS:
-            self._tidied = monotonic()
-            trim_heap()
-        self._last_size = size
-        if not self._addressable(size):
-            raise OverLimit(
-                "network_too_large",
-                f"at {size} the network has a tensor of {self.footprint.largest(size) / MB:.0f} MB, "
-                f"and {self.provider.name} is exact on this GPU only up to "
-                f"{self._largest_tensor / MB:.0f} MB; use a smaller tile or image",
-            )
+    def run(
+        self,
+        feed: Feed,
+        shape: Hashable,
+        context: RequestContext,
+        shrink: bool = False,
+        rest: bool = False,
+    ) -> list[Array]:
+        """A RunError means that the input is at fault. With `shrink`, unused memory is given back."""
         try:
-            outputs = self._run({self.input.name: tensor}, size, context, tidy)
+            outputs = self._run(feed, shape, context, shrink, self._rest if rest else self._usual)
         except (ModelError, OverLimit) as error:
-            raise self._classify_error(size, error, context) from None
+            raise self._classified(shape, error, context) from None
         self.device_error = None
-        output, rule = self.output.read(outputs), self.input.sizes
-        if rule.pixel_for_pixel and tuple(map(sub, size, output.size)) != rule.trim:
-            raise UnsupportedSize(
-                f"for an input of {size} the network rounds its output to {output.size}, which "
-                f"would not line up; use tile={self.known_size}, or add a Resize to deploy.yaml"
-            )
-        return output
+        return outputs
 
     def _run(
-        self, feed: Feed, size: Size, context: RequestContext, shrink: bool = False
+        self, feed: Feed, shape: Hashable, context: RequestContext, shrink: bool, outputs: list[str]
     ) -> list[Array]:
-        if self._device:
-            return self._device.run(feed, size, context, shrink)
-        chosen = self._all_threads if context.alone else self._one_thread
-        return session.run(chosen, feed, context, shrink)
+        if isinstance(self._sessions, DeviceSession):
+            return self._sessions.run(feed, shape, context, shrink, outputs)
+        return self._sessions.run(feed, context, shrink, outputs)
+
+    def _run_example(self, example: Example, context: RequestContext) -> list[Array]:
+        return self._run(example.feed(), example.shape, context, False, self._usual)
 
     def recheck_device(self, scheduler: Scheduler) -> None:
         """An unready server gets no request that would show that its device has recovered."""
         if self.device_error:
             with suppress(SegserveError), RequestContext(scheduler) as context:
-                self._run(self._test_feed(self.known_size), self.known_size, context)
+                self._run_example(self._known, context)
                 self.device_error = None
 
-    def _classify_error(self, size: Size, cause: Exception, context: RequestContext) -> Exception:
-        """Tell a size that the network cannot take from a device that has stopped working."""
-        if self._device:
-            full = Busy(f"the memory of the {self.provider.name} device is full now; try again")
+    def _classified(
+        self, shape: Hashable, cause: SegserveError, context: RequestContext
+    ) -> SegserveError:
+        """Tell an input that the network cannot take from a device that is full or has stopped working."""
+        name, known = self.provider.name, shape == self._known.shape
+        if self.provider.is_device:
+            full = Busy(f"the memory of the {name} device is full now; try again")
             try:
-                self._run(self._test_feed(self.known_size), self.known_size, context)
+                self._run_example(self._known, context)
             except OverLimit:  # It ran this at load, so something else now holds the memory.
                 return full
             except ModelError:
-                self.device_error = f"the {self.provider.name} device has failed: {cause}"
+                self.device_error = f"the {name} device has failed: {cause}"
                 return ModelError(self.device_error)
-            if isinstance(cause, OverLimit) and size == self.known_size:
+            if isinstance(cause, OverLimit) and known:
                 return full
         if isinstance(cause, OverLimit):
             return OverLimit(
-                "memory_limit",
-                f"{self.provider.name} ran out of memory at {size}; use a smaller tile",
+                "memory_limit", f"{name} ran out of memory at {shape}; use a smaller tile"
             )
-        if size == self.known_size:
-            return ModelError(f"the network failed: {cause}")
-        return UnsupportedSize(
-            f"the network cannot run an input of {size} ({cause}); it runs {self.known_size}, so "
-            "resize the image, use tile, or add a Resize with size_divisor to deploy.yaml"
-        )
+        if any(call in str(cause) for call in self.provider.vendor_calls):
+            return ModelError(
+                f"the {name} device failed at {shape} ({cause}); it may be short of memory"
+            )
+        return ModelError(f"the network failed: {cause}") if known else cause

@@ -52,7 +52,7 @@ def upsample(
     return across, down
 
 
-def _finite(values: Array) -> Array:
+def finite(values: Array) -> Array:
     """An infinite score, such as a masked class has, becomes a large one that can be blended."""
     if np.isfinite(np.vdot(values, values)):  # No other test of every value is as fast.
         return values
@@ -81,8 +81,10 @@ class OutputSpec:
     def read(self, outputs: list[Array]) -> RawOutput:
         values = planes(outputs[0], self.layout)
         if self.kind is Kind.LABELS:
-            return RawOutput(self._labels(_finite(values) if values.dtype.kind == "f" else values))
-        values = _finite(np.ascontiguousarray(values, np.float32))
+            return RawOutput(
+                self.checked_labels(finite(values) if values.dtype.kind == "f" else values)
+            )
+        values = finite(np.ascontiguousarray(values, np.float32))
         if self.convert:
             values = self.convert(values)
         if len(values) != self.classes and (len(values), self.classes) != (1, 2):
@@ -117,7 +119,7 @@ class OutputSpec:
 
         return replace(self, convert=convert)
 
-    def _labels(self, values: Array) -> Array:
+    def checked_labels(self, values: Array) -> Array:
         low, high = int(values.min()), int(values.max())
         if low < 0 or high >= self.classes:
             raise ModelError(

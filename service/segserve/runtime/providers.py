@@ -6,11 +6,18 @@ from typing import Any
 
 import onnxruntime as ort
 
-from segserve.errors import SetupError
+from segserve.errors import ModelError, SetupError
 from segserve.runtime import webgpu
+from segserve.settings import Precision
+from segserve.system.limits import has_bfloat16
 
-_REPLACE_WITH = "pip uninstall -y onnxruntime onnxruntime-gpu onnxruntime-cann && pip install"
-_WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-cann", "onnxruntime-openvino")
+_WHEELS = {
+    "onnxruntime": "cpu",
+    "onnxruntime-openvino": "openvino",
+    "onnxruntime-gpu": "cuda",
+    "onnxruntime-cann": "cann",
+}
+_REPLACE_WITH = f"pip uninstall -y {' '.join(_WHEELS)} && pip install"
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Fault:
     sign: str
     """The call that onnxruntime's message names."""
     cause: str
-    cure: str
+    fix: str
     for_each_part: bool = False
     """Whether the call is made for each part of a graph that is split with the CPU."""
 
@@ -39,6 +46,8 @@ class Provider:
     arena_option: str | None = None
     arena_name: str | None = None
     """What onnxruntime calls the device, if it can shrink the device's arena."""
+    weight_copies: int = 1
+    """How many times a session on the processor holds the weights."""
     one_caller: bool = False
     """Whether opening or closing a session would corrupt another session's run."""
     max_shapes: int | None = None
@@ -46,10 +55,16 @@ class Provider:
     process_wide: tuple[str, ...] = ()
     """Options that the first compile fixes for every model."""
     faults: tuple[Fault, ...] = ()
+    vendor_calls: tuple[str, ...] = ()
+    """Names in the message of a failure that is the device's, and not the input's."""
+    precisions: dict[Precision, dict[str, str]] = field(default_factory=dict)
+    """The options for each precision that it has, beside float32."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """Options that cannot be switched on, each with the reason."""
 
     @property
     def is_device(self) -> bool:
-        return self.name != "cpu"
+        return self.name not in ("cpu", "openvino")
 
     def fault_in(self, message: str) -> Fault | None:
         return next((fault for fault in self.faults if fault.sign in message), None)
@@ -76,6 +91,10 @@ CUDA = Provider(
     },
     arena_option="gpu_mem_limit",
     arena_name="gpu",
+    vendor_calls=("CUDNN_FE failure", "CUDNN failure", "CUBLAS failure", "CUDA failure"),
+    # Without TF32, cuDNN also leaves out the tensor cores for float16.
+    precisions={"float16": {"use_tf32": "1"}},
+    refused={"enable_cuda_graph": "a replayed graph gives a plain run no outputs"},
 )
 CANN = Provider(
     "cann",
@@ -96,6 +115,8 @@ CANN = Provider(
     },
     arena_option="npu_mem_limit",
     max_shapes=16,
+    vendor_calls=("aclmdlLoad", "aclmdlExecute", "aclrtMalloc", "aclrtMemcpy"),
+    precisions={"float16": {"precision_mode": "force_fp16"}},
     process_wide=("precision_mode", "op_select_impl_mode", "optypelist_for_implmode"),
     faults=(
         Fault(
@@ -126,17 +147,25 @@ WEBGPU = Provider(
     one_caller=True,
     process_wide=("powerPreference", "dawnBackendType", "validationMode", webgpu.BINDING_OPTION),
 )
+OPENVINO = Provider(
+    "openvino",
+    "OpenVINOExecutionProvider",
+    f"{_REPLACE_WITH} onnxruntime-openvino",
+    needs="an x86 processor",
+    # Left alone, it chooses bfloat16 wherever the processor has it.
+    defaults={"device_type": "CPU", "INFERENCE_PRECISION_HINT": "f32"},
+    weight_copies=3,
+    precisions={"bfloat16": {"INFERENCE_PRECISION_HINT": "bf16"}},
+)
 # `auto` takes the first that is installed, so it never gets past the CPU.
-PROVIDERS = {provider.name: provider for provider in (CUDA, CANN, CPU, WEBGPU)}
+PROVIDERS = {provider.name: provider for provider in (CUDA, CANN, OPENVINO, CPU, WEBGPU)}
 
 
 def resolve(name: str) -> Provider:
     """The provider that a setting means, if the installed wheel has it."""
     wheels = [w for w in _WHEELS if any(importlib.metadata.distributions(name=w))]
     if len(wheels) > 1:
-        keep = (
-            CANN if "onnxruntime-cann" in wheels else CUDA if "onnxruntime-gpu" in wheels else CPU
-        )
+        keep = PROVIDERS[_WHEELS[wheels[-1]]]
         raise SetupError(
             f"{' and '.join(wheels)} are both installed and overwrite each other's files; "
             f"keep one: {keep.install}"
@@ -184,12 +213,32 @@ def largest_tensor(options: dict[str, str]) -> int:
 
 
 def options_for(
-    provider: Provider, overrides: dict[str, dict[str, Any]], arena: int
+    provider: Provider,
+    overrides: dict[str, dict[str, Any]],
+    arena: int,
+    precision: Precision = "float32",
 ) -> dict[str, str]:
     """Our defaults under a model's own choices. `arena` is the most device memory it should need."""
-    options = dict(provider.defaults)
+    options = provider.defaults | provider.precisions.get(precision, {})
     if provider.arena_option:
         options[provider.arena_option] = str(arena)
     for key, value in overrides.get(provider.name, {}).items():
         options[key] = str(int(value) if isinstance(value, bool) else value)
+    for key, reason in provider.refused.items():
+        if options.get(key, "0").lower() not in ("0", "false"):
+            raise ModelError(
+                f"provider_options: {key} cannot be used, since {reason}; leave it out"
+            )
     return options
+
+
+def check_precision(provider: Provider, precision: Precision) -> None:
+    if precision != "float32" and precision not in provider.precisions:
+        others = " or ".join(p.name for p in PROVIDERS.values() if precision in p.precisions)
+        raise ModelError(
+            f"precision {precision} needs the provider {others}, not {provider.name}; use float32"
+        )
+    if precision == "bfloat16" and not has_bfloat16():
+        raise ModelError(
+            "precision bfloat16 needs a processor with AVX512-BF16 or AMX; use float32"
+        )

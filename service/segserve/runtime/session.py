@@ -14,10 +14,10 @@ from onnx import TensorProto, helper, numpy_helper
 from segserve.context import RequestContext
 from segserve.errors import ModelError, OverLimit
 from segserve.imaging.arrays import Array
-from segserve.runtime import providers, webgpu
+from segserve.runtime import openvino, providers, webgpu
 from segserve.runtime.graph.edit import IR_VERSION, OPSET
 from segserve.runtime.graph.files import Weights
-from segserve.runtime.providers import CANN, CPU, Provider
+from segserve.runtime.providers import CANN, CPU, OPENVINO, Provider
 from segserve.system.allocator import register_arena
 
 Session: TypeAlias = ort.InferenceSession
@@ -31,7 +31,7 @@ _checking = threading.Lock()
 
 
 class RunError(ModelError):
-    """A run failed. The message is onnxruntime's alone, so the caller adds the cure."""
+    """A run failed. The message is onnxruntime's alone, so the caller adds the fix."""
 
 
 def cause(error: Exception) -> str:
@@ -100,13 +100,19 @@ def open_session(
     provider: Provider,
     provider_options: dict[str, str],
     threads: int,
+    callers: int = 1,
 ) -> Session:
+    """`callers` is how many threads may run it at once."""
     _share_one_arena()
     options = session_options(threads, weights)
+    if provider is OPENVINO:  # It does its own optimising, and has its own threads.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        provider_options = openvino.provider_options(provider_options, threads, callers)
+        options.intra_op_num_threads = 1
     options.add_session_config_entry("session.use_env_allocators", "1")
     # Weights stay out of the arena, where they would pin regions that could be given back.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    if provider.is_device:
+    if provider is not CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if provider is CANN:
         # Higher levels fuse into operators of onnxruntime's own, which Huawei's parser lacks.
@@ -147,12 +153,13 @@ def run(
     context: RequestContext,
     shrink: bool = False,
     arenas: str = HOST_ARENA,
+    outputs: list[str] | None = None,
 ) -> list[Array]:
     """Run until done or cancelled. With `shrink`, these arenas then give their unused regions back."""
     options = _run_options(arenas if shrink else "")
     with context.interruptible(lambda: setattr(options, "terminate", True)):
         try:
-            return list(session.run(None, feed, options))
+            return list(session.run(outputs, feed, options))
         except Exception as error:  # onnxruntime's errors share no base class.
             context.check_cancelled()
             raise failure(error, cause(error), RunError) from None
@@ -177,15 +184,15 @@ def _tiny_convolution() -> tuple[bytes, Feed]:
     return model.SerializeToString(), {"x": one}
 
 
-def working_provider(name: str) -> Provider:
-    """The provider that a setting means, once it has been seen to work."""
+def working_provider(name: str, device_id: str | None = None) -> Provider:
+    """The provider that a setting means, once it has been seen to work on this device."""
     # The check would disturb a WebGPU run on another thread, so it is made once, before any.
     with _checking:
-        return _checked(name)
+        return _checked(name, device_id)
 
 
 @cache
-def _checked(name: str) -> Provider:
+def _checked(name: str, device_id: str | None) -> Provider:
     provider = providers.resolve(name)
     if provider.is_device:
         model, feed = _tiny_convolution()
@@ -193,7 +200,8 @@ def _checked(name: str) -> Provider:
             if provider is providers.WEBGPU:
                 limit = {webgpu.BINDING_OPTION: str(webgpu.largest_binding(model))}
                 provider = replace(provider, defaults=provider.defaults | limit)
-            session = open_session(model, {}, provider, provider.defaults, 1)
+            place = {"device_id": device_id} if device_id and provider.arena_option else {}
+            session = open_session(model, {}, provider, provider.defaults | place, 1)
             # A missing cuDNN shows only at the first Conv. On CANN a run here would fix the
             # precision for the process before any model has had its say.
             if provider is not CANN:

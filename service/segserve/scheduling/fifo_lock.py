@@ -1,4 +1,4 @@
-"""A lock that is taken in turn, and whose wait can be given up."""
+"""A FIFO lock whose wait can be given up."""
 
 import threading
 from collections import deque

@@ -84,6 +84,9 @@ class MemoryBudget:
         self._resident[key] = size
         weakref.finalize(owner, self._resident.pop, key)
 
+    def add_permanent(self, name: str, size: int) -> None:
+        self._resident[name] = size
+
     def make_room(self) -> None:
         """Give back the freed blocks that allocators keep, if jobs may need their space."""
         if self._size_bound > self.limit:

@@ -51,3 +51,9 @@ def usable_memory(root: Path = Path("/")) -> int:
         if limit < physical
     ]
     return min(limits, default=physical // 2)
+
+
+def has_bfloat16() -> bool:
+    """Whether the processor has instructions for it. Only Linux is asked."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(info.read_text().split())

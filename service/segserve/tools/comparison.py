@@ -14,21 +14,31 @@ from segserve.formats.writer import Writer
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-from segserve.imaging.postprocess import evaluation, prediction
-from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.models.model import Model
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
+from segserve.predictors.instances.predictor import with_background
+from segserve.results import output_arrays
+from segserve.results.spec import ResultSpec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.tools import metrics
 
-_LEAST_SHARE, _LEAST_PIXELS = 1e-4, 8  # A smaller class is a few specks, whose overlap is chance.
+_LEAST_SHARE, _LEAST_PIXELS = (
+    1e-4,
+    8,
+)  # A smaller class is a few stray pixels, whose overlap is chance.
 _TIMED_PHOTOS, _LEAST_ROUNDS, _LEAST_SECONDS = 8, 3, 2.0
 _COMPARING_BYTES = 9  # Comparing two masks takes this much for each pixel.
 
 
 Expected = Callable[[Path, Size], Array]
 """Gives a photo's class ids, with -1 for pixels that do not count. It is told the size to have."""
+
+
+def mask_classes(model: Model) -> tuple[Class, ...]:
+    """Every class that `output=mask` can hold."""
+    return model.classes if model.predictor.task == "semantic" else with_background(model.predictor)
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ class Comparison:
         self, model: Model, photos: Sequence[Path], expected: Expected | None = None
     ) -> Agreement:
         """With the reference's masks, or with those that `expected` gives."""
-        classes, differing, total = self.reference.classes, 0, 0
+        classes, differing, total = mask_classes(self.reference), 0, 0
         areas = np.zeros((3, len(classes)), np.int64)
         for photo in photos:
             found = self._mask(model, photo)
@@ -75,7 +85,7 @@ class Comparison:
                 )
             else:
                 wanted = np.where(found < len(classes), wanted, np.int32(-1))  # The rest is nodata.
-                own = evaluation.areas(found, wanted, len(classes), ignored=-1)
+                own = metrics.areas(found, wanted, len(classes), ignored=-1)
                 areas, differing, total = (
                     areas + own,
                     differing + (own[2] - own[0]).sum(),
@@ -106,11 +116,13 @@ class Comparison:
     def _mask(self, model: Model, photo: Path) -> Array:
         def writer(spec: ResultSpec) -> Writer[Array]:
             return Writer(
-                (prediction.mask(spec),), lambda _, ids: ids, scratch_bytes=_COMPARING_BYTES
+                (output_arrays.mask(spec),),
+                lambda prediction: prediction.arrays[0],
+                scratch_bytes=_COMPARING_BYTES,
             )
 
         try:
-            request = SegmentRequest(model, photo, self.options, writer)
+            request = SegmentRequest(model.predictor, photo, self.options, writer)
             return run_request(request, self.settings, self.scheduler).value
         except SegserveError as error:
             raise SetupError(f"{photo}: {error}") from None

@@ -13,10 +13,12 @@ from segserve.imaging.io.reader import ImageReader
 from segserve.models.model import Model
 from segserve.models.store import Store, open_model
 from segserve.options import Options
-from segserve.pipeline.canvas import WholeCanvas
-from segserve.pipeline.plan import make_plan
-from segserve.pipeline.predict import network_input
 from segserve.pipeline.task import open_for
+from segserve.predictors.dense.canvas import WholeCanvas
+from segserve.predictors.dense.model import DenseModel
+from segserve.predictors.dense.plan import make_plan
+from segserve.predictors.dense.predict import network_input
+from segserve.predictors.predictor import Request
 from segserve.runtime.providers import CPU
 from segserve.runtime.quantization import Quantizer
 from segserve.runtime.trials import Feed, Trials
@@ -53,14 +55,14 @@ def quantize(
     unseen = photos[1::3]
     seen = [photo for photo in photos if photo not in unseen]
     scheduler = Scheduler.of_process(settings)
-    settings = settings.model_copy(update={"preprocess": "opencv"})
+    settings = settings.model_copy(update={"preprocess": "opencv", "precision": "float32"})
     comparison = Comparison(open_model(model, settings, CPU, scheduler), settings, scheduler)
     with (
         staging.staged(target, settings, scheduler) as folder,
         TemporaryDirectory(dir=folder.parent) as scratch,
         RequestContext(scheduler) as context,
     ):
-        changes = export.Changes(op="keep", rewrites="general" if settings.optimize else None)
+        changes = export.Changes(op="keep", optimize=settings.optimize)
         export.write_copy(Store.of(settings).find(model), folder, changes, settings, scheduler)
         onnx = folder / "model.onnx"
         size = onnx.stat().st_size
@@ -123,11 +125,13 @@ def _feeds(
     model: Model, photos: Sequence[Path], settings: Settings, context: RequestContext
 ) -> Iterator[Feed]:
     """What the network is fed for each photo: of a tiled one, the middle window."""
-    preprocessor = model.preprocessor
+    predictor = model.predictor
+    assert isinstance(predictor, DenseModel)
+    preprocessor = predictor.input.preprocessor
     for photo in photos:
         try:
             source = open_for(photo, Options(), settings, context)
-            plan = make_plan(model, source, Options(), settings)
+            plan = make_plan(predictor, Request(source, Options(), settings))
             converting = plan.selection.converting_bytes * source.size.pixels
             with context.reserving(source.decoding_bytes(samples=True) + converting + plan.memory):
                 pixels = ImageReader(source, plan.selection).read(plan.window)
@@ -136,7 +140,7 @@ def _feeds(
                 across, down = (x.read(x.starts[len(x.starts) // 2]) for x in plan.augmentations[0])
                 tensor = network_input(plan, canvas, down, across)
                 assert tensor is not None
-                yield {model.network.input.name: tensor}
+                yield {predictor.input.spec.name: tensor}
             context.mark_unused(source.stored_bytes)
         except SegserveError as error:
             raise SetupError(f"{photo}: {error}") from None

@@ -34,7 +34,7 @@ def best_preprocessing(
 
 def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
     """The plainest changes come first, since they win ties."""
-    manifest, in_color = model.manifest, model.preprocessor.channels == 3
+    manifest, in_color = model.manifest, model.predictor.input.preprocessor.channels == 3
     order, other = ("bgr", "rgb") if manifest.bgr else ("rgb", "bgr")
     swap = f"channel_order: {other} in serve.yaml"
 
@@ -44,7 +44,7 @@ def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
 
     if in_color:
         yield swap, changed(manifest.config, other)
-    configs = list(_configs(model))
+    configs = list(_configs(model)) if model.predictor.task == "semantic" else []
     yield from ((flags, changed(config, order)) for flags, config in configs)
     if in_color:
         yield from ((f"{flags}, and {swap}", changed(config, other)) for flags, config in configs)
@@ -52,7 +52,10 @@ def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
 
 def _configs(model: Model) -> Iterator[tuple[str, Config]]:
     """Each preset as it is and at the model's own size, with the flags that give it."""
-    usual, fixed = model.preprocessor.usual_size, all(model.preprocessor.fixed)
+    usual, fixed = (
+        model.predictor.input.preprocessor.usual_size,
+        all(model.predictor.input.preprocessor.fixed),
+    )
     sizes: list[Size | None] = [usual] if fixed else list(dict.fromkeys((usual, None)))
     for size in sizes:
         flag = f" --size {size}" if size and not fixed else ""

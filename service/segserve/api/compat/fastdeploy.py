@@ -19,10 +19,10 @@ from segserve.api.service import RequestState, service_of
 from segserve.errors import BadOption
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
-from segserve.imaging.arrays import Array
-from segserve.imaging.postprocess import prediction
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.pipeline.task import SegmentRequest
+from segserve.results import output_arrays
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
 
 router = APIRouter(tags=["FastDeploy"])
 
@@ -65,11 +65,12 @@ async def predict(request: Request, name: openapi.ModelName) -> Response:
     names = service_of(request).registry.known_names
     only = len(names) == 1 and "@" not in name and name not in names
     model = await model_for(request, None if only else name)
+    options.require_semantic(model)
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         given = bodies.validated(FastDeployRequest, bodies.json_object(body))
         asked = options.read(options.given_in(request, given.parameters), model)
-        return SegmentRequest(model, bodies.from_base64(given.data.image), asked, _writer)
+        return SegmentRequest(model.predictor, bodies.from_base64(given.data.image), asked, _writer)
 
     return await answer(request, read)
 
@@ -79,14 +80,15 @@ def _writer(spec: ResultSpec) -> Writer[bytes]:
     if len(spec.classes) > 256:
         raise BadOption("FastDeploy's result holds at most 256 classes; use /segment")
 
-    def write(_: Prediction, mask: Array) -> Iterator[bytes]:
+    def write(prediction: Prediction) -> Iterator[bytes]:
+        (mask,) = prediction.arrays
         # The result is JSON inside a JSON string. Only its keys need escaping.
         rest = rb",\"score_map\":[],\"shape\":[%d,%d],\"contain_score_map\":false}" % mask.shape
         start = rb'{"result":"{\"label_map\":'
         return chain([start], tensors.numbers(mask.ravel()), [rest, b'"}'])
 
     digits = tensors.id_characters(len(spec.classes))
-    return encoder((prediction.label_map(spec),), write, reply_bytes=digits)
+    return encoder((output_arrays.label_map(spec),), write, reply_bytes=digits)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

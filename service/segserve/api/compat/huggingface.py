@@ -20,14 +20,17 @@ from segserve.formats import outputs, png, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
-from segserve.imaging.postprocess import prediction
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
+from segserve.options import DECIDING
 from segserve.pipeline.task import SegmentRequest
+from segserve.predictors.dense.model import DenseModel
+from segserve.results import output_arrays
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
 
 router = APIRouter(tags=["Hugging Face"])
 _AS_JSON = 'send {"inputs": BASE64} with Content-Type: application/json'
 _PER_CLASS = (Kind.BINARY_LOGIT, Kind.PROBABILITY, Kind.MULTILABEL)
-_HONOURED = (*options.FOR_LABELS, "classes", "threshold")
+_HONOURED = (*DECIDING, "classes", "threshold")
 
 
 class HubParameters(BaseModel):
@@ -35,7 +38,7 @@ class HubParameters(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    threshold: Any = Field(None, description="It sifts instances, so it changes nothing here.")
+    threshold: Any = Field(None, description="For an instance model, its min_score.")
     subtask: Literal["semantic", "instance", "panoptic"] | None = None
     mask_threshold: float | None = Field(None, ge=0, le=1)
 
@@ -48,11 +51,11 @@ class HubRequest(BaseModel):
 
 
 class HubSegment(BaseModel):
-    """One class that the mask holds."""
+    """One instance, or one class that the mask holds."""
 
     label: str
     mask: str = Field(description="A PNG of 0 and 255, in base64.")
-    score: None
+    score: float | None
 
 
 class HubError(BaseModel):
@@ -77,17 +80,20 @@ async def image_segmentation(request: Request, name: openapi.ModelName) -> Respo
         if bare:
             image = bodies.image_file(body, "the body", _AS_JSON)
             asked = options.read(options.given_in(request), model, _HONOURED)
-            return SegmentRequest(model, image, asked, _writer)
+            return SegmentRequest(model.predictor, image, asked, _writer)
         given = bodies.validated(HubRequest, bodies.json_object(body))
         parameters = given.parameters or HubParameters()
-        if parameters.subtask in ("instance", "panoptic"):
-            raise BadOption(f"subtask {parameters.subtask} is not on offer; use semantic")
+        predictor, dense = model.predictor, model.predictor.task == "semantic"
+        own = "semantic" if dense else model.manifest.serve.task or "instance"
+        if parameters.subtask not in (None, own):
+            raise BadOption(f"subtask {parameters.subtask} is not on offer; use {own}")
         # mask_threshold makes a binary mask of one score, so it cannot apply to an argmax.
-        binary = model.network.output.kind in _PER_CLASS
+        binary = isinstance(predictor, DenseModel) and predictor.output.kind in _PER_CLASS
         pairs = options.given_in(request, parameters.model_extra)
         pairs += [("threshold", parameters.mask_threshold if binary else None)]
+        pairs += [("min_score", None if dense else parameters.threshold)]
         asked = options.read(pairs, model, _HONOURED)
-        return SegmentRequest(model, bodies.from_base64(given.inputs), asked, _writer)
+        return SegmentRequest(model.predictor, bodies.from_base64(given.inputs), asked, _writer)
 
     return await answer(request, read, bare)
 
@@ -95,13 +101,22 @@ async def image_segmentation(request: Request, name: openapi.ModelName) -> Respo
 def _writer(spec: ResultSpec) -> Writer[bytes]:
     outputs.check(spec, "mask")
 
-    def write(done: Prediction, mask: Array) -> Iterator[bytes]:
+    def segment(name: str, plane: Array, score: float | None) -> dict[str, Any]:
+        return {"label": name, "mask": tensors.base64(png.encode(plane * 255)), "score": score}
+
+    def by_class(prediction: Prediction) -> Iterator[bytes]:
+        planes = output_arrays.planes(prediction.arrays[0], spec, prediction.context)
+        return tensors.items(segment(of.name, plane, None) for of, plane in planes)
+
+    def by_instance(prediction: Prediction) -> Iterator[bytes]:
         return tensors.items(
-            {"label": of.name, "mask": tensors.base64(png.encode(plane * 255)), "score": None}
-            for of, plane in prediction.planes(mask, spec, done.context)
+            segment(spec.classes[item.class_id].name, item.mask.whole(spec.size), item.score)
+            for item in prediction.instances
         )
 
-    return encoder((prediction.mask(spec),), write, scratch_bytes=3)
+    if spec.per_instance:
+        return encoder((), by_instance, scratch_bytes=4)
+    return encoder((output_arrays.mask(spec),), by_class, scratch_bytes=3)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

@@ -183,8 +183,8 @@ def _index_rows(entry: Entry) -> Iterator[dict[str, str]]:
 @router.post("/repository/models/{name}/load", include_in_schema=False)
 @router.post("/repository/models/{name}/unload", include_in_schema=False)
 async def load_or_unload() -> Response:
-    cure = "models follow the store: copy a folder in to load it, and remove it to unload it"
-    return JSONResponse({"error": cure}, 400)
+    fix = "models follow the store: copy a folder in to load it, and remove it to unload it"
+    return JSONResponse({"error": fix}, 400)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

@@ -1,6 +1,7 @@
 """The Open Inference Protocol's infer request and reply, in JSON and as binary tensors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -12,12 +13,14 @@ from segserve.api.openapi import TINY_PNG
 from segserve.errors import BadOption, Malformed, quoted
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Part, Writer, encoder
-from segserve.imaging.arrays import Array, id_type
+from segserve.imaging.arrays import id_type
 from segserve.imaging.classes import Kind
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.models.model import Model
-from segserve.options import Options, Output
+from segserve.options import DECIDING, Options, Output
 from segserve.pipeline.task import SegmentRequest
+from segserve.predictors.dense.model import DenseModel
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 EXAMPLE = {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [TINY_PNG]}]}
@@ -55,15 +58,15 @@ class InferRequest(BaseModel):
 
 
 def signature(model: Model) -> tuple[list[Json], list[Json]]:
-    kind, count = model.network.output.kind, len(model.classes)
+    predictor, count = model.predictor, len(model.classes)
+    overlapping = isinstance(predictor, DenseModel) and predictor.output.kind is Kind.MULTILABEL
+    ids = count + (predictor.task != "semantic" and not predictor.has_background)
     shapes: dict[str, tuple[str, list[int]]] = {
-        "mask": ("UINT8", [-1, -1, -1])
-        if kind is Kind.MULTILABEL
-        else (_TYPES[id_type(count).name], [-1, -1]),
+        "mask": ("UINT8", [-1, -1, -1]) if overlapping else (_TYPES[id_type(ids).name], [-1, -1]),
         "probabilities": ("FP32", [count, -1, -1]),
         "confidence": ("FP32", [-1, -1]),
     }
-    offered = [name for name in outputs.on_offer(kind) if name in shapes]
+    offered = [name for name in predictor.outputs if name in shapes]
     return (
         [{"name": "image", "datatype": "BYTES", "shape": [1]}],
         [{"name": name, "datatype": shapes[name][0], "shape": shapes[name][1]} for name in offered],
@@ -77,7 +80,16 @@ def read_request(
         image = bodies.image_file(body, "the body", f"send JSON with no {JSON_LENGTH}")
         asked = _options(query, model)
         return SegmentRequest(
-            model, image, asked, lambda spec: _writer(spec, {asked.output: True}, model.version)
+            model.predictor,
+            image,
+            asked,
+            lambda spec: _writer(spec, {asked.output: True}, model.version),
+        )
+    if json_length is None and not body[:256].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(
+        (b"{", b"[")
+    ):
+        raise Malformed(
+            f"the body is not JSON; to send an image file alone, set the header {JSON_LENGTH}: 0"
         )
     length = len(body) if json_length is None else _number(json_length, JSON_LENGTH, len(body))
     given = bodies.validated(InferRequest, bodies.json_object(body[:length]))
@@ -96,12 +108,12 @@ def read_request(
     wanted = wanted or {asked.output: binary}
     image = _image(given.inputs[0], body, length)
     return SegmentRequest(
-        model, image, asked, lambda spec: _writer(spec, wanted, model.version, given.id)
+        model.predictor, image, asked, lambda spec: _writer(spec, wanted, model.version, given.id)
     )
 
 
 def _options(pairs: options.Pairs, model: Model) -> Options:
-    asked = options.read(pairs, model, (*options.FOR_LABELS, "output", "classes", "threshold"))
+    asked = options.read(pairs, model, (*DECIDING, "output", "classes", "threshold"))
     if asked.output not in get_args(Name):
         raise BadOption(f"output={asked.output} is not a tensor; use /segment for it")
     return asked
@@ -136,12 +148,12 @@ def _writer(
     """`wanted` says of each output whether it goes as binary."""
     for name in wanted:
         outputs.check(spec, name, with_mask="mask" in wanted)
-    planned = tuple(outputs.OUTPUTS[name].array(spec) for name in wanted)
+    planned = tuple(outputs.OUTPUTS[name].value(spec).arrays[0] for name in wanted)
     headers: dict[str, str] = {}
 
-    def write(_: Prediction, *arrays: Array) -> Iterator[Part]:
+    def write(prediction: Prediction) -> Iterator[Part]:
         listed, raw = [], []
-        for (name, binary), array in zip(wanted.items(), arrays, strict=True):
+        for (name, binary), array in zip(wanted.items(), prediction.arrays, strict=True):
             item: Json = {"name": name, "datatype": _TYPES[array.dtype.name], "shape": array.shape}
             if binary:
                 item["parameters"] = {"binary_data_size": array.nbytes}
@@ -164,4 +176,4 @@ def _writer(
         characters = tensors.FLOAT_CHARACTERS if array.dtype == np.float32 else ids
         size += array.pixel_bytes if binary else array.planes * characters
     media_type = "application/octet-stream" if any(wanted.values()) else "application/json"
-    return encoder(planned, write, media_type=media_type, reply_bytes=size, headers=headers)
+    return replace(encoder(planned, write, size), media_type=media_type, headers=lambda: headers)

@@ -22,12 +22,12 @@ from segserve.errors import BadOption, NotReady
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.geometry import MAX_SIDE
-from segserve.imaging.arrays import Array
-from segserve.imaging.postprocess import paint, prediction
-from segserve.imaging.postprocess.prediction import Prediction, ResultSpec
 from segserve.imaging.preprocess.transforms import Resize
-from segserve.models.model import Model
 from segserve.pipeline.task import SegmentRequest
+from segserve.predictors.predictor import Predictor
+from segserve.results import output_arrays, paint
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
 
 router = APIRouter(tags=["PaddleX"])
 _LONGEST_JPEG = 65_500
@@ -92,6 +92,7 @@ async def semantic_segmentation(request: Request) -> Response:
     if registry.entries and not registry.default:
         raise BadOption("this route names no model; start the server with --default-model")
     model = await model_for(request, None)
+    options.require_semantic(model)
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         content = bodies.json_object(body)
@@ -100,7 +101,9 @@ async def semantic_segmentation(request: Request) -> Response:
         given = bodies.validated(PaddleXRequest, content)
         visualize = given.visualize is not False
         return SegmentRequest(
-            model if given.targetSize is None else _resized(model, given.targetSize),
+            model.predictor
+            if given.targetSize is None
+            else _resized(model.predictor, given.targetSize),
             bodies.from_base64(given.image),
             options.read(options.given_in(request, content), model),
             lambda spec: _writer(spec, visualize, _envelope(state, "Success")),
@@ -109,9 +112,9 @@ async def semantic_segmentation(request: Request) -> Response:
     return await answer(request, read)
 
 
-def _resized(model: Model, target: int | tuple[int, int]) -> Model:
+def _resized(model: Predictor, target: int | tuple[int, int]) -> Predictor:
     """The model with this Resize for its own, under PaddleX's defaults."""
-    steps = model.preprocessor.steps
+    steps = model.input.preprocessor.steps
     own = next((s.model_dump(exclude_unset=True) for s in steps if isinstance(s, Resize)), {})
     size = {"target_size": -1 if target == (-1, -1) else target}
     try:
@@ -119,7 +122,8 @@ def _resized(model: Model, target: int | tuple[int, int]) -> Model:
     except ValidationError:
         raise BadOption(f"targetSize must be -1, or sides from 1 to {MAX_SIDE}") from None
     others = (step for step in steps if not isinstance(step, Resize))
-    return replace(model, preprocessor=replace(model.preprocessor, steps=(resize, *others)))
+    preprocessor = replace(model.input.preprocessor, steps=(resize, *others))
+    return replace(model, input=replace(model.input, preprocessor=preprocessor))
 
 
 def _writer(spec: ResultSpec, visualize: bool, envelope: dict[str, Any]) -> Writer[bytes]:
@@ -127,7 +131,8 @@ def _writer(spec: ResultSpec, visualize: bool, envelope: dict[str, Any]) -> Writ
     if visualize and max(spec.size) > _LONGEST_JPEG:
         raise BadOption(f"a JPEG holds {_LONGEST_JPEG} pixels a side; set visualize to false")
 
-    def write(_: Prediction, mask: Array) -> Iterator[bytes]:
+    def write(prediction: Prediction) -> Iterator[bytes]:
+        (mask,) = prediction.arrays
         result = {"labelMap": tensors.numbers(mask.ravel()), "size": mask.shape}
         if visualize:
             jpeg = simplejpeg.encode_jpeg(paint.colored(mask, spec), 75, colorsubsampling="420")
@@ -136,7 +141,7 @@ def _writer(spec: ResultSpec, visualize: bool, envelope: dict[str, Any]) -> Writ
 
     digits = tensors.id_characters(len(spec.classes))
     return encoder(
-        (prediction.label_map(spec),), write, reply_bytes=digits, scratch_bytes=12 * visualize
+        (output_arrays.label_map(spec),), write, reply_bytes=digits, scratch_bytes=12 * visualize
     )
 
 

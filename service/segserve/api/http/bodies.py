@@ -29,11 +29,11 @@ _TEXTS = {
 }
 
 
-def image_file(data: bytes, subject: str, cure: str) -> bytes:
+def image_file(data: bytes, subject: str, fix: str) -> bytes:
     """Return what should be an image file, unless it is text that stands for one."""
     for kind, start in _TEXTS.items():
         if start.match(data[:256]):
-            raise NotAnImage(f"{subject} is {kind}; send the image file's own bytes, or {cure}")
+            raise NotAnImage(f"{subject} is {kind}; send the image file's own bytes, or {fix}")
     return data
 
 

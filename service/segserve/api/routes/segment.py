@@ -1,5 +1,6 @@
 """POST /segment."""
 
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter
@@ -16,12 +17,13 @@ from segserve.context import RequestContext
 from segserve.errors import BadOption, Malformed
 from segserve.formats import outputs
 from segserve.formats.writer import Writer
-from segserve.imaging.postprocess.prediction import ResultSpec
 from segserve.options import Format, Options
 from segserve.pipeline.task import SegmentRequest
+from segserve.results.spec import ResultSpec
 
 router = APIRouter(tags=["segserve"])
 _FORM, _JSON = b"multipart/form-data", b"application/json"
+_BACKDROP = "background_image"
 _LONGEST_OPTION = 1 << 16
 _AS_JSON = 'send {"image": BASE64} with Content-Type: application/json'
 # Browsers cannot show these types, and /docs would spoil them by reading them as text.
@@ -54,15 +56,16 @@ async def segment(request: Request) -> Response:
             model_named_in_body(request, options.model),
             with_accepted_tiff(options, accepted),
         )
-        return SegmentRequest(model, image, options, lambda spec: _writer(spec, options, accepted))
+        return SegmentRequest(model.predictor, image, options, lambda spec: _writer(spec, accepted))
 
     return await answer(request, read, bare)
 
 
-def _writer(spec: ResultSpec, options: Options, accepted: list[Format]) -> Writer[bytes]:
-    writer = outputs.choose(spec, options, accepted)
+def _writer(spec: ResultSpec, accepted: list[Format]) -> Writer[bytes]:
+    writer = outputs.choose(spec, accepted)
     if ending := _ATTACHED.get(writer.media_type):
-        writer.headers["Content-Disposition"] = f'attachment; filename="{options.output}.{ending}"'
+        named = {"Content-Disposition": f'attachment; filename="{spec.options.output}.{ending}"'}
+        return replace(writer, headers=lambda: named)
     return writer
 
 
@@ -74,16 +77,21 @@ def _form(body: bytes, boundary: bytes | None, context: RequestContext) -> tuple
             f"the form has {len(images)} complete fields named image or file; send exactly one, "
             "as in curl -F image=@photo.jpg"
         )
-    fields = [(name, value) for name, value in parts if name not in ("image", "file")]
+    fields = [(name, value) for name, value in parts if name not in ("image", "file", _BACKDROP)]
+    backdrops = [(name, value) for name, value in parts if name == _BACKDROP]
     image = bodies.image_file(images[0], "the form's image", _AS_JSON)
-    return image, _short([(name, value.decode(errors="replace")) for name, value in fields])
+    return image, _short(
+        [(name, value.decode(errors="replace")) for name, value in fields]
+    ) + backdrops
 
 
 def _json(body: bytes) -> tuple[bytes, Fields]:
     content = bodies.json_object(body)
     if not isinstance(image := content.pop("image", None), str):
         raise Malformed('the JSON body needs "image": the file in base64, or as a data URL')
-    return bodies.from_base64(image), _short(list(content.items()))
+    backdrop = content.pop(_BACKDROP) if isinstance(content.get(_BACKDROP), str) else None
+    backdrops = [(_BACKDROP, bodies.from_base64(backdrop))] if backdrop else []
+    return bodies.from_base64(image), _short(list(content.items())) + backdrops
 
 
 def _short(fields: Fields) -> Fields:

@@ -12,7 +12,7 @@ from segserve.api.openapi import (
     ref,
 )
 from segserve.formats.outputs import GEOJSON, MEDIA_TYPES
-from segserve.options import Options
+from segserve.options import USES, Options
 
 
 def _options() -> dict[str, Json]:
@@ -34,11 +34,19 @@ def _body(image: Json, options: dict[str, Json]) -> Json:
 
 
 _OPTIONS = _options()
+del _OPTIONS["output"]["default"]  # It depends on the model.
+_BACKDROP = _OPTIONS.pop("background_image") | FILE
 _ITEMS = [{"type": "string"}, {"type": "number"}]
-_LISTED = {"anyOf": [*_ITEMS, {"type": "array", "items": {"anyOf": _ITEMS}}]}
+_ROW = {"type": "array", "items": {"type": "number"}}
+_LISTED = {"anyOf": [*_ITEMS, {"type": "array", "items": {"anyOf": [*_ITEMS, _ROW]}}]}
 _IN_JSON = _OPTIONS | {
     name: _LISTED | {"description": _OPTIONS[name]["description"]}
-    for name in ("classes", "scales", "tile", "stride", "bands", "range", "roi", "background")
+    for name, use in USES.items()
+    if use.is_list or name in ("tile", "stride", "background")
+}
+_IN_JSON["background_image"] = {
+    "type": "string",
+    "description": f"{_BACKDROP['description']} In base64.",
 }
 _SIZE = {"model": "portrait", "width": 3, "height": 2}
 _PERSON = {"id": 1, "name": "person", "color": [0, 128, 0], "pixels": 3}
@@ -60,7 +68,13 @@ _REGION = {
     "width": 2,
     "score": 0.8,
 }
-_SHAPES = [ref(schemas.Mask), ref(schemas.Scores), ref(schemas.Regions), ref(schemas.Polygons)]
+_SHAPES = [
+    ref(schemas.Mask),
+    ref(schemas.Scores),
+    ref(schemas.Regions),
+    ref(schemas.Polygons),
+    ref(schemas.Instances),
+]
 _RESULT = {
     "description": "The output, in the format asked for.",
     "headers": described(
@@ -109,7 +123,7 @@ SEGMENT: Json = {
         "required": True,
         "content": {
             # /docs would fill each form field with a made-up value, so only the image is listed.
-            "multipart/form-data": {"schema": _body(FILE, {})},
+            "multipart/form-data": {"schema": _body(FILE, {"background_image": _BACKDROP})},
             "application/octet-stream": {"schema": FILE},
             **json_of(
                 _body(

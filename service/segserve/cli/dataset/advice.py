@@ -1,4 +1,4 @@
-"""Refusals of masks, with the flags that cure them.
+"""Refusals of masks, with the flags that fix them.
 
 Values seldom prove what they mean, and a flag that fits them may still give a wrong score. So each
 flag comes with the condition under which it is right, and a class that only the user can know is
@@ -70,9 +70,9 @@ def for_numbers(masks: dict[Path, set[int]], strays: set[int], flags: LabelMap, 
         return f"{cause}. If they are black and white with soft edges, add {edges}"
     if is_jpeg(path):
         return f"{cause}. JPEG changes a mask's values; get the masks as PNG"
-    cures = _readings(list(masks.values()), numbers, strays, count)
-    last = "Otherwise" if cures else "Say what each value is:"
-    return ". ".join([cause, *cures, f"{last} add {table}"])
+    fixes = _readings(list(masks.values()), numbers, strays, count)
+    last = "Otherwise" if fixes else "Say what each value is:"
+    return ". ".join([cause, *fixes, f"{last} add {table}"])
 
 
 def for_colors(path: Path, colors: set[int], strays: set[int], mapped: bool, count: int) -> str:
@@ -80,22 +80,22 @@ def for_colors(path: Path, colors: set[int], strays: set[int], mapped: bool, cou
     cause = f"masks such as {path} hold colours {whose}: {_joined(_hex(strays), ', ')}"
     if is_jpeg(path) or len(strays) > max(256, count):
         return f"{cause}. JPEG or a smooth resize blurs a mask's colours; get the original masks"
-    cures = []
+    fixes = []
     voc = {pascal_voc_color(i): str(i) for i in range(min(count, VOID))}
     voc[pascal_voc_color(VOID)] = "ignore"
     if not mapped and colors <= voc.keys():
         entries = ",".join(f"#{color:06x}={voc[color]}" for color in sorted(colors))
-        cures.append(
+        fixes.append(
             f"If they are Pascal VOC's or LabelMe's, with black as class 0, add --label-map '{entries}'"
         )
     if not mapped and len(strays) == 1 < len(colors):
-        cures.append(
+        fixes.append(
             "If that colour marks unlabelled pixels, and the others are the model's, "
             f"add --label-map '{_hex(strays)[0]}=ignore'"
         )
     table = _joined([f"{color}=CLASS" for color in _hex(colors)])
-    last = "Otherwise" if cures else "Say what each colour is:"
-    return ". ".join([cause, *cures, f"{last} give --label-map '{table}', {_CLASS}"])
+    last = "Otherwise" if fixes else "Say what each colour is:"
+    return ". ".join([cause, *fixes, f"{last} give --label-map '{table}', {_CLASS}"])
 
 
 def for_other_numbering(
@@ -126,20 +126,20 @@ def for_other_numbering(
         entries = ",".join(f"{value}={name}" for value, name in named)
         return f"--label-map '{entries}'" if by_color else _label_map(entries)
 
-    cures = [f"If that is their numbering, score them with {table(matched)}"]
+    fixes = [f"If that is their numbering, score them with {table(matched)}"]
     from_one = sum(pixels for (true, found), pixels in pairs.items() if true == found + 1) / total
     if from_one > as_read + _CLEARLY_BETTER and all(
         v == i for v, i in values.items() if i != IGNORED
     ):
-        cures = [
+        fixes = [
             "If the labels count from 1, and any 0 marks unlabelled pixels, add --reduce-zero-label",
-            *cures,
+            *fixes,
         ]
     return ". ".join(
         [
             f"the model agrees with the masks on {as_read:.0%} of the pixels, and on {at_best:.0%} "
             "if they number the classes in another way",
-            *cures,
+            *fixes,
             f"If the model is just that poor, score them with {table({})}",
         ]
     )
@@ -168,13 +168,13 @@ def _readings(masks: list[set[int]], numbers: set[int], strays: set[int], count:
     if count == 2 and min(numbers) == 0 and (1 in numbers or len(strays) > 1):
         top = max(VOID, *numbers)
         spared = f",{VOID}=ignore" if void & numbers else ""
-        cure = (
+        fix = (
             "If 0 is the background and each object has a number of its own, "
             f"add --label-map 1-{top}=1{spared}"
         )
         # Objects are numbered from 1 in each mask, whereas a class keeps its number everywhere.
         counted = all(held == set(range(1, len(held) + 1)) for held in objects)
-        found.insert(0 if counted else len(found), cure)
+        found.insert(0 if counted else len(found), fix)
     if len(strays) == 1:
         (stray,) = strays
         if count == 2 and numbers - void == {0, stray}:

@@ -94,8 +94,8 @@ def _unasked_suffix(folders: _Folders, count: int, mapped: bool) -> str:
     if not folders.names:
         raise SetupError(f"there are no images in {folders.images}")
     if folders.shared:
-        cure = _suffix_flags(folders) or "--mask-suffix, with what the masks' names end in"
-        raise SetupError(f"the images and the masks share a folder; to tell them apart, add {cure}")
+        fix = _suffix_flags(folders) or "--mask-suffix, with what the masks' names end in"
+        raise SetupError(f"the images and the masks share a folder; to tell them apart, add {fix}")
     if _shared_tail(folders.names) != cityscapes.IMAGE_SUFFIX or folders.fits(""):
         return ""
     fitting = [suffix for suffix in cityscapes.mask_suffixes(count) if folders.fits(suffix)]

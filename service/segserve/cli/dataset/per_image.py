@@ -7,13 +7,13 @@ from statistics import fmean
 
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-from segserve.imaging.postprocess import evaluation
+from segserve.tools import metrics
 
 
 def write_scores(
     path: Path, rows: Iterable[tuple[Path, Path, Array]], classes: tuple[Class, ...]
 ) -> None:
-    """Each row is an image, its mask and their `evaluation.areas`."""
+    """Each row is an image, its mask and their `metrics.areas`."""
     with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
         table = csv.writer(file)
         names = [f"iou_{c.name}" for c in classes]
@@ -25,7 +25,7 @@ def write_scores(
 def _scores(areas: Array, classes: tuple[Class, ...]) -> list[float | None]:
     if not areas.any():
         return [None] * (3 + len(classes))
-    report, present = evaluation.scores(areas, classes), areas.sum(axis=0)
+    report, present = metrics.scores(areas, classes), areas.sum(axis=0)
     # One image has few of the classes, so a 0 for each of the others would hide how well it did.
     shown = [c for c in report["classes"] if present[c["id"]]]
     return [

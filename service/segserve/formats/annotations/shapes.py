@@ -1,19 +1,19 @@
 """An image's regions as every annotation format wants them: few corners, and the largest first."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-from segserve.imaging.postprocess.blocks import Block
-from segserve.imaging.postprocess.prediction import ResultSpec
-from segserve.imaging.vectors.finding import find_regions
-from segserve.imaging.vectors.keyhole import as_one_ring
-from segserve.imaging.vectors.simplify import simplified
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
+from segserve.results.vectors.finding import find_regions
+from segserve.results.vectors.keyhole import as_one_ring, joined
+from segserve.results.vectors.simplify import simplified
+from segserve.work import Work
 
 _BYTES_PER_POINT, _BYTES_PER_SHAPE = 250, 2000  # They are held as arrays, as lists and as text.
 
@@ -34,9 +34,15 @@ class Shape:
     def holes(self) -> int:
         return len(self.rings) - len(self.polygons)
 
-    def outlines(self, context: RequestContext) -> Iterator[Array]:
+    def outlines(self, context: Work) -> Iterator[Array]:
         """Each polygon as one ring, without the closing point."""
         return (as_one_ring(rings, context)[:-1] for rings in self.polygons)
+
+    def entries(self, spec: ResultSpec, context: Work) -> Iterator[Array]:
+        """For a format with one ring in each entry, where an instance must stay one entry."""
+        if not spec.per_instance:
+            return self.outlines(context)
+        return iter([joined([as_one_ring(rings, context) for rings in self.polygons])[:-1]])
 
     @property
     def bbox(self) -> list[int]:
@@ -44,13 +50,14 @@ class Shape:
         return [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]
 
 
-def shapes_of(blocks: Iterable[Block], spec: ResultSpec, context: RequestContext) -> list[Shape]:
+def shapes_of(prediction: Prediction) -> list[Shape]:
     """What lies in a hole comes after the shape round it, so it is drawn on top."""
-    return sorted(_shapes(blocks, spec, context), key=lambda shape: -math.prod(shape.bbox[2:]))
+    return sorted(_shapes(prediction), key=lambda shape: -math.prod(shape.bbox[2:]))
 
 
-def _shapes(blocks: Iterable[Block], spec: ResultSpec, context: RequestContext) -> Iterator[Shape]:
-    for regions in find_regions(blocks, spec, context):
+def _shapes(prediction: Prediction) -> Iterator[Shape]:
+    spec, context = prediction.spec, prediction.context
+    for regions in find_regions(prediction):
         context.reserve(_BYTES_PER_POINT * len(regions.points) + _BYTES_PER_SHAPE * len(regions))
         fewer = (
             simplified(regions, spec.options.simplify, context)

@@ -11,12 +11,12 @@ from xml.sax.saxutils import quoteattr
 import numpy as np
 import yaml
 
-from segserve.context import RequestContext
 from segserve.errors import SetupError, quoted
 from segserve.formats import rle, tensors
 from segserve.formats.annotations.shapes import Shape
-from segserve.imaging.classes import Class, Kind
-from segserve.imaging.postprocess.prediction import ResultSpec
+from segserve.imaging.classes import Class
+from segserve.results.spec import ResultSpec
+from segserve.work import Work
 
 _UNFIT_FOR_LABEL_STUDIO = re.compile(r"^\$|\A\Z|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -37,7 +37,7 @@ class Annotated:
     """Its path from the folder of its own result."""
     spec: ResultSpec
     shapes: list[Shape]
-    context: RequestContext
+    context: Work
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,17 @@ def _coco_image(image: Annotated) -> bytes:
             outline = {"size": size.shape, "counts": rle.runs_inside(shape.rings, size).lengths()}
         else:
             outline = [points.ravel().tolist() for points in shape.outlines(image.context)]
-        about = {"category_id": _category(shape.of, image.spec), "iscrowd": 0}
+        about = {"category_id": _category(shape.of, image.spec), "iscrowd": 0} | _score(
+            shape, image.spec
+        )
         return about | {"segmentation": outline, "area": shape.pixels, "bbox": shape.bbox}
 
     entry = {"file_name": image.name, "width": size.width, "height": size.height}
     return tensors.dumps({"image": entry, "annotations": list(map(annotation, image.shapes))})
+
+
+def _score(shape: Shape, spec: ResultSpec) -> Json:
+    return {"score": round(shape.score, 6)} if spec.per_instance else {}
 
 
 def _category(of: Class, spec: ResultSpec) -> int:
@@ -114,6 +120,7 @@ def _labelme(image: Annotated) -> bytes:
             "shape_type": "polygon",
             "flags": {},
         }
+        | _score(shape, image.spec)
         for number, shape in enumerate(image.shapes, 1)
         for points in shape.outlines(image.context)
     ]
@@ -128,7 +135,7 @@ def _yolo(image: Annotated) -> bytes:
     lines = (
         f"{numbers[shape.of.id]} {' '.join(f'{v:.6f}' for v in (points / image.spec.source).ravel())}\n"
         for shape in image.shapes
-        for points in shape.outlines(image.context)
+        for points in shape.entries(image.spec, image.context)
     )
     return "".join(lines).encode()
 
@@ -142,7 +149,7 @@ def _yolo_data(project: Project) -> dict[str, bytes]:
 
 
 def _label_studio_task(image: Annotated) -> bytes:
-    size, scored = image.spec.source, image.spec.kind is not Kind.LABELS
+    size, scored = image.spec.source, image.spec.has_scores
     results = [
         {
             "id": f"r{number}-{part}",
@@ -160,7 +167,7 @@ def _label_studio_task(image: Annotated) -> bytes:
         }
         | ({"score": round(shape.score, 4)} if scored else {})
         for number, shape in enumerate(image.shapes, 1)
-        for part, points in enumerate(shape.outlines(image.context), 1)
+        for part, points in enumerate(shape.entries(image.spec, image.context), 1)
     ]
     prediction: Json = {"model_version": image.spec.model, "result": results}
     if scored and results:

@@ -2,17 +2,15 @@
 
 import os
 import warnings
-from functools import cache
 from typing import Any
 
 import numpy as np
 import rasterio
 from rasterio.errors import NotGeoreferencedWarning
 
-from segserve.context import RequestContext
 from segserve.geometry import Size, Window
-from segserve.scheduling.scheduler import Scheduler
 from segserve.system.limits import MB
+from segserve.work import Work
 
 Dataset = Any
 BLOCK = 256
@@ -23,9 +21,8 @@ if "GDAL_CACHEMAX" not in os.environ:  # Left alone, it takes a twentieth of the
     rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
 
 
-@cache
-def count_in_budget(scheduler: Scheduler) -> None:
-    RequestContext(scheduler).make_resident(scheduler, _CACHE_BYTES + _LIBRARY_BYTES)
+def count_in_budget(context: Work) -> None:
+    context.count_once("GDAL", _CACHE_BYTES + _LIBRARY_BYTES)
 
 
 def environment(sidecars: bool = False) -> Any:

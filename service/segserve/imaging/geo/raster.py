@@ -12,7 +12,6 @@ import numpy as np
 import rasterio
 from rasterio.enums import ColorInterp, MaskFlags
 
-from segserve.context import RequestContext
 from segserve.errors import DamagedImage, UnsupportedImage
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
@@ -22,6 +21,7 @@ from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.metered import decoding
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_tags import TiffTags, crs_text
+from segserve.work import Work
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 _GRID_FILE = re.compile(
@@ -38,8 +38,8 @@ _MOST_BANDS = 4096
 class Raster(Source):
     """The GTiff driver alone opens it. Only a local file may have others beside it, such as a .tfw."""
 
-    def __init__(self, image: bytes | Path, tags: TiffTags, context: RequestContext) -> None:
-        gdal.count_in_budget(context.scheduler)
+    def __init__(self, image: bytes | Path, tags: TiffTags, context: Work) -> None:
+        gdal.count_in_budget(context)
         self.on_disk, self._tags, opened = isinstance(image, Path), tags, ExitStack()
         weakref.finalize(self, opened.close)
         with self._reading():
@@ -111,10 +111,10 @@ class Raster(Source):
 
 
 def read_sidecars(
-    path: Path, format: str, context: RequestContext
+    path: Path, format: str, context: Work
 ) -> tuple[Georeference | None, float | None]:
     """The georeference and the nodata value of a local file whose pixels another decoder reads."""
-    gdal.count_in_budget(context.scheduler)
+    gdal.count_in_budget(context)
     with (
         decoding(format),
         gdal.environment(sidecars=True),

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from segserve.context import RequestContext
 from segserve.geometry import Size
 from segserve.imaging.io import tiff_tags
 from segserve.imaging.io.metered import MOST_READS
+from segserve.work import Work
 
 _SEQUENCE_HEADER = 1
 
@@ -30,7 +30,7 @@ class _Bits:
         return int.from_bytes(self._data[start // 8 : -(-end // 8)]) >> -end % 8 & (1 << count) - 1
 
 
-def largest_frame(data: bytes, context: RequestContext) -> Size:
+def largest_frame(data: bytes, context: Work) -> Size:
     """This also reserves what it takes to parse the file's EXIF."""
     largest, file = Size(0, 0), memoryview(data)
     for kind, content in chain(_items(file), _first_samples(file)):

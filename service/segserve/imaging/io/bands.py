@@ -174,13 +174,13 @@ def _usual_indexes(bands: Bands, channels: int) -> tuple[int, ...]:
         if len(indexes := tuple(i for i in range(bands.count) if i != left_out)) == channels:
             return indexes
     example = ",".join(map(str, range(1, min(channels, 4) + 1))) + ",..." * (channels > 4)
-    cure = (
+    fix = (
         f"choose them with bands, such as bands={example}"
         if bands.count > channels
         else "send an image with the bands of training, or repeat some with bands"
     )
     raise UnsupportedImage(
-        f"the image has {_counted(bands.count)}, but the model takes {channels}; {cure}"
+        f"the image has {_counted(bands.count)}, but the model takes {channels}; {fix}"
     )
 
 

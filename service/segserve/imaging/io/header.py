@@ -8,7 +8,6 @@ from typing import Any
 
 from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin
 
-from segserve.context import RequestContext
 from segserve.errors import DamagedImage, UnsupportedImage
 from segserve.geometry import Size
 from segserve.imaging.io import avif_boxes, jpeg_scans, png_chunks, print_size, tiff_tags
@@ -18,6 +17,7 @@ from segserve.imaging.io.metered import MeteredFile, damaged, decoding
 from segserve.imaging.io.print_size import Dpi
 from segserve.imaging.io.tiff_tags import TiffTags
 from segserve.system.limits import MB
+from segserve.work import Work
 
 _WEBP_CANVASES = 32 * MB  # libwebp allocates two as it opens a file; larger ones stay untouched.
 _AVIF_TILE = 1024 * 1024
@@ -71,7 +71,7 @@ _EXIF_TAGS = [
 _OPENERS: dict[str, Any] = {"GIF": _FirstGifFrame, "JPEG": _LazyJpeg}
 
 
-def read_header(data: bytes, context: RequestContext) -> Header:
+def read_header(data: bytes, context: Work) -> Header:
     """This reserves the memory that it takes, and stops if the work is cancelled."""
     name = format_of(data)
     if name == "PNG":
@@ -100,7 +100,7 @@ def read_header(data: bytes, context: RequestContext) -> Header:
     return header
 
 
-def tiff_header(data: bytes, tags: TiffTags, context: RequestContext) -> Header:
+def tiff_header(data: bytes, tags: TiffTags, context: Work) -> Header:
     """Both of its decoders turn a TIFF upright by themselves."""
     if tags.needs_pillow:
         try:
@@ -119,7 +119,7 @@ def tiff_header(data: bytes, tags: TiffTags, context: RequestContext) -> Header:
     )
 
 
-def _from_pillow(name: str, image: Image.Image, context: RequestContext) -> Header:
+def _from_pillow(name: str, image: Image.Image, context: Work) -> Header:
     grey = image.mode.startswith(("1", "L", "I"))
     bands = Bands.of_picture(grey, image.mode.endswith("A") or "transparency" in image.info)
     exif, profile = _exif(image, context), image.info.get("icc_profile")
@@ -132,7 +132,7 @@ def _from_pillow(name: str, image: Image.Image, context: RequestContext) -> Head
     return Header(name, image.mode, Size(*image.size), bands, orientation, profile, dpi=dpi)
 
 
-def _png_header(data: bytes, context: RequestContext) -> Header:
+def _png_header(data: bytes, context: Work) -> Header:
     layout = png_chunks.scan(data, context)
     image = open_image(MeteredFile(layout.metadata, "PNG", context), "PNG")
     deep, kind = layout.metadata[24] == 16, layout.metadata[25]
@@ -192,7 +192,7 @@ def open_image(file: io.BytesIO, name: str) -> Image.Image:
     return image
 
 
-def _exif(image: Image.Image, context: RequestContext) -> dict[int, Any]:
+def _exif(image: Image.Image, context: Work) -> dict[int, Any]:
     try:
         # ImageMagick writes a PNG's EXIF as text: three lines of heading, then hexadecimal.
         profile = image.info.get("Raw profile type exif", "").split("\n", 3)[-1]

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from PIL import Image
 
-from segserve.context import RequestContext
 from segserve.errors import DamagedImage, OverLimit, SegserveError
+from segserve.work import Work
 
 MOST_READS = 300_000
 _FREE_BYTES = 1 << 18  # An ordinary header is smaller than this, and needs no reservation.
@@ -34,7 +34,7 @@ def decoding(name: str) -> Iterator[None]:
 class MeteredFile(io.BytesIO):
     """A file for Pillow's header parsers, which would search any amount of junk a byte at a time."""
 
-    def __init__(self, data: bytes, name: str, context: RequestContext) -> None:
+    def __init__(self, data: bytes, name: str, context: Work) -> None:
         super().__init__(data)
         self._format, self._context = name, context
         self._reads = self._unreserved = 0

@@ -6,9 +6,9 @@ A few kilobytes of compressed text can inflate to gigabytes, in Pillow and in li
 import zlib
 from dataclasses import dataclass
 
-from segserve.context import RequestContext
 from segserve.imaging.io.metered import MOST_READS, damaged
 from segserve.system.limits import MB
+from segserve.work import Work
 
 _SIGNATURE = 8
 _TEXT = (b"tEXt", b"zTXt", b"iTXt")
@@ -33,7 +33,7 @@ class PngLayout:
     """The body of the iCCP chunk."""
 
 
-def scan(data: bytes, context: RequestContext) -> PngLayout:
+def scan(data: bytes, context: Work) -> PngLayout:
     metadata: dict[bytes, slice] = {}
     spans: list[slice] = []
     others: dict[bytes, slice] = {}

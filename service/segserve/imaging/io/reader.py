@@ -26,6 +26,8 @@ class Photo:
     alpha: Array | None = None
     profile: bytes | None = None
     """The ICC profile of `rgb`."""
+    background: "Photo | None" = None
+    """The picture to put behind a cut-out, at the same size."""
 
 
 class ImageReader:
@@ -100,8 +102,9 @@ class ImageReader:
         if alpha is not None and bands.white != 255:
             alpha = cv2.convertScaleAbs(alpha.astype(np.float32), alpha=255 / (bands.white or 1))
         if size != window.size:
-            rgb = cv2.resize(rgb, size, interpolation=cv2.INTER_AREA)
-            alpha = None if alpha is None else cv2.resize(alpha, size, interpolation=cv2.INTER_AREA)
+            how = cv2.INTER_AREA if size.pixels < window.size.pixels else cv2.INTER_LINEAR
+            rgb = cv2.resize(rgb, size, interpolation=how)
+            alpha = None if alpha is None else cv2.resize(alpha, size, interpolation=how)
         profile = self._source.profile
         return Photo(
             rgb, alpha, profile if in_color and profile and profile[16:20] == b"RGB " else None

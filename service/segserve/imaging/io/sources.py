@@ -9,7 +9,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from segserve.context import RequestContext
 from segserve.errors import UnsupportedImage
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
@@ -20,6 +19,7 @@ from segserve.imaging.io.decode import decode, decode_samples, decoding_bytes
 from segserve.imaging.io.header import Header, read_header, tiff_header
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_tags import TiffTags, check_page, is_tiff, read_tags, with_page_first
+from segserve.work import Work
 
 Image = bytes | Path | Array
 """A file's bytes, its path, or upright pixels."""
@@ -27,7 +27,7 @@ Image = bytes | Path | Array
 
 def open_source(
     image: Image,
-    context: RequestContext,
+    context: Work,
     page: int | None = None,
     by_window: Callable[[Size], bool] = lambda size: False,
 ) -> Source:
@@ -45,9 +45,7 @@ def open_source(
     return photo
 
 
-def _open_tiff(
-    image: bytes | Path, tags: TiffTags, by_window: bool, context: RequestContext
-) -> Source:
+def _open_tiff(image: bytes | Path, tags: TiffTags, by_window: bool, context: Work) -> Source:
     """GDAL reads what only it can, and else gives the pixels that OpenCV and Pillow give."""
     placed = tags.georeferenced or sidecars.places(image)
     masked = tags.has_mask or sidecars.masks(image)
@@ -80,14 +78,14 @@ def _open_tiff(
     return Raster(image, tags, context)
 
 
-def _bytes_of(image: bytes | Path, context: RequestContext) -> bytes:
+def _bytes_of(image: bytes | Path, context: Work) -> bytes:
     if isinstance(image, bytes):
         return image
     context.reserve(image.stat().st_size)
     return image.read_bytes()
 
 
-def tiff_tags_of(image: bytes | Path, page: int | None, context: RequestContext) -> TiffTags | None:
+def tiff_tags_of(image: bytes | Path, page: int | None, context: Work) -> TiffTags | None:
     """A file is mapped and not read, since it may be larger than memory."""
     with ExitStack() as stack:
         data: bytes | mmap
@@ -109,7 +107,7 @@ class _Photo(Source):
         self.size, self.bands, self.profile = header.size, header.bands, header.profile
         self.dpi, self.is_tiff = header.dpi, bool(header.tiff)
 
-    def place(self, image: bytes | Path, context: RequestContext) -> None:
+    def place(self, image: bytes | Path, context: Work) -> None:
         """Read the georeference that the file is known to have."""
         if not has_geo():
             self.unread_georeference = f"only the geo extra reads it; install that: {INSTALL}"

@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 from PIL import ExifTags
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
-from segserve.context import RequestContext
 from segserve.errors import BadOption, UnsupportedImage
 from segserve.geometry import Size
 from segserve.imaging.io import print_size
@@ -20,6 +19,7 @@ from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.metered import decoding
 from segserve.imaging.io.print_size import Dpi
 from segserve.system.limits import MB
+from segserve.work import Work
 
 _Tag = ExifTags.Base
 _NUMBER_BYTES = {3: 2, 4: 4, 5: 8, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8}
@@ -113,7 +113,7 @@ def _entries(data: bytes | mmap, start: int | None = None) -> list[tuple[int, in
     ]
 
 
-def _directories(data: bytes | mmap, context: RequestContext) -> list[_Directory]:
+def _directories(data: bytes | mmap, context: Work) -> list[_Directory]:
     pointer, counter, entry = _formats(data)
     found: dict[int, _Directory] = {}
     offset, read = _first_offset(data), 0
@@ -165,9 +165,7 @@ def crs_text(data: bytes, start: int | None) -> str:
     return ""
 
 
-def reserve_directory(
-    data: bytes | mmap, context: RequestContext, start: int | None = None
-) -> None:
+def reserve_directory(data: bytes | mmap, context: Work, start: int | None = None) -> None:
     """Reserve what Pillow needs for a directory, whose tags may all claim the whole file."""
     total = 0
     for _, kind, count, _ in _entries(data, start):
@@ -190,7 +188,7 @@ def directory(data: bytes | mmap, offset: int | None = None) -> ImageFileDirecto
     return tags
 
 
-def read_tags(data: bytes | mmap, page: int | None, context: RequestContext) -> TiffTags:
+def read_tags(data: bytes | mmap, page: int | None, context: Work) -> TiffTags:
     with decoding("TIFF"):
         directories = _directories(data, context)
         pages = _pages(directories)

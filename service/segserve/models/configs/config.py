@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,7 +15,10 @@ from segserve.runtime.graph.probe import Scores
 
 S = TypeVar("S", bound=BaseModel)
 IMAGENET = Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
-INSTANCES = "instance segmentation and detection are not served"
+INSTANCES = (
+    "the only instance models that are served are those of Ultralytics, torchvision's "
+    "Mask R-CNN, MaskFormer, Mask2Former and RF-DETR"
+)
 
 
 class Section(BaseModel):
@@ -42,6 +45,9 @@ class Postprocess(Section):
     min_max: bool = False
     """Whether each image's least and greatest probability become 0 and 1."""
     mask_queries: MaskQueries | None = None
+    family: Literal["yolo_anchors", "yolo_rows", "mask_rcnn", "rf_detr", "sam"] | None = None
+    """How the outputs are read, for a model that finds instances or takes prompts."""
+    most_instances: int | None = Field(None, ge=1)
     least_output: float | None = Field(None, gt=0)
     """Where no channel of the graph's own output reaches this, the class is 0."""
     median: int | None = Field(None, ge=3, le=255)

@@ -33,6 +33,7 @@ _NO_EFFECT = {
     *("_valid_processor_keys", "do_reduce_labels", "reduce_labels", "ignore_index", "num_labels"),
     *("do_convert_rgb", "data_format", "default_to_square", "device", "disable_grouping"),
     *("return_tensors", "do_flip_channels", "transformers_version"),
+    *("mask_size", "mask_pad_size"),
 }
 _RENAMED = {"_max_size": "max_size", "size_divisibility": "size_divisor"}
 _NORMALIZED = {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5}
@@ -51,6 +52,8 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     | {"do_flip_channel_order": True},
     "MaskFormer": _QUERIES,
     "Mask2Former": _QUERIES,
+    "Sam": _IMAGENET | {"size": {"longest_edge": 1024}, "do_pad": True, "pad_size": 1024},
+    "Sam2": _IMAGENET | {"size": 1024},
     # The hub's background removers name this class, which only transformers.js has.
     "Image": {"size": None, "size_divisor": None, "do_pad": False, "do_normalize": False}
     | {"image_mean": None, "image_std": None},
@@ -60,7 +63,7 @@ _NUMBER_IS_SHORTEST_EDGE = ("MobileNetV2", "MobileViT", "MaskFormer", "Mask2Form
 _MASK_QUERIES = {"MaskFormer": MaskQueries(), "Mask2Former": MaskQueries(size=384)}
 # These share their processors with segmentation models, and some even give a picture.
 _OTHER_TASKS = ("DepthEstimation", "Classification", "MaskedImageModeling", "ObjectDetection")
-_PRESET_CURE = "give segserve add this folder with a --preset, or with --size, --mean and --std"
+_PRESET_FIX = "give segserve add this folder with a --preset, or with --size, --mean and --std"
 
 
 class _Size(Section):
@@ -100,15 +103,20 @@ def read(path: Path) -> Config:
             "Pillow resizes the photo, and the fast processor's pixels differ from its by a level or so",
         )
     padding = _padding(processor)
-    if padding:
+    prompted = name.startswith("Sam")
+    if padding and not prompted:
         notes += (
             "the processor's padding is cropped off; transformers stretches it over the photo",
         )
     return Config(
         FILE,
         (*resizes, _normalize(processor), *padding),
-        Postprocess(single_resize=True, mask_queries=_MASK_QUERIES.get(name)),
-        labels=_labels(path.with_name(NAMES_FILE)),
+        Postprocess(
+            single_resize=True,
+            mask_queries=_MASK_QUERIES.get(name),
+            family="sam" if prompted else None,
+        ),
+        labels=() if prompted else _labels(path.with_name(NAMES_FILE)),
         bgr=processor.do_flip_channel_order,
         scores="weights" if name in _MASK_QUERIES else None,
         notes=notes,
@@ -119,14 +127,14 @@ def read(path: Path) -> Config:
 def _class_name(content: dict[str, Any]) -> str:
     given = content.get("image_processor_type") or content.get("feature_extractor_type")
     if not given:
-        raise ModelError(f"has no image_processor_type; {_PRESET_CURE}")
+        raise ModelError(f"has no image_processor_type; {_PRESET_FIX}")
     name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", str(given))
-    if "Detr" in name or name in ("Yolos", "Sam", "Sam2"):
+    if "Detr" in name or name == "Yolos":
         raise ModelError(f"{quoted(given)} finds instances, and {INSTANCES}")
     if name not in _PROCESSORS:
         known = ", ".join(name for name in _PROCESSORS if name != "Image")
         raise ModelError(
-            f"unknown processor {quoted(given)}; those of {known} are read. Or {_PRESET_CURE}"
+            f"unknown processor {quoted(given)}; those of {known} are read. Or {_PRESET_FIX}"
         )
     return name
 
@@ -189,6 +197,8 @@ def _resizes(given: _Processor, name: str) -> tuple[list[Transform], tuple[str, 
         return [transforms.Resize(target_size=crop, interp=pillow)], () if whole else (note,)
     if not given.do_resize:
         return [], ()
+    if size.longest_edge and not size.shortest_edge:
+        return [longest_edge(size.longest_edge, pillow)], ()
     if size.shortest_edge:
         edges: dict[str, Any] = {"longest_edge": size.longest_edge, "size_divisor": divisor}
         edges["multiple"] = multiple
@@ -200,6 +210,13 @@ def _resizes(given: _Processor, name: str) -> tuple[list[Transform], tuple[str, 
         return [transforms.ResizeLeast(target_size=target, multiple=unit, interp=pillow)], ()
     target = Size(*(max(1, round(side / unit)) * unit for side in target))
     return [transforms.Resize(target_size=target, size_divisor=divisor, interp=pillow)], ()
+
+
+def longest_edge(side: int, interp: Any = "PILLOW_BILINEAR") -> Transform:
+    """SAM's resize."""
+    return transforms.Resize(
+        target_size=Size(side, side), keep_ratio=True, round_half_up=True, interp=interp
+    )
 
 
 def _normalize(given: _Processor) -> Normalize:

@@ -42,6 +42,12 @@ PRESETS = {
 }
 
 
+def _at_size(step: Transform, size: Size) -> Transform:
+    """A detector keeps its letterbox."""
+    keys = (key for key in ("target_size", "min_size") if getattr(step, key, None))
+    return step.model_copy(update=dict.fromkeys(keys, size))
+
+
 @dataclass(frozen=True)
 class Overrides:
     """The values of --size, --mean and --std."""
@@ -61,7 +67,9 @@ class Overrides:
 
     def apply(self, config: Config) -> Config:
         steps = config.steps
-        if self.size:
+        if self.size and config.postprocess.family:
+            steps = tuple(_at_size(step, self.size) for step in steps)
+        elif self.size:
             old = next((step for step in steps if isinstance(step, Resizing)), None)
             others = (step for step in steps if not isinstance(step, Resizing | PadTo))
             steps = (self._resize(old, self.size), *others)

@@ -12,6 +12,7 @@ from segserve.models.configs.config import listed_by_id, validated
 from segserve.options import BandNumbers, Range, parse_color
 from segserve.runtime.graph.probe import Scores
 from segserve.runtime.providers import PROVIDERS
+from segserve.settings import Precision
 
 FILES = ("serve.yaml", "serve.yml")
 VERSION_KEY = "version"
@@ -27,6 +28,8 @@ class Serve(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
+    task: Literal["semantic", "instance", "panoptic"] | None = None
+    precision: Precision | None = None
     labels: tuple[str, ...] = ()
     colors: tuple[tuple[Byte, Byte, Byte], ...] = ()
     channel_order: Literal["rgb", "bgr"] | None = None
@@ -43,7 +46,7 @@ class Serve(BaseModel):
     description: str | None = None
     license: str | None = None
 
-    @field_validator("channel_order", "scores", "jpeg_decode", mode="before")
+    @field_validator("task", "precision", "channel_order", "scores", "jpeg_decode", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value

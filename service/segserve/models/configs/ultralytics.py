@@ -7,7 +7,6 @@ from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import Normalize, PadTo, ResizeToFit, Side, Sides
 from segserve.models.configs.config import (
-    INSTANCES,
     Config,
     Postprocess,
     Section,
@@ -15,6 +14,7 @@ from segserve.models.configs.config import (
     validated,
 )
 
+_SIGNS = ({"task", "imgsz", "stride"}, {"stride", "names"})
 _GREY = (114,)
 _LONGEST_VALUE = 1 << 20
 
@@ -23,18 +23,23 @@ class _Metadata(Section):
     imgsz: Sides
     stride: Side = 32
     names: Any = ()
+    end2end: bool = False
     args: dict[str, Any] = {}  # noqa: RUF012
 
 
 def wrote(metadata: dict[str, str]) -> bool:
-    return metadata.get("author") == "Ultralytics" or {"task", "imgsz", "stride"} <= metadata.keys()
+    return metadata.get("author") == "Ultralytics" or any(
+        keys <= metadata.keys() for keys in _SIGNS
+    )
 
 
 def read(metadata: dict[str, str], source: str) -> Config:
-    if (task := metadata.get("task")) != "semantic":
+    if not (task := metadata.get("task")):
+        raise ModelError("this is a YOLOv5 export, which is not served; use YOLOv8 or later")
+    if task not in ("semantic", "segment"):
         raise ModelError(
-            f"this is an Ultralytics model for the task {quoted(task)}, and {INSTANCES}; export a "
-            "semantic model, such as yolo26n-sem"
+            f"this is an Ultralytics model for the task {quoted(task)}, which gives no masks; export "
+            "a segmentation model, such as yolo26n-seg or yolo26n-sem"
         )
     values = {
         key: _literal(key, metadata[key]) for key in _Metadata.model_fields if key in metadata
@@ -51,6 +56,10 @@ def read(metadata: dict[str, str], source: str) -> Config:
         Normalize(mean=(0,), std=(1,)),
     )
     postprocess = Postprocess(threshold=0.5 if len(labels) == 1 else None)
+    if task == "segment":
+        # Two classes give a raw output the same side as rows have, so the metadata must decide.
+        in_rows = given.end2end or given.args.get("nms")
+        postprocess = Postprocess(family="yolo_rows" if in_rows else "yolo_anchors")
     return Config(source, steps, postprocess, labels)
 
 

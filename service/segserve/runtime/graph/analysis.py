@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from segserve.errors import ModelError
-from segserve.geometry import Size
 from segserve.imaging.arrays import Array, clipped_log, logit
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
 from segserve.runtime.graph import behaviour, edit, verify
 from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.probe import (
     Hints,
     Probe,
@@ -23,7 +23,7 @@ from segserve.runtime.graph.probe import (
 )
 from segserve.runtime.graph.sizes import size_rule
 from segserve.runtime.graph.tail import Tail, before_scaling, ends_in, find_tail
-from segserve.runtime.input_spec import InputSpec, Layout, fold_normalize
+from segserve.runtime.input_spec import Layout, fold_normalize
 from segserve.runtime.output_spec import OutputSpec
 from segserve.runtime.trials import Trials
 
@@ -32,29 +32,20 @@ _OVERSHOOT = 0.25  # A resize or a linear last layer can take a probability this
 
 
 @dataclass(frozen=True)
-class Analysis:
-    """A graph as it will be served."""
+class Analysis(ImageGraph):
+    """A semantic model's graph, as it will be served."""
 
-    model: Graph
-    trials: Trials
-    """Runs the graph, and holds its large weights."""
-    input: InputSpec
     output: OutputSpec
     tail: Tail
     """The nodes that were cut off the end."""
-    probe: Size
-    """An input size that runs."""
     rank: int
     channels: int
     """The output has this many channels, and `rank` axes."""
-    notes: tuple[str, ...] = ()
-    rewrites: tuple[str, ...] = ()
     ambiguity: str | None = None
     """What the graph leaves open about its output, and how to settle it."""
 
     def describe(self) -> dict[str, Any]:
-        done = {"cut": self.tail.ops, "rewrites": list(self.rewrites), "notes": list(self.notes)}
-        return {"scores": self.output.kind.value} | done
+        return {"scores": self.output.kind.value, "cut": self.tail.ops} | super().describe()
 
 
 def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
@@ -137,7 +128,7 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
         verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
     spec = replace(probe.input, sizes=size_rule(model, probe, tail, layout))
     cut = edit.ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
-    found = Analysis(cut, probe.trials, spec, read, tail, probe.size, first.ndim, len(values))
+    found = Analysis(cut, probe.trials, spec, probe.size, read, tail, first.ndim, len(values))
     return replace(found, ambiguity=ambiguity)
 
 

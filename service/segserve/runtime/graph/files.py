@@ -4,11 +4,13 @@ import io
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, set_external_data
 
 from segserve.context import RequestContext
@@ -20,6 +22,7 @@ Weights = dict[str, bytes]
 """A graph's external data, held in memory, by location."""
 _LEAST_APART = 4096  # Smaller tensors stay in the graph, where shape inference can read them.
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14
+_INTERFACE_FIELDS = (11, 12)
 _MOST_HEAD, _MOST_METADATA = 20, 1 << 24
 # While onnxruntime loads a graph it holds over two copies of the weights, beside ours.
 _LOAD_COPIES, _LOAD_NODE_BYTES = 3.4, 24 << 10
@@ -121,14 +124,36 @@ def metadata(path: Path) -> dict[str, str]:
     """The keys and values that an exporter wrote beside the graph, which is not read."""
     model = ModelProto()
     with _reading(path), path.open("rb") as file:
-        while head := memoryview(file.read(_MOST_HEAD)):
-            number, _, end = _field_at(head, 0)
-            file.seek(-len(head), io.SEEK_CUR)
-            if number == _METADATA_FIELD and end < _MOST_METADATA:
-                model.MergeFromString(file.read(end))
-            else:
-                file.seek(end, io.SEEK_CUR)
+        for number, _, length in _fields_in(file, path.stat().st_size):
+            if number == _METADATA_FIELD and length < _MOST_METADATA:
+                model.MergeFromString(file.read(length))
     return {entry.key: str(entry.value) for entry in model.metadata_props}
+
+
+def interface(path: Path) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
+    """A graph's inputs and outputs, without reading its weights."""
+    graph = onnx.GraphProto()
+    with _reading(path), path.open("rb") as file:
+        for number, head, length in _fields_in(file, path.stat().st_size):
+            end = file.seek(head, io.SEEK_CUR) + length - head
+            for inner, _, size in _fields_in(file, end) if number == _GRAPH_FIELD else ():
+                if inner in _INTERFACE_FIELDS and size < _MOST_METADATA:
+                    graph.MergeFromString(file.read(size))
+    return list(graph.input), list(graph.output)
+
+
+def _fields_in(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
+    """Each field's number, and the bytes of its head and of all of it. The file is then at its start."""
+    while (start := file.tell()) < end:
+        field = _field_at(memoryview(file.read(_MOST_HEAD)), 0)
+        file.seek(start)
+        yield field
+        file.seek(start + field[2])
+
+
+def mentions(path: Path, *words: str) -> bool:
+    with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
+        return all(data.find(word.encode()) >= 0 for word in words)
 
 
 def copy(path: Path, target: Path) -> None:

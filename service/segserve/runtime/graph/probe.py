@@ -159,6 +159,7 @@ def check_picture(model: Graph, probe: Probe, tail: Tail, layout: Layout) -> Non
             return
     raise ModelError(
         f"the graph's output has shape {list(first.shape)} for an input of {size}, which is not an "
-        "image of that input. Boxes, queries and class vectors give no mask: instance segmentation "
-        "is not served. Use a semantic model, or name another output with graph_output in serve.yaml"
+        "image of that input. An instance model needs the config or the metadata that its exporter "
+        "wrote, and those of MMDetection, PaddleDetection, DETR and YOLOv5 are not served. For a "
+        "semantic model, name another output with graph_output in serve.yaml"
     )

@@ -10,15 +10,20 @@ from segserve.runtime.graph.edit import Graph
 _OUTPUTS = ("class_queries_logits", "masks_queries_logits")
 
 
-def append_class_scores(model: Graph, size: int | None) -> None:
-    """Make the one output, for each class, the sum over queries of its probability times the mask."""
+def prepare(model: Graph) -> list[str]:
+    """Mend the graph for onnxruntime, and return the outputs of its classes and its masks."""
     names = [value.name for value in model.graph.output]
     if len(names) < 2 or edit.opset_of(model) < 11:
         raise ModelError(
             f"the graph needs the outputs {' and '.join(_OUTPUTS)}, and opset 11 or more"
         )
-
     _narrow_grids(model)
+    return list(_OUTPUTS) if set(_OUTPUTS) <= set(names) else names[:2]
+
+
+def append_class_scores(model: Graph, size: int | None) -> None:
+    """Make the one output, for each class, the sum over queries of its probability times the mask."""
+    names = prepare(model)
 
     def node(op: str, *inputs: str | list[int], **attributes: object) -> str:
         given = [
@@ -27,10 +32,7 @@ def append_class_scores(model: Graph, size: int | None) -> None:
         ]
         return edit.append(model, op, given, **attributes)
 
-    classes, masks = (
-        node("Cast", name, to=TensorProto.FLOAT)
-        for name in (_OUTPUTS if set(_OUTPUTS) <= set(names) else names[:2])
-    )
+    classes, masks = (node("Cast", name, to=TensorProto.FLOAT) for name in names)
     if size:
         unused = (
             "" if edit.opset_of(model) >= 13 else edit.add_constant(model, np.zeros(0, np.float32))

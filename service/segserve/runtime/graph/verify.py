@@ -92,3 +92,28 @@ def check_tail(
     ours = argmax(ours)[None] if "ArgMax" in tail.ops else ours
     first = output_spec.planes(theirs, "NCHW")
     compare(ours, first if first.shape == ours.shape else output_spec.planes(theirs, "NHWC"))
+
+
+def provider_difference(ours: Array, theirs: Array, exact: bool, ordered: bool) -> str | None:
+    """How a provider's output differs from the CPU's by more than rounding explains, if it does."""
+    if ours.shape != theirs.shape:
+        return f"its shape is {list(ours.shape)}, not {list(theirs.shape)}" if ordered else None
+    if not ours.size:
+        return None
+    if theirs.dtype.kind != "f":
+        same = float(np.mean(ours == theirs))
+        return (
+            f"{same:.1%} of labels agree" if ordered and same < (0.99 if exact else 0.9) else None
+        )
+    ours, theirs = (np.clip(x.astype(np.float32), -1e15, 1e15) for x in (ours, theirs))
+    if not ordered:
+        ours, theirs = np.sort(ours, axis=None), np.sort(theirs, axis=None)
+    error, spread, size = (
+        float(np.sqrt(np.mean(x**2))) for x in (ours - theirs, theirs - theirs.mean(), theirs)
+    )
+    allowed = 0.01 * spread + 1e-3 * size if exact and ordered else 0.2 * spread + 0.02 * size
+    return (
+        None
+        if error <= allowed + 1e-5
+        else f"scores that spread by {spread:.3g} differ by {error:.3g}"
+    )

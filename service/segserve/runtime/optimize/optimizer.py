@@ -8,9 +8,9 @@ from onnx import ModelProto
 
 from segserve.errors import ModelError, OverLimit, SegserveError
 from segserve.geometry import Size
-from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.edit import opset_of
 from segserve.runtime.graph.files import Weights
+from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.optimize import kernels, resize
 from segserve.runtime.optimize.graph import Graph
 from segserve.runtime.optimize.rewrites import (
@@ -70,17 +70,17 @@ BLOCKED = (
 )
 
 
-def optimize(analysis: Analysis, usual: Size | None, on_cpu: bool) -> Optimized:
+def optimize(analysis: ImageGraph, usual: Size | None, provider: str | None) -> Optimized:
     """A graph with the same input, outputs and results, at every size at which the original runs.
 
     Work is counted at the input size `usual`. A rewrite that fails or changes the result is
-    dropped with a note.
+    dropped with a note. With no `provider`, only the rewrites that suit any runtime are tried.
     """
     best = Optimized(analysis.model, analysis.trials.weights)
     if opset_of(analysis.model) < _OLDEST_OPSET:
         return best
     attempt = partial(_attempt, best, Samples(analysis, usual))
-    rewrites = GENERAL + BLOCKED if on_cpu and kernels.block_size() else GENERAL
+    rewrites = GENERAL + BLOCKED if provider == "cpu" and kernels.block_size() else GENERAL
     try:
         if isinstance(result := attempt(rewrites), Optimized):
             return result

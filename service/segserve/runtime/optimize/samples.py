@@ -13,8 +13,8 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import session
 from segserve.runtime.graph import edit
-from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.files import Weights
+from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.providers import CPU
 from segserve.runtime.trials import Feed, Trials
 
@@ -68,7 +68,7 @@ class Sample:
 class Samples:
     """The original graph, run at one size if that is fixed and otherwise at two, on first use."""
 
-    def __init__(self, analysis: Analysis, usual: Size | None) -> None:
+    def __init__(self, analysis: ImageGraph, usual: Size | None) -> None:
         self._model, self._input, self._probe = analysis.model, analysis.input, analysis.probe
         self._trials = analysis.trials
         self._usual = self._input.fitted(usual or _ASSUMED_SIZE)

@@ -179,7 +179,15 @@ def _fill(
     source = path if path.is_dir() else _folder_configuring(path)
     config = _source_config(source, name, request, whole_folder=path.is_dir()) if source else None
     onnx = folder / "model.onnx"
-    if not path.is_dir():
+    if pair := source and manifest.find_encoder_and_decoder(source, config):
+        if request.overridden:
+            raise SetupError(
+                "a prompted model has its own preprocessing; leave out --preset, --size, --mean and --std"
+            )
+        for graph, file_name in zip(pair, manifest.SAM_FILES, strict=True):
+            files.copy(graph, folder / file_name)
+        config = config or manifest.SAM_WITHOUT_CONFIG
+    elif not path.is_dir():
         files.copy(path, onnx)
     elif not onnx_files(path) and (program := paddle_graph(path)):
         paddle.convert(program, onnx, trials)
@@ -200,6 +208,11 @@ def _configure(folder: Path, config: Config | None, name: str, request: AddReque
     if request.serve:
         settings = serve.parse_serve(settings.model_dump(exclude_defaults=True) | request.serve)
         manifest.write_serve(folder, settings)
+    if config and config.postprocess.mask_queries and not settings.task and not request.preset:
+        raise SetupError(
+            "semantic, instance and panoptic checkpoints of this model have the same graph; give "
+            "--task semantic, --task instance or --task panoptic"
+        )
     if request.overridden or not config:
         config = _with_flags(config, request, onnx)
         Manifest(onnx, config, settings).write(folder, {})
@@ -246,7 +259,11 @@ def _source_config(
 
 
 def _with_flags(own: Config | None, request: AddRequest, onnx: Path) -> Config:
-    overrides = request.overrides
+    overrides, family = request.overrides, own and own.postprocess.family
+    if family == "mask_rcnn" or (family and request.preset):
+        raise SetupError(
+            "this instance model has its own preprocessing; leave out --preset, --size, --mean and --std"
+        )
     if not request.preset:
         if not (own or request.says_all):
             raise SetupError(_NO_PREPROCESSING)

@@ -9,12 +9,13 @@ from segserve.errors import ModelError, SetupError
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
+from segserve.models.loading.dense import examine
+from segserve.models.loading.parts import optimized
 from segserve.models.manifest import Manifest, about
-from segserve.models.model import examine, optimized
 from segserve.models.versions import Location
-from segserve.runtime.graph import rewrite
+from segserve.runtime.graph import export as graph_export
 from segserve.runtime.graph.analysis import Analysis
-from segserve.runtime.graph.rewrite import OutputOp, Shape
+from segserve.runtime.graph.export import OutputOp, Shape
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.tools.install import staging
@@ -34,7 +35,7 @@ class Changes:
     """None is PaddleSeg's default, and "keep" gives scores wherever the source has any."""
     shape: Shape | None = None
     fold_normalize: bool = False
-    rewrites: Literal["general", "cpu"] | None = None
+    optimize: bool = False
 
 
 def export(
@@ -56,15 +57,16 @@ def write_copy(
 ) -> dict[str, object]:
     manifest, name = source.manifest(), source.name
     with RequestContext(scheduler) as context:
-        analysis, preprocessor = examine(manifest, name, settings, context, cut_resize=False)
+        with about(name):
+            analysis, preprocessor = examine(manifest, settings, context, cut_resize=False)
         op, kind = _output_op(changes.op, analysis, manifest), analysis.output.kind
         with about(name):
             if ambiguity := manifest.ambiguity or analysis.ambiguity:
                 raise ModelError(ambiguity)
             # The rewrites build sizes into a fixed graph, so its new shape must come first.
-            body = rewrite.reshaped(analysis, changes.shape) if changes.shape else analysis
-            if changes.rewrites:
-                body = optimized(body, preprocessor.usual_size, changes.rewrites == "cpu")
+            body = graph_export.reshaped(analysis, changes.shape) if changes.shape else analysis
+            if changes.optimize:
+                body = optimized(body, preprocessor.usual_size, provider=None)
             if changes.fold_normalize and preprocessor.standardizes:
                 raise ModelError("Standardize depends on the image; leave --fold-normalize out")
             if changes.fold_normalize and manifest.serve.range:
@@ -73,7 +75,7 @@ def write_copy(
                     "--fold-normalize out"
                 )
             normalize, onnx = preprocessor.normalize, folder / "model.onnx"
-            spec = rewrite.write(analysis, body, op, normalize, changes.fold_normalize, onnx)
+            spec = graph_export.write(analysis, body, op, normalize, changes.fold_normalize, onnx)
     facts: dict[str, object] = {
         "input_shape": [side or -1 for side in spec.shape],
         "output_op": "argmax" if "argmax" in op else op,
@@ -88,7 +90,7 @@ def write_copy(
     # Without its activation, the copy might no longer show what its scores are.
     plain = manifest.serve.scores == "logits" or analysis.channels == 1
     scores = _SCORES.get(kind) or ("logits" if op == "none" and plain else None)
-    serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores})
+    serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores, "task": None})
     Manifest(folder / "model.onnx", config, serve).write(folder, facts)
     staging.copy_credits(source.folder, folder)
     return facts | ({"rewrites": "; ".join(body.rewrites)} if body.rewrites else {})
@@ -105,7 +107,7 @@ def _output_op(
         raise SetupError(f"--output-op {wanted} would change this model's mask; use none")
     if wanted == "keep" or needs_scores:
         return "argmax" if kind is Kind.LABELS else "none"
-    return wanted or rewrite.default_op(analysis)
+    return wanted or graph_export.default_op(analysis)
 
 
 def _without_normalize(preprocessor: Preprocessor) -> list[Transform]:

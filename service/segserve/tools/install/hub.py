@@ -3,12 +3,16 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from segserve.errors import SetupError, quoted
 from segserve.models.configs import serve
-from segserve.models.manifest import COMPANIONS, READERS
+from segserve.models.manifest import COMPANIONS, READERS, SAM_FILES
 from segserve.runtime.graph import files
 from segserve.tools.install import sources
+
+if TYPE_CHECKING:
+    from segserve.tools.install.hub_repository import Repository
 
 # This reads hf:a/b, hf:a/b@v1, hf:a/b@refs/pr/2/c.onnx, and hf:a/b/c.onnx@v1.
 _ADDRESS = re.compile(
@@ -49,19 +53,34 @@ def download(address: Address, folder: Path) -> Path:
     from segserve.tools.install.hub_repository import Repository  # Its import takes half a second.
 
     repository, path = Repository(address.repo, address.revision), folder / "model.onnx"
+    if not address.file and (pair := _sam_among(repository.files or [])):
+        for name, file_name in zip(pair, SAM_FILES, strict=True):
+            repository.fetch(name, folder / file_name)
+            _fetch_the_rest(repository, name, folder / file_name)
+        return folder
     candidates = [address.file] if address.file else _onnx_among(repository.files, address)
-    if not (name := next((name for name in candidates if repository.fetch(name, path)), None)):
+    if not (found := next((name for name in candidates if repository.fetch(name, path)), None)):
         raise repository.lacks(address.file)
-    if not name.lower().endswith(".onnx"):
+    if not found.lower().endswith(".onnx"):
         return path
-    home = PurePosixPath(name).parent
+    _fetch_the_rest(repository, found, path)
+    return path
+
+
+def _sam_among(listed: list[str]) -> list[str] | None:
+    pairs = ([f"{home}{name}" for name in SAM_FILES] for home in ("", "onnx/"))
+    return next((pair for pair in pairs if set(pair) <= set(listed)), None)
+
+
+def _fetch_the_rest(repository: "Repository", name: str, path: Path) -> None:
+    """A graph's weight files and configs."""
+    home, folder = PurePosixPath(name).parent, path.parent
     for location in files.external_files(path):
         if not repository.fetch(str(home / location), sources.inside(folder, location)):
             raise repository.lacks(str(home / location))
     for companion in _COMPANIONS:
         places = dict.fromkeys((str(home / companion), companion))
         any(repository.fetch(place, folder / companion) for place in places)
-    return path
 
 
 def _onnx_among(listed: list[str] | None, address: Address) -> list[str]:

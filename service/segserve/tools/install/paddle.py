@@ -47,12 +47,10 @@ def convert(program: Path, target: Path, trials: Trials) -> None:
             )
         model = _to_onnx(converter, program, target, scratch)
         if fault := paddle_check.find_fault(program, model, converter.python, scratch, trials):
-            cure = _cure(converter, program, fault.cause)
+            fix = _cure(converter, program, fault.cause)
             if fault.right_at:
-                cure = f"it is right at {fault.right_at}, so {edit.REEXPORT_FIXED}"
-            raise ModelError(
-                f"paddle2onnx converted {program.name} wrongly ({fault.cause}); {cure}"
-            )
+                fix = f"it is right at {fault.right_at}, so {edit.REEXPORT_FIXED}"
+            raise ModelError(f"paddle2onnx converted {program.name} wrongly ({fault.cause}); {fix}")
 
 
 def _find_converter(scratch: Path) -> Converter:

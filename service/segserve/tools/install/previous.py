@@ -12,7 +12,7 @@ from segserve.imaging.classes import Kind
 from segserve.models import manifest
 from segserve.models.configs import serve
 from segserve.models.configs.config import Config
-from segserve.models.model import examine
+from segserve.models.loading.dense import examine
 from segserve.models.versions import Location, find_versions
 from segserve.settings import Settings
 
@@ -40,10 +40,13 @@ def drop_classes_that_do_not_fit(
         return
     bare = now.model_copy(update={"labels": config.labels, "colors": ()})
     without = replace(new.manifest(), serve=bare.over(config.serve))
-    output = examine(without, old.name, settings, context)[0].output
-    # One name may be for a foreground. A graph of labels that seems to have 256 does not show how many.
-    count = max(2, len(before.labels)) if before.labels else output.classes
-    fits = count == output.classes or (output.kind, output.classes) == (Kind.LABELS, 256)
+    if without.task == "semantic":
+        output = examine(without, settings, context)[0].output
+        # One name may be for a foreground. A graph of labels that seems to have 256 does not show how many.
+        count = max(2, len(before.labels)) if before.labels else output.classes
+        fits = count == output.classes or (output.kind, output.classes) == (Kind.LABELS, 256)
+    else:  # Where the export names no classes, the load checks their count.
+        fits = not (config.labels and before.labels) or len(config.labels) == len(before.labels)
     if not fits or _renames_classes(old, config.labels):
         manifest.write_serve(folder, bare)
         log.warning("the model has other classes now, so its old labels and colors are gone")

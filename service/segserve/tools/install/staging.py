@@ -3,14 +3,15 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError
-from segserve.models.model import load_model
+from segserve.models.loading.load import load_to_serve
+from segserve.models.manifest import Manifest
 from segserve.models.store import name_of
 from segserve.models.versions import Location
-from segserve.pipeline.warmup import warm_up
 from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
@@ -19,9 +20,9 @@ from segserve.system.files import whole_folder
 _CREDITS = ("license", "licence", "notice", "readme", "copying")
 
 
-def refuse_existing(target: Path, cure: str) -> None:
+def refuse_existing(target: Path, fix: str) -> None:
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise SetupError(f"{target} exists already; {cure}")
+        raise SetupError(f"{target} exists already; {fix}")
 
 
 @contextmanager
@@ -33,14 +34,16 @@ def staged(
         yield folder
         # The CPU is used, since models are often prepared away from the device that serves them.
         # The optimiser is left out, since it cannot keep a model from loading.
-        plain = settings.model_copy(update={"optimize": False})
+        plain = settings.model_copy(update={"optimize": False, "precision": "float32"})
         with RequestContext(scheduler) as context:
-            model = load_model(
-                Location(name_of(shared or target), 1, folder, shared), plain, CPU, context
-            )
-            if model.ambiguity:
-                raise ModelError(f"{model.name}: {model.ambiguity}")
-            warm_up(model, plain, context)
+            location = Location(name_of(shared or target), 1, folder, shared)
+            model = load_to_serve(location, plain, CPU, context, _in_float32)
+        if model.ambiguity:
+            raise ModelError(f"{model.name}: {model.ambiguity}")
+
+
+def _in_float32(manifest: Manifest) -> Manifest:
+    return replace(manifest, serve=manifest.serve.model_copy(update={"precision": None}))
 
 
 def copy_credits(source: Path, target: Path) -> None:

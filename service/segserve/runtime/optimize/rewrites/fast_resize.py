@@ -56,7 +56,7 @@ def _is_blocked(graph: Graph, name: str) -> bool:
 
 
 def _is_read_blocked(graph: Graph, name: str) -> bool:
-    """Whether a tensor's readers can run blocked. The way back to NCHW would cost all the gain."""
+    """Whether a tensor's readers can run blocked. The inverse transform to NCHW would cost all the gain."""
     readers = graph.readers(name)
     joined = [part for node in readers if node.op == "Concat" for part in node.inputs]
     return (

@@ -1,1 +1,0 @@
-"""From the network's scores to masks and pictures."""

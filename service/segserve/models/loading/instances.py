@@ -1,0 +1,139 @@
+"""Loading an instance model. Each family names the outputs that its function reads, and checks them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from segserve.context import RequestContext
+from segserve.errors import ModelError
+from segserve.geometry import Size
+from segserve.models.loading import parts
+from segserve.models.manifest import Manifest
+from segserve.predictors.instances import mask_rcnn, queries, yolo
+from segserve.predictors.instances.family import Family
+from segserve.predictors.instances.predictor import InstancePredictor
+from segserve.runtime import footprint
+from segserve.runtime.footprint import Footprint
+from segserve.runtime.graph import mask_rcnn as mask_rcnn_graph
+from segserve.runtime.graph import queries as queries_graph
+from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph.image_graph import ImageGraph, output_names, tried
+from segserve.runtime.image_network import ImageNetwork, Usage
+from segserve.runtime.network import Target
+from segserve.settings import Settings
+
+Try = Callable[[list[str]], tuple[ImageGraph, list[tuple[int, ...]]]]
+_MOST_DETECTIONS, _MASK_CELLS = 100, 28 * 28
+_PHOTO_BYTES = 48  # Mask R-CNN holds the photo as floats, and its centred and scaled copies.
+
+
+@dataclass(frozen=True)
+class _Found:
+    graph: ImageGraph
+    family: Family
+    classes: int
+    labels: tuple[str, ...]
+    footprint: Footprint | None = None
+    has_background: bool = False
+
+
+def load(
+    manifest: Manifest, name: str, settings: Settings, target: Target, context: RequestContext
+) -> parts.Loaded:
+    parts.refuse_dense_keys(manifest)
+    model, trials = parts.open_graph(manifest.onnx, settings, context)
+    hints = parts.hints_of(manifest, settings)
+    read = _FAMILIES[manifest.config.postprocess.family]
+    found = read(manifest, model, lambda outputs: tried(model, outputs, hints, trials))
+    graph, classes = found.graph, parts.classes_of(manifest, found.classes, found.labels)
+    image_input = parts.fitted_input(manifest, graph.input)
+    usual = image_input.preprocessor.usual_size
+    # A graph that sorts its detections gives them in another order after the least change.
+    ordered = found.family is yolo.ANCHORS
+    if settings.optimize and ordered:
+        graph = parts.optimized(graph, usual, target.provider.name)
+    largest = parts.largest_input(graph.input, settings)
+    usage = Usage(
+        image_input.preprocessor.normalize, [usual] if usual else [], largest, ordered=ordered
+    )
+    predictor = InstancePredictor(
+        name=name,
+        classes=classes,
+        has_background=found.has_background or parts.is_background(classes[0]),
+        input=image_input,
+        network=ImageNetwork(graph, found.footprint or footprint.measure(graph), target, usage),
+        ambiguity=manifest.ambiguity,
+        family=found.family,
+    )
+    return predictor, graph.describe()
+
+
+def _expect(fits: bool, shapes: list[tuple[int, ...]], whose: str) -> None:
+    if not fits:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise ModelError(
+            f"the graph gives {listed}, which is not what {whose} gives; export it again"
+        )
+
+
+def _yolo(manifest: Manifest, model: Graph, run: Try) -> _Found:
+    graph, shapes = run(output_names(model))
+    _expect(list(map(len, shapes)) == [3, 4], shapes, "an Ultralytics segmentation model")
+    (table, (_, weights, *_)), labels = shapes, manifest.labels
+    if manifest.config.postprocess.family == "yolo_rows":
+        _expect(table[2] == 6 + weights, shapes, "an export with nms=True or end2end")
+        return _Found(graph, yolo.ROWS, len(manifest.config.labels or labels) or 256, labels)
+    count = table[1] - 4 - weights
+    _expect(
+        count > 0 and len(manifest.config.labels) in (0, count), shapes, "an export without nms"
+    )
+    return _Found(graph, yolo.ANCHORS, count, labels)
+
+
+def _mask_rcnn(manifest: Manifest, model: Graph, run: Try) -> _Found:
+    head, labels = mask_rcnn_graph.find_head(model), manifest.labels
+    graph, shapes = run(head.outputs)
+    _expect(list(map(len, shapes)) == [2, 1, 1, 4], shapes, "torchvision's Mask R-CNN")
+    if len(labels) == head.classes - 1:
+        labels = ("background", *labels)
+    # The test image has no detections, so the mask head's tensors are counted apart.
+    head_bytes = 4 * 3 * _MOST_DETECTIONS * _MASK_CELLS * max(head.channels, head.classes)
+    wide = graph.input.fitted(
+        Size(200, 120)
+    )  # This shape reaches both of the usual bounds on its sides.
+    measured = footprint.measure(replace(graph, probe=wide)).at_any_size(
+        wide, _PHOTO_BYTES, head_bytes
+    )
+    labels = labels or ("background", *map(str, range(1, head.classes)))
+    return _Found(graph, mask_rcnn.FAMILY, head.classes, labels, measured, has_background=True)
+
+
+def _mask_former(manifest: Manifest, model: Graph, run: Try) -> _Found:
+    graph, shapes = run(queries_graph.prepare(model))
+    _expect(list(map(len, shapes)) == [3, 4] and shapes[0][1] == shapes[1][1], shapes, "MaskFormer")
+    rule = manifest.config.postprocess.mask_queries
+    family = queries.mask_former(rule.size if rule else None, manifest.serve.task == "panoptic")
+    return _Found(graph, family, shapes[0][2] - 1, manifest.labels)
+
+
+def _rf_detr(manifest: Manifest, model: Graph, run: Try) -> _Found:
+    graph, shapes = run(output_names(model))
+    _expect(list(map(len, shapes)) == [3, 3, 4] and shapes[0][2] == 4, shapes, "RF-DETR")
+    count, labels = shapes[1][2], manifest.labels
+    # Its head has a class more than it has names, and its names may be those of a larger set.
+    if not manifest.serve.labels or len(labels) == count - 1:
+        labels = (*labels, *map(str, range(len(labels), count)))[:count]
+    return _Found(
+        graph,
+        queries.rf_detr(manifest.config.postprocess.most_instances or shapes[0][1]),
+        count,
+        labels,
+    )
+
+
+_FAMILIES: dict[str | None, Callable[[Manifest, Graph, Try], _Found]] = {
+    "yolo_anchors": _yolo,
+    "yolo_rows": _yolo,
+    "mask_rcnn": _mask_rcnn,
+    "rf_detr": _rf_detr,
+    None: _mask_former,
+}

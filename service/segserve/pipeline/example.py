@@ -1,0 +1,31 @@
+"""Requests for a made-up image: to warm a model up, and to report a bad option once for a whole batch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from segserve.geometry import Size
+from segserve.imaging.geo.extra import require_geo
+from segserve.imaging.io.bands import check_count
+from segserve.imaging.io.sources import ArraySource
+from segserve.options import Options
+from segserve.predictors.predictor import Predictor, Request
+from segserve.results.spec import ResultSpec
+from segserve.settings import Settings
+
+
+def example_spec(predictor: Predictor, options: Options, settings: Settings) -> ResultSpec:
+    """With these options, though those that depend on the image were not checked."""
+    channels, size = predictor.input.spec.channels, Size(64, 64)
+    if options.bands:
+        check_count(options.bands, channels)
+    if options.on_ground:
+        require_geo("crs")
+    about_image: dict[str, object] = {"roi": None, "crs": None, "bands": (1,) * channels}
+    if "points" in predictor.options:
+        about_image |= {"negative_points": None, "boxes": None}
+    suited = options.model_copy(update=about_image | predictor.example_options(size))
+    spec = predictor.plan(
+        Request(ArraySource(np.zeros(size.shape, np.uint8)), suited, settings)
+    ).spec
+    return replace(spec, options=options.model_copy(update={"output": spec.options.output}))

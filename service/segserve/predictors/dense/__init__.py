@@ -1,0 +1,1 @@
+"""Semantic segmentation and matting: a score for each class at each pixel."""

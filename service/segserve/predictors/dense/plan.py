@@ -1,0 +1,217 @@
+"""Every size and cost of a request, from the image's header and the options alone."""
+
+import math
+from dataclasses import dataclass, replace
+
+from segserve.errors import NO_SCORES, BadOption, ModelError
+from segserve.geometry import Size, Window
+from segserve.imaging import tiling
+from segserve.imaging.classes import Kind, with_unknown
+from segserve.imaging.io.bands import BandSelection
+from segserve.imaging.preprocess.geometry_ops import (
+    GeometryOp,
+    Pad,
+    Stretch,
+    padding_only,
+    size_after,
+)
+from segserve.imaging.tiling import Augmentation, Inverse, Tiling
+from segserve.options import Options
+from segserve.predictors import placement
+from segserve.predictors.dense.model import DenseModel
+from segserve.predictors.planning import check_network, check_size, is_large, result_spec, window_of
+from segserve.predictors.predictor import Request
+from segserve.results.spec import ResultSpec
+from segserve.settings import Settings
+from segserve.system.limits import MB
+
+AUTO_TILE = 1024
+MAX_RUNS = 20_000
+_LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
+_SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
+_BY_WINDOW = (
+    "send a smaller one. With the geo extra, segserve segment takes a TIFF of any size, given a "
+    "tile and format=tiff, output=polygons or output=regions"
+)
+
+
+@dataclass(frozen=True)
+class DensePlan:
+    """The sizes and steps of one request, fixed before any pixel is decoded."""
+
+    model: DenseModel
+    window: Window
+    """The part of the image that is segmented."""
+    selection: BandSelection
+    ops: tuple[GeometryOp, ...]
+    augmentations: tuple[Augmentation, ...]
+    undo: tuple[GeometryOp, ...]
+    inverse: Inverse
+    tiled: bool
+    streamed: bool
+    """Whether the image is read, and the result written, a window at a time."""
+    spec: ResultSpec
+
+    @property
+    def canvas(self) -> Size:
+        return size_after(self.window.size, self.ops)
+
+    @property
+    def least_decoded(self) -> Size | None:
+        """The size to which the decoder may shrink the image, if serve.yaml allows that."""
+        allowed = self.model.reduces_jpegs
+        return (
+            self.ops[0].after if allowed and self.ops and isinstance(self.ops[0], Stretch) else None
+        )
+
+    @property
+    def _fed(self) -> Size:
+        return max(
+            (Size(x.fed, y.fed) for x, y in self.augmentations), key=lambda size: size.pixels
+        )
+
+    @property
+    def held_bytes(self) -> float:
+        """The bytes of the network's outputs that wait for the windows that overlap them."""
+        return (
+            self.model.network.footprint.cells
+            * self._fed.pixels
+            * tiling.windows_held(self.augmentations)
+        )
+
+    @property
+    def memory(self) -> int:
+        """The bytes that preprocessing, the network and postprocessing need."""
+        footprint, channels = self.model.network.footprint, self.model.input.preprocessor.channels
+        fed, padded = self._fed, any(x.padded or y.padded for x, y in self.augmentations)
+        floats = (3 + 2 * padded) * fed.pixels
+        if self.streamed:  # The rest depends on the width of a strip.
+            cells = 3 * footprint.cells * fed.pixels * len(self.augmentations)
+        else:
+            floats += 2 * max((op.floats_held for op in self.ops), default=0)
+            cells = self.held_bytes
+        scratch = min(_SCRATCH, 16 * len(self.spec.classes) * self.spec.size.pixels)
+        return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
+
+
+def make_plan(model: DenseModel, request: Request) -> DensePlan:
+    source, options, settings = request.source, request.options, request.settings
+    preprocessor, kind, may_stream = (
+        model.input.preprocessor,
+        model.output.kind,
+        bool(request.streaming),
+    )
+    window, selection = window_of(source.size, options), model.input.select(source, options)
+    whole = preprocessor.whole_image_step or (
+        "min_max" if model.min_max else "equalising" * selection.equalized
+    )
+    size = window.size
+    may_stream = may_stream and source.on_disk and options.size == "source" and not whole
+    if not may_stream:
+        fix = (
+            f"send a smaller one, since this model's {whole} needs all of it"
+            if whole
+            else _BY_WINDOW
+        )
+        check_size("the image is", size if source.on_disk else source.size, settings, fix)
+    averaged = options.flip != "none" or options.scales != (1.0,)
+    if kind is Kind.LABELS and (averaged or options.threshold is not None):
+        raise BadOption(f"{'flip or scales' if averaged else 'threshold'} {NO_SCORES}")
+    resampling = placement.resampling(source, size, model.resolution, options.pixel_size)
+    scaled = size_after(size, resampling)
+    grid = _tiling(model, scaled, options, settings)
+    if any(preprocessor.fixed) and options.scales != (1.0,) and not grid:
+        raise BadOption(
+            "scales changes the input's size, which this graph fixes; add tile, or use flip"
+        )
+    floats = selection.gives_floats or bool(resampling)
+    ops = resampling if grid else (*resampling, *preprocessor.ops(scaled, floats))
+    canvas = size_after(size, ops)
+    augmentations = tiling.make_augmentations(
+        canvas, options.scales, options.flip, grid, preprocessor.fixed, model.input.spec.sizes
+    )
+    large = is_large(size, settings) or is_large(canvas, settings)
+    streamed = bool(may_stream and grid and (large or tiling.count_runs(augmentations) > MAX_RUNS))
+    _check_network(augmentations, bool(grid), streamed, settings)
+    if not streamed:
+        check_size("the image is", size, settings, _BY_WINDOW)
+        for op in ops:
+            cause = "resolution makes" if op in resampling else "transforms make"
+            check_size(f"the model's {cause} this image", op.after, settings, "send a smaller one")
+
+    undo = (padding_only(size, ops),) if options.size == "model" else ops
+    unknown = kind.has_winner and options.threshold is not None
+    classes = with_unknown(model.classes) if unknown else model.classes
+    # Where classes overlap, class 0 is usually one of the things to keep.
+    foreground = range(kind is not Kind.MULTILABEL or model.has_background, len(model.classes))
+    spec = result_spec(
+        model.name, request, window, undo[0].before if undo else size, kind, classes, foreground
+    )
+    median = _median(model, spec, padding_only(size, ops).before)
+    spec = replace(spec, median=median, usual_threshold=model.output.threshold)
+    padded = any(model.input.spec.sizes.trim) or any(isinstance(op, Pad) for op in undo)
+    only_resized = not grid and not padded
+    single = only_resized and model.single_resize
+    inverse: Inverse = "nearest" if kind is Kind.LABELS else "single" if single else "stepwise"
+    return DensePlan(
+        model, window, selection, ops, augmentations, undo, inverse, bool(grid), streamed, spec
+    )
+
+
+def _median(model: DenseModel, spec: ResultSpec, seen: Size) -> int | None:
+    """The side of the model's median filter, in the result's pixels. The network saw it as `seen`."""
+    if not (side := model.median):
+        return None
+    side = int(side * math.sqrt(spec.size.pixels / seen.pixels)) | 1
+    if side > _LONGEST_MEDIAN:
+        raise BadOption(
+            f"the model's median filter would be {side} pixels wide here; use size=model"
+        )
+    if len(spec.classes) > 255:
+        raise ModelError("a median filter takes at most 255 classes; remove it from the config")
+    return side if side > 1 else None
+
+
+def _tiling(model: DenseModel, source: Size, options: Options, settings: Settings) -> Tiling | None:
+    pad_to, preprocessor = model.input.spec.sizes.preferred, model.input.preprocessor
+    tile = model.tile if options.tile is None else options.tile
+    stride = options.stride or (model.stride if options.tile is None else None)
+    if tile is None and model.resolution:  # A resize of the whole image would undo the resampling.
+        tile = preprocessor.usual_size
+    if isinstance(tile, Size):
+        if any(model.input.spec.sizes.trim) and tile != (fixed := tile.fitted(preprocessor.fixed)):
+            raise BadOption(
+                f"this graph crops its output, so a tile cannot be resized for it; use tile={fixed}"
+            )
+        grid = Tiling.checked(tile, stride, options.blend == "smooth")
+        return replace(grid, keeps_scale=bool(model.resolution))
+    free = not any(preprocessor.fixed)
+    automatic = tile is None and free and not (preprocessor.resizes and not model.resolution)
+    if options.stride or (options.blend == "smooth" and not automatic):
+        raise BadOption(
+            f"{'stride' if options.stride else 'blend'} applies only with tile; add a tile size"
+        )
+    if not automatic:
+        return None
+    limit, smooth = settings.max_network_megapixels * 1e6, options.blend != "mean"
+    fed = model.input.spec.fed(preprocessor.network_size(source).scaled(max(options.scales)))
+    if pad_to and fed not in pad_to:
+        return Tiling.checked(max(pad_to, key=lambda size: size.pixels), None, smooth)
+    if fed.pixels > limit or preprocessor.resizes:
+        side = max(32, min(AUTO_TILE, math.isqrt(int(limit)) // 32 * 32))
+        return Tiling.checked(Size(side, side), None, smooth)
+    return None
+
+
+def _check_network(
+    augmentations: tuple[Augmentation, ...], tiled: bool, streamed: bool, settings: Settings
+) -> None:
+    for across, down in augmentations:
+        check_network(
+            Size(across.fed, down.fed), settings, "use a smaller tile" if tiled else "use tile=512"
+        )
+    if (runs := tiling.count_runs(augmentations)) > MAX_RUNS and not streamed:
+        raise BadOption(
+            f"this tile and stride mean {runs} runs of the network, and the most is {MAX_RUNS}; "
+            "use larger ones"
+        )

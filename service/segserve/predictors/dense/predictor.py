@@ -1,0 +1,53 @@
+"""The predictor of semantic models."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from segserve.formats import outputs
+from segserve.geometry import Size
+from segserve.imaging.io.reader import ImageReader
+from segserve.options import Output
+from segserve.predictors.dense import predict
+from segserve.predictors.dense.model import DenseModel
+from segserve.predictors.dense.plan import make_plan
+from segserve.predictors.dense.strips import cut_into_strips
+from segserve.predictors.predictor import Plan, Request
+from segserve.results import sieve
+
+
+@dataclass(frozen=True, kw_only=True)
+class DensePredictor(DenseModel):
+    """Gives every pixel a class, in one run of the network or in many."""
+
+    task = "semantic"
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return outputs.on_offer(self.task, self.output.kind)
+
+    def example_options(self, size: Size) -> dict[str, object]:
+        return {"pixel_size": self.resolution} if self.resolution else {}
+
+    def _plan(self, request: Request) -> Plan:
+        plan, source, streaming = make_plan(self, request), request.source, request.streaming
+        spec, headers = plan.spec, {"X-Tiled": "true"} if plan.tiled else {}
+        sieving = sieve.BYTES_PER_PIXEL * spec.filtered
+        make = partial(Plan, spec, plan.window, plan.selection, headers=headers)
+        if not (plan.streamed and streaming):
+            peak = plan.memory + sieving * spec.size.pixels
+            return make(peak, partial(predict.in_memory, plan), least_decoded=plan.least_decoded)
+        fixed = plan.memory + source.decoding_bytes(samples=True)
+        array_bytes, scratch_bytes = streaming.writer_bytes(spec)
+        strips = cut_into_strips(
+            plan,
+            source.block_height or 1,
+            array_bytes,
+            scratch_bytes + sieving,
+            streaming.capacity - fixed,
+        )
+        run = partial(
+            predict.by_window, plan, ImageReader(source, plan.selection), strips, streaming.progress
+        )
+        return make(
+            fixed + strips.memory, lambda _, wanted, context: run(wanted, context), streamed=True
+        )

@@ -1,0 +1,92 @@
+"""Where a photo lies in the network's input, and how masks and boxes get back to it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from segserve.geometry import Size, Window
+from segserve.imaging.arrays import Array
+from segserve.imaging.classes import Kind
+from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, size_after
+from segserve.imaging.resampler import Resampler1D
+from segserve.imaging.scores import LazyResize, ScoreRegion
+from segserve.results import decision
+from segserve.results.instances import Box, Mask
+
+Tables = tuple[Resampler1D, Resampler1D]
+"""For the width, and then for the height."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A photo's size, and what its transforms did to it."""
+
+    size: Size
+    ops: tuple[GeometryOp, ...]
+
+    @property
+    def fed(self) -> Size:
+        return size_after(self.size, self.ops)
+
+    def to_input(self, points: Array) -> Array:
+        """(..., 2) as x and y."""
+        start, end = self.corners
+        moved: Array = start + points * (end - start) / self.size
+        return moved
+
+    def to_photo(self, points: Array) -> Array:
+        start, end = self.corners
+        moved: Array = (points - start) * self.size / (end - start)
+        return moved
+
+    @property
+    def corners(self) -> Array:
+        """The photo's top left and bottom right corners in the input."""
+        corners = np.array([(0, 0), self.size], float)
+        for op in self.ops:
+            corners = np.array(
+                [[op.carry(value, side) for side, value in enumerate(row)] for row in corners]
+            )
+        return corners
+
+    def tables(self, cells: Size, nearest: bool = False) -> Tables:
+        """From a grid over the input to the photo: in one resize, unless the input is padded."""
+        resize = Resampler1D.nearest if nearest else Resampler1D.linear
+
+        def table(side: int) -> Resampler1D:
+            if not any(isinstance(op, Pad) for op in self.ops):
+                return resize(cells[side], self.size[side])
+            whole = resize(cells[side], self.fed[side])
+            for op in reversed(self.ops):
+                whole = op.undo(side, nearest).after(whole)
+            return whole
+
+        return table(0), table(1)
+
+
+def positive(logits: Array, tables: Tables, within: Window | None = None) -> Mask:
+    """Where a plane is above 0 once it is resized. Only the part that can be is computed."""
+    above, spans = logits > 0, []
+    for axis, table in enumerate(tables):
+        cells = np.flatnonzero(above.any(axis=axis))
+        start, stop = (
+            (0, len(table)) if within is None else (within[axis], within[axis] + within[axis + 2])
+        )
+        if cells.size:
+            start = max(start, int(np.searchsorted(table.first, cells[0] - table.taps + 1)))
+            stop = min(stop, int(np.searchsorted(table.first, cells[-1], "right")))
+        if not cells.size or start >= stop:
+            return Mask.of(np.zeros((0, 0), np.uint8))
+        spans.append(slice(start, stop))
+    columns, rows = spans
+    region = ScoreRegion((LazyResize(logits[None], tables[1][rows], tables[0][columns]),))
+    return Mask.of(decision.foreground(region, Kind.BINARY_LOGIT, None), columns.start, rows.start)
+
+
+def box_of(corners: Array) -> Box:
+    left, top, right, bottom = corners.ravel().tolist()
+    return left, top, right - left, bottom - top
+
+
+def size_of(planes: Array) -> Size:
+    return Size(planes.shape[-1], planes.shape[-2])

@@ -1,0 +1,165 @@
+"""The predictor of instance models, and what it shares with that of prompted ones."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from segserve.context import RequestContext
+from segserve.errors import ModelError
+from segserve.geometry import Window
+from segserve.imaging.arrays import Array
+from segserve.imaging.classes import Class, Kind
+from segserve.imaging.io.bands import BandSelection
+from segserve.predictors import planning
+from segserve.predictors.instances.family import Family, Thresholds
+from segserve.predictors.instances.frame import Frame
+from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
+from segserve.results.blocks import OutputArray
+from segserve.results.instances import Instance
+from segserve.results.prediction import Prediction, instance_block
+from segserve.results.spec import ResultSpec
+from segserve.runtime.output_spec import finite
+from segserve.system.limits import MB
+
+_MASK_BYTES = 5  # Making one mask takes this much for each pixel of the photo.
+_SCRATCH = 24 * MB
+
+
+def with_background(model: Predictor) -> tuple[Class, ...]:
+    """The classes, with one for the pixels that are in no instance."""
+    rest = Class(len(model.classes), "background", (0, 0, 0))
+    return model.classes if model.has_background else (*model.classes, rest)
+
+
+@dataclass(frozen=True)
+class OneRun:
+    """A plan for one run of the network on the whole window."""
+
+    spec: ResultSpec
+    window: Window
+    selection: BandSelection
+    frame: Frame
+    network_bytes: int
+
+    @staticmethod
+    def of(model: Predictor, request: Request) -> "OneRun":
+        source, settings, count = request.source, request.settings, len(model.classes)
+        window = planning.window_of(source.size, request.options)
+        selection = model.input.select(source, request.options)
+        planning.check_size(
+            "the image is", window.size if source.on_disk else source.size, settings
+        )
+        frame = Frame(
+            window.size, model.input.preprocessor.ops(window.size, selection.gives_floats)
+        )
+        for op in frame.ops:
+            planning.check_size("the model's transforms make this image", op.after, settings)
+        classes = with_background(model)
+        foreground = range(model.has_background, count)
+        spec = planning.result_spec(
+            model.name, request, window, window.size, Kind.LABELS, classes, foreground
+        )
+        floats = 2 * frame.fed.pixels + 2 * max((op.floats_held for op in frame.ops), default=0)
+        peak = 4 * model.input.spec.channels * floats + model.network.footprint.peak(frame.fed)
+        spec = replace(spec, background_id=0 if model.has_background else count)
+        return OneRun(spec, window, selection, frame, peak)
+
+    @property
+    def mask_bytes(self) -> int:
+        return _MASK_BYTES * self.window.size.pixels + _SCRATCH
+
+    def run(self, model: Predictor, image: Decoded, context: RequestContext) -> list[Array]:
+        with context.timed("preprocess"):
+            preprocessor = model.input.preprocessor
+            planes = preprocessor.apply(image.take(), self.frame.ops)
+            adjustment = preprocessor.adjustment(planes)
+            tensor = model.network.tensor(adjustment(planes) if adjustment else planes)
+            del planes
+        with context.timed("infer"):
+            return model.network.run(tensor, context)
+
+    def kept(
+        self, found: Iterable[Instance], valid: Array | None, context: RequestContext
+    ) -> list[Instance]:
+        """Those that `classes` and `min_area` leave, with no nodata in their masks."""
+        ids, least, instances = set(self.spec.ids), self.spec.options.min_area or 0, []
+        with context.timed("postprocess"):
+            for instance in found:
+                context.check_cancelled()
+                mask = instance.mask if valid is None else instance.mask.within(valid)
+                only_nodata = instance.mask.pixels and not mask.pixels
+                if instance.class_id in ids and mask.pixels >= least and not only_nodata:
+                    context.reserve(mask.bits.nbytes)
+                    instances.append(replace(instance, mask=mask))
+        return instances
+
+    def prediction(
+        self,
+        instances: list[Instance],
+        valid: Array | None,
+        wanted: Sequence[OutputArray],
+        context: RequestContext,
+    ) -> Prediction:
+        block = instance_block(self.spec, instances, valid, wanted, context)
+        return Prediction(self.spec, [block], context, instances=instances)
+
+
+def as_floats(outputs: list[Array]) -> list[Array]:
+    return [finite(np.ascontiguousarray(output, np.float32)) for output in outputs]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstancePredictor(Predictor):
+    """Finds objects in one run of its network."""
+
+    task = "instance"
+    family: Family
+
+    @property
+    def options(self) -> frozenset[str]:
+        return super().options - ({"iou"} if self.family.iou is None else set())
+
+    def _why_not(self, option: str) -> str:
+        return (
+            "this model, whose graph drops overlapping boxes itself"
+            if option == "iou"
+            else super()._why_not(option)
+        )
+
+    def _plan(self, request: Request) -> Plan:
+        run = OneRun.of(self, request)
+        if not self.family.resizes_inside:
+            planning.check_network(run.frame.fed, request.settings, "send a smaller image")
+        # The masks are made while the network's outputs are held, which its peak covers.
+        return Plan(
+            run.spec,
+            run.window,
+            run.selection,
+            run.network_bytes + run.mask_bytes,
+            partial(self._predict, run),
+        )
+
+    def _predict(
+        self, run: OneRun, image: Decoded, wanted: Sequence[OutputArray], context: RequestContext
+    ) -> Prediction:
+        outputs, options, family = run.run(self, image, context), run.spec.options, self.family
+        limits = Thresholds(
+            family.min_score if options.min_score is None else options.min_score,
+            (family.iou or 0) if options.iou is None else options.iou,
+        )
+        with context.timed("postprocess"):
+            found = map(self._known, family.decode(as_floats(outputs), run.frame, limits))
+        instances = sorted(
+            run.kept(found, image.valid, context), key=lambda instance: -instance.score
+        )
+        return run.prediction(instances, image.valid, wanted, context)
+
+    def _known(self, instance: Instance) -> Instance:
+        if not 0 <= instance.class_id < len(self.classes):
+            raise ModelError(
+                f"the graph gave the class {instance.class_id}, but the model has {len(self.classes)}; "
+                "list every class under labels in serve.yaml"
+            )
+        return instance

@@ -1,0 +1,135 @@
+"""The one interface between a model and the task that runs a request."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from segserve.context import RequestContext
+from segserve.errors import AmbiguousModel, BadOption, quoted
+from segserve.formats import outputs
+from segserve.geometry import Size, Window
+from segserve.imaging.arrays import Array
+from segserve.imaging.classes import Class
+from segserve.imaging.io.bands import BandSelection
+from segserve.imaging.io.source import Source
+from segserve.options import Options, Output, Task, options_of
+from segserve.predictors import placement
+from segserve.predictors.image_input import ImageInput
+from segserve.results.blocks import OutputArray
+from segserve.results.prediction import Prediction
+from segserve.results.spec import ResultSpec
+from segserve.runtime.image_network import ImageNetwork
+from segserve.runtime.network import Network
+from segserve.settings import Settings
+
+Progress = Callable[[int, int], None]
+"""Is told the pixels that are done, and how many there are."""
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """The terms on which a result may be written a block at a time."""
+
+    writer_bytes: Callable[[ResultSpec], tuple[float, float]]
+    """For each pixel of a block: the bytes of its arrays, and of the writer's scratch space."""
+    capacity: float
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a predictor plans from. Only the image's header has been read."""
+
+    source: Source
+    options: Options
+    settings: Settings
+    streaming: Streaming | None = None
+    digest: Callable[[], bytes] = bytes
+    """Gives a hash of the image's content."""
+
+
+@dataclass
+class Decoded:
+    """An image's pixels, and where it has data."""
+
+    pixels: Array | None = None
+    valid: Array | None = None
+
+    def take(self) -> Array:
+        """The pixels, which are then freed as soon as the caller is done with them."""
+        pixels, self.pixels = self.pixels, None
+        assert pixels is not None
+        return pixels
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that the task needs to know of a request's work, before any pixel is decoded."""
+
+    spec: ResultSpec
+    window: Window
+    """The part of the image that is segmented."""
+    selection: BandSelection
+    peak_bytes: int
+    """Of `predict`."""
+    predict: Callable[[Decoded, Sequence[OutputArray], RequestContext], Prediction]
+    needs_pixels: bool = True
+    streamed: bool = False
+    """Whether it reads the image itself, by window. Its peak then covers the whole request."""
+    least_decoded: Size | None = None
+    """The size to which the decoder may shrink the image."""
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictor(ABC):
+    """A model's networks, and what their tensors mean."""
+
+    task: ClassVar[Task]
+    name: str
+    classes: tuple[Class, ...]
+    has_background: bool
+    """Whether class 0 stands for no object."""
+    input: ImageInput
+    network: ImageNetwork
+    ambiguity: str | None = None
+    """What the folder leaves open. Until that is settled, every request is refused with this."""
+
+    @property
+    def networks(self) -> list[Network]:
+        return self.network.opened
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.network.resident_bytes
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        """With the default first."""
+        return outputs.on_offer(self.task)
+
+    @property
+    def options(self) -> frozenset[str]:
+        return options_of(self.task)
+
+    def example_options(self, size: Size) -> dict[str, object]:
+        """What a request for a made-up photo of this size needs."""
+        return {}
+
+    def plan(self, request: Request) -> Plan:
+        if self.ambiguity:
+            raise AmbiguousModel(f"model {quoted(self.name)}: {self.ambiguity}")
+        options, offered = request.options, self.options
+        for name in options.changed:
+            if name not in offered:
+                raise BadOption(f"{name} does not apply to {self._why_not(name)}; leave it out")
+        if "output" not in options.model_fields_set:
+            options = options.model_copy(update={"output": self.outputs[0]})
+        return self._plan(replace(request, options=placement.with_crs(options, request.source)))
+
+    def _why_not(self, option: str) -> str:
+        return f"this {self.task} model"
+
+    @abstractmethod
+    def _plan(self, request: Request) -> Plan: ...

@@ -1,0 +1,1 @@
+"""Segmentation from points and boxes, with an encoder and a decoder, as in SAM."""

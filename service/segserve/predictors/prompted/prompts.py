@@ -1,0 +1,54 @@
+"""A request's points and boxes, checked against its photo and its decoder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from segserve.errors import BadOption
+from segserve.geometry import Window
+from segserve.imaging.arrays import Array
+from segserve.options import Options
+from segserve.predictors.instances.frame import Frame
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One object, in the pixels of the encoder's input."""
+
+    points: Array
+    labels: Array
+    """1 for a point on the object, and 0 for one that is not."""
+    box: Array | None
+    """Its top left and bottom right corners."""
+
+
+def read_prompts(options: Options, window: Window, frame: Frame, takes_boxes: bool) -> list[Prompt]:
+    inside, outside, boxes = (
+        x or () for x in (options.points, options.negative_points, options.boxes)
+    )
+    if not (inside or boxes):
+        other = ", or boxes=x,y,width,height" if takes_boxes else ""
+        raise BadOption(f"this model needs a prompt; send points=x,y on the object{other}")
+    if boxes and not takes_boxes:
+        raise BadOption("this model's decoder takes no boxes; send points=x,y on the object")
+    if len(boxes) > 1 and (inside or outside):
+        raise BadOption("points go with at most one box; send boxes alone, or a request for each")
+    where = (
+        f"the {'roi' if options.roi else 'upright photo'}; send x from {window.left} to "
+        f"{window.right} and y from {window.top} to {window.bottom}"
+    )
+    points = np.reshape([*inside, *outside], (-1, 2)) - window[:2]
+    for x, y in points[~((points >= 0) & (points <= window.size)).all(axis=1)] + window[:2]:
+        raise BadOption(f"the point {x:g},{y:g} is outside {where}")
+    corners: list[Array | None] = []
+    for x, y, width, height in boxes:
+        own = np.array([[x, y], [x + width, y + height]]) - window[:2]
+        if not (width > 0 and height > 0):
+            raise BadOption(
+                "boxes are x,y,width,height, and their width and height must be above 0"
+            )
+        if (own[0] >= window.size).any() or (own[1] <= 0).any():
+            raise BadOption(f"the box at {x:g},{y:g} is outside {where}")
+        corners.append(frame.to_input(own))
+    labels = np.repeat([1, 0], [len(inside), len(outside)])
+    return [Prompt(frame.to_input(points), labels, box) for box in corners or [None]]

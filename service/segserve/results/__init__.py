@@ -1,0 +1,1 @@
+"""What a model predicts, and the arrays, regions and pictures that are made of it."""

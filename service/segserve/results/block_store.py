@@ -1,0 +1,107 @@
+"""A result's blocks, kept for the steps that must see all of them: in memory, or in a temporary file."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+
+from segserve.geometry import Size, Window
+from segserve.imaging.arrays import Array
+from segserve.results.blocks import Block
+
+
+@dataclass(frozen=True)
+class _Spilled:
+    start: int
+    length: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+Kept = Array | _Spilled
+
+
+class BlockStore:
+    """Reads all the blocks at once. They form a grid, and all have the same arrays."""
+
+    def __init__(self, blocks: Iterable[Block], spill: bool) -> None:
+        self._file = TemporaryFile() if spill else None  # noqa: SIM115
+        self.windows: list[Window] = []
+        self.valid: list[Kept | None] = []
+        self._arrays: list[list[list[Kept]]] = []
+        """For each block and each of its arrays, that array's planes."""
+        for block in blocks:
+            self.windows.append(block.window)
+            self.valid.append(None if block.valid is None else self.keep(block.valid))
+            self._shapes = [array.shape[:-2] for array in block.arrays]
+            planes = (array.reshape(-1, *array.shape[-2:]) for array in block.arrays)
+            self._arrays.append([list(map(self.keep, own)) for own in planes])
+        self._whole = None if spill else block
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def keep(self, plane: Array) -> Kept:
+        if not self._file:
+            return plane
+        start = self._file.seek(0, 2)
+        length = self._file.write(isal_zlib.compress(plane.tobytes(), 1))
+        return _Spilled(start, length, plane.dtype, plane.shape)
+
+    def load(self, kept: Kept) -> Array:
+        if not (self._file and isinstance(kept, _Spilled)):
+            return np.asarray(kept)
+        self._file.seek(kept.start)
+        data = isal_zlib.decompress(self._file.read(kept.length))
+        return np.frombuffer(data, kept.dtype).reshape(kept.shape).copy()
+
+    def planes(self, chosen: Sequence[bool]) -> Iterator["Plane"]:
+        """Each plane of the chosen arrays."""
+        for index in np.flatnonzero(chosen):
+            lists = [arrays[index] for arrays in self._arrays]
+            yield from (Plane(self, lists, depth) for depth in range(len(lists[0])))
+
+    def blocks(self) -> Iterator[Block]:
+        if self._whole:  # Its planes were changed in place.
+            yield self._whole
+            return
+        for window, valid, arrays in zip(self.windows, self.valid, self._arrays, strict=True):
+            stacked = [
+                np.stack(list(map(self.load, planes))).reshape(depth + window.size.shape)
+                for planes, depth in zip(arrays, self._shapes, strict=True)
+            ]
+            yield Block(window, stacked, None if valid is None else self.load(valid))
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One plane of labels, across all the blocks."""
+
+    _store: BlockStore
+    _lists: list[list[Kept]]
+    _depth: int
+
+    @property
+    def windows(self) -> list[Window]:
+        return self._store.windows
+
+    @property
+    def size(self) -> Size:
+        return Size(self.windows[-1].right, self.windows[-1].bottom)
+
+    def read(self, index: int) -> tuple[Array, Array | None]:
+        """A block's labels, and where it has data."""
+        load, valid = self._store.load, self._store.valid[index]
+        return load(self._lists[index][self._depth]), None if valid is None else load(valid)
+
+    def rewrite(self, blocks: Iterable[Array]) -> None:
+        """Replace every block's labels. Until the last has been made, `read` gives the old ones."""
+        for planes, new in zip(self._lists, list(map(self._store.keep, blocks)), strict=True):
+            if isinstance(old := planes[self._depth], _Spilled):
+                planes[self._depth] = new
+            else:
+                old[...] = new

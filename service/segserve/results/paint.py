@@ -1,0 +1,127 @@
+"""Masks drawn for people to look at."""
+
+import io
+
+import cv2
+import numpy as np
+from PIL import Image, ImageCms
+
+from segserve.imaging.arrays import Array, row_bands
+from segserve.imaging.classes import Color
+from segserve.imaging.io.reader import Photo
+from segserve.results import instances
+from segserve.results.defringe import foreground_colors
+from segserve.results.output_arrays import union
+from segserve.results.spec import ResultSpec
+
+_BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
+_BLUR_SIGMA = 4
+
+
+def bytes_per_pixel(spec: ResultSpec) -> int:
+    return 6 + 3 * spec.options.defringe + 14 * (spec.options.background_image is not None)
+
+
+def colored(ids: Array, spec: ResultSpec) -> Array:
+    """Nodata is black."""
+    colors = np.array([*(c.color for c in spec.classes), (0, 0, 0)], np.uint8)
+    return colors.take(ids, axis=0, mode="clip")
+
+
+def overlay(photo: Photo, mask: Array, spec: ResultSpec) -> Array:
+    """Nodata and classes that were not chosen leave the photo as it is."""
+    if spec.per_instance:
+        return _instance_overlay(photo.rgb, mask, spec.options.opacity)
+    rgb, result, share = photo.rgb, np.empty_like(photo.rgb), spec.options.opacity
+    for rows in row_bands(rgb):
+        part = ids = mask[..., rows, :]
+        if mask.ndim == 3:  # Where classes overlap, the last one shows.
+            ids = np.array(spec.ids[::-1])[part[::-1].argmax(axis=0)]
+        result[rows] = cv2.addWeighted(rgb[rows], 1 - share, colored(ids, spec), share, 0)
+        if spec.chosen or spec.has_nodata or mask.ndim == 3:
+            np.copyto(result[rows], rgb[rows], where=union(part, spec)[..., None] == 0)
+    return result
+
+
+def _instance_overlay(rgb: Array, ids: Array, share: float) -> Array:
+    result = rgb.copy()
+    for rows in row_bands(rgb):
+        part = ids[rows]
+        inside = (part > 0) & (part < np.iinfo(part.dtype).max)
+        colors = np.array(
+            [(0, 0, 0), *instances.colors(int(part.max(initial=0, where=inside)))], np.uint8
+        )
+        mixed = cv2.addWeighted(
+            rgb[rows], 1 - share, colors.take(part, axis=0, mode="clip"), share, 0
+        )
+        cv2.copyTo(mixed, inside.view(np.uint8), result[rows])
+    return result
+
+
+def cutout(photo: Photo, alpha: Array, spec: ResultSpec) -> Array:
+    """RGBA that holds no picture where it is clear, or RGB over a background."""
+    rgb, background = photo.rgb, spec.options.background
+    if spec.options.defringe:
+        rgb = foreground_colors(rgb, alpha)
+    if photo.alpha is not None:
+        alpha = cv2.multiply(alpha, photo.alpha, scale=1 / 255)
+    if not (background or photo.background):
+        result = np.zeros((*alpha.shape, 4), np.uint8)
+        for rows in row_bands(rgb):
+            rgba = cv2.cvtColor(rgb[rows], cv2.COLOR_RGB2RGBA)
+            rgba[..., 3] = alpha[rows]
+            cv2.copyTo(rgba, alpha[rows], result[rows])
+        return result
+    if photo.background:
+        result = _backdrop(photo.background, photo.profile)
+    elif background == "blur":
+        result = _blurred(photo, alpha)
+    elif background:
+        result = np.full_like(rgb, _in_profile(background, photo.profile))
+    for rows in row_bands(rgb):
+        front = alpha[rows] * np.float32(1 / 255)
+        result[rows] = cv2.blendLinear(rgb[rows], result[rows], front, 1 - front)
+    return result
+
+
+def _backdrop(picture: Photo, profile: bytes | None) -> Array:
+    """In the photo's colour space, and white where it is transparent."""
+    rgb = _converted(picture.rgb, picture.profile, profile)
+    if picture.alpha is None:
+        return np.require(rgb, requirements=["W", "C"])
+    # The ink, which is white less the colour, fades with the alpha.
+    alpha = cv2.cvtColor(picture.alpha, cv2.COLOR_GRAY2RGB)
+    return cv2.bitwise_not(cv2.multiply(~rgb, alpha, scale=1 / 255))
+
+
+def _converted(rgb: Array, source: bytes | None, target: bytes | None) -> Array:
+    """No profile means sRGB."""
+    if source == target:
+        return rgb
+    old, new = (io.BytesIO(p) if p else ImageCms.createProfile("sRGB") for p in (source, target))
+    try:
+        return np.asarray(ImageCms.profileToProfile(Image.fromarray(rgb), old, new))
+    except ImageCms.PyCMSError:  # A viewer ignores such a profile too.
+        return rgb
+
+
+def _blurred(photo: Photo, alpha: Array) -> Array:
+    """The subject is left out of the blur, where it would make a halo round itself."""
+    height, width = alpha.shape
+    factor = min(1, _BLUR_SIDE / max(width, height))
+    size = max(1, round(width * factor)), max(1, round(height * factor))
+    behind = cv2.subtract(np.full_like(alpha, 255) if photo.alpha is None else photo.alpha, alpha)
+    small, weights = (
+        cv2.resize(x, size, interpolation=cv2.INTER_AREA) for x in (photo.rgb, behind)
+    )
+    weights = (weights[..., None] / np.float32(255)) ** 4 + np.float32(1e-6)
+    stacked: Array = cv2.GaussianBlur(np.dstack([small * weights, weights]), (0, 0), _BLUR_SIGMA)
+    return cv2.resize(cv2.convertScaleAbs(stacked[..., :3] / stacked[..., 3:]), (width, height))
+
+
+def _in_profile(color: Color, profile: bytes | None) -> Color:
+    """A CSS colour is sRGB, and the result is in the photo's colour space."""
+    if not profile or set(color) in ({0}, {255}):
+        return color
+    red, green, blue = _converted(np.array([[color]], np.uint8), None, profile).ravel().tolist()
+    return red, green, blue

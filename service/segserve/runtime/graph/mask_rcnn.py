@@ -1,0 +1,51 @@
+"""Finding torchvision's Mask R-CNN, and the small masks from which it pastes photo-sized ones."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import TensorProto
+
+from segserve.errors import ModelError
+from segserve.runtime.graph import edit, files
+from segserve.runtime.graph.edit import Graph
+
+_OUTPUT_TYPES = [TensorProto.FLOAT, TensorProto.INT64, TensorProto.FLOAT, TensorProto.FLOAT]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The tensors to serve, and the mask head's sizes."""
+
+    outputs: list[str]
+    """Boxes, labels, scores, and each box's own mask."""
+    classes: int
+    channels: int
+
+
+def is_export(path: Path) -> bool:
+    """It carries no metadata, so it is known by its outputs and two of its operators."""
+    inputs, outputs = files.interface(path)
+    kinds = [value.type.tensor_type.elem_type for value in outputs]
+    return (
+        len(inputs) == 1
+        and kinds == _OUTPUT_TYPES
+        and files.mentions(path, "RoiAlign", "NonMaxSuppression")
+    )
+
+
+def find_head(model: Graph) -> Head:
+    """The masks are pasted by a Loop, from a padded copy of the mask head's probabilities."""
+    *others, pasted = (value.name for value in model.graph.output)
+    nodes = edit.ending_at(model, [pasted]).graph.node
+    pad = next((node for node in reversed(nodes) if node.op_type == "Pad"), None)
+    nodes = edit.ending_at(model, [pad.input[0]]).graph.node if pad else nodes
+    last = next((node for node in reversed(nodes) if node.op_type == "Conv"), None)
+    squashed = last and any(n.op_type == "Sigmoid" and n.input[0] == last.output[0] for n in nodes)
+    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    if not (pad and last and squashed and last.input[1] in weights):
+        raise ModelError(
+            "this Mask R-CNN does not paste its masks as torchvision's does; export it with "
+            "torch.onnx.export(..., dynamo=False), and do not simplify it"
+        )
+    classes, channels = weights[last.input[1]][:2]
+    return Head([*others, pad.input[0]], classes, channels)

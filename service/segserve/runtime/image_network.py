@@ -1,0 +1,201 @@
+"""A network that takes one image, at any size that its graph runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from time import monotonic
+
+import numpy as np
+
+from segserve.context import RequestContext
+from segserve.errors import Cancelled, OverLimit, UnsupportedSize
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.runtime import providers
+from segserve.runtime.footprint import Footprint
+from segserve.runtime.graph import edit, files, for_device
+from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
+from segserve.runtime.network import Example, Examples, Network, Target
+from segserve.runtime.session import Feed, RunError
+from segserve.scheduling.fifo_lock import FifoLock
+from segserve.system.allocator import trim_heap
+from segserve.system.limits import MB
+
+_TIDY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a model's config says of the images that its network will get."""
+
+    normalize: Affine
+    expected: Sequence[Size]
+    """The input sizes that it fixes."""
+    largest: Size
+    """The most that is allowed."""
+    keeps_bytes: bool = False
+    """Whether the transforms leave a photo's samples whole."""
+    has_argmax: bool = False
+    """Whether a plain mask is the argmax of scores at the input's size."""
+    ordered: bool = True
+
+
+class ImageNetwork:
+    """Off the CPU provider, the usual input gets a graph of its own: of a fixed size, and fed bytes.
+
+    The graph as it is then opens at the first request that needs it.
+    """
+
+    def __init__(
+        self, graph: ImageGraph, footprint: Footprint, target: Target, usage: Usage
+    ) -> None:
+        self.input, self.footprint, self._target, self._usage = (
+            graph.input,
+            footprint,
+            target,
+            usage,
+        )
+        provider = target.provider
+        self._largest_tensor = providers.largest_tensor(
+            providers.options_for(provider, target.overrides, 0)
+        )
+        # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
+        room = graph.trials.context.reservable
+        expected = [s for s in usage.expected if footprint.peak(s) <= room and self._addressable(s)]
+        self.known_size = self._last_size = expected[0] if expected else graph.probe
+        """An input size that has been seen to run."""
+        self._tidied, self._opening = 0.0, FifoLock()
+        # A provider that compiles each shape cannot take the labels' size as an input.
+        moves_little = provider.is_device and not provider.max_shapes
+        self.gives_labels = moves_little and usage.has_argmax and edit.opset_of(graph.model) >= 11
+        self._usual_input = self.input
+        if provider.name != "cpu" and len(expected) == 1:
+            self._usual_input = replace(self.input, batch=self.input.batch or 1, fixed=expected[0])
+        if provider.arena_name and usage.keeps_bytes:
+            self._usual_input = replace(self._usual_input, dtype=np.dtype(np.uint8))
+        self.opened = [self._open(graph, self._usual_input, expected)]
+        special = (self._usual_input.fixed, self._usual_input.dtype) != (
+            self.input.fixed,
+            self.input.dtype,
+        )
+        self._unopened = graph if special else None
+        self.resident_bytes = self.opened[0].resident_bytes + special * edit.weight_bytes(
+            graph.model
+        )
+
+    def _open(self, graph: ImageGraph, spec: InputSpec, expected: Sequence[Size]) -> Network:
+        model, count = graph.model, len(graph.model.graph.output)
+        if spec != self.input or self.gives_labels:
+            model = edit.ending_at(model, [value.name for value in model.graph.output])
+            with_input(model, replace(spec, dtype=self.input.dtype))
+        if spec.dtype != self.input.dtype:
+            spec = fold_normalize(
+                model, replace(spec, dtype=self.input.dtype), self._usage.normalize, spec.layout
+            )
+            self._usual_input = spec
+        if self.gives_labels:
+            for_device.add_labels(model, as_bytes=bool(self._target.provider.arena_name))
+        # These closures must not hold `self`, or its sessions would wait for the garbage collector.
+        feed = partial(_test_feed, spec, self._usage.normalize, self.gives_labels)
+        sizes = expected or [spec.fitted(graph.probe)]
+        further = Size(graph.probe.width + 128, graph.probe.height + 128)
+        resets = dict.fromkeys(
+            spec.fitted(spec.sizes.padded(size)) for size in (further, graph.probe)
+        )
+        examples = Examples(
+            [Example(size, partial(feed, size), self.footprint.peak(size)) for size in sizes],
+            bool(expected),
+            [partial(feed, size) for size in resets] if len(resets) > 1 else (),
+            self._usage.ordered,
+        )
+        return Network(
+            model,
+            graph.trials,
+            self._target,
+            examples,
+            self.footprint.peak(self._usage.largest),
+            count,
+        )
+
+    def _addressable(self, size: Size) -> bool:
+        return not self._largest_tensor or self.footprint.largest(size) <= self._largest_tensor
+
+    def tensor(self, planes: Array) -> Array:
+        """From (channels, height, width) in pixel units to what `run` takes."""
+        usual = self._usual_input
+        if usual.dtype != self.input.dtype and self._is_usual(Size(*planes.shape[:0:-1])):
+            with np.errstate(invalid="ignore"):
+                whole = planes.astype(np.uint8, copy=False)
+            if whole is planes or np.array_equal(whole, planes):
+                return usual.tensor(whole, self._usage.normalize)
+        return self.input.tensor(planes, self._usage.normalize)
+
+    def _is_usual(self, size: Size) -> bool:
+        return self._usual_input.fitted(size) == size
+
+    def run(self, tensor: Array, context: RequestContext) -> list[Array]:
+        return self._run(tensor, None, context)
+
+    def labels(self, tensor: Array, size: Size | None, context: RequestContext) -> Array | None:
+        """The argmax of the scores at this size, else at their own. None if any score is not finite."""
+        labels, total = self._run(tensor, size or self.input.size_of(tensor), context)
+        return labels[:1] if np.isfinite(total).all() else None
+
+    def _run(self, tensor: Array, label_size: Size | None, context: RequestContext) -> list[Array]:
+        size = self.input.size_of(tensor)
+        # Blocks that fitted one size only fragment the arena and the heap for the next. Giving them
+        # back at every change of size would cost mixed traffic a third of its throughput.
+        if tidy := size != self._last_size and monotonic() > self._tidied + _TIDY_SECONDS:
+            self._tidied = monotonic()
+            trim_heap()
+        self._last_size = size
+        if not self._addressable(size):
+            raise OverLimit(
+                "network_too_large",
+                f"at {size} the network has a tensor of {self.footprint.largest(size) / MB:.0f} MB, "
+                f"and {self._target.provider.name} is exact on this GPU only up to "
+                f"{self._largest_tensor / MB:.0f} MB; use a smaller tile or image",
+            )
+        usual = self._is_usual(size) and tensor.dtype == self._usual_input.dtype
+        network, spec = (
+            (self.opened[0], self._usual_input) if usual else (self._general(context), self.input)
+        )
+        try:
+            return network.run(
+                _feed(spec, tensor, self.gives_labels, label_size),
+                size,
+                context,
+                tidy,
+                bool(label_size),
+            )
+        except RunError as error:
+            raise UnsupportedSize(
+                f"the network cannot run an input of {size} ({error}); it runs {self.known_size}, so "
+                "resize the image, use tile, or add a Resize with size_divisor to deploy.yaml"
+            ) from None
+
+    def _general(self, context: RequestContext) -> Network:
+        if self._unopened:
+            with context.without_slot(), context.holding(self._opening):
+                if graph := self._unopened:
+                    load = RequestContext(context.scheduler)
+                    stop = partial(load.cancel, Cancelled("its request has ended"))
+                    with load, context.interruptible(stop), context.timed("infer"):
+                        load.reserve(files.load_bytes(graph.model))
+                        graph = replace(graph, trials=replace(graph.trials, context=load))
+                        self.opened = [*self.opened, self._open(graph, self.input, ())]
+                        load.make_resident(self.opened[-1], self.opened[-1].resident_bytes)
+                    self._unopened = None
+        return self.opened[-1]
+
+
+def _feed(spec: InputSpec, tensor: Array, with_labels: bool, size: Size | None = None) -> Feed:
+    """Where the labels are not wanted, they are made at the least size."""
+    sides = np.array((size or Size(1, 1)).shape, np.int64)
+    return {spec.name: tensor} | ({for_device.LABEL_SIZE: sides} if with_labels else {})
+
+
+def _test_feed(spec: InputSpec, normalize: Affine, with_labels: bool, size: Size) -> Feed:
+    return _feed(spec, spec.tensor(spec.test_image(size), normalize), with_labels)

@@ -1,0 +1,223 @@
+"""Instance models, against their frameworks' answers."""
+
+import base64
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from pycocotools.coco import COCO
+
+import segserve
+from parts import dense
+from parts.graphs import Net
+from parts.instances import FIXTURES, answers, assert_same_instances, copied, iou, mask_of, photo_of
+from parts.pictures import b64, clouds, decode, encode
+from parts.rasters import UTM, geotiff, rasterised
+from parts.server import Server, cli, refused
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
+YOLO, RCNN, QUERIES = "yolo-seg", "torchvision-maskrcnn", "hf-mask2former-instance"
+MODELS = {name: (name, "", "expected") for name in (YOLO, "yolo-seg-nms", "yolo-seg-e2e", RCNN)}
+MODELS["instance"] = QUERIES, "task: instance", "expected"
+MODELS["panoptic"] = QUERIES, "task: panoptic", "expected-panoptic"
+PHOTO = photo_of(YOLO)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    for name, (fixture, serve, _) in MODELS.items():
+        copied(fixture, store / name, serve)
+    copied(QUERIES, store / "unstated")
+    running = Server(store)
+    yield running
+    running.stop()
+
+
+@pytest.fixture(scope="module")
+def found(server):
+    return server.result(PHOTO, YOLO)["instances"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_instances_are_the_frameworks(server, name):
+    fixture, _, folder = MODELS[name]
+    assert server.model(name)["task"] == "instance"
+    photos = sorted((FIXTURES / fixture / "photos").iterdir())
+    assert len(photos) >= 3
+    for photo in photos:
+        options = {"min_score": 0} if name == RCNN else {}
+        ours = server.result(photo.read_bytes(), name, **options)["instances"]
+        assert_same_instances(ours, answers(fixture, photo.stem, folder))
+
+
+def test_every_output_shows_the_same_instances(server, found):
+    masks, ids = np.array([mask_of(item) for item in found]), [item["class_id"] for item in found]
+    anywhere, best = masks.any(axis=0), masks.argmax(axis=0)
+    for form in ("png", "npy"):
+        assert (server.result(PHOTO, YOLO, format=form) == anywhere * (best + 1)).all()
+    assert (
+        server.result(PHOTO, YOLO, output="mask") == np.where(anywhere, np.take(ids, best), 3)
+    ).all()
+    assert (
+        server.result(PHOTO, YOLO, output="mask", format="json")["classes"][-1]["name"]
+        == "background"
+    )
+    assert (server.result(PHOTO, YOLO, output="cutout")[..., 3] == 255 * anywhere).all()
+    overlay = server.result(PHOTO, YOLO, output="overlay", opacity=1)
+    assert len(np.unique(overlay[anywhere], axis=0)) == len(found)
+    assert (overlay[~anywhere] == decode(PHOTO)[~anywhere]).all()
+    features = server.result(PHOTO, YOLO, output="polygons")["features"]
+    regions = server.result(PHOTO, YOLO, output="regions")["regions"]
+    for item, mask, feature, region in zip(found, masks, features, regions, strict=True):
+        assert ((rasterised({"features": [feature]}, mask.shape) != 255) == mask).all()
+        assert [feature["properties"]["score"], region["score"]] == pytest.approx(
+            [item["score"]] * 2, abs=1e-5
+        )
+        assert region["pixels"] == item["pixels"]
+
+
+def test_options_drop_instances_and_keep_the_photos_coordinates(server, found):
+    def listed(image=PHOTO, **options):
+        return server.result(image, YOLO, **options)["instances"]
+
+    score, area = found[2]["score"] - 1e-5, sorted(item["pixels"] for item in found)[3]
+    assert listed(min_score=score) == found[:3] and listed(min_score=1) == []
+    assert listed(min_area=area) == [item for item in found if item["pixels"] >= area]
+    assert listed(classes="square") == [item for item in found if item["name"] == "square"]
+    assert len(listed(iou=0.99)) > len(found)
+    framed = encode(np.pad(decode(PHOTO), ((7, 0), (30, 5), (0, 0))))
+    moved = listed(framed, roi="30,7,641,427")
+    np.testing.assert_allclose(moved[0]["bbox"], np.add(found[0]["bbox"], [30, 7, 0, 0]), atol=2e-3)
+    polygons = server.result(geotiff(decode(PHOTO)), YOLO, output="polygons")
+    assert (
+        (rasterised(polygons, (427, 641), UTM["transform"]) != 255)
+        == sum(map(mask_of, found)).astype(bool)
+    ).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        *(
+            (YOLO, *pair)
+            for pair in {
+                "tile": 64,
+                "flip": "both",
+                "scales": 2,
+                "threshold": 0.3,
+                "points": "1,1",
+            }.items()
+        ),
+        (YOLO, "output", "probabilities"),
+        ("yolo-seg-nms", "iou", 0.5),
+        (RCNN, "iou", 0.5),
+        ("unstated", "min_score", 0.5),
+    ],
+)
+def test_option_that_does_not_apply_is_refused(server, name, option, value):
+    refused(server.segment(PHOTO, name, **{option: value}), 422, "invalid_option", option)
+
+
+def test_instance_checkpoint_is_not_served_as_semantic(server, tmp_path):
+    refused(server.segment(photo_of(QUERIES), "unstated"), 422, "ambiguous_model", "task")
+    assert "--task" in cli("add", FIXTURES / QUERIES, cwd=tmp_path, ok=False).stderr
+    cli("add", FIXTURES / QUERIES, "--task", "panoptic", "--name", "m", cwd=tmp_path)
+    assert (tmp_path / "model_store/m/serve.yaml").read_text() == "task: panoptic\n"
+
+
+def test_other_protocols(server, found):
+    segments = server.post(f"/hf/{YOLO}", content=PHOTO).json()
+    for segment, item in zip(segments, found, strict=True):
+        assert (segment["label"], round(segment["score"], 6)) == (item["name"], item["score"])
+        assert (decode(base64.b64decode(segment["mask"])) == 255 * mask_of(item)).all()
+    tensor = {"name": "image", "shape": [1], "datatype": "BYTES", "data": [b64(PHOTO)]}
+    (output,) = server.post(f"/v2/models/{YOLO}/infer", json={"inputs": [tensor]}).json()["outputs"]
+    assert output["data"] == server.result(PHOTO, YOLO, output="mask").ravel().tolist()
+    assert server.post(f"/fd/{YOLO}", json={"data": {"image": b64(PHOTO)}}).status_code == 422
+
+
+def test_bare_mask_rcnn_is_added_as_it_is_and_python_lists_its_instances(tmp_path):
+    shutil.copy(FIXTURES / RCNN / "model.onnx", tmp_path / "m.onnx")
+    assert (
+        "own preprocessing"
+        in cli("add", "m.onnx", "--preset", "imagenet", cwd=tmp_path, ok=False).stderr
+    )
+    cli("add", "m.onnx", "--labels", "circle,square,triangle", cwd=tmp_path)
+    result = segserve.load(tmp_path / "model_store/m").segment(photo_of(RCNN))
+    assert_same_instances(result.instances, [a for a in answers(RCNN, "wide") if a["score"] > 0.5])
+    assert result.classes[result.mask[0, 0]].name == "background"
+
+
+def test_annotations_have_one_entry_for_each_instance(found, tmp_path):
+    photo = FIXTURES / YOLO / "photos/wide.png"
+    for tool in ("coco", "yolo"):
+        cli("segment", photo, "-o", tmp_path, "--model", FIXTURES / YOLO, "--annotations", tool)
+    coco = COCO(tmp_path / "annotations.json")
+    entries = sorted(coco.anns.values(), key=lambda entry: -entry["score"])
+    assert [entry["area"] for entry in entries] == [item["pixels"] for item in found]
+    assert len((tmp_path / "wide.txt").read_text().splitlines()) == len(found)
+
+
+@pytest.mark.parametrize(
+    ("name", "ap50"), [(YOLO, 0.9109), (RCNN, 1.0)], ids=["by name", "by order"]
+)
+def test_eval_gives_pycocotools_ap_of_the_frameworks_answers(name, ap50):
+    folder = FIXTURES / name
+    flags = ("--model", folder, "--json", *(("--min-score", 0.25) if name == YOLO else ()))
+    report = json.loads(cli("eval", folder / "photos", folder / "truth.json", *flags).stdout)
+    assert (report["ap"], report["ap50"]) == pytest.approx(
+        ({YOLO: 0.753, RCNN: 0.7687}[name], ap50), abs=2e-3
+    )
+    assert len(report["classes"]) == 3
+
+
+def constant_outputs(folder, outputs, metadata, side=32):
+    net = Net((1, 3, side, side))
+    zero = net.node("Mul", net.node("ReduceMean", "x", keepdims=0), 0.0)
+    model = net.model([net.node("Add", values.astype(np.float32), zero) for values in outputs])
+    onnx.helper.set_model_props(model, metadata)
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx")
+    return folder
+
+
+def test_rf_detr_takes_the_best_pairs_and_does_not_cut_masks_to_boxes(tmp_path):
+    boxes, logits = (
+        np.array([[[0.5, 0.5, 0.2, 0.4], [0.1, 0.1, 0.4, 0.1]]]),
+        np.array([[[2, 1, -5], [-1, 3, -5]]]),
+    )
+    masks = np.random.default_rng(0).normal(size=(1, 2, 8, 8))
+    about = {
+        "task": "segment",
+        "input_shape": [1, 3, 32, 32],
+        "means": [0.5] * 3,
+        "stds": [0.2] * 3,
+    }
+    about |= {"num_select": 2, "class_id_to_name": {"1": "cat"}}
+    folder = constant_outputs(
+        tmp_path, [boxes, logits, masks], {"rfdetr_inference": json.dumps(about)}
+    )
+    cat, other = segserve.load(folder).segment(clouds(100, 50)).instances
+    assert (cat["name"], cat["bbox"], other["bbox"]) == ("cat", [0, 2.5, 30, 5], [40, 15, 20, 20])
+    assert other["score"] == pytest.approx(1 / (1 + np.exp(-2)))
+    assert iou(other["mask"], dense.resized(masks[0].astype(np.float32), 100, 50)[0] > 0) > 0.999
+
+
+@pytest.mark.slow
+def test_300_instances_that_each_fill_12_megapixels_stay_within_a_gigabyte(serve, tmp_path):
+    rows = np.tile([0, 0, 32, 32, 0.9, 0, 1], (1, 300, 1))
+    metadata = {
+        "task": "segment",
+        "imgsz": "[32, 32]",
+        "stride": "32",
+        "names": "{0: 'a'}",
+        "end2end": "True",
+    }
+    server = serve(
+        constant_outputs(tmp_path, [rows, np.ones((1, 1, 8, 8))], metadata), "--max-memory-mb", 1000
+    )
+    instances = server.result(encode(clouds(4000, 3000, cell=99), "JPEG"))["instances"]
+    assert [item["pixels"] for item in instances] == [12_000_000] * 300 and server.peak_mb < 1000

@@ -1,0 +1,108 @@
+"""Prompted models, against transformers' answers."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import segserve
+from parts.instances import FIXTURES, answers, assert_same_instances, copied, photo_of
+from parts.pictures import b64
+from parts.server import Server, cli, refused, wait_for
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
+SAM = "hf-sam"
+PHOTO = photo_of(SAM)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    copied(SAM, store / "points")
+    folder = copied(SAM, store / "boxes")
+    (folder / "extra/decoder_with_boxes.onnx").replace(folder / "prompt_encoder_mask_decoder.onnx")
+    return store
+
+
+@pytest.fixture(scope="module")
+def server(store):
+    running = Server(store)
+    yield running
+    running.stop()
+
+
+def options_of(prompt):
+    points = list(zip(prompt.get("points", []), prompt.get("labels", []), strict=True))
+    options = {
+        name: [p for p, label in points if label == own]
+        for name, own in (("points", 1), ("negative_points", 0))
+    }
+    if box := prompt.get("box"):
+        options["boxes"] = [[*box[:2], *np.subtract(box[2:], box[:2]).tolist()]]
+    return options
+
+
+@pytest.mark.parametrize("photo", ["wide", "tall", "small"])
+def test_answer_is_the_frameworks_best_candidate(server, photo):
+    best = [row for row in answers(SAM, photo) if row["best"]]
+    assert len(best) == 4
+    for row in best:
+        body = {"image": b64(photo_of(SAM, photo)), **options_of(row["prompt"])}
+        for name in ("boxes",) if "boxes" in body else ("points", "boxes"):
+            assert_same_instances(
+                server.post("/segment", json=body | {"model": name}).json()["instances"], [row]
+            )
+
+
+def test_each_box_gives_an_instance_in_its_order(server):
+    boxes = ["10,10,90,80", "300,200,120,100", "400,50,60,60"]
+    alone = [server.result(PHOTO, "boxes", boxes=box)["instances"][0] for box in boxes]
+    assert server.result(PHOTO, "boxes", boxes=",".join(boxes))["instances"] == alone
+
+
+def test_embedding_is_cached_by_content_until_a_reload(serve, tmp_path):
+    server = serve(folder := copied(SAM, tmp_path / "m"))
+
+    def is_cached(image=PHOTO, **options):
+        return (
+            server.segment(image, points="50,50", **options).headers.get("x-embedding") == "cached"
+        )
+
+    first = server.result(PHOTO, points="60,60")
+    assert is_cached() and server.result(PHOTO, points="60,60") == first
+    assert not is_cached(photo_of(SAM, "tall")) and not is_cached(roi="0,0,99,99")
+    (folder / "serve.yaml").write_text("labels: [thing]")
+    wait_for(lambda: server.model("m")["classes"][0]["name"] == "thing")
+    assert not is_cached()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("points", {}, "points=x,y"),
+        ("points", {"negative_points": "5,5"}, "points=x,y"),
+        ("points", {"points": "5,5,6"}, "2 numbers for each"),
+        ("points", {"points": "700,5"}, "x from 0 to 641"),
+        ("points", {"points": "nan,5"}, "points"),
+        ("points", {"boxes": "5,5,9,9"}, "takes no boxes"),
+        ("boxes", {"boxes": "5,5,0,9"}, "above 0"),
+        ("boxes", {"boxes": "5,5,9,9,1,1,9,9", "points": "6,6"}, "at most one box"),
+    ],
+)
+def test_bad_prompt_is_told_what_to_send(server, name, options, words):
+    refused(server.segment(PHOTO, name, **options), 422, "invalid_option", words)
+
+
+def test_add_brings_both_graphs_and_they_need_no_config(tmp_path):
+    row = next(row for row in answers(SAM, "wide") if row["best"])
+    (bare := tmp_path / "bare").mkdir()
+    for number, graph in enumerate((FIXTURES / SAM).glob("*.onnx")):
+        shutil.copy(graph, bare / f"{number}.onnx")
+    for source in (FIXTURES / SAM, bare):
+        cli("add", source, "--name", "m", "--force", cwd=tmp_path)
+        result = segserve.load(tmp_path / "model_store/m").segment(
+            PHOTO, **options_of(row["prompt"])
+        )
+        assert_same_instances(result.instances, [row])
+    cli("segment", FIXTURES / SAM / "photos", "-o", "out", "--points", "99,99", cwd=tmp_path)
+    assert len(list(tmp_path.glob("out/*.json"))) == 3

@@ -1,4 +1,4 @@
-# Targets: cpu (the default), cuda and cann. Each base needs Python 3.11 with venv.
+# Targets: cpu (the default), openvino, cuda and cann. Each base needs Python 3.11 with venv.
 # It needs BuildKit or podman. Docker's legacy builder would build every target, on Huawei's image too.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 ARG CANN_IMAGE=ascendai/cann:8.3.rc1-910b-ubuntu22.04-py3.11
@@ -28,6 +28,9 @@ RUN touch /requirements/extras.txt && for extra in $(echo "$EXTRAS" | tr , ' ');
 
 FROM lists AS cpu-packages
 RUN /tools/bin/pip --python /opt/segserve/bin/python install --no-deps -r /requirements/cpu.txt -r /requirements/extras.txt
+
+FROM lists AS openvino-packages
+RUN /tools/bin/pip --python /opt/segserve/bin/python install --no-deps -r /requirements/openvino.txt -r /requirements/extras.txt
 
 # CUDA and cuDNN come as wheels, so this needs no CUDA base image.
 FROM lists AS cuda-packages
@@ -74,6 +77,11 @@ CMD ["serve"]
 FROM runtime AS cuda
 ENV SEGSERVE_PROVIDER=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=cuda-packages /opt/segserve /opt/segserve
+COPY --from=app /app /app
+
+FROM runtime AS openvino
+ENV SEGSERVE_PROVIDER=openvino
+COPY --from=openvino-packages /opt/segserve /opt/segserve
 COPY --from=app /app /app
 
 FROM runtime AS cpu

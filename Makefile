@@ -20,7 +20,7 @@ lint: .venv/lint.done
 bench: .venv/serve.done $(if $(WORKLOADS),.venv-convert/done)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.speed $(WORKLOADS) $(FLAGS)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.fast_paths $(WORKLOADS) $(FLAGS)
-
+	$(BIN)/python -m benchmarks.tasks
 stress: .venv/geo.done
 	$(BIN)/python -m benchmarks.stress $(CASES)
 
@@ -56,6 +56,7 @@ pins:
 	$(PIN) --extra test --extra clients --extra paddle -o requirements/tools.txt
 	$(PIN) requirements/cuda.in --no-emit-package onnxruntime -o requirements/cuda.txt
 	$(PIN) requirements/cann.in --no-emit-package onnxruntime -o requirements/cann.txt
+	$(PIN) requirements/openvino.in --no-emit-package onnxruntime -o requirements/openvino.txt
 	$(FLOORS) | $(PIN) --extra test --extra webgpu -c - -o requirements/lowest.txt
 	for extra in geo tracing; do \
 		$(PIN) --extra $$extra -c requirements/dev.txt | grep -vwFf <(cut -d' ' -f1 requirements/cpu.txt) \

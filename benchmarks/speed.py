@@ -21,7 +21,7 @@ LIMIT = "Limit"
 
 
 def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]:
-    """Print one workload's tables, and return each server's share of the limit."""
+    """Print one workload's tables, and return each server's images a second."""
     cores, rates, latencies = usable_cores(), defaultdict(list), defaultdict(list)
     limits = {
         LIMIT if name == "onnxruntime" else f"The same, with {name} for the network": engine
@@ -79,7 +79,7 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
         ratios |= _noisy(workload, ours, dense, seconds)
     ratios |= _fresh(workload, seconds)
     print(*(f"\n- {name}: {value:.2f}" for name, value in ratios.items()), sep="", flush=True)
-    return {name: share(name) for name in field}
+    return {name: median(rates[name]) for name in field}
 
 
 def _p50(server: Running, photo: bytes, seconds: float) -> float:
@@ -122,9 +122,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         prepared = workloads.prepare(arguments.folder, Path(scratch))
-        shares = {w.folder.name: compare(w, arguments.rounds, arguments.seconds) for w in prepared}
+        rates = {w.folder.name: compare(w, arguments.rounds, arguments.seconds) for w in prepared}
     if arguments.chart:
-        arguments.chart.write_text(chart.bars(shares))
+        arguments.chart.write_text(chart.bars(rates))
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def validated(shape: type[M], content: dict[str, Any]) -> M:
         raise InvalidBody(error) from None
 
 
-def from_base64(text: str) -> bytes:
+def from_base64(text: str, what: str = "the image") -> bytes:
     """Decode base64, which may have line breaks and a data URL's prefix."""
     start = text[:256].lstrip().lower()
     if start.startswith(("http://", "https://")):
@@ -111,4 +111,4 @@ def from_base64(text: str) -> bytes:
         wrapped = text.isascii() and any(chr(blank) in text for blank in _BLANKS)
         return pybase64.b64decode(text.translate(_BLANKS) if wrapped else text, validate=True)
     except ValueError as error:
-        raise Malformed(f"the image is not valid base64 ({error}); encode the whole file") from None
+        raise Malformed(f"{what} is not valid base64 ({error}); encode the whole file") from None

@@ -5,7 +5,7 @@ from importlib.resources.abc import Traversable
 
 from fastapi import APIRouter
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from segserve.models.store import SAMPLE_PHOTO
 
@@ -15,14 +15,14 @@ _FILES: dict[str, tuple[Traversable, str]] = {
     "/static/page.css": (_OWN / "page.css", "text/css"),
     **{
         f"/static/{name}.js": (_OWN / f"{name}.js", "text/javascript")
-        for name in ("page", "client", "dom", "mask", "output", "viewer", "docs")
+        for name in ("page", "client", "dom", "mask", "output", "prompts", "viewer", "docs")
     },
     "/static/sample.jpg": (SAMPLE_PHOTO, "image/jpeg"),
     "/docs": (_OWN / "docs.html", "text/html"),
     "/static/swagger-ui.css": (_SWAGGER / "swagger-ui.css", "text/css"),
     "/static/swagger-ui.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
 }
-PATHS = {*_FILES, "/openapi.json"}
+PATHS = {*_FILES, "/openapi.json", "/docs/"}
 _POLICY = "default-src 'self'; img-src 'self' blob: data:; style-src 'self' 'unsafe-inline'"
 router = APIRouter(include_in_schema=False)
 
@@ -30,6 +30,11 @@ router = APIRouter(include_in_schema=False)
 def _static(request: Request) -> Response:
     file, media_type = _FILES[request.scope["path"]]
     return Response(file.read_bytes(), 200, {"Content-Security-Policy": _POLICY}, media_type)
+
+
+@router.get("/docs/")
+def _to_docs() -> Response:
+    return RedirectResponse("../docs")
 
 
 for _path in _FILES:

@@ -90,7 +90,7 @@ def _json(body: bytes) -> tuple[bytes, Fields]:
     if not isinstance(image := content.pop("image", None), str):
         raise Malformed('the JSON body needs "image": the file in base64, or as a data URL')
     backdrop = content.pop(_BACKDROP) if isinstance(content.get(_BACKDROP), str) else None
-    backdrops = [(_BACKDROP, bodies.from_base64(backdrop))] if backdrop else []
+    backdrops = [(_BACKDROP, bodies.from_base64(backdrop, _BACKDROP))] if backdrop else []
     return bodies.from_base64(image), _short(list(content.items())) + backdrops
 
 

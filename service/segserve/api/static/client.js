@@ -4,12 +4,14 @@ export const SAMPLE = new URL("static/sample.jpg", location.href);
 export const segmentUrl = (query) => new URL(`segment?${new URLSearchParams(query)}`, location.href);
 export const access = { key: "", needsKey: false, onRefusal() {} };
 
+export class Unreachable extends Error {}
+
 export async function call(url, init = {}) {
   // A header holds bytes, and the server compares them with its key's UTF-8.
   const key = String.fromCharCode(...new TextEncoder().encode(access.key));
   const headers = { ...init.headers, ...(key && { "X-API-Key": key }) };
   const reply = await fetch(url, { ...init, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+    throw error.name === "AbortError" ? error : new Unreachable("The server cannot be reached.");
   });
   if (reply.ok) return reply;
   if (reply.status === 401) {

@@ -25,13 +25,13 @@ async function nameModel(key, system) {
   const name = await readyModel(key).catch(() => {});
   if (!name) return;
   for (const [path, method, parameter] of naming) {
-    const typed = system?.specSelectors.parameterWithMeta([path, method], parameter.name, parameter.in).get("value");
-    if (system && typed === parameter.schema.example) {
-      system.specActions.changeParam([path, method], parameter.name, parameter.in, name);
+    const selectors = system?.specSelectors, place = [[path, method], parameter.name, parameter.in];
+    // A new spec would reset every form, so only the fields that the user left alone are changed.
+    if (!system) parameter.schema.example = name;
+    else if ([undefined, "", parameter.schema.example].includes(selectors.parameterWithMeta(...place).get("value"))) {
+      system.specActions.changeParam(...place, name);
     }
-    parameter.schema.example = name;
   }
-  system?.specActions.updateSpec(JSON.stringify(spec));
 }
 
 const mends = (system) => ({
@@ -68,6 +68,18 @@ const mends = (system) => ({
 document.addEventListener("click", ({ target }) => {
   const operation = target.closest(".reset")?.closest(".opblock");
   for (const input of operation?.querySelectorAll("input[type=file]") ?? []) input.value = "";
+}, true);
+
+// Swagger UI refuses to send a form with no file, but says nothing and keeps the earlier reply.
+document.addEventListener("click", ({ target }) => {
+  const operation = target.closest(".execute")?.closest(".opblock");
+  const input = operation?.querySelector("input[type=file]");
+  operation?.querySelector(".no-image")?.remove();
+  if (!input || input.files.length) return;
+  const note = { className: "no-image errors-wrapper", role: "alert", textContent: "image is required: choose a file." };
+  target.closest(".execute").parentNode.after(Object.assign(document.createElement("p"), note));
+  const path = operation.querySelector(".opblock-summary-path").dataset.path;
+  ui.specActions.clearResponse(path, "post");
 }, true);
 
 // Options show their defaults, but sending those would contradict the options in a JSON body.

@@ -19,14 +19,14 @@ function runEnds(counts) {
   return lengths.map((length) => (end += length));
 }
 
-// Paints the canvas, and returns a function from fractions of it to the class there.
-export function paint(canvas, { width, height, classes }) {
+// Paints the canvas, with earlier layers on top. Returns a function from fractions of it to the layer there.
+export function paint(canvas, { width, height }, layers) {
   const shrink = Math.min(1, LONGEST_SIDE / Math.max(width, height));
   const across = (canvas.width = Math.ceil(width * shrink));
   const down = (canvas.height = Math.ceil(height * shrink));
   const image = new ImageData(across, down);
   const owners = new Int32Array(across * down).fill(-1);
-  classes.forEach(({ rle, color }, index) => {
+  layers.forEach(({ rle, color }, index) => {
     const ends = runEnds(rle.counts), rgba = [...color, 255];
     // Runs go down the columns, and every second one is the class, starting with the second.
     const last = ends.at(ends.length % 2 ? -2 : -1) ?? 0;
@@ -36,7 +36,7 @@ export function paint(canvas, { width, height, classes }) {
       const column = Math.floor(x / shrink) * height;
       for (let y = 0; y < down; y++) {
         while (ends[run] <= column + Math.min(height - 1, Math.floor(y / shrink))) run++;
-        if (run % 2 && run < ends.length) {
+        if (run % 2 && run < ends.length && owners[y * across + x] < 0) {
           owners[y * across + x] = index;
           image.data.set(rgba, 4 * (y * across + x));
         }
@@ -45,5 +45,25 @@ export function paint(canvas, { width, height, classes }) {
   });
   canvas.getContext("2d").putImageData(image, 0, 0);
   const cell = (fraction, cells) => Math.max(0, Math.min(cells - 1, Math.floor(fraction * cells)));
-  return (x, y) => classes[owners[cell(y, down) * across + cell(x, across)]];
+  return (x, y) => layers[owners[cell(y, down) * across + cell(x, across)]];
+}
+
+// The hues of an instance overlay: a golden angle apart.
+export function instanceColor(index) {
+  const channel = (n, k = (n + ((index * 0.381966) % 1) * 6) % 6) => 1 - 0.8 * Math.max(0, Math.min(k, 4 - k, 1));
+  return [5, 3, 1].map((n) => Math.round(255 * channel(n)));
+}
+
+// An image of the file's own transparency within the frame, as a CSS value. An overlay has none.
+export async function transparency(photo, frame, isWhole) {
+  const bitmap = await createImageBitmap(photo).catch(() => {});
+  if (!bitmap || (isWhole && (bitmap.width !== frame.width || bitmap.height !== frame.height))) return "none";
+  const shrink = Math.min(1, LONGEST_SIDE / Math.max(frame.width, frame.height));
+  const canvas = new OffscreenCanvas(Math.ceil(frame.width * shrink), Math.ceil(frame.height * shrink));
+  const context = canvas.getContext("2d"), all = [0, 0, canvas.width, canvas.height];
+  context.drawImage(bitmap, frame.left, frame.top, frame.width, frame.height, ...all);
+  const fits = frame.left + frame.width <= bitmap.width && frame.top + frame.height <= bitmap.height;
+  bitmap.close();
+  if (!fits || !context.getImageData(...all).data.some((value, at) => at % 4 === 3 && value < 255)) return "none";
+  return `url(${URL.createObjectURL(await canvas.convertToBlob())})`;
 }

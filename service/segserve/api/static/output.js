@@ -3,6 +3,8 @@ import { SAMPLE, access, post, segmentUrl } from "./client.js";
 import { $, filled, offer } from "./dom.js";
 
 const CHOICES = {
+  "Instances (JSON, RLE)": { output: "instances", format: "json" },
+  "Instances (PNG)": { output: "instances", format: "png" },
   "Mask (PNG)": { output: "mask", format: "png" },
   "Mask (TIFF)": { output: "mask", format: "tiff" },
   "Mask (JSON, RLE)": { output: "mask", format: "json" },
@@ -19,10 +21,14 @@ const CHOICES = {
   "Probabilities (TIFF)": { output: "probabilities", format: "tiff" },
   "Probabilities (npy)": { output: "probabilities", format: "npy" },
 };
-// The server refuses each of these options with any other output.
+const WITH_LABELS = ["instances", "mask", "overlay", "cutout", "polygons", "regions"];
+// The outputs that the page sends each of these options with.
 const ONLY_FOR = {
-  min_area: ["mask", "overlay", "polygons", "regions"],
-  connectivity: ["mask", "overlay", "polygons", "regions"],
+  min_area: WITH_LABELS,
+  connectivity: WITH_LABELS,
+  threshold: ["cutout"],
+  defringe: ["cutout"],
+  size: ["probabilities", "confidence"],
   opacity: ["overlay"],
   background: ["cutout"],
   simplify: ["polygons"],
@@ -30,44 +36,69 @@ const ONLY_FOR = {
 };
 const ENDINGS = { polygons: "geojson", regions: "json", jpeg: "jpg", tiff: "tif" };
 
+let taken = [], previewing;
+
 const choice = () => CHOICES[$("output").value] ?? CHOICES["Mask (PNG)"];
 const quote = (text) => `'${String(text).replaceAll("'", "'\\''")}'`;
 
 export function offerFor(model) {
+  taken = model?.options ?? [];
   const usable = ({ output, format }) =>
     model?.outputs.includes(output) && !(model.scores === "multilabel" && output === "mask" && format === "png");
   offer($("output"), Object.keys(CHOICES).filter((label) => usable(CHOICES[label])));
 }
 
+const applies = (name, output) => !(name in ONLY_FOR) || (ONLY_FOR[name].includes(output) && taken.includes(name));
+
 // The query for an output, less the options that do not apply to it.
 export function queryFor(output, options) {
-  const applies = ([name]) => ONLY_FOR[name]?.includes(output) ?? true;
-  const query = Object.fromEntries(Object.entries(options).filter(applies));
+  const query = Object.fromEntries(Object.entries(options).filter(([name]) => applies(name, output)));
+  // min_area needs labels, which a soft cut-out lacks.
+  if (query.min_area && applies("threshold", output)) query.threshold = 0.5;
   if (!query.min_area && !ONLY_FOR.crs.includes(output)) delete query.connectivity;
   return query;
 }
 
-function request(options) {
+// The file is named after the photo, so that it can never take the photo's place.
+function request(photo, options) {
   const { output, format } = choice(), opacity = $("opacity").value / 100;
   const query = queryFor(output, { ...options, ...choice(), opacity, ...filled($("output-options")) });
-  return { query, file: `${output}.${ENDINGS[format ?? output] ?? format}` };
+  const stem = (photo?.name ?? "photo").replace(/\.[^.]*$/, "").replace(/[^\p{L}\p{N}-]+/gu, "_").slice(0, 60);
+  return { query, file: `${output}-${stem}.${ENDINGS[format ?? output] ?? format}` };
 }
 
-// With no `photo`, the command fetches the sample, which the user has no copy of.
-export function showCommand(photo, options) {
+// The command fetches the sample, which the user has no copy of.
+export function showCommand(photo, options, isSample) {
+  const own = isSample ? undefined : photo, { query, file } = request(photo, options);
+  const hardened = options.min_area && query.threshold ? "min_area gives the cut-out hard edges." : "";
+  $("unused").textContent = options.min_area && !query.min_area ? "min_area does not apply: this output has no labels." : hardened;
   for (const field of $("output-options").elements) {
-    field.parentNode.hidden = !ONLY_FOR[field.name].includes(choice().output);
+    field.parentNode.hidden = !applies(field.name, choice().output);
   }
-  const { query, file } = request(options);
   const key = access.needsKey ? ' -H "X-API-Key: ${SEGSERVE_API_KEY:?set it to the API key}"' : "";
-  const [source, body] = photo ? ["", quote(`@${photo.name}`)] : [`curl -fsS ${quote(SAMPLE)} | `, "@-"];
-  const command = `${source}curl -fsS${key} --data-binary ${body} ${quote(segmentUrl(query))} -o ${file}`;
+  const [source, body] = own ? ["", quote(`@${own.name}`)] : [`curl -fsS ${quote(SAMPLE)} | `, "@-"];
+  // curl writes a refusal where the result would go, so the file gets its name only on success.
+  const command =
+    `${source}curl -sS --fail-with-body${key} --data-binary ${body} ${quote(segmentUrl(query))} -o ${file}.part` +
+    ` && mv ${file}.part ${file} || { [ -f ${file}.part ] && cat ${file}.part >&2 && rm ${file}.part; false; }`;
   if (command === $("curl").textContent) return;
   $("curl").textContent = command;
-  const needs = [photo && `in the folder that holds ${photo.name}`, key && "with the API key in SEGSERVE_API_KEY"];
+  const needs = [own && `in the folder that holds ${own.name}`, key && "with the API key in SEGSERVE_API_KEY"];
   $("needs").textContent = needs.some(Boolean) ? `Run it ${needs.filter(Boolean).join(", ")}.` : "";
   $("output-error").hidden = true;
   tell("");
+}
+
+// A cut-out has soft edges that the mask on the screen does not show.
+export async function preview(photo, options) {
+  previewing?.abort();
+  $("preview").hidden = true;
+  if (!photo || choice().output !== "cutout") return;
+  const { signal } = (previewing = new AbortController());
+  const picture = await (await post(photo, request(photo, options).query, signal)).blob();
+  signal.throwIfAborted();
+  URL.revokeObjectURL($("preview").src);
+  Object.assign($("preview"), { src: URL.createObjectURL(picture), hidden: false });
 }
 
 function tell(text) {
@@ -76,7 +107,7 @@ function tell(text) {
 }
 
 export async function download(photo, options) {
-  const { query, file } = request(options);
+  const { query, file } = request(photo, options);
   tell(`Making ${file}…`);
   try {
     const reply = await post(photo, query);

@@ -79,5 +79,11 @@ def _refuse_bombs(root: yaml.Node) -> None:
 
 
 def write_yaml(path: Path, content: Any) -> None:
-    text = yaml.safe_dump(content, allow_unicode=True, sort_keys=False, default_flow_style=None)
+    # Users add keys to the file, so its top level must not be written between braces.
+    flat = isinstance(content, dict) and not any(
+        isinstance(v, list | dict) for v in content.values()
+    )
+    text = yaml.safe_dump(
+        content, allow_unicode=True, sort_keys=False, default_flow_style=False if flat else None
+    )
     path.write_text(text, encoding="utf-8")

@@ -6,10 +6,10 @@ import numpy as np
 
 from segserve.imaging.arrays import Array
 from segserve.predictors.prompted.prompts import Prompt
-from segserve.runtime.graph.sam import DecoderSpec
+from segserve.runtime.graph.sam import CORNERS, DecoderSpec
 from segserve.runtime.session import Feed
 
-_PADDING, _CORNERS = -1, (2, 3)
+_PADDING, _CORNER_LABELS = -1, (2, 3)
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Decoder:
         if spec.is_official:
             pads = box is None and not self.is_sam_2
         else:
-            pads = box is None and "input_boxes" in spec.inputs and not spec.branches
+            pads = box is None and "input_boxes" in spec.inputs
         if pads:
             points, labels = np.vstack([points, [0, 0]]), np.append(labels, _PADDING)
         elif spec.is_official and box is not None and self.is_sam_2:
-            points, labels = np.vstack([box, points]), np.append(_CORNERS, labels)
+            points, labels = np.vstack([box, points]), np.append(_CORNER_LABELS, labels)
         elif spec.is_official and box is not None:
-            points, labels = np.vstack([points, box]), np.append(labels, _CORNERS)
+            points, labels = np.vstack([points, box]), np.append(labels, _CORNER_LABELS)
         side = 4 * max(embeddings[index].shape[-1] for index in spec.embeddings.values())
         side //= 4 if self.is_sam_2 else 1
         values = {
@@ -46,7 +46,8 @@ class Decoder:
             "orig_im_size": np.array([side, side]),
             "input_points": points[None, None],
             "input_labels": labels[None, None],
-            "input_boxes": np.zeros((1, 0, 4)) if box is None else box.reshape(1, 1, 4),
+            "input_boxes": np.zeros((1, 1, 4)) if box is None else box.reshape(1, 1, 4),
+            CORNERS: np.array([0 if box is None else 2]),
         } | {name: embeddings[index] for name, index in spec.embeddings.items()}
         return {
             name: np.ascontiguousarray(values[name], dtype) for name, dtype in spec.inputs.items()

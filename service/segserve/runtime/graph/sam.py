@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
@@ -16,9 +16,12 @@ from segserve.runtime.graph.image_graph import add_batch_axis, output_names
 from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
 
+CORNERS = "segserve/box_corners"
+INT64 = TensorProto.INT64
 _POINTS = ("input_points", "point_coords")
 _PROMPTS = {
     *_POINTS,
+    CORNERS,
     "input_labels",
     "input_boxes",
     "point_labels",
@@ -37,8 +40,6 @@ class DecoderSpec:
     inputs: dict[str, np.dtype[Any]]
     embeddings: dict[str, int]
     """The encoder's output that each of the inputs which are no prompt takes."""
-    branches: bool
-    """Whether it looks at what it was given, where a traced graph always does the same."""
 
     @property
     def is_official(self) -> bool:
@@ -60,6 +61,7 @@ def read_decoder(model: Graph, encoded: list[str]) -> tuple[Graph, DecoderSpec]:
             "or iou_predictions and low_res_masks"
         )
     model = edit.ending_at(model, [scores, masks])
+    _make_box_optional(model)
     inputs = {
         value.name: np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
         for value in model.graph.input
@@ -73,8 +75,35 @@ def read_decoder(model: Graph, encoded: list[str]) -> tuple[Graph, DecoderSpec]:
                 f"the decoder needs {quoted(name)}, and the encoder gives {', '.join(encoded)}; use "
                 "the two graphs of one export"
             )
-    branches = any(node.op_type == "If" for node in model.graph.node)
-    return model, DecoderSpec(inputs, {name: encoded.index(name) for name in others}, branches)
+    return model, DecoderSpec(inputs, {name: encoded.index(name) for name in others})
+
+
+def _make_box_optional(model: Graph) -> None:
+    """A traced decoder always joins a box's two tokens to the points'. CORNERS says how many to keep."""
+    graph, of_points, of_box = model.graph, {"input_points"}, {"input_boxes"}
+    if not any(value.name in of_box for value in graph.input):
+        return
+    for index, node in enumerate(graph.node):
+        if node.op_type == "Concat" and node.input[0] in of_points and node.input[-1] in of_box:
+            bounds = {f"{CORNERS}/start": 0, f"{CORNERS}/axis": 2}
+            graph.initializer.extend(
+                helper.make_tensor(k, INT64, [1], [v]) for k, v in bounds.items()
+            )
+            graph.input.append(helper.make_tensor_value_info(CORNERS, INT64, [1]))
+            start, axis = bounds
+            cut = helper.make_node(
+                "Slice", [node.input[-1], start, CORNERS, axis], [f"{CORNERS}/kept"]
+            )
+            node.input[-1] = cut.output[0]
+            graph.node.insert(index, cut)
+            return
+        for reached in (of_points, of_box):
+            if node.op_type != "Shape" and reached.intersection(node.input):
+                reached.update(node.output)
+    raise ModelError(
+        "the decoder takes input_boxes, but not as transformers' SamModel does; use the decoder that "
+        "optimum-cli exports, or the official one"
+    )
 
 
 def before_first_layer(

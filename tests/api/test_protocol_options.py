@@ -38,6 +38,15 @@ SHAPING = {
     "crs": "wgs84",
     "background": "white",
     "opacity": 0.9,
+    "defringe": True,
+    "background_image": "a",
+}
+OF_OTHER_TASKS = {
+    "min_score": 0.5,
+    "iou": 0.5,
+    "points": "1,1",
+    "negative_points": "1,1",
+    "boxes": "1,1,2,2",
 }
 SELECTING = {"classes": "1", "threshold": 0.9}
 OF_OTHER_IMAGES = ("page", "pixel_size")
@@ -83,7 +92,9 @@ def both_ways(server, path, options):
 
 
 def test_no_option_is_left_out_here():
-    assert {*DECIDING, *SHAPING, *SELECTING, *OF_OTHER_IMAGES} == set(Options.model_fields)
+    assert {*DECIDING, *SHAPING, *SELECTING, *OF_OTHER_IMAGES, *OF_OTHER_TASKS} == set(
+        Options.model_fields
+    )
 
 
 @pytest.mark.parametrize("name", OF_OTHER_IMAGES)
@@ -108,7 +119,7 @@ def test_option_that_decides_labels_gives_the_mask_of_segment(single, name):
 @pytest.mark.parametrize("path", PROTOCOLS)
 def test_option_that_shapes_the_reply_is_refused_by_name(single, path):
     fixed = path in ("/semantic-segmentation", "/fd/m")
-    for name, value in (SHAPING | (SELECTING if fixed else {})).items():
+    for name, value in (SHAPING | OF_OTHER_TASKS | (SELECTING if fixed else {})).items():
         for reply in both_ways(single, path, {name: value}):
             assert reply.status_code == 422 and name in reply.text, name
 

@@ -35,7 +35,7 @@ def test_every_dependency_has_a_floor_and_ci_installs_that_very_release():
         assert lowest[requirement.name] == floors, f"{requirement}: give it a floor, and make pins"
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda", "cann"])
+@pytest.mark.parametrize("target", ["cpu", "openvino", "cuda", "cann"])
 def test_an_image_with_both_extras_gets_one_allowed_version_of_each_package(target):
     installed = pins(target, "geo", "tracing")
     assert not [name for name, versions in installed.items() if len(versions) > 1]

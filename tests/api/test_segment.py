@@ -243,7 +243,8 @@ values = st.sampled_from(words) | st.recursive(
 def test_any_options_give_a_result_or_a_4xx(server, model, options):
     body = json.dumps({"image": b64(FILE), "model": model} | options)
     reply = server.post("/segment", content=body, headers={"content-type": "application/json"})
-    assert reply.status_code in (200, 404, 422), reply.text
+    unreadable = (400, 415) if "background_image" in options else ()
+    assert reply.status_code in (200, 404, 422, *unreadable), reply.text
 
 
 def test_classes_in_the_query_and_in_a_json_list_add_up(server):

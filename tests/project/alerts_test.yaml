@@ -1,4 +1,4 @@
-rule_files: [../deploy/prometheus/alerts.yaml]
+rule_files: [../../deploy/prometheus/alerts.yaml]
 tests:
   - interval: 1m
     input_series:

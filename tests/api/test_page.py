@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+from urllib.parse import parse_qs
 
 import numpy as np
 import pi_heif
@@ -13,6 +14,7 @@ from PIL import ExifTags, Image
 
 from parts import PORTRAIT
 from parts.graphs import Net
+from parts.instances import FIXTURES, answers
 from parts.pictures import b64, clouds, decode, encode, flag
 from parts.proxy import haproxy
 from parts.server import wait_for
@@ -192,7 +194,7 @@ def test_copied_command_needs_no_sample_and_names_the_keys_variable(page, serve,
     assert unset.returncode and "SEGSERVE_API_KEY" in unset.stderr
     assert wrong.returncode and "401" in wrong.stderr and not list(tmp_path.iterdir())
     assert run_copied(page, tmp_path, SEGSERVE_API_KEY="sesame").returncode == 0
-    assert decode((tmp_path / "mask.png").read_bytes()).shape == (512, 512)
+    assert decode((tmp_path / "mask-astronaut.png").read_bytes()).shape == (512, 512)
 
 
 def test_copied_command_fails_and_saves_nothing_where_the_photo_is_not(page, server, photo):
@@ -324,3 +326,95 @@ def test_phone_under_a_path_prefix(page, serve, tmp_path):
         page.click("[data-path='/readyz']")
         page.click("button.execute")
         page.sees(".live-responses-table", '"ok"')
+
+
+def test_instances_are_listed_drawn_and_downloaded(page, serve):
+    wanted = sorted((row["score"] for row in answers("yolo-seg", "wide")), reverse=True)
+    segment(page, serve(FIXTURES / "yolo-seg"), "yolo-seg", FIXTURES / "yolo-seg/photos/wide.png")
+    assert page.text("#legend span:last-child").split() == [f"{score:.2f}" for score in wanted]
+    page.choose("#output", "Instances (PNG)")
+    ids = np.array(Image.open(page.downloads / page.download("#download")[0]))
+    assert ((ids > 0) == drawn_mask(page).any(axis=2)).all()
+
+
+def test_clicks_taps_and_drags_become_prompts(page, serve, tmp_path):
+    from selenium.webdriver.common.actions.action_builder import ActionBuilder
+    from selenium.webdriver.common.actions.pointer_input import PointerInput
+
+    def gesture(kind, start, end):
+        actions, mask = ActionBuilder(page.driver, PointerInput(kind, kind)), page.find("#mask")
+        actions.pointer_action.move_to(mask, *start).pointer_down().move_to(mask, *end).pointer_up()
+        actions.perform()
+
+    def prompts():
+        query = parse_qs(page.text("#curl").split("?")[1].split("'")[0])
+        return {k: [int(n) for n in v[0].split(",")] for k, v in query.items() if k[-1] == "s"}
+
+    folder = shutil.copytree(FIXTURES / "hf-sam", tmp_path / "sam")
+    (folder / "extra/decoder_with_boxes.onnx").replace(folder / "prompt_encoder_mask_decoder.onnx")
+    segment(page, serve(folder), "sam", folder / "photos/wide.png")
+    assert not page.find("#download").is_enabled() and not page.text("#legend")
+    gesture("mouse", (224, 107), (224, 107))
+    page.sees("#legend", "0.8")
+    assert prompts() == {"points": pytest.approx([544, 320], abs=2)}
+    assert drawn_mask(page)[320, 544].any() and not drawn_mask(page)[64, 404].any()
+    page.click("#negative")
+    gesture("touch", (84, -149), (84, -149))
+    gesture("touch", (100, 0), (300, 200))
+    assert prompts()["negative_points"] == pytest.approx([404, 64], abs=2)
+    assert prompts()["boxes"] == pytest.approx([420, 213, 201, 201], abs=2)
+    page.click("#undo")
+    assert set(prompts()) == {"points", "negative_points"} and len(page.all("#marks i")) == 2
+
+
+def test_cutout_is_previewed_follows_min_area_and_spares_the_photo(page, server, tmp_path):
+    (path := tmp_path / "cutout.png").write_bytes(
+        original := (PORTRAIT / "astronaut.jpg").read_bytes()
+    )
+    segment(page, server, "portrait", path)
+    page.choose("#output", "Cut-out (PNG)")
+    wait_for(lambda: page.run("return !preview.hidden && preview.naturalWidth") == 512)
+    assert run_copied(page, tmp_path).returncode == 0 and path.read_bytes() == original
+    assert len(np.unique(decode(page.download("#download")[1])[..., 3])) > 2
+    set_option(page, "min_area", "50")
+    page.sees("summary", "min_area=50")
+    assert set(np.unique(decode(page.download("#download")[1])[..., 3])) == {0, 255}
+    page.choose("#output", "Probabilities (npy)")
+    page.sees("#unused", "min_area does not apply")
+    assert "size" in page.text("#output-options") and "classes" in page.text("#options")
+
+
+def test_refused_command_prints_the_reason_and_download_is_disabled(page, server, photo):
+    segment(page, server, "rgb", photo)
+    set_option(page, "roi", "abc")
+    page.sees("#error", "roi")
+    assert "[" not in page.text("#error") and not page.find("#download").is_enabled()
+    ran = run_copied(page, photo.parent)
+    assert (
+        ran.returncode
+        and "invalid_option" in ran.stderr
+        and list(photo.parent.iterdir()) == [photo]
+    )
+
+
+def test_pixels_under_transparency_stay_hidden(page, server, tmp_path):
+    alpha = np.where(np.arange(300) < 150, 255, 0) * np.ones((200, 1))
+    pixels = np.dstack([np.full((200, 300, 3), (255, 0, 0)), alpha]).astype(np.uint8)
+    (path := tmp_path / "a.webp").write_bytes(encode(pixels, "WEBP", lossless=True, exact=True))
+    segment(page, server, "rgb", path)
+    wait_for(lambda: np.ptp(page.screenshot("#picture")[5:-5, 160:-5], axis=2).max() == 0)
+    assert np.ptp(page.screenshot("#picture")[5:-5, 5:140], axis=2).min() > 100
+
+
+def test_removed_model_is_noted_and_a_photo_waits_for_the_server(page, serve, tmp_path, photo):
+    for name in "ab":
+        Net().mix().save(tmp_path / "store" / name)
+    segment(page, serve(tmp_path / "store"), "b", photo)
+    shutil.rmtree(tmp_path / "store/b")
+    page.sees("#replaced", "b is no longer served, so a is chosen")
+    page.run("window.up = fetch; window.fetch = () => Promise.reject(new TypeError())")
+    page.upload("#file", photo)
+    page.sees("#error", "cannot be reached")
+    page.run("window.fetch = up")
+    page.sees("#status", "×")
+    assert not page.text("#error")

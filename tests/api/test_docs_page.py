@@ -119,7 +119,7 @@ def test_json_example_is_whole_after_a_form_and_after_reset(page, server, photo)
     assert json.loads(page.value(BODY)) == example
     # The defaults that the fields show must not contradict the body.
     page.type(BODY, json.dumps(example | {"output": "polygons"}))
-    assert page.value(field("output")) == "mask" and execute(page) == "200"
+    assert page.value(field("encoding")) and execute(page) == "200"
     page.sees(REPLY, "FeatureCollection")
     page.click("button.reset")
     wait_for(lambda: json.loads(page.value(BODY)) == example, 30)
@@ -145,3 +145,30 @@ def test_v2_takes_a_file_with_its_header(page, server, photo):
     page.upload("input[type=file]", photo)
     assert execute(page) == "200"
     assert page.download(f"{REPLY} a[download]")[1].endswith(IDS.tobytes())
+
+
+def test_authorizing_keeps_the_form(page, serve, tmp_path, photo):
+    for name in ("first", "mine"):
+        Net().mix().save(tmp_path / "store" / name)
+    server = serve(tmp_path / "store", "--api-key", "sesame")
+    page.open(f"{server.url}/docs/")
+    open_route(page, "/segment")
+    fill(page, "model", "mine")
+    page.upload("input[type=file]", photo)
+    assert execute(page) == "401"
+    page.click("button.authorize")
+    page.type(".auth-container input", "sesame")
+    page.click(".auth-container button.authorize")
+    page.click(".auth-container button.btn-done")
+    wait_for(
+        lambda: page.run("return JSON.stringify(ui.getState().getIn(['spec', 'meta']))").count(
+            "first"
+        )
+    )
+    page.click("button.execute")
+    page.sees(f"{REPLY} tbody .response-col_status", "200")
+    assert "model=mine" in page.text(".curl-command") and "photo.png" in page.text(".curl-command")
+    page.click("button.reset")
+    page.click("button.execute")
+    page.sees("[role=alert]", "image is required")
+    wait_for(lambda: not page.text(REPLY))

@@ -150,7 +150,7 @@ def test_argmax_that_gives_ties_to_the_last_class_is_not_cut(tmp_path):
 )
 @pytest.mark.parametrize("shape", [(1, 3, 64, 64), (1, 3, None, None)], ids=["fixed", "dynamic"])
 def test_output_that_is_no_picture_is_refused_with_its_shape(tmp_path, shape, sides):
-    with pytest.raises(segserve.SegserveError, match="instance segmentation") as caught:
+    with pytest.raises(segserve.SegserveError, match="An instance model needs") as caught:
         segserve.load(table(shape, *sides).save(tmp_path))
     assert str(list(sides)) in str(caught.value)
 
@@ -159,7 +159,7 @@ def test_masks_of_queries_are_not_taken_for_classes(tmp_path):
     net = table(FIXED, 1, 10, 6)
     classes, net.last = net.last, "x"
     net.mix(np.ones((10, 3))).save(tmp_path, outputs=[net.last, classes])
-    with pytest.raises(segserve.SegserveError, match="instance segmentation"):
+    with pytest.raises(segserve.SegserveError, match="An instance model needs"):
         segserve.load(tmp_path)
 
 

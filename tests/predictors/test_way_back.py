@@ -106,3 +106,13 @@ def test_one_panorama_does_not_change_later_images(tmp_path):
     model = segserve.load(Net().mix().save(tmp_path, [step, NORMALIZE]))
     assert model.segment(flat(BLUE, 5000, 1), size="model").mask.shape == (1, 110)
     assert model.segment(flat(BLUE, 50, 50), size="model").mask.shape == (80, 80)
+
+
+def test_many_classes_that_all_contend_give_the_dense_result(tmp_path):
+    rng = np.random.default_rng(0)
+    weights, bias = rng.normal(size=(400, 3)), rng.normal(size=400) / 10
+    folder = Net().shrink(8).mix(weights, bias).enlarge().save(tmp_path, [NORMALIZE])
+    cells = rng.integers(0, 256, (6, 9, 3), np.uint8)
+    image = cells.repeat(8, axis=0).repeat(8, axis=1)
+    scores = cv2.resize(cells / 127.5 - 1, (72, 48)) @ weights.T + bias
+    assert np.mean(segserve.load(folder).segment(image).mask == scores.argmax(axis=2)) >= 0.999

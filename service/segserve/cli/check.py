@@ -16,11 +16,12 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
 from segserve.models.manifest import Manifest
 from segserve.models.model import Model
-from segserve.models.store import SAMPLE_PHOTO, open_model, provider_for
+from segserve.models.store import open_model, provider_for
 from segserve.predictors.dense.model import DenseModel
 from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.system.built_in import SAMPLE_PHOTO
 from segserve.tools.comparison import Comparison, Expected, mask_classes
 from segserve.tools.suggestion import best_preprocessing
 

@@ -25,15 +25,9 @@ from segserve.runtime.providers import Provider
 from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import ALL, Settings
+from segserve.system.built_in import BUILT_IN
 
 LOCAL = Path("model_store")
-_PACKAGE = Path(__file__).parents[1]
-# The wheel carries a copy of the checkout's folder, which an editable install reads in place.
-_BUILT_IN = next(
-    (p for p in (_PACKAGE / "portrait", _PACKAGE.parents[1] / LOCAL / "portrait") if p.is_dir()),
-    _PACKAGE / "portrait",
-)
-SAMPLE_PHOTO = _BUILT_IN / "astronaut.jpg"
 
 
 def name_of(folder: Path) -> str:
@@ -85,7 +79,7 @@ class Store:
             raise SetupError(
                 f"the store {settings.store} is not a folder; check --store or SEGSERVE_STORE"
             )
-        root = settings.store or (LOCAL if LOCAL.is_dir() else _BUILT_IN)
+        root = settings.store or (LOCAL if LOCAL.is_dir() else BUILT_IN)
         return Store(root, settings.default_model, bool(settings.store))
 
     @staticmethod
@@ -97,7 +91,7 @@ class Store:
         return store
 
     def _refuse_built_in(self, name: str) -> None:
-        if self._is_built_in and name not in (_BUILT_IN.name, f"{_BUILT_IN.name}@1"):
+        if self._is_built_in and name not in (BUILT_IN.name, f"{BUILT_IN.name}@1"):
             raise UnknownModel(
                 f"there is no model {quoted(name)}, since there is no store: no ./{LOCAL}, and no "
                 "other in --store or SEGSERVE_STORE. Check the working directory or the mount"
@@ -105,17 +99,18 @@ class Store:
 
     @property
     def _is_built_in(self) -> bool:
-        return self.root.resolve() == _BUILT_IN.resolve() and not self.is_named
+        return self.root.resolve() == BUILT_IN.resolve() and not self.is_named
 
     def scan(self) -> dict[str, Path]:
         """Folders by model name."""
         if self._is_built_in:
-            return {_BUILT_IN.name: self.root}
+            return {BUILT_IN.name: self.root}
         folders = {name_of(folder): folder for folder in _subfolders(self.root)}
         # KServe mounts one model's folder, and gives its name as the default.
         versioned = self.default not in (None, *folders) and _holds_only_versions(self.root)
         # A stray .onnx beside model folders does not make the store itself a model.
-        if is_one_model(self.root) or (onnx_files(self.root) and not folders) or versioned:
+        is_bare = onnx_files(self.root) and not any(map(_is_any_model, folders.values()))
+        if is_one_model(self.root) or is_bare or versioned:
             return {self.default or name_of(self.root): self.root}
         return folders
 
@@ -130,8 +125,8 @@ class Store:
             path, version = split_name(model, folders)
             return _at_path(folders[path], version)
         folders = self.scan()
-        if not self.is_named and model and model.partition("@")[0] == _BUILT_IN.name:
-            folders.setdefault(_BUILT_IN.name, _BUILT_IN)
+        if not self.is_named and model and model.partition("@")[0] == BUILT_IN.name:
+            folders.setdefault(BUILT_IN.name, BUILT_IN)
         names = ", ".join(folders) or "none"
         if (text := model or self.default_among(folders)) is None:
             raise SetupError(f"name a model with --model; {self.root} has: {names}")

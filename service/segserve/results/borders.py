@@ -18,6 +18,7 @@ from segserve.imaging.scores import PIECE, LazyResize
 from segserve.system.cache import cached
 
 _LONGEST_RUN = 64
+_CROWD = 24
 _MANY_CLASSES = 32  # With fewer, finding the classes that can win costs more than it saves.
 
 
@@ -166,8 +167,10 @@ def _contest(batch: _Batch) -> Array:
     counts = contends.sum(axis=0)
     contenders = np.nonzero(contends.T)[1].astype(batch.rivals[0].dtype)
     starts = np.cumsum(counts) - counts
+    # A crowded block is settled alone, since it would cost a round for each contender.
+    crowded = np.flatnonzero(counts > _CROWD)
+    counts[crowded] = 1
     order = np.argsort(-counts, kind="stable")
-
     ids = contenders[starts[order]]
     best = batch.blend(batch.cells[ids, :, order], order)
     labels = np.repeat(ids, best[0].size).reshape(best.shape)
@@ -179,4 +182,19 @@ def _contest(batch: _Batch) -> Array:
         # Contenders come in rising order, so the later winner is the larger id.
         np.maximum(leader, (scores > lead) * ids[:, None, None], out=leader)
         np.maximum(lead, scores, out=lead)
-    return labels[np.argsort(order)]
+    labels = labels[np.argsort(order)]
+    for block in crowded.tolist():
+        labels[block] = _alone(batch, block, np.flatnonzero(contends[:, block]))
+    return labels
+
+
+def _alone(batch: _Batch, block: int, ids: Array) -> Array:
+    """The winner of each pixel of one block, among these classes."""
+    down, across, windows = batch.down[block], batch.across[block], batch.cells[ids, :, block]
+    grid = windows.T.reshape(down.shape[1], len(across), -1)
+    rows = (across.T @ grid).reshape(len(grid), -1)
+    step = max(1, PIECE // rows.shape[1])
+    pieces = (down[start : start + step] @ rows for start in range(0, len(down), step))
+    found = [piece.reshape(len(piece), -1, len(ids)).argmax(axis=2) for piece in pieces]
+    labels: Array = ids[np.concatenate(found)]
+    return labels

@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic
 
 import numpy as np
+from PIL import Image
 
 from segserve.context import RequestContext
 from segserve.errors import Cancelled, OverLimit, UnsupportedSize
@@ -21,6 +22,7 @@ from segserve.runtime.network import Example, Examples, Network, Target
 from segserve.runtime.session import Feed, RunError
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.system.allocator import trim_heap
+from segserve.system.built_in import SAMPLE_PHOTO
 from segserve.system.limits import MB
 
 _TIDY_SECONDS = 0.5
@@ -37,8 +39,8 @@ class Usage:
     """The most that is allowed."""
     keeps_bytes: bool = False
     """Whether the transforms leave a photo's samples whole."""
-    has_argmax: bool = False
-    """Whether a plain mask is the argmax of scores at the input's size."""
+    argmax_over: int = 0
+    """The number of classes, where a plain mask is the argmax of scores at the input's size."""
     ordered: bool = True
 
 
@@ -69,7 +71,10 @@ class ImageNetwork:
         self._tidied, self._opening = 0.0, FifoLock()
         # A provider that compiles each shape cannot take the labels' size as an input.
         moves_little = provider.is_device and not provider.max_shapes
-        self.gives_labels = moves_little and usage.has_argmax and edit.opset_of(graph.model) >= 11
+        self.gives_labels = (
+            moves_little and usage.argmax_over > 0 and edit.opset_of(graph.model) >= 11
+        )
+        self._classes = usage.argmax_over if self.gives_labels else 0
         self._usual_input = self.input
         if provider.name != "cpu" and len(expected) == 1:
             self._usual_input = replace(self.input, batch=self.input.batch or 1, fixed=expected[0])
@@ -98,7 +103,7 @@ class ImageNetwork:
         if self.gives_labels:
             for_device.add_labels(model, as_bytes=bool(self._target.provider.arena_name))
         # These closures must not hold `self`, or its sessions would wait for the garbage collector.
-        feed = partial(_test_feed, spec, self._usage.normalize, self.gives_labels)
+        feed = partial(_test_feed, spec, self._usage.normalize, self._classes)
         sizes = expected or [spec.fitted(graph.probe)]
         further = Size(graph.probe.width + 128, graph.probe.height + 128)
         resets = dict.fromkeys(
@@ -164,7 +169,7 @@ class ImageNetwork:
         )
         try:
             return network.run(
-                _feed(spec, tensor, self.gives_labels, label_size),
+                _feed(spec, tensor, self._classes, label_size),
                 size,
                 context,
                 tidy,
@@ -191,11 +196,16 @@ class ImageNetwork:
         return self.opened[-1]
 
 
-def _feed(spec: InputSpec, tensor: Array, with_labels: bool, size: Size | None = None) -> Feed:
-    """Where the labels are not wanted, they are made at the least size."""
-    sides = np.array((size or Size(1, 1)).shape, np.int64)
-    return {spec.name: tensor} | ({for_device.LABEL_SIZE: sides} if with_labels else {})
+def _feed(spec: InputSpec, tensor: Array, classes: int, size: Size | None = None) -> Feed:
+    """`classes` is 0 for a graph without labels. Where they are not wanted, they get the least size."""
+    shape = np.array([len(tensor), classes, *(size or Size(1, 1)).shape], np.int64)
+    return {spec.name: tensor} | ({for_device.LABEL_SIZE: shape} if classes else {})
 
 
-def _test_feed(spec: InputSpec, normalize: Affine, with_labels: bool, size: Size) -> Feed:
-    return _feed(spec, spec.tensor(spec.test_image(size), normalize), with_labels)
+def _test_feed(spec: InputSpec, normalize: Affine, classes: int, size: Size) -> Feed:
+    """Most of it is a photo, since a network may give 0 all over noise, however it is computed."""
+    planes = spec.test_image(size)
+    photo = np.array(Image.open(SAMPLE_PHOTO).resize(size)).transpose(2, 0, 1)
+    columns = slice(0, size.width * 3 // 4)
+    planes[..., columns] = photo[np.arange(spec.channels) % 3][..., columns]
+    return _feed(spec, spec.tensor(planes, normalize), classes)

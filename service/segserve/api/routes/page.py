@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from segserve.models.store import SAMPLE_PHOTO
+from segserve.system.built_in import SAMPLE_PHOTO
 
 _OWN, _SWAGGER = files("segserve.api") / "static", files("fastapi_offline") / "static"
 _FILES: dict[str, tuple[Traversable, str]] = {

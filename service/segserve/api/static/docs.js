@@ -25,12 +25,18 @@ async function nameModel(key, system) {
   const name = await readyModel(key).catch(() => {});
   if (!name) return;
   for (const [path, method, parameter] of naming) {
-    const selectors = system?.specSelectors, place = [[path, method], parameter.name, parameter.in];
-    // A new spec would reset every form, so only the fields that the user left alone are changed.
-    if (!system) parameter.schema.example = name;
-    else if ([undefined, "", parameter.schema.example].includes(selectors.parameterWithMeta(...place).get("value"))) {
-      system.specActions.changeParam(...place, name);
+    if (!system) {
+      parameter.schema.example = name;
+      continue;
     }
+    // A new spec would reset every form, so only the fields that the user left alone are changed.
+    const { specSelectors: selectors, specActions: actions } = system, route = [path, method];
+    const listed = selectors.specJsonWithResolvedSubtrees().getIn(["paths", ...route, "parameters"]);
+    const field = listed.find((each) => each.get("name") === parameter.name);
+    const typed = selectors.parameterWithMetaByIdentity(route, field).get("value");
+    if (typed && typed !== parameter.schema.example) continue;
+    actions.changeParam(route, parameter.name, parameter.in, name);
+    actions.changeParamByIdentity(route, field, name);
   }
 }
 

@@ -78,7 +78,7 @@ def load(
         parts.largest_input(spec, settings),
         keeps_bytes=all(op.on_bytes for op in stretches)
         and not (serve.range or serve.resolution or preprocessor.whole_image_step),
-        has_argmax=_has_argmax(analysis) and not needs_scores,
+        argmax_over=analysis.channels if _has_argmax(analysis) and not needs_scores else 0,
     )
     predictor = DensePredictor(
         name=name,

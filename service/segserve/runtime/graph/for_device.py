@@ -18,21 +18,19 @@ LABEL_SIZE = "segserve.label_size"
 
 
 def add_labels(model: Graph, as_bytes: bool) -> None:
-    """Two more outputs: the scores' argmax at the size LABEL_SIZE, and their sum, which shows a NaN."""
+    """Adds the argmax of the scores, resized to LABEL_SIZE, and their sum, which shows a NaN."""
 
-    def node(op: str, *inputs: str | list[int], **attributes: object) -> str:
-        given = [
-            i if isinstance(i, str) else edit.add_constant(model, np.array(i, np.int64))
-            for i in inputs
-        ]
-        return edit.append(model, op, given, **attributes)
+    def node(op: str, *inputs: str, **attributes: object) -> str:
+        return edit.append(model, op, list(inputs), **attributes)
 
-    model.graph.input.append(helper.make_tensor_value_info(LABEL_SIZE, TensorProto.INT64, [2]))
+    model.graph.input.append(helper.make_tensor_value_info(LABEL_SIZE, TensorProto.INT64, [4]))
     scores = node("Cast", model.graph.output[0].name, to=TensorProto.FLOAT)
     unused = "" if edit.opset_of(model) >= 13 else edit.add_constant(model, np.zeros(0, np.float32))
-    sizes = node("Concat", node("Slice", node("Shape", scores), [0], [2]), LABEL_SIZE, axis=0)
     labels = node(
-        "ArgMax", node("Resize", scores, unused, unused, sizes, mode="linear"), axis=1, keepdims=0
+        "ArgMax",
+        node("Resize", scores, unused, unused, LABEL_SIZE, mode="linear"),
+        axis=1,
+        keepdims=0,
     )
     model.graph.output.add(
         name=node("Cast", labels, to=TensorProto.UINT8 if as_bytes else TensorProto.INT32)
@@ -44,7 +42,15 @@ def in_float16(model: Graph, weights: Weights) -> tuple[Graph, Weights]:
     """With its inputs and outputs still in float32."""
     from onnxruntime.transformers.float16 import convert_float_to_float16  # Its import is slow.
 
-    whole = onnx.shape_inference.infer_shapes(model)
+    whole = copy.deepcopy(model)
+    # The converter keeps a Resize's scales in float32 only where they are initializers.
+    for index, node in reversed(list(enumerate(whole.graph.node))):
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            whole.graph.initializer.append(node.attribute[0].t)
+            whole.graph.initializer[-1].name = node.output[0]
+            del whole.graph.node[index]
+    del whole.graph.value_info[:]
+    whole = onnx.shape_inference.infer_shapes(whole)
     files.embed(whole, weights)
     halved: Graph = convert_float_to_float16(whole, keep_io_types=True, disable_shape_infer=True)
     _sort_nodes(halved)

@@ -1,0 +1,36 @@
+"""The edits that a graph gets for a device, run on the CPU against the graph as it was."""
+
+import cv2
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+from parts import GOLDEN
+from parts.graphs import Net
+from parts.pictures import agreement, clouds
+from segserve.runtime.graph import files, for_device
+
+TENSOR = clouds(96, 64).transpose(2, 0, 1)[None].astype(np.float32) / 127.5 - 1
+
+
+def run(model, **more):
+    session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return session.run(None, {session.get_inputs()[0].name: TENSOR, **more})
+
+
+def test_float16_copy_of_a_paddle_export_gives_nearly_its_labels():
+    model = onnx.load(GOLDEN / "models/argmax_dynamic/model.onnx")
+    halved, weights = for_device.in_float16(model, {})
+    files.embed(halved, weights)
+    assert any(t.data_type == onnx.TensorProto.FLOAT16 for t in halved.graph.initializer)
+    assert agreement(run(halved)[0], run(model)[0]) >= 0.99
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_labels_are_the_argmax_of_the_resized_scores(tmp_path, as_bytes):
+    model = onnx.load(Net().mix().shrink(4).save(tmp_path) / "model.onnx")
+    for_device.add_labels(model, as_bytes)
+    scores, labels, _ = run(model, **{for_device.LABEL_SIZE: np.array([1, 3, 101, 150])})
+    wanted = np.argmax([cv2.resize(plane, (150, 101)) for plane in scores[0]], axis=0)
+    assert labels.itemsize == (1 if as_bytes else 4) and agreement(labels[0], wanted) >= 0.9998

@@ -82,14 +82,6 @@ def contenders(workload: Workload, cores: int) -> list[Contender]:
         Contender(NEAREST, [*plain, "nearest"], "/docs", form, png_labels),
         Contender(EXACT, [*plain, "logits"], "/docs", form, png_labels),
     ]
-    if python := os.environ.get("OPENVINO_PYTHON"):
-        has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-        for precision in ("float32", *["bfloat16"] * has_bfloat16):
-            flags = ["--provider", "openvino", "--precision", precision, "--port"]
-            command = [python, *ours[1:-1], *flags]
-            found.append(
-                Contender(f"segserve, OpenVINO {precision}", command, "/readyz", form, png_labels)
-            )
     for peer, protocol in _PEERS.items():
         python = os.environ.get(f"{peer.upper()}_PYTHON")
         if python and (workload.source / "model.pdmodel").exists():

@@ -1,5 +1,6 @@
 """Servers as processes, and clients that cost as little as they can."""
 
+import os
 import re
 import socket
 import subprocess
@@ -111,4 +112,6 @@ def started(command: list, ready: str) -> Iterator[Running]:
 
 
 def segserve(store: Path, *flags: object):
-    return started([*SEGSERVE, "serve", store, *flags, "--port"], "/readyz")
+    """OpenVINO's wheel replaces onnxruntime, so it has an interpreter of its own."""
+    python = os.environ["OPENVINO_PYTHON"] if "openvino" in flags else sys.executable
+    return started([python, *SEGSERVE[1:], "serve", store, *flags, "--port"], "/readyz")

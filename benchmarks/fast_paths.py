@@ -1,6 +1,7 @@
-"""What int8, reduced decoding and more workers gain over the default server. Prints Markdown."""
+"""What OpenVINO, int8, reduced decoding and more workers gain over the default server. Prints Markdown."""
 
 import argparse
+import os
 import shutil
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.contenders import form, png_labels
 from benchmarks.driving import SEGSERVE, segserve
+from segserve.system.limits import has_bfloat16
 
 
 def compare(name: str, photo: bytes, usual: list, other: list, rounds: int, seconds: float) -> None:
@@ -24,6 +26,13 @@ def compare(name: str, photo: bytes, usual: list, other: list, rounds: int, seco
         rates = [[s.load(form(photo), 4, seconds)[0] for s in servers] for _ in range(rounds)]
     gain, agreement = median(new / old for old, new in rates), (masks[0] == masks[1]).mean()
     print(f"| {name} | {gain:.2f} | {agreement:.2%} |", flush=True)
+
+
+def openvino(workload: workloads.Workload, rounds: int, seconds: float) -> None:
+    for precision in ("float32", *["bfloat16"] * has_bfloat16()):
+        name, usual = f"OpenVINO in {precision}: {workload.folder.name}", [workload.folder]
+        other = [*usual, "--provider", "openvino", "--precision", precision]
+        compare(name, workload.photo, usual, other, rounds, seconds)
 
 
 def quantized(workload: workloads.Workload, scratch: Path) -> Path:
@@ -56,6 +65,8 @@ def main() -> None:
             "Two workers: portrait, 640x480", small, [portrait], [portrait, "--workers", 2], *timing
         )
         for workload in workloads.prepare(arguments.folder, scratch) if arguments.folder else ():
+            if "OPENVINO_PYTHON" in os.environ:
+                openvino(workload, *timing)
             if workload.folder.name == "liteseg-19":
                 copy = quantized(workload, scratch)
                 compare("int8: liteseg-19", workload.photo, [workload.folder], [copy], *timing)

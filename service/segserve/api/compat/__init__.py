@@ -1,1 +1,1 @@
-"""Other servers' protocols, a thin file each, over the same pipeline."""
+"""Other servers' protocols, over the same pipeline."""

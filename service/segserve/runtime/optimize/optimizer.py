@@ -51,6 +51,7 @@ class Rewrite:
     apply: Callable[[Graph], int]
 
 
+_WINOGRAD = "3x3 convolution by Winograd's algorithm"
 # These save arithmetic, so they help on any device.
 GENERAL = (
     Rewrite("decoder's linear layer as a 1x1 convolution", token_layers.convert_projections),
@@ -64,10 +65,17 @@ BLOCKED = (
     Rewrite("channels padded to whole blocks", pad_channels.apply),
     Rewrite("transformer layer kept in the image layout", token_layers.convert_around_convolutions),
     Rewrite("channel shuffle as a Gather", channel_shuffle.apply),
-    Rewrite("3x3 convolution by Winograd's algorithm", winograd.apply),
+    Rewrite(_WINOGRAD, winograd.apply),
     Rewrite("Resize moved to a vectorised kernel", fast_resize.apply),
     Rewrite("reduction over channels vectorised", channel_reduction.apply),
 )
+
+
+# On OpenVINO, Winograd's transforms cost a narrow layer more than they save.
+_FOR_X86 = {
+    "cpu": BLOCKED,
+    "openvino": (Rewrite(_WINOGRAD, partial(winograd.apply, least_channels=64)),),
+}
 
 
 def optimize(analysis: ImageGraph, usual: Size | None, provider: str | None) -> Optimized:
@@ -80,7 +88,7 @@ def optimize(analysis: ImageGraph, usual: Size | None, provider: str | None) -> 
     if opset_of(analysis.model) < _OLDEST_OPSET:
         return best
     attempt = partial(_attempt, best, Samples(analysis, usual))
-    rewrites = GENERAL + BLOCKED if provider == "cpu" and kernels.block_size() else GENERAL
+    rewrites = GENERAL + (_FOR_X86.get(provider or "", ()) if kernels.block_size() else ())
     try:
         if isinstance(result := attempt(rewrites), Optimized):
             return result

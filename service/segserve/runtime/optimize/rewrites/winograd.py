@@ -83,8 +83,8 @@ class Upgrade(NamedTuple):
     added_bytes: int
 
 
-def apply(graph: Graph) -> int:
-    upgrades = [upgrade for node in graph.nodes("Conv") for upgrade in _upgrades(graph, node)]
+def apply(graph: Graph, least_channels: int = 0) -> int:
+    upgrades = [u for node in graph.nodes("Conv") for u in _upgrades(graph, node, least_channels)]
     upgrades.sort(key=lambda upgrade: upgrade.added_bytes / upgrade.saved_work)
     forms: dict[str, Form] = {}
     budget = max(_LEAST_GROWTH, _GROWTH * graph.weight_bytes())
@@ -99,11 +99,13 @@ def apply(graph: Graph) -> int:
     return len(forms)
 
 
-def _upgrades(graph: Graph, node: Node) -> Iterator[Upgrade]:
+def _upgrades(graph: Graph, node: Node, least_channels: int) -> Iterator[Upgrade]:
     conv = convolution.starting_at(graph, node)
     if not (conv and conv.groups == 1 and conv.keeps_size(3)):
         return
     if conv.in_channels % kernels.block_size() or conv.out_channels % kernels.block_size():
+        return
+    if min(conv.in_channels, conv.out_channels) < least_channels:
         return
     shape = graph.shape(conv.output)
     # The margins allow for CPUs that multiply faster than they copy, compared with the one measured.

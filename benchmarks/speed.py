@@ -1,4 +1,4 @@
-"""segserve beside the limit and the peers. Prints Markdown."""
+"""segserve beside the bare network and the peers. Prints Markdown."""
 
 import argparse
 import sys
@@ -17,16 +17,12 @@ from benchmarks.driving import Running, segserve, started
 from benchmarks.workloads import Workload
 from segserve.system.limits import usable_cores
 
-LIMIT = "Limit"
+BARE = "Bare network"
 
 
 def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]:
     """Print one workload's tables, and return each server's images a second."""
     cores, rates, latencies = usable_cores(), defaultdict(list), defaultdict(list)
-    limits = {
-        LIMIT if name == "onnxruntime" else f"The same, with {name} for the network": engine
-        for name, engine in workloads.engines(workload).items()
-    }
     with ExitStack() as stack:
         field, replies = {}, {}
         for contender in contenders(workload, cores):
@@ -40,8 +36,7 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
                     file=sys.stderr,
                 )
         for _ in range(rounds):
-            for name, engine in reversed(limits.items()):
-                rates[name].append(workloads.limit(workload, cores, seconds, engine))
+            rates[BARE].append(workloads.bare_rate(workload, cores, seconds))
             for name, (contender, server) in field.items():
                 rate, times = server.load(contender.call(workload.photo), 4, seconds)
                 rates[name].append(rate)
@@ -49,16 +44,15 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
                 latencies[name, 1] += server.load(contender.call(workload.photo), 1, seconds / 2)[1]
 
         def share(name: str) -> float:
-            return median(a / b for a, b in zip(rates[name], rates[LIMIT], strict=True))
+            return median(a / b for a, b in zip(rates[name], rates[BARE], strict=True))
 
         exact = field[EXACT][0].labels(replies[EXACT])
         print(f"\n### {workload.folder.name}\n")
         print(
-            "| | Images/s | Of the limit | p50 / p99 ms, 1 client | 4 clients | Peak MB | Reply kB | Exact |"
+            "| | Images/s | Of the bare network | p50 / p99 ms, 1 client | 4 clients | Peak MB | Reply kB | Exact |"
         )
         print("|---|--:|--:|--:|--:|--:|--:|--:|")
-        for name in limits:
-            print(f"| {name} | {median(rates[name]):.3g} | {share(name):.0%} | | | | | |")
+        print(f"| {BARE} | {median(rates[BARE]):.3g} | 100% | | | | | |")
         for name, (contender, server) in field.items():
             one, four = (
                 "{:.0f} / {:.0f}".format(*1000 * np.percentile(latencies[name, n], [50, 99]))
@@ -71,7 +65,7 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
             )
         ours, nearest, dense = (field[name][1] for name in (OURS, NEAREST, EXACT))
         ratios = {
-            "throughput / limit": share(OURS),
+            "throughput / the bare network's": share(OURS),
             "p50 at 1 client / plain nearest": median(latencies[OURS, 1])
             / median(latencies[NEAREST, 1]),
             "peak memory / plain nearest": ours.peak_mb / nearest.peak_mb,

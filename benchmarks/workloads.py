@@ -1,8 +1,6 @@
-"""Models and photos to measure, and the limit that the machine sets on each."""
+"""Models and photos to measure, and each bare network's rate."""
 
-import importlib.util
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -104,39 +102,11 @@ def _onnxruntime(graph: Path, tensor: np.ndarray) -> Callable[[], object]:
     return partial(session.run, None, {session.get_inputs()[0].name: tensor})
 
 
-def _mnn(graph: Path, tensor: np.ndarray) -> Callable[[], object]:
-    import MNN
-
-    runtime = MNN.nn.create_runtime_manager(({"numThread": 1, "precision": "high"},))
-    network = MNN.nn.load_module_from_file(
-        str(graph.with_suffix(".mnn")), [], [], runtime_manager=runtime
-    )
-    fed = MNN.expr.const(tensor, tensor.shape, MNN.expr.NCHW)
-    return lambda: MNN.expr.convert(network.forward([fed])[0], MNN.expr.NCHW).read()
-
-
-def engines(workload: Workload) -> dict[str, Callable]:
-    """onnxruntime, and MNN where it is installed."""
-    if not importlib.util.find_spec("MNN"):
-        return {"onnxruntime": _onnxruntime}
-    graph = workload.folder / "graphs/bare.onnx"
-    # MNN's own mnnconvert command reports its use to a server, so its converter is called directly.
-    program = "import sys, _tools; _tools.mnnconvert(sys.argv)"
-    arguments = ["-f", "ONNX", "--modelFile", graph, "--MNNModel", graph.with_suffix(".mnn")]
-    subprocess.run(
-        [sys.executable, "-c", program, *arguments],
-        check=True,
-        capture_output=True,
-        cwd=graph.parent,
-    )
-    return {"onnxruntime": _onnxruntime, "MNN": _mnn}
-
-
-def _one_core(workload: Workload, engine: Callable, start: float, seconds: float) -> float:
+def _one_core(workload: Workload, start: float, seconds: float) -> float:
     deploy = yaml.safe_load((workload.folder / "deploy.yaml").read_text())["Deploy"]
     width, height = deploy["transforms"][0]["target_size"]
     tensor = np.random.default_rng(0).random((1, 3, height, width), np.float32)
-    run = engine(workload.folder / "graphs/bare.onnx", tensor)
+    run = _onnxruntime(workload.folder / "graphs/bare.onnx", tensor)
 
     def once() -> None:
         simplejpeg.decode_jpeg(workload.photo)
@@ -152,13 +122,11 @@ def _one_core(workload: Workload, engine: Callable, start: float, seconds: float
     return count / elapsed
 
 
-def limit(workload: Workload, cores: int, seconds: float, engine: Callable) -> float:
+def bare_rate(workload: Workload, cores: int, seconds: float) -> float:
     """Images a second when every core only decodes and runs the bare network."""
     with ProcessPoolExecutor(cores, get_context("spawn")) as pool:
         start = time.time() + 3
         return sum(
             f.result()
-            for f in [
-                pool.submit(_one_core, workload, engine, start, seconds) for _ in range(cores)
-            ]
+            for f in [pool.submit(_one_core, workload, start, seconds) for _ in range(cores)]
         )

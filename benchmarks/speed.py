@@ -49,7 +49,8 @@ def compare(workload: Workload, rounds: int, seconds: float) -> dict[str, float]
         exact = field[EXACT][0].labels(replies[EXACT])
         print(f"\n### {workload.folder.name}\n")
         print(
-            "| | Images/s | Of the bare network | p50 / p99 ms, 1 client | 4 clients | Peak MB | Reply kB | Exact |"
+            "| | Images/s | Of the bare network | p50 / p99 ms, 1 client | 4 clients "
+            "| Peak MB | Reply kB | Exact |"
         )
         print("|---|--:|--:|--:|--:|--:|--:|--:|")
         print(f"| {BARE} | {median(rates[BARE]):.3g} | 100% | | | | | |")

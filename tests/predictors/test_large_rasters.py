@@ -1,7 +1,6 @@
 """Rasters that are read and written by window give what one pass in memory gives."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -166,10 +165,16 @@ def test_a_raster_wider_than_any_photo_needs_little_memory(tmp_path):
         "tiff",
     ]
     command += ["--model", brightest_band(tmp_path / "model", 3)]
-    process = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
-    said, (_, status, usage) = process.stderr.read(), os.wait4(process.pid, 0)
-    assert status == 0 and "100% done" in said and "\r" not in said
-    assert usage.ru_maxrss < 700 << 10  # The samples alone are 840 MB.
+    # A child's peak starts at its parent's, so a small process stands between it and pytest.
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", measure, *command], cwd=tmp_path, capture_output=True
+    )
+    assert done.returncode == 0 and b"100% done" in done.stderr and b"\r" not in done.stderr
+    assert int(done.stdout.split()[-1]) < 700 << 10  # The samples alone are 840 MB.
     with rasterio.open(tmp_path / "out/a.tif") as result:
         part = result.read(1, window=((2999, 3000 + HEIGHT), (69_000, 69_000 + WIDTH)))
     assert (part[0] == 255).all() and (part[1:] == IDS).all()

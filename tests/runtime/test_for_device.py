@@ -33,4 +33,4 @@ def test_labels_are_the_argmax_of_the_resized_scores(tmp_path, as_bytes):
     for_device.add_labels(model, as_bytes)
     scores, labels, _ = run(model, **{for_device.LABEL_SIZE: np.array([1, 3, 101, 150])})
     wanted = np.argmax([cv2.resize(plane, (150, 101)) for plane in scores[0]], axis=0)
-    assert labels.itemsize == (1 if as_bytes else 4) and agreement(labels[0], wanted) >= 0.9998
+    assert labels.itemsize == (1 if as_bytes else 8) and agreement(labels[0], wanted) >= 0.9998

@@ -93,10 +93,18 @@ class Network:
         """Set while the device fails even at the input that it ran at load."""
         self.cpu_nodes: int | None = None
         self._sessions: CpuSessions | DeviceSession
-        if self.provider.is_device:
-            self._open_on_device(model, trials, target, examples)
-        else:
-            self._open_on_cpu(model, trials, target.threads, examples)
+        try:
+            if self.provider.is_device:
+                self._open_on_device(model, trials, target, examples)
+            else:
+                self._open_on_cpu(model, trials, target.threads, examples)
+        except ModelError as error:
+            # A graph that is fixed at a size which it cannot run fails as it is opened.
+            if "ShapeInferenceError" in str(error):
+                raise self._bad_shape(self._known, error) from None
+            if self.provider is CPU or "cannot load the graph" not in str(error):
+                raise
+            raise ModelError(f"{error}; check provider_options, or pass --provider cpu") from None
         if self.provider is not CPU:
             exact = self.options == providers.options_for(
                 self.provider, {}, arena

@@ -124,9 +124,8 @@ def open_session(
         # Without enable_fallback=0, a failure now or in any later run rebuilds this on the CPU.
         session = Session(model, options, by_name, enable_fallback=0)
     except Exception as error:  # onnxruntime's errors share no base class.
-        fix = "" if provider is CPU else "; check provider_options, or pass --provider cpu"
         raise failure(
-            error, f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}{fix}"
+            error, f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}"
         ) from None
     if session.get_providers()[0] != provider.ort_name:
         raise ModelError(f"onnxruntime could not load the libraries of {provider.ort_name}")

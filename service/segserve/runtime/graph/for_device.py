@@ -32,9 +32,7 @@ def add_labels(model: Graph, as_bytes: bool) -> None:
         axis=1,
         keepdims=0,
     )
-    model.graph.output.add(
-        name=node("Cast", labels, to=TensorProto.UINT8 if as_bytes else TensorProto.INT32)
-    )
+    model.graph.output.add(name=node("Cast", labels, to=TensorProto.UINT8) if as_bytes else labels)
     model.graph.output.add(name=node("ReduceSum", scores))
 
 

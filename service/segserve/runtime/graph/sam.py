@@ -17,7 +17,6 @@ from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
 
 CORNERS = "segserve/box_corners"
-INT64 = TensorProto.INT64
 _POINTS = ("input_points", "point_coords")
 _PROMPTS = {
     *_POINTS,
@@ -85,12 +84,8 @@ def _make_box_optional(model: Graph) -> None:
         return
     for index, node in enumerate(graph.node):
         if node.op_type == "Concat" and node.input[0] in of_points and node.input[-1] in of_box:
-            bounds = {f"{CORNERS}/start": 0, f"{CORNERS}/axis": 2}
-            graph.initializer.extend(
-                helper.make_tensor(k, INT64, [1], [v]) for k, v in bounds.items()
-            )
-            graph.input.append(helper.make_tensor_value_info(CORNERS, INT64, [1]))
-            start, axis = bounds
+            start, axis = (edit.add_constant(model, np.array([n], np.int64)) for n in (0, 2))
+            graph.input.append(helper.make_tensor_value_info(CORNERS, TensorProto.INT64, [1]))
             cut = helper.make_node(
                 "Slice", [node.input[-1], start, CORNERS, axis], [f"{CORNERS}/kept"]
             )

@@ -37,14 +37,17 @@ def test_add_does_not_guess(tmp_path, flags):
 def test_flags_in_the_units_of_the_samples_are_read_so(tmp_path):
     model = added(tmp_path, "--mean", ",".join(map(str, MEAN)), "--std", ",".join(map(str, STD)))
     assert_fed(model, IMAGE, (IMAGE - MEAN) / STD)
-    model, deep = added(tmp_path, "--mean", "1400,1200,1100", "--std", 600), IMAGE * np.uint16(11)
+    model, deep = (
+        added(tmp_path, "--mean", "1400,1200,1100", "--std", 600),
+        IMAGE.astype(np.uint16) * 11,
+    )
     assert_fed(model, deep, (deep - np.array([1400, 1200, 1100])) / 600)
 
 
 def test_range_flag_states_the_scale_of_the_samples(tmp_path):
     model, deep = (
         added(tmp_path, "--mean", 0, "--std", 1, "--range", "0,3000"),
-        IMAGE * np.uint16(11),
+        IMAGE.astype(np.uint16) * 11,
     )
     assert_fed(model, deep, deep / 3000)
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from time import monotonic, perf_counter
+from time import monotonic
 from typing import Self, TypeVar
 
 from segserve.errors import Busy, Cancelled, DeadlinePassed, SegserveError
@@ -13,7 +13,7 @@ from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.system.limits import MB
 
 T = TypeVar("T")
-STAGES = ("queue", "decode", "preprocess", "infer", "postprocess", "encode")
+MOST_TRIES = 50  # Work that is refused because other work holds the memory starts this often.
 _LEAST_RESERVATION = 2 * MB  # Many small reservations then cost few calls to the scheduler.
 _TIME_SLICE = 0.25  # Long work keeps a CPU slot that others wait for this many seconds at a time.
 
@@ -26,11 +26,9 @@ class RequestContext:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, self.job = scheduler, Job()
-        self.seconds = dict.fromkeys(STAGES, 0.0)
         self.call_began: float | None = None
         """When the `call_within` that is under way began."""
         self._unused = 0
-        self._stage: str | None = None
         self._slice_began: float | None = None
         self._interrupts: list[Callable[[], None]] = []
         self._lock = threading.Lock()
@@ -188,20 +186,17 @@ class RequestContext:
     def timed(self, stage: str) -> Iterator[None]:
         """Time a stage, less the stages inside it."""
         self.check_cancelled()
-        start, counted = perf_counter(), sum(self.seconds.values())
-        outer, self._stage = self._stage, stage
-        self.job.mark(stage)
+        outer = self.job.timeline.enter(stage)
         try:
             yield
         finally:
-            self._stage = outer
-            self.job.mark(outer)
-            inside = sum(self.seconds.values()) - counted
-            self.seconds[stage] += perf_counter() - start - inside
+            self.job.timeline.enter(outer)
 
 
 def run_inline(scheduler: Scheduler, work: Callable[[RequestContext], T]) -> T:
     """Do work on the caller's thread. If earlier work needs its memory, it starts again."""
-    while True:
+    for _ in range(MOST_TRIES - 1):
         with suppress(Busy), RequestContext(scheduler) as context:
             return work(context)
+    with RequestContext(scheduler) as context:
+        return work(context)

@@ -8,14 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from PIL import ImageColor
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from segserve.errors import BadOption, explain, quoted
 from segserve.geometry import Size, Window, parse_size
@@ -43,10 +36,8 @@ class Use:
 
 
 _DECIDES, _DENSE = Use(decides=True), Use(("semantic",), decides=True)
-_DECIDING_LIST, _PROMPT = (
-    Use(decides=True, is_list=True),
-    Use(("prompted",), decides=True, is_list=True),
-)
+_DECIDING_LIST = Use(decides=True, is_list=True)
+_PROMPT = Use(("prompted",), decides=True, is_list=True)
 _CUTOUT = Use(outputs=("cutout",))
 
 

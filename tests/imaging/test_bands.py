@@ -258,8 +258,8 @@ def test_without_the_extra_photos_are_read_and_the_rest_names_the_install_comman
     brightest_band(tmp_path / "model", 3)
     files = {
         "plain.tif": geotiff(PHOTO),
-        "deep.png": cv(".png", PHOTO * np.uint16(16)),
-        "deep.tif": tiff(PHOTO * np.uint16(16)),
+        "deep.png": cv(".png", PHOTO.astype(np.uint16) * 16),
+        "deep.tif": tiff(PHOTO.astype(np.uint16) * 16),
         "lerc.tif": geotiff(PHOTO, compress="lerc"),
     }
     for name, content in files.items():

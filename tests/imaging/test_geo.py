@@ -167,7 +167,9 @@ def test_no_class_is_taken_for_nodata(server, tmp_path):
 
 def test_windows_that_hold_only_nodata_are_not_run(tmp_path, monkeypatch):
     model, runs, run = segserve.load(brightest_band(tmp_path, 3)), [], Network.run
-    monkeypatch.setattr(Network, "run", lambda *given: runs.append(1) or run(*given))
+    monkeypatch.setattr(
+        Network, "run", lambda *given, **named: runs.append(1) or run(*given, **named)
+    )
     valid = np.zeros(IDS.shape, bool)
     valid[:10, :30] = True
     model.save(geotiff(IMAGE, mask=valid), tmp_path / "out.tif", tile=25, stride=25)

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from segserve.context import RequestContext
 from segserve.geometry import Size
-from segserve.runtime.graph import edit, files
+from segserve.runtime.graph import files, lookup
 from segserve.runtime.graph.analysis import analyse
 from segserve.runtime.graph.probe import Hints
 from segserve.runtime.optimize import optimize
@@ -39,7 +39,7 @@ class Label:
 def analysed(model, memory=2**40):
     """As at load, with the large weights held apart from the graph."""
     weights = {}
-    for tensor in edit.tensors(model.graph):
+    for tensor in lookup.tensors(model.graph):
         files.set_apart(tensor, weights)
     context = RequestContext(Scheduler(1, MemoryBudget(memory, 0)))
     return analyse(model, Hints(), Trials(weights, context, timeout=60))

@@ -55,7 +55,7 @@ def test_range_flag_states_the_scale_of_the_samples(tmp_path):
 def test_unscaled_and_zscore_presets(tmp_path):
     assert_fed(added(tmp_path, "--preset", "unscaled"), IMAGE // 16, (IMAGE // 16).astype(float))
     model = added(tmp_path, "--preset", "zscore")
-    for image in (IMAGE, IMAGE * np.uint16(7)):
+    for image in (IMAGE, IMAGE.astype(np.uint16) * 7):
         assert_fed(model, image, (image - image.mean((0, 1))) / image.std((0, 1)))
 
 

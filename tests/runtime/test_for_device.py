@@ -30,7 +30,7 @@ def test_float16_copy_of_a_paddle_export_gives_nearly_its_labels():
 @pytest.mark.parametrize("as_bytes", [True, False])
 def test_labels_are_the_argmax_of_the_resized_scores(tmp_path, as_bytes):
     model = onnx.load(Net().mix().shrink(4).save(tmp_path) / "model.onnx")
-    for_device.add_labels(model, as_bytes)
+    model = for_device.with_labels(model, as_bytes, resized=True)
     scores, labels, _ = run(model, **{for_device.LABEL_SIZE: np.array([1, 3, 101, 150])})
     wanted = np.argmax([cv2.resize(plane, (150, 101)) for plane in scores[0]], axis=0)
     assert labels.itemsize == (1 if as_bytes else 8) and agreement(labels[0], wanted) >= 0.9998

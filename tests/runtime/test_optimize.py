@@ -26,7 +26,7 @@ from parts.optimizing import (
 )
 from segserve.errors import Cancelled
 from segserve.geometry import Size
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import lookup
 from segserve.runtime.optimize import kernels, optimize, optimizer, samples
 
 
@@ -139,7 +139,7 @@ def test_winograd_stops_before_the_weights_grow_too_much():
     analysis = analysed(net.model(x))
     result = optimize(analysis, Size(2048, 2048), provider="cpu")
     assert 0 < places(result)[Label.WINOGRAD] < 5
-    assert edit.weight_bytes(result.model) <= edit.weight_bytes(analysis.model) + 9 * 2**20
+    assert lookup.weight_bytes(result.model) <= lookup.weight_bytes(analysis.model) + 9 * 2**20
 
 
 def test_resize_loads_after_a_rewrite_has_revealed_its_rank():

@@ -93,7 +93,7 @@ async def answer(
     task = SegmentTask(unpack, settings, context, settings.max_response_mb)
     outcome = await _result(request, service.scheduler.submit(task), context, settings.timeout)
     service.admission.release(reservation)  # The upload is gone, though the reply is still to send.
-    state.seconds = context.seconds
+    state.seconds = state.timeline.seconds
     service.admission.record(sum(state.seconds.values()) - state.seconds["queue"])
     timings = (f"{stage};dur={seconds * 1000:.2f}" for stage, seconds in state.seconds.items())
     headers = {"X-Model": quote(state.model, safe=""), "Server-Timing": ", ".join(timings)}

@@ -73,9 +73,7 @@ class RequestState:
     """The client's own id, for the protocols that echo one."""
     held: ExitStack = field(default_factory=ExitStack)
     """The request's reservations, which are released once the reply has been sent."""
-    timeline: Timeline | None = None
-    """Set where the request is traced."""
-
+    timeline: Timeline = field(default_factory=Timeline)
     _ended: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -15,10 +15,10 @@ from segserve.models.configs.presets import Overrides
 from segserve.models.loading.dense import examine
 from segserve.models.manifest import about
 from segserve.models.store import Store
-from segserve.runtime import aipp
 from segserve.runtime.input_spec import InputSpec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.tools import aipp
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -1,7 +1,6 @@
 """Many image files through one model, on every core and within the memory limit."""
 
 import logging
-import os
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +11,10 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from segserve.context import RequestContext
+from segserve.context import MOST_TRIES, RequestContext
 from segserve.errors import Busy, Cancelled, SegserveError, SetupError, printable
 from segserve.formats.writer import Writer
-from segserve.imaging.io.formats import looks_like_image
+from segserve.imaging.io.formats import images_in
 from segserve.models.store import open_model, provider_for
 from segserve.options import Options
 from segserve.pipeline.example import example_spec
@@ -26,22 +25,6 @@ from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_MOST_TRIES = 50
-
-
-def images_in(path: Path) -> list[Path]:
-    """A file itself; or, under a folder, what is an image by its name or by its bytes."""
-    if not path.is_dir():
-        return [path]
-    found, seen = [], set()
-    for parent, folders, files in os.walk(path, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in seen:  # A link has led back to a folder that was already read.
-            files, folders[:] = [], []
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(parent, name) for name in sorted(files) if not name.startswith(".")]
-    return [file for file in found if file.is_file() and looks_like_image(file)]
 
 
 def photos_in(paths: Sequence[Path]) -> list[Path]:
@@ -88,10 +71,8 @@ class Batch:
 
     def use(self, options: Options) -> None:
         """Take these options. A bad one is refused here, and not once for each file."""
-        self.options, self.spec = (
-            options,
-            example_spec(self.model.predictor, options, self._settings),
-        )
+        self.options = options
+        self.spec = example_spec(self.model.predictor, options, self._settings)
 
     def each(
         self,
@@ -121,7 +102,7 @@ class Batch:
                                 yield future.result().value
                         except (SegserveError, OSError) as error:
                             # An earlier file needed this one's memory, or no thread could start.
-                            if isinstance(error, Busy) and tries[path] < _MOST_TRIES:
+                            if isinstance(error, Busy) and tries[path] < MOST_TRIES:
                                 tries[path] += 1
                                 todo.appendleft(path)
                                 wait(under_way, return_when=FIRST_COMPLETED)

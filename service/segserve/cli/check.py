@@ -9,7 +9,7 @@ from typing import Any
 
 from segserve.cli.arguments import MODEL_HELP, add_min_agreement, add_options, options_from
 from segserve.cli.batch import photos_in
-from segserve.cli.dataset.truth import Truth, add_mask_flags
+from segserve.cli.mask_flags import add_mask_flags, truth_from
 from segserve.errors import SetupError, printable
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
@@ -113,7 +113,7 @@ def _photos(arguments: Namespace, model: Model) -> tuple[list[Path], Expected | 
         raise SetupError(
             "this model's classes overlap, which a mask cannot hold; leave --expected out"
         )
-    truth = Truth.find(arguments.photos[0], arguments.expected, arguments, mask_classes(model))
+    truth = truth_from(arguments, arguments.photos[0], arguments.expected, mask_classes(model))
 
     def expected(photo: Path, size: Size) -> Array:
         truth.check_size(photo, size)

@@ -12,9 +12,7 @@ import numpy as np
 from segserve.cli import evaluate_instances
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
-from segserve.cli.dataset import advice, per_image
-from segserve.cli.dataset.label_map import IGNORED
-from segserve.cli.dataset.truth import Truth, add_mask_flags
+from segserve.cli.mask_flags import add_mask_flags, truth_from
 from segserve.errors import SetupError, printable
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
@@ -25,6 +23,9 @@ from segserve.results.spec import ResultSpec
 from segserve.settings import Settings
 from segserve.system.files import whole_file
 from segserve.tools import metrics
+from segserve.tools.dataset import advice, per_image
+from segserve.tools.dataset.label_map import IGNORED
+from segserve.tools.dataset.truth import Truth
 
 _SCORING_BYTES = 20  # A true mask and its comparison take this much for each pixel.
 # The truth has the whole image's size, and holds no prompts.
@@ -61,7 +62,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
             _check_target(arguments.per_image, arguments.masks)
             sheet = stack.enter_context(whole_file(arguments.per_image))
             sheet.touch()  # A folder that cannot be written is reported before the long part.
-        truth = Truth.find(arguments.images, arguments.masks, arguments, classes)
+        truth = truth_from(arguments, arguments.images, arguments.masks, classes)
         areas, pairs = _compare(batch, truth), truth.pairs
         if arguments.per_image:
             per_image.write_scores(sheet, ((i, m, areas[i]) for i, m in pairs.items()), classes)

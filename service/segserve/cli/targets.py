@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from segserve.cli.batch import images_in
 from segserve.formats.signature import is_result
+from segserve.imaging.io.formats import images_in
 
 _RESULT_SUFFIXES = (".png", ".tif", ".jpg", ".webp")
 

@@ -77,9 +77,8 @@ class GeoTiff:
                     zip(("TIFFTAG_XRESOLUTION", "TIFFTAG_YRESOLUTION"), spec.dpi, strict=True)
                 )
                 file.update_tags(**dots, TIFFTAG_RESOLUTIONUNIT=2)
-            file.descriptions = tuple(
-                map(printable, self.names)
-            )  # XML holds no control characters.
+            # XML holds no control characters.
+            file.descriptions = tuple(map(printable, self.names))
             if self.colors:
                 file.write_colormap(1, dict(enumerate(self.colors)))
             for block in blocks:

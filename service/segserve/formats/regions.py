@@ -35,11 +35,9 @@ def document(prediction: Prediction) -> dict[str, Any]:
 def _entries(
     regions: Regions, spec: ResultSpec, coordinates: Coordinates
 ) -> Iterator[dict[str, Any]]:
-    placed, starts, centres = (
-        coordinates.place(regions.points),
-        regions.starts[:-1],
-        _centres(regions),
-    )
+    placed = coordinates.place(regions.points)
+    starts = regions.starts[:-1]
+    centres = _centres(regions)
     low, high = np.minimum.reduceat(placed, starts), np.maximum.reduceat(placed, starts)
     length, width = _sides(regions).round(3)
     columns = {

@@ -7,10 +7,33 @@ import numpy as np
 
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.resampler import Resampler1D
+from segserve.imaging.resampler import Alignment, Resampler1D
 
 PIECE = 1 << 19  # This many values are computed at once, so that they stay in the CPU's cache.
 _ROWS = 32
+
+
+@dataclass(frozen=True)
+class Upsample:
+    """One axis of the network's own last Resize, which postprocessing takes over."""
+
+    pixels: int
+    alignment: Alignment
+    scale: float | None = None
+
+
+@dataclass(frozen=True)
+class RawOutput:
+    """What one run gives: (channels, height, width), and the Resize that was cut, for each axis."""
+
+    values: Array
+    upsample: tuple[Upsample, Upsample] | tuple[None, None] = (None, None)
+
+    @property
+    def size(self) -> Size:
+        """The size that the uncut graph would give."""
+        sides = zip(self.upsample, self.values.shape[:0:-1], strict=True)
+        return Size(*(step.pixels if step else side for step, side in sides))
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ READERS: dict[str, Callable[[Path], Config]] = {
     mmdeploy.FILE: mmdeploy.read,
     paddlex.FILE: paddlex.read,
 }
+# Each of these has `wrote`, which knows its exporter's metadata, and `read`.
+_METADATA_READERS = (ultralytics, deepness, rf_detr)
 _CONFIG_NAMES = {*READERS, *COMPANIONS.values()}
 SAM_FILES = ("vision_encoder.onnx", "prompt_encoder_mask_decoder.onnx")
 
@@ -196,7 +198,7 @@ def read_metadata(onnx: Path, name: str) -> Config | None:
         metadata = files.metadata(onnx)
     source = f"{onnx.name} metadata"
     with about(f"{name}/{source}"):
-        for reader in (ultralytics, deepness, rf_detr):
+        for reader in _METADATA_READERS:
             if reader.wrote(metadata):
                 config: Config = reader.read(metadata, source)
                 return config

@@ -52,11 +52,7 @@ class Registry:
     """Polls the store. `entries` is always replaced by a new dict, so readers need no lock."""
 
     def __init__(
-        self,
-        store: Store,
-        settings: Settings,
-        provider: Provider,
-        scheduler: Scheduler,
+        self, store: Store, settings: Settings, provider: Provider, scheduler: Scheduler
     ) -> None:
         self._store, self._watch, self._scheduler = store, settings.watch, scheduler
         self._loader = Loader(settings, provider, scheduler)

@@ -87,10 +87,8 @@ class Decoding:
         if spec.has_nodata:
             pixels, valid = reader.read_with_mask(plan.window)
         else:
-            pixels, valid = (
-                reader.read(plan.window, None if self.with_photo else plan.least_decoded),
-                None,
-            )
+            pixels = reader.read(plan.window, None if self.with_photo else plan.least_decoded)
+            valid = None
         photo = None
         if self.with_photo:
             photo = reader.photo(

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -56,7 +55,6 @@ class _Planned(Generic[T]):
     decoding: Decoding
     writer: Writer[T]
     progress: Progress
-    since: float
 
 
 class SegmentTask(Generic[T]):
@@ -94,7 +92,7 @@ class SegmentTask(Generic[T]):
         self._check_reply(writer.reply_bytes * plan.spec.size.pixels, "would be about")
         steps = Decoding(request.predictor.input, plan, source, backdrop, writer.needs_photo)
         context.keep_only(steps.stored_bytes)
-        self._planned = _Planned(plan, steps, writer, request.progress, perf_counter())
+        self._planned = _Planned(plan, steps, writer, request.progress)
         if plan.streamed:
             return plan.peak_bytes
         afterwards = (
@@ -105,7 +103,6 @@ class SegmentTask(Generic[T]):
     def run(self) -> Outcome[T]:
         assert self._planned
         planned, self._planned, context = self._planned, None, self._context
-        context.seconds["queue"] += perf_counter() - planned.since
         plan, writer, progress = planned.plan, planned.writer, planned.progress
 
         with context.timed("decode"):

@@ -58,10 +58,8 @@ def _blurred_colors(rgb: Array, alpha: Array) -> tuple[Array, Array]:
         # Where a box holds none of one layer, the wider pass's colour stays.
         front = (cv2.blur(own * share, (side, side)) + 1e-3 * front) / (weight + 1e-3)
         back = (cv2.blur(behind * (1 - share), (side, side)) + 1e-3 * back) / (1.001 - weight)
-        own, behind = (
-            _corrected(image, share, front, back),
-            _corrected(image, 1 - share, back, front),
-        )
+        own = _corrected(image, share, front, back)
+        behind = _corrected(image, 1 - share, back, front)
     return front, back
 
 

@@ -130,7 +130,7 @@ class DeviceSession:
     ) -> list[Array]:
         with context.without_slot(), context.holding(self._lock):
             if self._provider.max_shapes and size not in self._compiled:
-                return self._compile_and_run(feed, size, context)
+                return self._compile_and_run(feed, size, context, outputs)
             least = _LOAD_SECONDS if context.job is self._load else 0
             with self._device.held(context), self._watched(least):
                 return self._run_with_room(feed, context, shrink, outputs)
@@ -143,7 +143,9 @@ class DeviceSession:
         finally:
             del _runs[self]
 
-    def _compile_and_run(self, feed: Feed, size: Hashable, context: RequestContext) -> list[Array]:
+    def _compile_and_run(
+        self, feed: Feed, size: Hashable, context: RequestContext, outputs: list[str]
+    ) -> list[Array]:
         """The host compiles, maybe for minutes, so other models keep the device meanwhile."""
         name, most = self._provider.name, self._provider.max_shapes or 0
         counts = (
@@ -161,12 +163,12 @@ class DeviceSession:
             self._counted.add(size)  # It stays compiled even if this request is cancelled.
         try:
             with self._watched(_COMPILE_SECONDS):
-                outputs = session.run(self._opened[0], feed, context)
+                results = session.run(self._opened[0], feed, context, outputs=outputs)
         except (ModelError, OverLimit):
             self._counted.discard(size)
             raise
         self._compiled.add(size)
-        return outputs
+        return results
 
     def _run_with_room(
         self, feed: Feed, context: RequestContext, shrink: bool, outputs: list[str]

@@ -9,13 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import GraphProto, helper
+from onnx import GraphProto
 
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import lookup
+from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.image_graph import ImageGraph
 
 # The arena rounds up and fragments, and kernels have scratch buffers of their own.
@@ -55,7 +56,6 @@ def _powers(size: Size) -> Array:
 def _convolved_channels(body: GraphProto) -> dict[str, int]:
     """The channels of each convolution's output."""
     weights = {tensor.name: tensor for tensor in body.initializer}
-    weights |= {n.output[0]: n.attribute[0].t for n in body.node if n.op_type == "Constant"}
     return {
         node.output[0]: weights[node.input[1]].dims[0]
         for node in body.node
@@ -67,20 +67,14 @@ def measure(analysis: ImageGraph) -> Footprint:
     body, spec, small = analysis.model.graph, analysis.input, analysis.probe
     nodes = [node for node in body.node if node.op_type != "Constant"]
     born = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    last_used = {name: index for index, node in enumerate(nodes) for name in edit.reads(node)}
-
-    gauge = edit.ending_at(analysis.model, [value.name for value in body.output])
-    del gauge.graph.output[:]
-    for name in born:
-        gauge.graph.node.append(helper.make_node("Size", [name], [f"segserve.size.{name}"]))
-        gauge.graph.output.add(name=f"segserve.size.{name}")
+    last_used = {name: index for index, node in enumerate(nodes) for name in lookup.reads(node)}
 
     def sizes(size: Size) -> Array:
         tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
         return 4.0 * np.maximum(1, run({spec.name: tensor}))
 
     try:
-        run = analysis.trials.open(gauge)
+        run = analysis.trials.open(ending_at(analysis.model, born, "Size"))
         first = sizes(small)
     except ModelError:  # The Size operator refuses a graph that has sequences.
         guess = np.diag([0, _UNMEASURED, 0])

@@ -15,10 +15,11 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import providers
 from segserve.runtime.footprint import Footprint
-from segserve.runtime.graph import edit, files, for_device
+from segserve.runtime.graph import files, for_device, lookup
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
-from segserve.runtime.network import Example, Examples, Network, Target
+from segserve.runtime.network import Example, Examples, Network
+from segserve.runtime.providers import Target
 from segserve.runtime.session import Feed, RunError
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.system.allocator import trim_heap
@@ -53,55 +54,42 @@ class ImageNetwork:
     def __init__(
         self, graph: ImageGraph, footprint: Footprint, target: Target, usage: Usage
     ) -> None:
-        self.input, self.footprint, self._target, self._usage = (
-            graph.input,
-            footprint,
-            target,
-            usage,
-        )
-        provider = target.provider
-        self._largest_tensor = providers.largest_tensor(
-            providers.options_for(provider, target.overrides, 0)
-        )
+        self.input, self.footprint = graph.input, footprint
+        self._target, self._usage, provider = target, usage, target.provider
+        self._largest_tensor = providers.largest_tensor(target.options())
         # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
         room = graph.trials.context.reservable
         expected = [s for s in usage.expected if footprint.peak(s) <= room and self._addressable(s)]
         self.known_size = self._last_size = expected[0] if expected else graph.probe
         """An input size that has been seen to run."""
         self._tidied, self._opening = 0.0, FifoLock()
-        # A provider that compiles each shape cannot take the labels' size as an input.
-        moves_little = provider.is_device and not provider.max_shapes
-        self.gives_labels = (
-            moves_little and usage.argmax_over > 0 and edit.opset_of(graph.model) >= 11
+        can_decide = (
+            provider.is_device and usage.argmax_over > 0 and lookup.opset_of(graph.model) >= 11
         )
-        self._classes = usage.argmax_over if self.gives_labels else 0
-        self._usual_input = self.input
+        # A provider that compiles each shape cannot take the labels' size as an input. Labels at
+        # the input's size are of no use where every photo is resized or tiled.
+        self.resizes_labels = can_decide and not provider.max_shapes
+        self.gives_labels = self.resizes_labels or (can_decide and len(expected) != 1)
+        self._classes = usage.argmax_over if self.resizes_labels else 0
+        usual = self.input
         if provider.name != "cpu" and len(expected) == 1:
-            self._usual_input = replace(self.input, batch=self.input.batch or 1, fixed=expected[0])
-        if provider.arena_name and usage.keeps_bytes:
-            self._usual_input = replace(self._usual_input, dtype=np.dtype(np.uint8))
-        self.opened = [self._open(graph, self._usual_input, expected)]
-        special = (self._usual_input.fixed, self._usual_input.dtype) != (
-            self.input.fixed,
-            self.input.dtype,
-        )
-        self._unopened = graph if special else None
-        self.resident_bytes = self.opened[0].resident_bytes + special * edit.weight_bytes(
-            graph.model
-        )
+            usual = replace(usual, batch=usual.batch or 1, fixed=expected[0])
+        as_bytes = provider.has_bytes and usage.keeps_bytes and not usual.takes_pixels
+        special = as_bytes or usual.fixed != self.input.fixed
+        model = graph.model if usual == self.input else with_input(graph.model, usual)
+        if as_bytes:
+            model, usual = fold_normalize(model, usual, usage.normalize, usual.layout)
+        self._usual_input, self._unopened = usual, graph if special else None
+        self.opened = [self._open(replace(graph, model=model, input=usual), expected)]
+        kept_bytes = lookup.weight_bytes(graph.model) if special else 0
+        self.resident_bytes = self.opened[0].resident_bytes + kept_bytes
 
-    def _open(self, graph: ImageGraph, spec: InputSpec, expected: Sequence[Size]) -> Network:
-        model, count = graph.model, len(graph.model.graph.output)
-        if spec != self.input or self.gives_labels:
-            model = edit.ending_at(model, [value.name for value in model.graph.output])
-            with_input(model, replace(spec, dtype=self.input.dtype))
-        if spec.dtype != self.input.dtype:
-            spec = fold_normalize(
-                model, replace(spec, dtype=self.input.dtype), self._usage.normalize, spec.layout
-            )
-            self._usual_input = spec
+    def _open(self, graph: ImageGraph, expected: Sequence[Size]) -> Network:
+        model, spec, count = graph.model, graph.input, len(graph.model.graph.output)
         if self.gives_labels:
-            for_device.add_labels(model, as_bytes=bool(self._target.provider.arena_name))
+            model = for_device.with_labels(
+                model, self._target.provider.has_bytes, self.resizes_labels
+            )
         # These closures must not hold `self`, or its sessions would wait for the garbage collector.
         feed = partial(_test_feed, spec, self._usage.normalize, self._classes)
         sizes = expected or [spec.fitted(graph.probe)]
@@ -115,14 +103,8 @@ class ImageNetwork:
             [partial(feed, size) for size in resets] if len(resets) > 1 else (),
             self._usage.ordered,
         )
-        return Network(
-            model,
-            graph.trials,
-            self._target,
-            examples,
-            self.footprint.peak(self._usage.largest),
-            count,
-        )
+        peak = self.footprint.peak(self._usage.largest)
+        return Network(model, graph.trials, self._target, examples, peak, count)
 
     def _addressable(self, size: Size) -> bool:
         return not self._largest_tensor or self.footprint.largest(size) <= self._largest_tensor
@@ -167,14 +149,9 @@ class ImageNetwork:
         network, spec = (
             (self.opened[0], self._usual_input) if usual else (self._general(context), self.input)
         )
+        feed = _feed(spec, tensor, self._classes, label_size)
         try:
-            return network.run(
-                _feed(spec, tensor, self._classes, label_size),
-                size,
-                context,
-                tidy,
-                bool(label_size),
-            )
+            return network.run(feed, size, context, shrink=tidy, rest=bool(label_size))
         except RunError as error:
             raise UnsupportedSize(
                 f"the network cannot run an input of {size} ({error}); it runs {self.known_size}, so "
@@ -190,14 +167,14 @@ class ImageNetwork:
                     with load, context.interruptible(stop), context.timed("infer"):
                         load.reserve(files.load_bytes(graph.model))
                         graph = replace(graph, trials=replace(graph.trials, context=load))
-                        self.opened = [*self.opened, self._open(graph, self.input, ())]
+                        self.opened = [*self.opened, self._open(graph, ())]
                         load.make_resident(self.opened[-1], self.opened[-1].resident_bytes)
                     self._unopened = None
         return self.opened[-1]
 
 
 def _feed(spec: InputSpec, tensor: Array, classes: int, size: Size | None = None) -> Feed:
-    """`classes` is 0 for a graph without labels. Where they are not wanted, they get the least size."""
+    """`classes` is 0 for a graph that resizes no labels. Unwanted labels get the least size."""
     shape = np.array([len(tensor), classes, *(size or Size(1, 1)).shape], np.int64)
     return {spec.name: tensor} | ({for_device.LABEL_SIZE: shape} if classes else {})
 

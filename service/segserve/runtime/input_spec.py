@@ -10,8 +10,9 @@ from segserve.errors import ModelError
 from segserve.geometry import Size, SizeRule
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime.graph import edit
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import lookup
+from segserve.runtime.graph.editor import Editor
+from segserve.runtime.graph.lookup import Graph
 
 Layout = Literal["NCHW", "NHWC"]
 _TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
@@ -83,7 +84,7 @@ def possible_inputs(model: Graph, channels: int | None = None) -> list[InputSpec
 
     `channels` is the config's count, for a graph that leaves it open.
     """
-    inputs = edit.real_inputs(model.graph)
+    inputs = lookup.real_inputs(model.graph)
     if len(inputs) != 1:
         names = ", ".join(value.name for value in inputs) or "none"
         raise ModelError(
@@ -115,35 +116,30 @@ def possible_inputs(model: Graph, channels: int | None = None) -> list[InputSpec
     return specs
 
 
-def with_input(model: Graph, spec: InputSpec) -> None:
-    """Declare the input anew."""
+def with_input(model: Graph, spec: InputSpec) -> Graph:
+    """The graph with its input declared anew."""
+    editor = Editor(model)
+    _declare(editor, spec)
+    return editor.to_model()
+
+
+def _declare(editor: Editor, spec: InputSpec) -> str:
     shape = [size or axis for size, axis in zip(spec.shape, spec.layout, strict=True)]
-    kind = helper.np_dtype_to_tensor_dtype(spec.dtype)
-    del model.graph.input[:]
-    model.graph.input.append(helper.make_tensor_value_info(spec.name, kind, shape))
+    return editor.add_input(spec.name, helper.np_dtype_to_tensor_dtype(spec.dtype), shape)
 
 
 def fold_normalize(
     model: Graph, spec: InputSpec, normalize: Affine, layout: Layout = "NHWC"
-) -> InputSpec:
-    """Make the graph take uint8, and cast, transpose and normalise it by itself."""
-    body = len(model.graph.node)
-    pixels = edit.fresh_name(model, "image")
-    shape = (-1, 1, 1) if spec.layout == "NCHW" else (-1,)
-    scale, offset = (
-        edit.add_constant(model, values.astype(np.float32).reshape(shape))
-        for values in (normalize.scale, normalize.offset)
-    )
+) -> tuple[Graph, InputSpec]:
+    """A graph that takes uint8, and casts, transposes and normalises it by itself."""
+    folded = replace(spec, name="segserve.image.0", layout=layout, dtype=np.dtype(np.uint8))
+    editor, shape = Editor(model), (-1, 1, 1) if spec.layout == "NCHW" else (-1,)
     # The Cast comes first, since not every provider transposes uint8.
-    value = edit.append(model, "Cast", [pixels], to=TensorProto.FLOAT)
+    value = editor.add("Cast", _declare(editor, folded), to=TensorProto.FLOAT)
     if spec.layout != layout:
-        value = edit.append(model, "Transpose", [value], perm=[0, 3, 1, 2])
-    value = edit.append(model, "Add", [edit.append(model, "Mul", [value, scale]), offset])
+        value = editor.add("Transpose", value, perm=[0, 3, 1, 2])
+    value = editor.add("Mul", value, normalize.scale.reshape(shape))
+    value = editor.add("Add", value, normalize.offset.reshape(shape))
     kind = helper.np_dtype_to_tensor_dtype(spec.dtype)
-    model.graph.node.append(helper.make_node("Cast", [value], [spec.name], to=kind))
-    head = {node.output[0] for node in model.graph.node[body:]}
-    model.graph.node.sort(key=lambda node: node.output[0] not in head)
-
-    folded = replace(spec, name=pixels, layout=layout, dtype=np.dtype(np.uint8))
-    with_input(model, folded)
-    return folded
+    editor.replace(spec.name, editor.add("Cast", value, to=kind))
+    return editor.to_model(), folded

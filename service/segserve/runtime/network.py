@@ -5,38 +5,26 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from segserve.context import RequestContext
 from segserve.errors import Busy, ModelError, OverLimit, SegserveError, UnsupportedSize
 from segserve.imaging.arrays import Array
-from segserve.runtime import providers, session
+from segserve.runtime import session
 from segserve.runtime.cpu import CpuSessions
 from segserve.runtime.device import DeviceSession
-from segserve.runtime.graph import edit, for_device, verify
-from segserve.runtime.graph.edit import Graph
-from segserve.runtime.providers import CANN, CPU, CUDA, Provider
+from segserve.runtime.graph import for_device, lookup, verify
+from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.providers import CANN, CPU, CUDA, Target
 from segserve.runtime.session import Feed, RunError
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
-from segserve.settings import Precision
 from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
 _DEVICE_WORKSPACE = 2048 * MB
 _SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where and how a model's networks run."""
-
-    provider: Provider
-    overrides: dict[str, dict[str, Any]]
-    threads: int
-    precision: Precision = "float32"
 
 
 @dataclass(frozen=True)
@@ -77,7 +65,7 @@ class Network:
         self.provider, self._known = target.provider, examples.warm_ups[0]
         names = [value.name for value in model.graph.output]
         self._usual, self._rest = names[:usual_outputs], names[usual_outputs or len(names) :]
-        weight_bytes = edit.weight_bytes(model)
+        weight_bytes = lookup.weight_bytes(model)
         self.resident_bytes = (
             int(1.1 * weight_bytes) + _SESSION_BYTES + _NODE_BYTES * len(model.graph.node)
         )
@@ -85,10 +73,10 @@ class Network:
         arena = (
             _DEVICE_WORKSPACE + 2 * weight_bytes + (self.provider.max_shapes or 2) * largest_peak
         )
-        halved = self.provider is CUDA and for_device.has_float16_weights(model)
-        self.options = providers.options_for(
-            self.provider, target.overrides, arena, "float16" if halved else target.precision
-        )
+        halved = for_device.has_float16_weights(model)
+        if halved and self.provider is CUDA:
+            target = replace(target, precision="float16")
+        self.options = target.options(arena)
         self.device_error: str | None = None
         """Set while the device fails even at the input that it ran at load."""
         self.cpu_nodes: int | None = None
@@ -106,12 +94,8 @@ class Network:
                 raise
             raise ModelError(f"{error}; check provider_options, or pass --provider cpu") from None
         if self.provider is not CPU:
-            exact = self.options == providers.options_for(
-                self.provider, {}, arena
-            ) and not edit.is_quantized(model)
-            self._compare_with_cpu(
-                model, trials, exact and not for_device.has_float16_weights(model), examples.ordered
-            )
+            exact = target.is_exact and not (halved or lookup.is_quantized(model))
+            self._compare_with_cpu(model, trials, exact, examples.ordered)
 
     def _open_on_cpu(self, model: Graph, trials: Trials, threads: int, examples: Examples) -> None:
         self._sessions = CpuSessions(
@@ -130,20 +114,16 @@ class Network:
     def _open_on_device(
         self, model: Graph, trials: Trials, target: Target, examples: Examples
     ) -> None:
-        served, weights, context = (
-            Graph.FromString(model.SerializeToString()),
-            trials.weights,
-            trials.context,
-        )
+        served, weights, context = model, trials.weights, trials.context
         if (
             self.provider is CUDA
             and target.precision == "float16"
             and not for_device.has_float16_weights(model)
         ):
-            with context.reserving(3 * edit.weight_bytes(model)):
+            with context.reserving(3 * lookup.weight_bytes(model)):
                 served, weights = for_device.in_float16(served, weights)
         if self.provider is CANN:
-            for_device.spell_out_layer_norms(served)
+            served = for_device.without_layer_norms(served)
             # Compiled graphs are cached under the graph's name and a hash that ignores weights.
             digest = hashlib.sha256(served.SerializeToString())
             for data in weights.values():

@@ -11,7 +11,7 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array, id_type, sigmoid, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.resampler import Alignment
-from segserve.imaging.tiling import RawOutput, Upsample
+from segserve.imaging.scores import RawOutput, Upsample
 from segserve.runtime.input_spec import InputSpec, Layout
 
 

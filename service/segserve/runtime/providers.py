@@ -46,6 +46,8 @@ class Provider:
     arena_option: str | None = None
     arena_name: str | None = None
     """What onnxruntime calls the device, if it can shrink the device's arena."""
+    has_bytes: bool = False
+    """Whether it has kernels for uint8, so that pixels and labels can cross to it as bytes."""
     weight_copies: int = 1
     """How many times a session on the processor holds the weights."""
     one_caller: bool = False
@@ -91,6 +93,7 @@ CUDA = Provider(
     },
     arena_option="gpu_mem_limit",
     arena_name="gpu",
+    has_bytes=True,
     vendor_calls=("CUDNN_FE failure", "CUDNN failure", "CUBLAS failure", "CUDA failure"),
     # Without TF32, cuDNN also leaves out the tensor cores for float16.
     precisions={"float16": {"use_tf32": "1"}},
@@ -114,6 +117,7 @@ CANN = Provider(
         "dump_graphs": "0",
     },
     arena_option="npu_mem_limit",
+    has_bytes=True,
     max_shapes=16,
     vendor_calls=("aclmdlLoad", "aclmdlExecute", "aclrtMalloc", "aclrtMemcpy"),
     precisions={"float16": {"precision_mode": "force_fp16"}},
@@ -212,24 +216,35 @@ def largest_tensor(options: dict[str, str]) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def options_for(
-    provider: Provider,
-    overrides: dict[str, dict[str, Any]],
-    arena: int,
-    precision: Precision = "float32",
-) -> dict[str, str]:
-    """Our defaults under a model's own choices. `arena` is the most device memory it should need."""
-    options = provider.defaults | provider.precisions.get(precision, {})
-    if provider.arena_option:
-        options[provider.arena_option] = str(arena)
-    for key, value in overrides.get(provider.name, {}).items():
-        options[key] = str(int(value) if isinstance(value, bool) else value)
-    for key, reason in provider.refused.items():
-        if options.get(key, "0").lower() not in ("0", "false"):
-            raise ModelError(
-                f"provider_options: {key} cannot be used, since {reason}; leave it out"
-            )
-    return options
+@dataclass(frozen=True)
+class Target:
+    """Where and how a model's networks run."""
+
+    provider: Provider
+    overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    threads: int = 1
+    precision: Precision = "float32"
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it has our defaults, which are the provider's most exact options."""
+        options = {key: value for key, value in self.options().items() if key != "device_id"}
+        return options == Target(self.provider).options()
+
+    def options(self, arena: int = 0) -> dict[str, str]:
+        """Our defaults under a model's own choices. `arena` is the most device memory it should need."""
+        provider = self.provider
+        options = provider.defaults | provider.precisions.get(self.precision, {})
+        if provider.arena_option:
+            options[provider.arena_option] = str(arena)
+        for key, value in self.overrides.get(provider.name, {}).items():
+            options[key] = str(int(value) if isinstance(value, bool) else value)
+        for key, reason in provider.refused.items():
+            if options.get(key, "0").lower() not in ("0", "false"):
+                raise ModelError(
+                    f"provider_options: {key} cannot be used, since {reason}; leave it out"
+                )
+        return options
 
 
 def check_precision(provider: Provider, precision: Precision) -> None:

@@ -14,8 +14,9 @@ from onnx import version_converter
 from segserve.errors import ModelError
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
-from segserve.runtime.graph import edit, files
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import files, lookup
+from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.providers import CPU
 from segserve.runtime.trials import Feed, Trials
 
@@ -50,8 +51,8 @@ class Quantizer:
             model = self._quantized(groups) if groups else self._model
             # The quantised values of a tensor get a name of their own.
             rounded = f"{last}_DequantizeLinear_Output"
-            name = rounded if rounded in edit.producers(model.graph) else last
-            return self._trials.open(edit.ending_at(model, [name]))(feed)[0]
+            name = rounded if rounded in lookup.producers(model.graph) else last
+            return self._trials.open(ending_at(model, [name]))(feed)[0]
 
         exact = scores(())
         damage = [np.square(scores([group]) - exact).mean() for group in range(len(self.groups))]
@@ -60,9 +61,7 @@ class Quantizer:
     def _work(self, feed: Feed) -> Array:
         """About how many multiplications each group takes."""
         layers = _layers(self._model)
-        gauge = edit.ending_at(self._model, [node.output[0] for node in layers])
-        for output in gauge.graph.output:
-            output.name = edit.append(gauge, "Size", [output.name])
+        gauge = ending_at(self._model, [node.output[0] for node in layers], "Size")
         shapes, work = {t.name: t.dims for t in self._model.graph.initializer}, {}
         for node, values in zip(layers, self._trials.open(gauge)(feed), strict=True):
             shape = shapes[node.input[1]]
@@ -114,13 +113,13 @@ class _Reader:
 def _prepared(path: Path, target: Path) -> Graph:
     """The graph with BatchNorm and constants folded, a name for each node, and known types."""
     model = files.read(path)
-    if edit.is_quantized(model):
+    if lookup.is_quantized(model):
         raise ModelError("the model is quantised already; give its float original")
-    if any(t.data_type == onnx.TensorProto.FLOAT16 for t in edit.tensors(model.graph)):
+    if any(t.data_type == onnx.TensorProto.FLOAT16 for t in lookup.tensors(model.graph)):
         raise ModelError("the model has float16 weights; give its float32 original")
-    if edit.opset_of(model) < edit.OPSET:  # Older ones have no scale for each channel.
+    if lookup.opset_of(model) < lookup.OPSET:  # Older ones have no scale for each channel.
         try:
-            model = version_converter.convert_version(model, edit.OPSET)
+            model = version_converter.convert_version(model, lookup.OPSET)
         except RuntimeError as error:
             raise ModelError(f"int8 needs opset 13 ({error}); export it again at that") from None
     options = session.session_options(1, {})

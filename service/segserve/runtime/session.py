@@ -15,8 +15,8 @@ from segserve.context import RequestContext
 from segserve.errors import ModelError, OverLimit
 from segserve.imaging.arrays import Array
 from segserve.runtime import openvino, providers, webgpu
-from segserve.runtime.graph.edit import IR_VERSION, OPSET
 from segserve.runtime.graph.files import Weights
+from segserve.runtime.graph.lookup import IR_VERSION, OPSET
 from segserve.runtime.providers import CANN, CPU, OPENVINO, Provider
 from segserve.system.allocator import register_arena
 

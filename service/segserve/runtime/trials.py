@@ -9,8 +9,8 @@ import onnxruntime as ort
 from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
-from segserve.runtime.graph.edit import Graph
 from segserve.runtime.graph.files import Weights
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.providers import CPU
 
 Feed = session.Feed

@@ -44,12 +44,7 @@ class Job:
     """When it last got a CPU slot, counted as `arrival` is."""
     blocked: bool = False
     """Whether it is waiting for a device."""
-    timeline: Timeline | None = None
-    """Set where the job is traced."""
-
-    def mark(self, stage: str | None) -> None:
-        if self.timeline:
-            self.timeline.enter(stage)
+    timeline: Timeline = field(default_factory=Timeline)
 
     def check(self) -> None:
         if self.error:
@@ -224,14 +219,14 @@ class Scheduler:
         except BaseException as error:
             return self._finish(task.job, future, error)
         task.job.step = partial(self._run_step, task, future, variables)
-        task.job.mark("queue")
+        task.job.timeline.enter("queue")
         return self._enqueue(task.job, size, slot=True)
 
     def _run_step(self, task: Task[Any], future: Future[Any], variables: Context) -> list[Job]:
         try:
             task.job.check()
             self.memory.make_room()
-            task.job.mark(None)
+            task.job.timeline.enter(None)
             result = variables.run(task.run)
         except BaseException as error:
             return self._finish(task.job, future, error)

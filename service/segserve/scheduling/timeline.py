@@ -1,9 +1,10 @@
-"""When a job was in each stage, for its trace."""
+"""The time that a job spends in each stage, and for a trace, when it was in each."""
 
 import threading
 from dataclasses import dataclass, replace
-from time import time_ns
+from time import perf_counter_ns, time_ns
 
+STAGES = ("queue", "decode", "preprocess", "infer", "postprocess", "encode")
 _MOST_VISITS = 100  # Tiled work can change its stage tens of thousands of times.
 
 
@@ -21,21 +22,31 @@ class Timeline:
     """A job is in one stage at a time. After the first hundred visits, each stage's are merged."""
 
     def __init__(self) -> None:
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.keeps_visits = False
         self._visits: list[Visit] = []
         self._merged: dict[str, Visit] = {}
         self._stage: str | None = None
-        self._since = 0
+        self._since, self._epoch = 0, time_ns() - perf_counter_ns()
         self._lock = threading.Lock()
 
-    def enter(self, stage: str | None) -> None:
+    def enter(self, stage: str | None) -> str | None:
+        """Returns the stage that this ends."""
         with self._lock:
-            left, start, now = self._stage, self._since, time_ns()
+            left, start, now = self._stage, self._since, self._epoch + perf_counter_ns()
             self._stage, self._since = stage, now
-            if left and len(self._visits) < _MOST_VISITS:
-                self._visits.append(Visit(left, start, now))
-            elif left:
-                earlier = self._merged.get(left, Visit(left, start, now, 0))
-                self._merged[left] = replace(earlier, end=now, count=earlier.count + 1)
+            if left:
+                self.seconds[left] += (now - start) / 1e9
+                if self.keeps_visits:
+                    self._keep(Visit(left, start, now))
+            return left
+
+    def _keep(self, visit: Visit) -> None:
+        if len(self._visits) < _MOST_VISITS:
+            self._visits.append(visit)
+        else:
+            earlier = self._merged.get(visit.stage, replace(visit, count=0))
+            self._merged[visit.stage] = replace(earlier, end=visit.end, count=earlier.count + 1)
 
     def finish(self) -> list[Visit]:
         """The visits so far. A request may time out in a stage, and that visit ends now."""

@@ -24,10 +24,8 @@ from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.tools import metrics
 
-_LEAST_SHARE, _LEAST_PIXELS = (
-    1e-4,
-    8,
-)  # A smaller class is a few stray pixels, whose overlap is chance.
+# A smaller class is a few stray pixels, whose overlap is chance.
+_LEAST_SHARE, _LEAST_PIXELS = 1e-4, 8
 _TIMED_PHOTOS, _LEAST_ROUNDS, _LEAST_SECONDS = 8, 3, 2.0
 _COMPARING_BYTES = 9  # Comparing two masks takes this much for each pixel.
 
@@ -79,18 +77,14 @@ class Comparison:
             )
             if wanted.ndim == 3:  # A multilabel model has a plane for each class.
                 areas += [p.sum(axis=(1, 2), dtype=int) for p in (found & wanted, found, wanted)]
-                differing, total = (
-                    differing + int(np.count_nonzero(found != wanted)),
-                    total + wanted.size,
-                )
+                differing = differing + int(np.count_nonzero(found != wanted))
+                total = total + wanted.size
             else:
                 wanted = np.where(found < len(classes), wanted, np.int32(-1))  # The rest is nodata.
                 own = metrics.areas(found, wanted, len(classes), ignored=-1)
-                areas, differing, total = (
-                    areas + own,
-                    differing + (own[2] - own[0]).sum(),
-                    total + own[2].sum(),
-                )
+                areas = areas + own
+                differing = differing + (own[2] - own[0]).sum()
+                total = total + own[2].sum()
             del wanted, found
         both, either = areas[0], areas[1] + areas[2] - areas[0]
         judged = either >= max(_LEAST_PIXELS, _LEAST_SHARE * total)

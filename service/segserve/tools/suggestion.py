@@ -52,10 +52,8 @@ def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
 
 def _configs(model: Model) -> Iterator[tuple[str, Config]]:
     """Each preset as it is and at the model's own size, with the flags that give it."""
-    usual, fixed = (
-        model.predictor.input.preprocessor.usual_size,
-        all(model.predictor.input.preprocessor.fixed),
-    )
+    usual = model.predictor.input.preprocessor.usual_size
+    fixed = all(model.predictor.input.preprocessor.fixed)
     sizes: list[Size | None] = [usual] if fixed else list(dict.fromkeys((usual, None)))
     for size in sizes:
         flag = f" --size {size}" if size and not fixed else ""

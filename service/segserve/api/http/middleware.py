@@ -21,7 +21,6 @@ from segserve.api.protocol import Protocol
 from segserve.api.routes import health, page
 from segserve.api.service import RequestState, Service
 from segserve.errors import Busy, ClientGone, SegserveError
-from segserve.scheduling.timeline import Timeline
 from segserve.tracing import Tracer
 
 log = logging.getLogger(__name__)
@@ -91,9 +90,9 @@ class RequestMiddleware:
             await self._handle(scope, receive, send, headers, state)
             return
         with tracer.request(scope["method"], headers) as span:
-            state.timeline = Timeline() if span.is_recording() else None
+            state.timeline.keeps_visits = span.is_recording()
             status, problem = await self._handle(scope, receive, send, headers, state)
-            if state.timeline:
+            if span.is_recording():
                 span.update_name(f"{scope['method']} {_route(scope) or ''}".strip())
                 span.set_attributes(_span_attributes(scope, state, status, problem))
                 if problem and status >= 500:

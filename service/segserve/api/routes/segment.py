@@ -52,10 +52,8 @@ async def segment(request: Request) -> Response:
             boundary, context = parameters.get(b"boundary"), state_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
-        model, options = (
-            model_named_in_body(request, options.model),
-            with_accepted_tiff(options, accepted),
-        )
+        model = model_named_in_body(request, options.model)
+        options = with_accepted_tiff(options, accepted)
         return SegmentRequest(model.predictor, image, options, lambda spec: _writer(spec, accepted))
 
     return await answer(request, read, bare)

@@ -68,13 +68,11 @@ class Georeference:
         # The transform then leads from this grid's pixels to those of the whole image.
         inverse, found = ~self.transform, dict[str, Any]()
         if self.points:
-            found["crs"], found["gcps"] = (
-                self.points[1] or CRS(),
-                [
-                    GroundControlPoint(*(inverse @ (p.col, p.row))[::-1], p.x, p.y, p.z)
-                    for p in self.points[0]
-                ],
-            )
+            found["crs"] = self.points[1] or CRS()
+            found["gcps"] = [
+                GroundControlPoint(*(inverse @ (p.col, p.row))[::-1], p.x, p.y, p.z)
+                for p in self.points[0]
+            ]
         if rpcs := self.rpcs:
             # These count from the centre of the first pixel.
             column, row = inverse @ (rpcs.samp_off + 0.5, rpcs.line_off + 0.5)

@@ -1,5 +1,6 @@
 """Which format a file is in, and which files in a folder are meant as images."""
 
+import os
 import re
 from pathlib import Path
 
@@ -52,3 +53,18 @@ def looks_like_image(path: Path) -> bool:
             return suffix not in _GDAL_SIDECARS and bool(format_of(file.read(_START)))
     except (NotAnImage, OSError):
         return False
+
+
+def images_in(path: Path) -> list[Path]:
+    """A file itself; or, under a folder, what is an image by its name or by its bytes."""
+    if not path.is_dir():
+        return [path]
+    found, seen = [], set()
+    for parent, folders, files in os.walk(path, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:  # A link has led back to a folder that was already read.
+            files, folders[:] = [], []
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [Path(parent, name) for name in sorted(files) if not name.startswith(".")]
+    return [file for file in found if file.is_file() and looks_like_image(file)]

@@ -39,10 +39,8 @@ def scan(data: bytes, context: Work) -> PngLayout:
     others: dict[bytes, slice] = {}
     start, kept_from = _SIGNATURE, 0
     for count in range(MOST_READS):
-        name, end = (
-            data[start + 4 : start + 8],
-            start + 12 + int.from_bytes(data[start : start + 4]),
-        )
+        name = data[start + 4 : start + 8]
+        end = start + 12 + int.from_bytes(data[start : start + 4])
         if end > len(data) or name == b"IEND":
             break
         if not name.isalpha() or len(spans) > _MOST_SPANS:

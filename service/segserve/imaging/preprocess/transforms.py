@@ -5,14 +5,7 @@ import math
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    field_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator
 
 from segserve.geometry import MAX_SIDE, Size, parse_size
 from segserve.imaging.preprocess.geometry_ops import PILLOW_FILTERS, GeometryOp, Pad, Stretch

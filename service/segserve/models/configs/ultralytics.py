@@ -6,13 +6,7 @@ from typing import Any
 from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import Normalize, PadTo, ResizeToFit, Side, Sides
-from segserve.models.configs.config import (
-    Config,
-    Postprocess,
-    Section,
-    names_by_id,
-    validated,
-)
+from segserve.models.configs.config import Config, Postprocess, Section, names_by_id, validated
 
 _SIGNS = ({"task", "imgsz", "stride"}, {"stride", "names"})
 _GREY = (114,)

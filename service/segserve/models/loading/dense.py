@@ -15,11 +15,11 @@ from segserve.models.loading import parts
 from segserve.models.manifest import Manifest
 from segserve.predictors.dense.predictor import DensePredictor
 from segserve.runtime import footprint
-from segserve.runtime.graph import queries
+from segserve.runtime.graph import mask_former
 from segserve.runtime.graph.analysis import Analysis, analyse, with_folded_normalize
 from segserve.runtime.image_network import ImageNetwork, Usage
-from segserve.runtime.network import Target
 from segserve.runtime.output_spec import OutputSpec
+from segserve.runtime.providers import Target
 from segserve.settings import Settings
 
 
@@ -32,7 +32,7 @@ def examine(
     postprocess, hints = manifest.config.postprocess, parts.hints_of(manifest, settings)
     graph, trials = parts.open_graph(manifest.onnx, settings, context)
     if postprocess.mask_queries:
-        queries.append_class_scores(graph, postprocess.mask_queries.size)
+        graph = mask_former.class_scores(graph, postprocess.mask_queries.size)
     whole_output = postprocess.min_max or postprocess.least_output
     analysis = analyse(graph, hints, trials, cut_resize and not whole_output)
     if postprocess.min_max and (analysis.channels > 1 or analysis.output.kind is Kind.LABELS):
@@ -62,7 +62,7 @@ def load(
         usual = None
     usual = usual and analysis.input.fed(usual)
     if settings.optimize:
-        analysis = parts.optimized(analysis, usual, target.provider.name)
+        analysis = parts.optimized(analysis, usual, target)
     if settings.preprocess == "graph":
         analysis = _normalizing_in_graph(analysis, preprocessor, bool(serve.range))
     image_input = parts.fitted_input(manifest, analysis.input)

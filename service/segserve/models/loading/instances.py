@@ -13,15 +13,16 @@ from segserve.predictors.instances.family import Family
 from segserve.predictors.instances.predictor import InstancePredictor
 from segserve.runtime import footprint
 from segserve.runtime.footprint import Footprint
+from segserve.runtime.graph import mask_former
 from segserve.runtime.graph import mask_rcnn as mask_rcnn_graph
-from segserve.runtime.graph import queries as queries_graph
-from segserve.runtime.graph.edit import Graph
-from segserve.runtime.graph.image_graph import ImageGraph, output_names, tried
+from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.image_graph import ImageGraph, tried
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.image_network import ImageNetwork, Usage
-from segserve.runtime.network import Target
+from segserve.runtime.providers import Target
 from segserve.settings import Settings
 
-Try = Callable[[list[str]], tuple[ImageGraph, list[tuple[int, ...]]]]
+Try = Callable[[Graph], tuple[ImageGraph, list[tuple[int, ...]]]]
 _MOST_DETECTIONS, _MASK_CELLS = 100, 28 * 28
 _PHOTO_BYTES = 48  # Mask R-CNN holds the photo as floats, and its centred and scaled copies.
 
@@ -43,14 +44,14 @@ def load(
     model, trials = parts.open_graph(manifest.onnx, settings, context)
     hints = parts.hints_of(manifest, settings)
     read = _FAMILIES[manifest.config.postprocess.family]
-    found = read(manifest, model, lambda outputs: tried(model, outputs, hints, trials))
+    found = read(manifest, model, lambda edited: tried(edited, hints, trials))
     graph, classes = found.graph, parts.classes_of(manifest, found.classes, found.labels)
     image_input = parts.fitted_input(manifest, graph.input)
     usual = image_input.preprocessor.usual_size
     # A graph that sorts its detections gives them in another order after the least change.
     ordered = found.family is yolo.ANCHORS
     if settings.optimize and ordered:
-        graph = parts.optimized(graph, usual, target.provider.name)
+        graph = parts.optimized(graph, usual, target)
     largest = parts.largest_input(graph.input, settings)
     usage = Usage(
         image_input.preprocessor.normalize, [usual] if usual else [], largest, ordered=ordered
@@ -76,7 +77,7 @@ def _expect(fits: bool, shapes: list[tuple[int, ...]], whose: str) -> None:
 
 
 def _yolo(manifest: Manifest, model: Graph, run: Try) -> _Found:
-    graph, shapes = run(output_names(model))
+    graph, shapes = run(model)
     _expect(list(map(len, shapes)) == [3, 4], shapes, "an Ultralytics segmentation model")
     (table, (_, weights, *_)), labels = shapes, manifest.labels
     if manifest.config.postprocess.family == "yolo_rows":
@@ -91,15 +92,14 @@ def _yolo(manifest: Manifest, model: Graph, run: Try) -> _Found:
 
 def _mask_rcnn(manifest: Manifest, model: Graph, run: Try) -> _Found:
     head, labels = mask_rcnn_graph.find_head(model), manifest.labels
-    graph, shapes = run(head.outputs)
+    graph, shapes = run(ending_at(model, head.outputs))
     _expect(list(map(len, shapes)) == [2, 1, 1, 4], shapes, "torchvision's Mask R-CNN")
     if len(labels) == head.classes - 1:
         labels = ("background", *labels)
     # The test image has no detections, so the mask head's tensors are counted apart.
     head_bytes = 4 * 3 * _MOST_DETECTIONS * _MASK_CELLS * max(head.channels, head.classes)
-    wide = graph.input.fitted(
-        Size(200, 120)
-    )  # This shape reaches both of the usual bounds on its sides.
+    # This shape reaches both of the usual bounds on its sides.
+    wide = graph.input.fitted(Size(200, 120))
     measured = footprint.measure(replace(graph, probe=wide)).at_any_size(
         wide, _PHOTO_BYTES, head_bytes
     )
@@ -108,7 +108,7 @@ def _mask_rcnn(manifest: Manifest, model: Graph, run: Try) -> _Found:
 
 
 def _mask_former(manifest: Manifest, model: Graph, run: Try) -> _Found:
-    graph, shapes = run(queries_graph.prepare(model))
+    graph, shapes = run(mask_former.queries(model))
     _expect(list(map(len, shapes)) == [3, 4] and shapes[0][1] == shapes[1][1], shapes, "MaskFormer")
     rule = manifest.config.postprocess.mask_queries
     family = queries.mask_former(rule.size if rule else None, manifest.serve.task == "panoptic")
@@ -116,7 +116,7 @@ def _mask_former(manifest: Manifest, model: Graph, run: Try) -> _Found:
 
 
 def _rf_detr(manifest: Manifest, model: Graph, run: Try) -> _Found:
-    graph, shapes = run(output_names(model))
+    graph, shapes = run(model)
     _expect(list(map(len, shapes)) == [3, 3, 4] and shapes[0][2] == 4, shapes, "RF-DETR")
     count, labels = shapes[1][2], manifest.labels
     # Its head has a class more than it has names, and its names may be those of a larger set.

@@ -11,8 +11,7 @@ from segserve.models.loading.warm_up import warm_up
 from segserve.models.manifest import Manifest, about
 from segserve.models.model import Model
 from segserve.models.versions import Location
-from segserve.runtime.network import Target
-from segserve.runtime.providers import Provider, check_precision
+from segserve.runtime.providers import Provider, Target, check_precision
 from segserve.settings import Settings
 from segserve.system.allocator import mapping_large_blocks, release_idle_memory
 

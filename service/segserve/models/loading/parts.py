@@ -16,12 +16,14 @@ from segserve.models.configs.serve import Serve
 from segserve.models.manifest import Manifest
 from segserve.predictors.image_input import ImageInput
 from segserve.predictors.predictor import Predictor
-from segserve.runtime.graph import edit, files
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import files, lookup
 from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.probe import Hints
 from segserve.runtime.input_spec import InputSpec
 from segserve.runtime.optimize import optimize
+from segserve.runtime.optimize.timing import fastest
+from segserve.runtime.providers import Target
 from segserve.runtime.trials import Trials
 from segserve.settings import Settings
 
@@ -112,11 +114,13 @@ def _check_serve(serve: Serve, spec: InputSpec) -> None:
             )
 
 
-def optimized(graph: G, usual: Size | None, provider: str | None) -> G:
+def optimized(graph: G, usual: Size | None, target: Target | None) -> G:
+    """With no target, the graph gets only the rewrites that suit any runtime."""
     # In an int8 graph the least change to a sum can round another way, so no rewrite is exact.
-    if edit.is_quantized(graph.model):
+    if lookup.is_quantized(graph.model):
         return graph
-    result, context = optimize(graph, usual, provider), graph.trials.context
+    result = fastest(graph, usual, target) if target else optimize(graph, usual, None)
+    context = graph.trials.context
     growth = max(0, files.load_bytes(result.model) - files.load_bytes(graph.model))
     if growth > context.reservable:
         return replace(

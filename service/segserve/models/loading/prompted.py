@@ -19,10 +19,11 @@ from segserve.predictors.prompted.predictor import Embeddings, PromptedPredictor
 from segserve.predictors.prompted.prompts import Prompt
 from segserve.runtime import footprint
 from segserve.runtime.graph import sam
-from segserve.runtime.graph.edit import Graph
-from segserve.runtime.graph.image_graph import output_names, tried
+from segserve.runtime.graph.image_graph import tried
+from segserve.runtime.graph.lookup import Graph, output_names
 from segserve.runtime.image_network import ImageNetwork, Usage
-from segserve.runtime.network import Example, Examples, Network, Target
+from segserve.runtime.network import Example, Examples, Network
+from segserve.runtime.providers import Target
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 from segserve.settings import Settings
@@ -47,7 +48,7 @@ def load(
         manifest = replace(
             manifest, config=replace(manifest.config, steps=_steps(model, trials, is_sam_2))
         )
-    graph, shapes = tried(model, encoded, parts.hints_of(manifest, settings), trials)
+    graph, shapes = tried(model, parts.hints_of(manifest, settings), trials)
     image_input = parts.fitted_input(manifest, graph.input)
     usual = image_input.preprocessor.usual_size
     usage = Usage(

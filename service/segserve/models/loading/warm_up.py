@@ -49,14 +49,11 @@ def _request(predictor: Predictor, size: Size, settings: Settings, context: Requ
     with context.reserving(4 * size.pixels):
         photo = simplejpeg.encode_jpeg(cv2.resize(colours, size))
     # The photo stands in for whatever bands, depth and scale the model is meant for.
-    given, channels = (
-        predictor.example_options(size) | {"range": (0, 255)},
-        predictor.input.spec.channels,
-    )
+    given = predictor.example_options(size) | {"range": (0, 255)}
+    channels = predictor.input.spec.channels
     if channels not in (1, 3) or predictor.input.bands:
         given["bands"] = tuple(1 + i % 3 for i in range(channels))
-    predictor = replace(
-        predictor, ambiguity=None
-    )  # Such a model is listed, and its requests name the fix.
+    # An ambiguous model is listed all the same, and its requests name the fix.
+    predictor = replace(predictor, ambiguity=None)
     request = SegmentRequest(predictor, photo, Options.read(given.items()), outputs.choose)
     context.scheduler.run(SegmentTask(lambda: request, settings, context))

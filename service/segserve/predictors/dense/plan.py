@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from segserve.errors import NO_SCORES, BadOption, ModelError
 from segserve.geometry import Size, Window
 from segserve.imaging import tiling
+from segserve.imaging.blending import Inverse
 from segserve.imaging.classes import Kind, with_unknown
 from segserve.imaging.io.bands import BandSelection
 from segserve.imaging.preprocess.geometry_ops import (
@@ -15,7 +16,7 @@ from segserve.imaging.preprocess.geometry_ops import (
     padding_only,
     size_after,
 )
-from segserve.imaging.tiling import Augmentation, Inverse, Tiling
+from segserve.imaging.tiling import Augmentation, Tiling
 from segserve.options import Options
 from segserve.predictors import placement
 from segserve.predictors.dense.model import DenseModel
@@ -96,11 +97,9 @@ class DensePlan:
 
 def make_plan(model: DenseModel, request: Request) -> DensePlan:
     source, options, settings = request.source, request.options, request.settings
-    preprocessor, kind, may_stream = (
-        model.input.preprocessor,
-        model.output.kind,
-        bool(request.streaming),
-    )
+    preprocessor = model.input.preprocessor
+    kind = model.output.kind
+    may_stream = bool(request.streaming)
     window, selection = window_of(source.size, options), model.input.select(source, options)
     whole = preprocessor.whole_image_step or (
         "min_max" if model.min_max else "equalising" * selection.equalized

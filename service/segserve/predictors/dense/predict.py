@@ -12,13 +12,12 @@ import numpy as np
 from segserve.context import RequestContext
 from segserve.errors import AmbiguousModel, UnsupportedSize, quoted
 from segserve.geometry import Size, Window
-from segserve.imaging import arrays, tiling
+from segserve.imaging import arrays, blending, tiling
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.reader import ImageReader
 from segserve.imaging.preprocess.geometry_ops import Stretch
 from segserve.imaging.resampler import Resampler1D
-from segserve.imaging.scores import LazyResize, ScoreRegion
-from segserve.imaging.tiling import RawOutput
+from segserve.imaging.scores import LazyResize, RawOutput, ScoreRegion
 from segserve.predictors.dense.canvas import Canvas, StripCanvas, WholeCanvas
 from segserve.predictors.dense.model import DenseModel
 from segserve.predictors.dense.plan import DensePlan
@@ -29,9 +28,8 @@ from segserve.results.prediction import Prediction, dense_blocks
 from segserve.system.limits import MB
 
 _LEAST_CLAIM, _MOST_UNCLAIMED = 0.01, 0.3
-_MOST_RESIZED_BYTES = (
-    120 * MB
-)  # Scores that a device resizes to the photo may take this much, which even WebGPU can bind.
+# Scores that a device resizes to the photo may take this much, which even WebGPU can bind.
+_MOST_RESIZED_BYTES = 120 * MB
 
 
 def in_memory(
@@ -78,7 +76,7 @@ def by_window(
         progress(block.left * size.height + block.width * block.bottom, size.pixels)
 
     def strip(window: Window) -> Strip:
-        columns = tiling.canvas_columns(
+        columns = blending.canvas_columns(
             plan.augmentations, plan.undo, plan.inverse, window.slices[1]
         )
         canvas = StripCanvas(reader, plan, columns, strips, context)
@@ -108,7 +106,7 @@ def _device_can_decide(plan: DensePlan, wanted: Sequence[OutputArray]) -> bool:
     (first, *others), fed = plan.undo, Size(across.fed, down.fed)
     small = 4 * len(spec.classes) * spec.size.pixels <= _MOST_RESIZED_BYTES
     one_resize = isinstance(first, Stretch) and first.alignment == "half_pixel" and not others
-    return one_resize and fed == plan.canvas and small
+    return network.resizes_labels and one_resize and fed == plan.canvas and small
 
 
 def _labels_from_device(
@@ -195,4 +193,6 @@ def _regions(
             return RawOutput(arrays.min_max(output.values, extremes() if tiled else output.values))
         return output
 
-    return tiling.sliding_window(plan.augmentations, plan.undo, plan.inverse, strip.slices[1], run)
+    return blending.sliding_window(
+        plan.augmentations, plan.undo, plan.inverse, strip.slices[1], run
+    )

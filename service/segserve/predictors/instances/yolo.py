@@ -22,11 +22,9 @@ def _from_anchors(outputs: list[Array], frame: Frame, limits: Thresholds) -> Ite
     scores = classes.max(axis=0)
     found = np.flatnonzero(scores > limits.min_score)
     found = found[np.argsort(-scores[found], kind="stable")][:_MOST_CANDIDATES]
-    centres, halves, ids = (
-        table[:2, found].T,
-        table[2:4, found].T / 2,
-        classes[:, found].argmax(axis=0),
-    )
+    centres = table[:2, found].T
+    halves = table[2:4, found].T / 2
+    ids = classes[:, found].argmax(axis=0)
     corners = np.hstack([centres - halves, centres + halves])
     kept = _suppress(corners, ids, limits.iou)
     weights = table[-len(prototypes) :, found[kept]].T
@@ -50,10 +48,8 @@ def _suppress(corners: Array, ids: Array, most_iou: float) -> list[int]:
         kept.append(best := int(alive.argmax()))
         alive[best] = False
         rivals = np.flatnonzero(alive & (ids == ids[best]))
-        low, high = (
-            np.maximum(corners[rivals, :2], corners[best, :2]),
-            np.minimum(corners[rivals, 2:], corners[best, 2:]),
-        )
+        low = np.maximum(corners[rivals, :2], corners[best, :2])
+        high = np.minimum(corners[rivals, 2:], corners[best, 2:])
         shared = np.maximum(high - low, 0).prod(axis=1)
         alive[rivals[shared > most_iou * (areas[rivals] + areas[best] - shared)]] = False
     return kept

@@ -96,9 +96,7 @@ def _corners(region: Array, codes: Array, counts: Array) -> tuple[Array, Array, 
     # region, round the two gaps instead, or a ring would touch itself and be invalid.
     falling, rising = code == _NW | _SE, code == _NE | _SW
     south = np.where(
-        falling | rising,
-        east == np.where(falling, nw != se, ne == sw),
-        (sw > 0) != (se > 0),
+        falling | rising, east == np.where(falling, nw != se, ne == sw), (sw > 0) != (se > 0)
     )
     # Along a column they pair off in the same way.
     by_column = np.lexsort((south, y, x)).reshape(-1, 2)

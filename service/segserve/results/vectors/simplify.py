@@ -62,10 +62,8 @@ class _Corners:
 
     def block(self, spans: Array, context: Work) -> Array:
         """Whether each span's hull holds another corner of its region."""
-        hulls, blocked = (
-            shapely.convex_hull(_lines(self._points, spans)),
-            np.zeros(spans.shape[1], bool),
-        )
+        hulls = shapely.convex_hull(_lines(self._points, spans))
+        blocked = np.zeros(spans.shape[1], bool)
         batches = np.cumsum(shapely.area(hulls) + shapely.length(hulls)) // _PIXELS_AT_ONCE
         for batch in np.split(np.arange(len(hulls)), np.flatnonzero(np.diff(batches)) + 1):
             context.check_cancelled()

@@ -10,9 +10,10 @@ from segserve.imaging.arrays import Array, clipped_log, logit
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
-from segserve.runtime.graph import behaviour, edit, verify
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import behaviour, lookup, verify
+from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.probe import (
     Hints,
     Probe,
@@ -49,15 +50,15 @@ class Analysis(ImageGraph):
 
 
 def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
-    edit.refuse_known_faults(model)
+    lookup.refuse_known_faults(model)
     output, ambiguity = (
-        (edit.output_named(model.graph, hints.output), None)
+        (lookup.output_named(model.graph, hints.output), None)
         if hints.output
         else finest_output(model, hints, trials)
     )
     declared = next(value for value in model.graph.output if value.name == output)
     output = before_scaling(model.graph, output)
-    tail = find_tail(model.graph, output, edit.opset_of(model), hints.threshold is not None)
+    tail = find_tail(model.graph, output, lookup.opset_of(model), hints.threshold is not None)
     if not (tail.decides or tail.quantized) and not _is_float(declared.type.tensor_type.elem_type):
         tail = Tail(output)
     tails = [tail] if cut_resize and tail.alignment else []
@@ -80,7 +81,7 @@ def _is_float(element_type: int) -> bool:
 
 
 def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis:
-    probe = first_run(edit.ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
+    probe = first_run(ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
     first = probe.outputs[0]
     layout = output_spec.layout_of(first, probe.input, probe.size)
     check_picture(model, probe, tail, layout)
@@ -127,7 +128,7 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
     if tail.links:
         verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
     spec = replace(probe.input, sizes=size_rule(model, probe, tail, layout))
-    cut = edit.ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
+    cut = ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
     found = Analysis(cut, probe.trials, spec, probe.size, read, tail, first.ndim, len(values))
     return replace(found, ambiguity=ambiguity)
 
@@ -193,11 +194,8 @@ def _label_count(model: Graph, output: str, labels: Array, hints: Hints, trials:
     """The class count of a graph whose scores are out of reach."""
     known = 2 if labels.dtype == bool else 0
     if not known and (node := ends_in(model.graph, output, "ArgMax")):
-        measured = edit.ending_at(model, [node.input[0]])
-        measured.graph.output[0].name = edit.append(measured, "Shape", [node.input[0]])
-        known = max(
-            2, int(first_run(measured, hints, trials).outputs[0][edit.attribute(node, "axis", 0)])
-        )
+        (shape,) = first_run(ending_at(model, node.input[:1], "Shape"), hints, trials).outputs
+        known = max(2, int(shape[lookup.attribute(node, "axis", 0)]))
     if hints.classes or known:
         return max(hints.classes or 0, known)
     return min(MAX_CLASSES, max(256, 1 << int(labels.max()).bit_length()))
@@ -207,14 +205,12 @@ def with_folded_normalize(analysis: Analysis, normalize: Affine) -> Analysis:
     """The same network, taking uint8 NHWC. Raises where its results differ."""
     if analysis.input.takes_pixels:
         return analysis
-    model = edit.ending_at(analysis.model, [value.name for value in analysis.model.graph.output])
-    folded = replace(analysis, model=model, input=fold_normalize(model, analysis.input, normalize))
+    model, spec = fold_normalize(analysis.model, analysis.input, normalize)
+    folded = replace(analysis, model=model, input=spec)
     image = analysis.input.test_image(analysis.probe)
     ours, theirs = (
         a.trials.open(a.model)({a.input.name: a.input.tensor(image, normalize)})[0]
         for a in (folded, analysis)
     )
-    (verify.same_labels if analysis.output.kind is Kind.LABELS else verify.same_scores)(
-        ours, theirs
-    )
+    verify.require_same(ours, theirs, as_labels=analysis.output.kind is Kind.LABELS)
     return folded

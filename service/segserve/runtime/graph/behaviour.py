@@ -11,8 +11,9 @@ from onnx import TensorProto
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.runtime.graph import edit
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import lookup
+from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.lookup import Graph
 
 _QUANTIZING_ERROR = 0.02
 
@@ -43,7 +44,7 @@ def has_queries(model: Graph) -> bool:
 
 def largest_tensor(model: Graph, shape: tuple[int, ...]) -> int:
     """The most values in a tensor for an input of this shape, as far as is known without a run."""
-    fixed = edit.ending_at(model, [value.name for value in model.graph.output])
+    fixed = ending_at(model, lookup.output_names(model))
     sides = fixed.graph.input[0].type.tensor_type.shape.dim
     del sides[:]
     for side in shape:
@@ -52,7 +53,7 @@ def largest_tensor(model: Graph, shape: tuple[int, ...]) -> int:
         fixed = onnx.shape_inference.infer_shapes(fixed, data_prop=True)
     computed = {fixed.graph.input[0].name}  # Weights do not grow with the input.
     for node in fixed.graph.node:
-        if not computed.isdisjoint(edit.reads(node)):
+        if not computed.isdisjoint(lookup.reads(node)):
             computed.update(node.output)
     shapes = (v.type.tensor_type.shape.dim for v in fixed.graph.value_info if v.name in computed)
     return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)

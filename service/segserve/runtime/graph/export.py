@@ -14,9 +14,10 @@ from segserve.imaging.arrays import Array, argmax, sigmoid, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
-from segserve.runtime.graph import edit, files, verify
+from segserve.runtime.graph import files, lookup, verify
 from segserve.runtime.graph.analysis import Analysis
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph.editor import Editor
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.trials import Trials
 
@@ -37,17 +38,16 @@ def write(
 
     Both still have their last Resize.
     """
-    model = edit.ending_at(body.model, [body.model.graph.output[0].name])
-    model.producer_name = "segserve"
-    spec = body.input
-    with_input(model, spec)
+    model, spec = with_input(body.model, body.input), body.input
     if fold and not spec.takes_pixels:
-        spec = fold_normalize(model, spec, normalize)
-    model.graph.output[0].name = _add_tail(model, source, op)
+        model, spec = fold_normalize(model, spec, normalize)
+    editor = Editor(model)
+    model = editor.to_model([_add_tail(editor, source, op)])
+    model.producer_name = "segserve"
     results = _compare(model, spec, body.trials, source, op, normalize)
     _declare_output(model, spec, results)
     files.embed(model, body.trials.weights)
-    source.trials.context.reserve(edit.weight_bytes(model))  # The checker makes two more copies.
+    source.trials.context.reserve(lookup.weight_bytes(model))  # The checker makes two more copies.
     try:
         onnx.checker.check_model(model)
     except onnx.checker.ValidationError as error:
@@ -66,11 +66,10 @@ def reshaped(source: Analysis, shape: Shape) -> Analysis:
         )
     if all(spec.fixed) and spec.fixed != (width, height) and _pools_to_bins(source.model):
         raise ModelError(
-            f"the size {source.probe} is built into this network's adaptive pooling; {edit.REEXPORT_FIXED}"
+            f"the size {source.probe} is built into this network's adaptive pooling; {lookup.REEXPORT_FIXED}"
         )
     spec = replace(spec, batch=batch, fixed=(width, height))
-    model = edit.ending_at(source.model, [source.model.graph.output[0].name])
-    with_input(model, spec)
+    model = with_input(source.model, spec)
     return replace(source, model=model, input=spec, probe=spec.fitted(source.probe))
 
 
@@ -79,7 +78,7 @@ def _pools_to_bins(model: Graph) -> bool:
     pools = {
         node.output[0]
         for node in model.graph.node
-        if node.op_type == "AveragePool" and max(edit.attribute(node, "kernel_shape", [1])) > 2
+        if node.op_type == "AveragePool" and max(lookup.attribute(node, "kernel_shape", [1])) > 2
     }
     values = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
     sides = (
@@ -88,8 +87,8 @@ def _pools_to_bins(model: Graph) -> bool:
     return any(len(bins) == 1 and 0 < min(bins) <= _MOST_BINS for bins in sides)
 
 
-def _add_tail(model: Graph, source: Analysis, op: OutputOp) -> str:
-    value, read = str(model.graph.output[0].name), source.output
+def _add_tail(editor: Editor, source: Analysis, op: OutputOp) -> str:
+    value, read = editor.outputs[0], source.output
     if read.kind is Kind.LABELS or read.kind is Kind.MULTILABEL:
         if op == default_op(source):
             return value
@@ -98,58 +97,53 @@ def _add_tail(model: Graph, source: Analysis, op: OutputOp) -> str:
         )
         raise ModelError(f"--output-op {op} {reason}")
 
-    value = edit.append(model, "Cast", [value], to=TensorProto.FLOAT)
+    value = editor.add("Cast", value, to=TensorProto.FLOAT)
     if read.layout == "NHWC":
-        value = edit.append(model, "Transpose", [value], perm=[0, 3, 1, 2])
+        value = editor.add("Transpose", value, perm=[0, 3, 1, 2])
     elif source.rank == 3:
-        value = _with_channel_axis(model, value)
+        value = _with_channel_axis(editor, value)
     fractions = bool(read.convert) or read.kind is Kind.PROBABILITY
     if op == "none":
         if read.convert:
-            floor = edit.add_constant(model, np.array(1e-30, np.float32))
-            value = edit.append(model, "Log", [edit.append(model, "Max", [value, floor])])
+            floor = np.array(1e-30)
+            value = editor.add("Log", editor.add("Max", value, floor))
         return value
     if source.channels == 1:  # An ArgMax or Softmax needs two channels to mean anything.
-        front = value if fractions else edit.append(model, "Sigmoid", [value])
-        back = edit.append(model, "Sub", [edit.add_constant(model, np.array(1, np.float32)), front])
-        value, fractions = edit.append(model, "Concat", [back, front], axis=1), True
+        front = value if fractions else editor.add("Sigmoid", value)
+        back = editor.add("Sub", np.array(1.0), front)
+        value, fractions = editor.add("Concat", back, front, axis=1), True
     if op != "argmax" and not fractions:
-        value = _softmax(model, value)
+        value = _softmax(editor, value)
     if op == "softmax":
         return value
-    value = edit.append(model, "ArgMax", [value], axis=1, keepdims=0)
-    return edit.append(model, "Cast", [value], to=TensorProto.INT32)
+    value = editor.add("ArgMax", value, axis=1, keepdims=0)
+    return editor.add("Cast", value, to=TensorProto.INT32)
 
 
-def _with_channel_axis(model: Graph, value: str) -> str:
-    if edit.opset_of(model) < 13:
-        return edit.append(model, "Unsqueeze", [value], axes=[1])
-    return edit.append(
-        model, "Unsqueeze", [value, edit.add_constant(model, np.array([1], np.int64))]
-    )
+def _with_channel_axis(editor: Editor, value: str) -> str:
+    if editor.opset < 13:
+        return editor.add("Unsqueeze", value, axes=[1])
+    return editor.add("Unsqueeze", value, [1])
 
 
-def _softmax(model: Graph, value: str) -> str:
-    if edit.opset_of(model) >= 13:
-        return edit.append(model, "Softmax", [value], axis=1)
+def _softmax(editor: Editor, value: str) -> str:
+    if editor.opset >= 13:
+        return editor.add("Softmax", value, axis=1)
     # Before opset 13 a Softmax flattens every axis from its own on, so the classes go last.
-    last = edit.append(model, "Transpose", [value], perm=[0, 2, 3, 1])
-    return edit.append(
-        model, "Transpose", [edit.append(model, "Softmax", [last], axis=3)], perm=[0, 3, 1, 2]
-    )
+    last = editor.add("Transpose", value, perm=[0, 2, 3, 1])
+    return editor.add("Transpose", editor.add("Softmax", last, axis=3), perm=[0, 3, 1, 2])
 
 
 def _compare(
     model: Graph, spec: InputSpec, trials: Trials, source: Analysis, op: OutputOp, normalize: Affine
 ) -> list[Array]:
     """Run the copy beside the source, at two sizes where it claims to take any."""
-    free = edit.ending_at(source.model, [source.model.graph.output[0].name])
-    with_input(free, replace(source.input, batch=None, fixed=(None, None)))
+    free = with_input(source.model, replace(source.input, batch=None, fixed=(None, None)))
     try:
         ours, theirs = trials.open(model), source.trials.open(free)
     except ModelError:  # The source loads, so only the new shape can be at fault.
         raise ModelError(
-            f"the size {source.probe} is built into this network; {edit.REEXPORT_FIXED}"
+            f"the size {source.probe} is built into this network; {lookup.REEXPORT_FIXED}"
         ) from None
 
     def run_source(size: Size) -> Array:
@@ -166,7 +160,7 @@ def _compare(
             if results and spec.fixed == source.input.fixed:
                 continue  # The source cannot run this size either.
             raise ModelError(
-                f"the network cannot run at {size} ({error}); {edit.REEXPORT_FIXED}"
+                f"the network cannot run at {size} ({error}); {lookup.REEXPORT_FIXED}"
             ) from None
         if spec.fixed != source.input.fixed and any(
             now == before and abs(side - was) * before >= was
@@ -174,12 +168,12 @@ def _compare(
                 cells.shape[1:], usual, size.shape, probe.shape, strict=True
             )
         ):
-            raise ModelError(f"the size {probe} is built into this network; {edit.REEXPORT_FIXED}")
+            raise ModelError(
+                f"the size {probe} is built into this network; {lookup.REEXPORT_FIXED}"
+            )
         untouched = source.output.kind in (Kind.LABELS, Kind.MULTILABEL)
         got = output_spec.planes(results[-1], source.output.layout if untouched else "NCHW")
-        (verify.same_labels if "argmax" in op else verify.same_scores)(
-            got, _expected(cells, source, op)
-        )
+        verify.require_same(got, _expected(cells, source, op), as_labels="argmax" in op)
     return results
 
 

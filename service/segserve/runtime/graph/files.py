@@ -15,8 +15,8 @@ from onnx.external_data_helper import ExternalDataInfo, set_external_data
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, quoted
-from segserve.runtime.graph import edit
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import lookup
+from segserve.runtime.graph.lookup import Graph
 
 Weights = dict[str, bytes]
 """A graph's external data, held in memory, by location."""
@@ -46,8 +46,13 @@ def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
         model = _parse(path)
     context.reserve(load_bytes(model, stored))
     _load_external(model, path)
+    return split(model)
+
+
+def split(model: Graph) -> tuple[Graph, Weights]:
+    """Take the large weights out of a graph."""
     weights: Weights = {}
-    for tensor in edit.tensors(model.graph):
+    for tensor in lookup.tensors(model.graph):
         set_apart(tensor, weights)
     # A message keeps the memory of the fields that were cleared, and a copy of it does not.
     return ModelProto.FromString(model.SerializeToString()), weights
@@ -55,7 +60,7 @@ def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
 
 def load_bytes(model: Graph, stored: int = 0) -> int:
     """The peak of opening one session. The file's size also covers weights inside subgraphs."""
-    weights = max(stored, edit.weight_bytes(model))
+    weights = max(stored, lookup.weight_bytes(model))
     return int(_LOAD_COPIES * weights) + _LOAD_NODE_BYTES * len(model.graph.node)
 
 
@@ -76,7 +81,7 @@ def location_of(tensor: TensorProto) -> str | None:
 
 def embed(model: Graph, weights: Weights) -> None:
     """Put the weights back into the graph."""
-    for tensor in edit.tensors(model.graph):
+    for tensor in lookup.tensors(model.graph):
         if location := location_of(tensor):
             tensor.raw_data = weights[location]
             tensor.ClearField("external_data")
@@ -94,7 +99,7 @@ def _locations(model: Graph) -> list[str]:
 
 def _every_tensor(graph: onnx.GraphProto) -> Iterator[TensorProto]:
     """The weights inside If and Loop bodies too."""
-    yield from edit.tensors(graph)
+    yield from lookup.tensors(graph)
     for item in (item for node in graph.node for item in node.attribute):
         for body in (*item.graphs, *([item.g] if item.HasField("g") else [])):
             yield from _every_tensor(body)

@@ -6,8 +6,9 @@ from pathlib import Path
 from onnx import TensorProto
 
 from segserve.errors import ModelError
-from segserve.runtime.graph import edit, files
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import files
+from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.lookup import Graph
 
 _OUTPUT_TYPES = [TensorProto.FLOAT, TensorProto.INT64, TensorProto.FLOAT, TensorProto.FLOAT]
 
@@ -36,9 +37,9 @@ def is_export(path: Path) -> bool:
 def find_head(model: Graph) -> Head:
     """The masks are pasted by a Loop, from a padded copy of the mask head's probabilities."""
     *others, pasted = (value.name for value in model.graph.output)
-    nodes = edit.ending_at(model, [pasted]).graph.node
+    nodes = ending_at(model, [pasted]).graph.node
     pad = next((node for node in reversed(nodes) if node.op_type == "Pad"), None)
-    nodes = edit.ending_at(model, [pad.input[0]]).graph.node if pad else nodes
+    nodes = ending_at(model, [pad.input[0]]).graph.node if pad else nodes
     last = next((node for node in reversed(nodes) if node.op_type == "Conv"), None)
     squashed = last and any(n.op_type == "Sigmoid" and n.input[0] == last.output[0] for n in nodes)
     weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}

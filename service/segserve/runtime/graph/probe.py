@@ -14,8 +14,9 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
-from segserve.runtime.graph import behaviour, edit
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import behaviour, lookup
+from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.tail import Tail
 from segserve.runtime.input_spec import InputSpec, Layout, possible_inputs
 from segserve.runtime.trials import Feed, Trials
@@ -96,14 +97,11 @@ def finest_output(model: Graph, hints: Hints, trials: Trials) -> tuple[str, str 
 
     A network that was trained with deep supervision gives its classes at several sizes.
     """
-    names = [value.name for value in model.graph.output]
+    names = lookup.output_names(model)
     if len(names) == 1 or behaviour.has_queries(model):
         return names[0], None
-    gauge = edit.ending_at(model, names)
-    for value in gauge.graph.output:
-        value.name = edit.append(gauge, "Shape", [value.name])
     try:
-        probe = first_run(gauge, hints, trials)
+        probe = first_run(ending_at(model, names, "Shape"), hints, trials)
     except ModelError:  # The first output may not need what failed, and its own run will show that.
         return names[0], None
     pictures = {}

@@ -10,9 +10,10 @@ from onnx import TensorProto, helper
 from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime.graph import edit, files
-from segserve.runtime.graph.edit import Graph
-from segserve.runtime.graph.image_graph import add_batch_axis, output_names
+from segserve.runtime.graph import files
+from segserve.runtime.graph.editor import Editor, ending_at
+from segserve.runtime.graph.image_graph import with_batch_axis
+from segserve.runtime.graph.lookup import Graph, output_names
 from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
 
@@ -59,8 +60,9 @@ def read_decoder(model: Graph, encoded: list[str]) -> tuple[Graph, DecoderSpec]:
             f"the decoder gives {', '.join(names)}; export one that gives iou_scores and pred_masks, "
             "or iou_predictions and low_res_masks"
         )
-    model = edit.ending_at(model, [scores, masks])
-    _make_box_optional(model)
+    model = ending_at(model, [scores, masks])
+    if any(value.name == "input_boxes" for value in model.graph.input):
+        model = _with_optional_box(model)
     inputs = {
         value.name: np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
         for value in model.graph.input
@@ -77,24 +79,17 @@ def read_decoder(model: Graph, encoded: list[str]) -> tuple[Graph, DecoderSpec]:
     return model, DecoderSpec(inputs, {name: encoded.index(name) for name in others})
 
 
-def _make_box_optional(model: Graph) -> None:
+def _with_optional_box(model: Graph) -> Graph:
     """A traced decoder always joins a box's two tokens to the points'. CORNERS says how many to keep."""
-    graph, of_points, of_box = model.graph, {"input_points"}, {"input_boxes"}
-    if not any(value.name in of_box for value in graph.input):
-        return
-    for index, node in enumerate(graph.node):
-        if node.op_type == "Concat" and node.input[0] in of_points and node.input[-1] in of_box:
-            start, axis = (edit.add_constant(model, np.array([n], np.int64)) for n in (0, 2))
-            graph.input.append(helper.make_tensor_value_info(CORNERS, TensorProto.INT64, [1]))
-            cut = helper.make_node(
-                "Slice", [node.input[-1], start, CORNERS, axis], [f"{CORNERS}/kept"]
-            )
-            node.input[-1] = cut.output[0]
-            graph.node.insert(index, cut)
-            return
+    editor, of_points, of_box = Editor(model), {"input_points"}, {"input_boxes"}
+    for node in editor.nodes():
+        if node.op == "Concat" and node.inputs[0] in of_points and node.inputs[-1] in of_box:
+            corners = editor.add_input(CORNERS, TensorProto.INT64, [1])
+            editor.set_input(node, -1, editor.add("Slice", node.inputs[-1], [0], corners, [2]))
+            return editor.to_model()
         for reached in (of_points, of_box):
-            if node.op_type != "Shape" and reached.intersection(node.input):
-                reached.update(node.output)
+            if node.op != "Shape" and reached.intersection(node.inputs):
+                reached.update(node.outputs)
     raise ModelError(
         "the decoder takes input_boxes, but not as transformers' SamModel does; use the decoder that "
         "optimum-cli exports, or the official one"
@@ -108,8 +103,7 @@ def before_first_layer(
     first = next((node for node in model.graph.node if node.op_type == "Conv"), None)
     if not first:
         raise ModelError("the encoder has no convolution, so it is not SAM's")
-    front = edit.ending_at(model, [first.input[0]])
-    add_batch_axis(front)
+    front = with_batch_axis(ending_at(model, [first.input[0]]))
     spec, run = possible_inputs(front)[0], trials.open(front)
     fed = spec.fitted(_TRIED)
     planes = (np.full((3, *fed.shape), level, np.uint8) for level in levels)

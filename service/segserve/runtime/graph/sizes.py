@@ -10,12 +10,13 @@ from functools import cache
 from operator import sub
 
 import numpy as np
+from onnx import NodeProto
 
 from segserve.geometry import Size, SizeRule
 from segserve.imaging.arrays import Array
 from segserve.runtime import output_spec
-from segserve.runtime.graph import edit
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import lookup
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.probe import Probe, result_size
 from segserve.runtime.graph.tail import Tail
 from segserve.runtime.input_spec import Layout
@@ -139,11 +140,11 @@ def _fixed_stride(probe: Probe, layout: Layout) -> int:
 def _is_rounding(model: Graph, covered: Size, trim: tuple[int, int]) -> bool:
     """Whether a fixed graph's output differs only at its right and bottom, as after pooling."""
 
-    def crops(node: edit.Node) -> bool:
+    def crops(node: NodeProto) -> bool:
         weight = node.op_type == "Conv" and shapes.get(node.input[1])
-        kernel = edit.attribute(node, "kernel_shape", weight[2:] if weight else [1])[0]
-        overhang = kernel - edit.attribute(node, "strides", [1])[0]
-        padded = any(edit.attribute(node, "pads", [])) or "SAME" in edit.attribute(
+        kernel = lookup.attribute(node, "kernel_shape", weight[2:] if weight else [1])[0]
+        overhang = kernel - lookup.attribute(node, "strides", [1])[0]
+        padded = any(lookup.attribute(node, "pads", [])) or "SAME" in lookup.attribute(
             node, "auto_pad", ""
         )
         return overhang > 0 and not padded and node.op_type != "ConvTranspose"

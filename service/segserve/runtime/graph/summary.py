@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from segserve.runtime.graph import edit
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import lookup
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.tail import find_tail
 
 _WEIGHT_TYPES = (
@@ -27,17 +27,17 @@ def describe(model: Graph, output: str | None, with_nodes: bool) -> dict[str, An
     body = model.graph
     shapes = {v.name: _shape(v) for v in (*body.input, *body.value_info, *body.output)}
     shapes |= {tensor.name: list(tensor.dims) for tensor in body.initializer}
-    tail = find_tail(body, edit.output_named(body, output), edit.opset_of(model))
+    tail = find_tail(body, lookup.output_named(body, output), lookup.opset_of(model))
     report = {
         "ir_version": model.ir_version,
         "opsets": {entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
-        "inputs": [_value(value) for value in edit.real_inputs(body)],
+        "inputs": [_value(value) for value in lookup.real_inputs(body)],
         "initializers": len(body.initializer),
         "outputs": [_value(value) for value in body.output],
         "operators": dict(Counter(node.op_type for node in body.node).most_common()),
         "parameters": sum(
-            math.prod(t.dims) for t in edit.tensors(body) if t.data_type in _WEIGHT_TYPES
+            math.prod(t.dims) for t in lookup.tensors(body) if t.data_type in _WEIGHT_TYPES
         ),
         "tail": tail.ops,
     }

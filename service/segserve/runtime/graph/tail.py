@@ -9,7 +9,7 @@ from itertools import permutations
 from onnx import GraphProto, NodeProto
 
 from segserve.imaging.resampler import Alignment
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import lookup
 
 _ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
 _RESHAPES = ("Squeeze", "Unsqueeze", "Reshape")
@@ -70,7 +70,7 @@ class Tail:
 
 
 def find_tail(body: GraphProto, output: str, opset: int, with_threshold: bool = False) -> Tail:
-    made_by = edit.producers(body)
+    made_by = lookup.producers(body)
     links: list[tuple[str, NodeProto]] = []
     name, alignment = output, None
     while not alignment and (node := made_by.get(name)):
@@ -101,11 +101,11 @@ def _input_to_follow(body: GraphProto, node: NodeProto, seen: set[str]) -> str |
     """The input to follow, if the node can belong to a tail that already holds `seen`."""
     op = node.op_type
     activated = not seen.isdisjoint(_ACTIVATIONS)
-    if edit.attribute(node, "select_last_index", 0):  # Our ties go to the lowest class.
+    if lookup.attribute(node, "select_last_index", 0):  # Our ties go to the lowest class.
         return None
     if op in _NEUTRAL:
         for index in (1, 0) if op in ("Mul", "Add") else (1,):
-            value = edit.constant(body, node.input[index])
+            value = lookup.constant(body, node.input[index])
             if value is not None and value.size == 1 and value.item() == _NEUTRAL[op]:
                 return str(node.input[1 - index])
     elif (
@@ -118,19 +118,19 @@ def _input_to_follow(body: GraphProto, node: NodeProto, seen: set[str]) -> str |
 
 
 def _bilinear(node: NodeProto, opset: int) -> Alignment | None:
-    if node.op_type not in _RESIZES or edit.attribute(node, "mode", "") != "linear":
+    if node.op_type not in _RESIZES or lookup.attribute(node, "mode", "") != "linear":
         return None
-    if len(node.input) < 2 or edit.attribute(node, "antialias", 0):
+    if len(node.input) < 2 or lookup.attribute(node, "antialias", 0):
         return None
     default = "half_pixel" if opset > 10 else "asymmetric"
-    return _ALIGNMENTS.get(edit.attribute(node, "coordinate_transformation_mode", default))
+    return _ALIGNMENTS.get(lookup.attribute(node, "coordinate_transformation_mode", default))
 
 
 def before_scaling(body: GraphProto, output: str) -> str:
     """The probability itself, where a graph ends by multiplying a Sigmoid by 255."""
-    node = edit.producers(body).get(output)
+    node = lookup.producers(body).get(output)
     for name, factor in permutations(node.input) if node and node.op_type == "Mul" else ():
-        value = edit.constant(body, factor)
+        value = lookup.constant(body, factor)
         if value is not None and (value == 255).all() and ends_in(body, name, "Sigmoid"):
             return str(name)
     return output
@@ -138,7 +138,7 @@ def before_scaling(body: GraphProto, output: str) -> str:
 
 def ends_in(body: GraphProto, name: str, op: str) -> NodeProto | None:
     """The node of this type whose values reach the tensor only moved about, or resized."""
-    made_by = edit.producers(body)
+    made_by = lookup.producers(body)
     keeping = (*_RESIZES, "Clip") if op == "Sigmoid" else _RESIZES
     while (node := made_by.get(name)) and node.op_type != op:
         source = node.input[0] if node.op_type in keeping else _input_to_follow(body, node, set())

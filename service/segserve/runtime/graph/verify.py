@@ -1,5 +1,7 @@
 """Checks of a rewritten graph against the original."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
@@ -8,7 +10,7 @@ from segserve.imaging.arrays import Array, argmax, clipped_log, sigmoid, softmax
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize
 from segserve.runtime import output_spec
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.tail import QUANTIZERS, Tail
 from segserve.runtime.input_spec import Layout
 from segserve.runtime.trials import Trials
@@ -21,18 +23,35 @@ _ACTIVATIONS = {
 }
 
 
-def same_scores(ours: Array, theirs: Array) -> None:
+@dataclass(frozen=True)
+class Tolerance:
+    """How far rounding may take a graph's result from another's."""
+
+    relative: float = 5e-3
+    """A score may move by this share of the largest score, or by `absolute` if that is more."""
+    absolute: float = 5e-3
+    agreement: float = 0.998
+    """The share of labels that must stay. Rounding can flip one where two classes tie."""
+
+
+def require_same(
+    ours: Array,
+    theirs: Array,
+    tolerance: Tolerance = Tolerance(),
+    as_labels: bool = False,
+    whose: str = "the original's",
+) -> None:
+    """Integers are always compared as labels."""
     if ours.shape != theirs.shape:
-        raise ModelError(f"the result has shape {ours.shape}, and the original's {theirs.shape}")
-    gap = float(np.abs(ours.astype(np.float32) - theirs).max())
-    if not gap <= 5e-3 * max(1.0, float(np.abs(theirs).max())):
-        raise ModelError(f"scores differ from the original's by up to {gap:.3g}")
-
-
-def same_labels(ours: Array, theirs: Array) -> None:
-    agreement = float(np.mean(ours == theirs)) if ours.shape == theirs.shape else 0
-    if agreement < 0.998:
-        raise ModelError(f"only {agreement:.1%} of labels equal the original's")
+        raise ModelError(f"the result has shape {ours.shape}, and {whose} {theirs.shape}")
+    if as_labels or theirs.dtype.kind != "f":
+        if (agreement := float(np.mean(ours == theirs))) < tolerance.agreement:
+            raise ModelError(f"only {agreement:.2%} of labels equal {whose}")
+        return
+    gap = float(np.abs(ours.astype(np.float32, copy=False) - theirs).max())
+    largest = float(np.abs(theirs).max())
+    if not gap <= max(tolerance.relative * largest, tolerance.absolute):
+        raise ModelError(f"scores that reach {largest:.3g} differ from {whose} by up to {gap:.3g}")
 
 
 def check_tail(
@@ -88,10 +107,10 @@ def check_tail(
         ours = _ACTIVATIONS[tail.activation](ours)
     if threshold and "Greater" in tail.ops:
         ours = (ours if tail.activation else sigmoid(ours)) > threshold
-    compare = same_labels if tail.decides else same_scores
     ours = argmax(ours)[None] if "ArgMax" in tail.ops else ours
     first = output_spec.planes(theirs, "NCHW")
-    compare(ours, first if first.shape == ours.shape else output_spec.planes(theirs, "NHWC"))
+    theirs = first if first.shape == ours.shape else output_spec.planes(theirs, "NHWC")
+    require_same(ours, theirs, as_labels=tail.decides)
 
 
 def provider_difference(ours: Array, theirs: Array, exact: bool, ordered: bool) -> str | None:

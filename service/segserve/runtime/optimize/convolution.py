@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from segserve.imaging.arrays import Array
-from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.graph.editor import Node
+from segserve.runtime.optimize.graph import ShapedGraph
 
 _AFFINE_OPS = ("BatchNormalization", "Add", "Mul")
 
@@ -76,7 +77,7 @@ class Convolution:
         return self.groups == 1 and self.keeps_size(1)
 
     def add_like(
-        self, graph: Graph, source: str, weight: Array, bias: Array, **changes: Any
+        self, graph: ShapedGraph, source: str, weight: Array, bias: Array, **changes: Any
     ) -> str:
         """Add a Conv with this one's strides and pads, on an image the size of this one's input."""
         shape = graph.shape(self.output).with_channels(len(weight))
@@ -85,7 +86,7 @@ class Convolution:
         )
 
 
-def starting_at(graph: Graph, node: Node | None) -> Convolution | None:
+def starting_at(graph: ShapedGraph, node: Node | None) -> Convolution | None:
     """The convolution that begins with this node, if it is one."""
     if not node or node.op != "Conv":
         return None
@@ -107,7 +108,7 @@ def starting_at(graph: Graph, node: Node | None) -> Convolution | None:
     return Convolution(node, output, bias, weight, scale)
 
 
-def ending_at(graph: Graph, name: str) -> Convolution | None:
+def ending_at(graph: ShapedGraph, name: str) -> Convolution | None:
     """The convolution whose output is this tensor, if there is one."""
     source = name
     while node := graph.producer(source, *_AFFINE_OPS):
@@ -129,7 +130,9 @@ def per_channel(value: Array | None, channels: int) -> Array | None:
     return np.broadcast_to(value.ravel(), channels)
 
 
-def _affine(graph: Graph, node: Node, source: str, channels: int) -> tuple[Array, Array] | None:
+def _affine(
+    graph: ShapedGraph, node: Node, source: str, channels: int
+) -> tuple[Array, Array] | None:
     """The scale and the shift that a node applies to each channel of `source`."""
     if node.op not in _AFFINE_OPS or len(node.outputs) > 1:
         return None

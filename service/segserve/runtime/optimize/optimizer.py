@@ -8,11 +8,11 @@ from onnx import ModelProto
 
 from segserve.errors import ModelError, OverLimit, SegserveError
 from segserve.geometry import Size
-from segserve.runtime.graph.edit import opset_of
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.lookup import opset_of
 from segserve.runtime.optimize import kernels, resize
-from segserve.runtime.optimize.graph import Graph
+from segserve.runtime.optimize.graph import ShapedGraph
 from segserve.runtime.optimize.rewrites import (
     channel_reduction,
     channel_shuffle,
@@ -48,10 +48,10 @@ class Rewrite:
     """A function that edits a graph, and the words in which its work is reported."""
 
     label: str
-    apply: Callable[[Graph], int]
+    apply: Callable[[ShapedGraph], int]
 
 
-_WINOGRAD = "3x3 convolution by Winograd's algorithm"
+WINOGRAD = "3x3 convolution by Winograd's algorithm"
 # These save arithmetic, so they help on any device.
 GENERAL = (
     Rewrite("decoder's linear layer as a 1x1 convolution", token_layers.convert_projections),
@@ -65,7 +65,7 @@ BLOCKED = (
     Rewrite("channels padded to whole blocks", pad_channels.apply),
     Rewrite("transformer layer kept in the image layout", token_layers.convert_around_convolutions),
     Rewrite("channel shuffle as a Gather", channel_shuffle.apply),
-    Rewrite(_WINOGRAD, winograd.apply),
+    Rewrite(WINOGRAD, winograd.apply),
     Rewrite("Resize moved to a vectorised kernel", fast_resize.apply),
     Rewrite("reduction over channels vectorised", channel_reduction.apply),
 )
@@ -74,11 +74,13 @@ BLOCKED = (
 # On OpenVINO, Winograd's transforms cost a narrow layer more than they save.
 _FOR_X86 = {
     "cpu": BLOCKED,
-    "openvino": (Rewrite(_WINOGRAD, partial(winograd.apply, least_channels=64)),),
+    "openvino": (Rewrite(WINOGRAD, partial(winograd.apply, least_channels=64)),),
 }
 
 
-def optimize(analysis: ImageGraph, usual: Size | None, provider: str | None) -> Optimized:
+def optimize(
+    analysis: ImageGraph, usual: Size | None, provider: str | None, with_winograd: bool = True
+) -> Optimized:
     """A graph with the same input, outputs and results, at every size at which the original runs.
 
     Work is counted at the input size `usual`. A rewrite that fails or changes the result is
@@ -89,6 +91,7 @@ def optimize(analysis: ImageGraph, usual: Size | None, provider: str | None) -> 
         return best
     attempt = partial(_attempt, best, Samples(analysis, usual))
     rewrites = GENERAL + (_FOR_X86.get(provider or "", ()) if kernels.block_size() else ())
+    rewrites = tuple(r for r in rewrites if with_winograd or r.label != WINOGRAD)
     try:
         if isinstance(result := attempt(rewrites), Optimized):
             return result
@@ -121,9 +124,9 @@ def _attempt(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite])
 
 
 def _rewrite(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
-    graph = Graph(original.model, original.weights, samples)
+    graph = ShapedGraph(original.model, original.weights, samples)
     done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
     if not done:
         return original
     resize.declare_sizes(graph)
-    return Optimized(*graph.to_model(), done)
+    return Optimized(graph.to_model(), graph.kept_weights, done)

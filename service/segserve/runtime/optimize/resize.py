@@ -3,13 +3,14 @@
 import numpy as np
 
 from segserve.imaging.arrays import Array
-from segserve.runtime.optimize.graph import Graph, Node, Operand
+from segserve.runtime.graph.editor import Node, Operand
+from segserve.runtime.optimize.graph import ShapedGraph
 
 Part = tuple[str, Array]
 """An input of a Concat, and the numbers that its channels have in the output."""
 
 
-def is_spatial(graph: Graph, node: Node) -> bool:
+def is_spatial(graph: ShapedGraph, node: Node) -> bool:
     """Whether a Resize averages the pixels of each channel of a float32 image, and only that."""
     if (
         node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
@@ -21,7 +22,7 @@ def is_spatial(graph: Graph, node: Node) -> bool:
     return before.channels > 0 and before.dims[:2] == after.dims[:2]
 
 
-def add_like(graph: Graph, node: Node, source: str, channels: int) -> str:
+def add_like(graph: ShapedGraph, node: Node, source: str, channels: int) -> str:
     """Add the same Resize on an image of the same size that has another number of channels."""
     inputs: list[Operand] = [source, *node.inputs[1:]]
     if node.input(3) and not node.attribute("axes"):
@@ -30,7 +31,7 @@ def add_like(graph: Graph, node: Node, source: str, channels: int) -> str:
     return graph.add("Resize", *inputs, shape=shape, **node.attributes)
 
 
-def parts_of(graph: Graph, name: str) -> list[Part]:
+def parts_of(graph: ShapedGraph, name: str) -> list[Part]:
     """An image's parts, if it is a Resize's output or joins one to others along the channels."""
     concat = graph.producer(name, "Concat")
     names = concat.inputs if concat and concat.attribute("axis") in (1, -3) else [name]
@@ -41,14 +42,14 @@ def parts_of(graph: Graph, name: str) -> list[Part]:
     return list(zip(names, channels, strict=True)) if all(counts) else []
 
 
-def add_joined(graph: Graph, parts: list[Part]) -> Part:
+def add_joined(graph: ShapedGraph, parts: list[Part]) -> Part:
     """Some of an image's parts as one."""
     names, channels = [name for name, _ in parts], np.concatenate([c for _, c in parts])
     shape = graph.shape(names[0]).with_channels(len(channels))
     return graph.add("Concat", *names, shape=shape, axis=1) if names[1:] else names[0], channels
 
 
-def declare_sizes(graph: Graph) -> None:
+def declare_sizes(graph: ShapedGraph) -> None:
     """Give the computed `sizes` of every Resize a length that is known at load.
 
     onnxruntime refuses a Resize if it can infer the image's rank but not that length, and a

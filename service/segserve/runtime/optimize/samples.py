@@ -4,25 +4,25 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import session
-from segserve.runtime.graph import edit
+from segserve.runtime.graph import lookup
+from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.verify import Tolerance, require_same
+from segserve.runtime.input_spec import InputSpec
 from segserve.runtime.providers import CPU
 from segserve.runtime.trials import Feed, Trials
 
-_TOLERANCE = 1e-4  # A score may move by this share of the largest score.
 # onnxruntime's Sigmoid is approximate, which shows where all scores are near 0.
-_SIGMOID_ERROR = 2e-6
-_LABEL_AGREEMENT = 0.9995  # Rounding can flip a label where two classes tie.
-_ASSUMED_SIZE = Size(512, 512)
+_TOLERANCE = Tolerance(relative=1e-4, absolute=3e-6, agreement=0.9995)
+ASSUMED_SIZE = Size(512, 512)
 # The second sample is the probe plus the first of these that runs. Some networks need multiples.
 _INCREMENTS = (Size(37, 21), Size(32, 32), Size(128, 128))
 # Any other operator gives the type of its first input. onnx's schemas would say so too, but
@@ -71,7 +71,7 @@ class Samples:
     def __init__(self, analysis: ImageGraph, usual: Size | None) -> None:
         self._model, self._input, self._probe = analysis.model, analysis.input, analysis.probe
         self._trials = analysis.trials
-        self._usual = self._input.fitted(usual or _ASSUMED_SIZE)
+        self._usual = self._input.fitted(usual or ASSUMED_SIZE)
         self.fixed_size = all(self._input.fixed)
 
     def shape(self, name: str) -> Shape:
@@ -88,24 +88,21 @@ class Samples:
 
     def check(self, model: ModelProto, weights: Weights) -> None:
         """Raise ModelError unless `model` gives the original's results."""
-        feeds = [self._feed(sample.size) for sample in self._runs]
+        feeds = [test_feed(self._input, sample.size) for sample in self._runs]
         results = _run_as_served(model, replace(self._trials, weights=weights), feeds)
         for sample, outputs in zip(self._runs, results, strict=True):
             for ours, theirs in zip(outputs, sample.outputs, strict=True):
-                _compare(ours, theirs)
-
-    def _feed(self, size: Size) -> Feed:
-        spec = self._input
-        tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
-        return {spec.name: tensor if spec.takes_pixels else tensor / 127.5 - 1}
+                require_same(ours, theirs, _TOLERANCE)
 
     @cached_property
     def _runs(self) -> list[Sample]:
         names, count = _float_tensors(self._model), len(self._model.graph.output)
-        run = self._trials.open(_with_shape_outputs(self._model, names))
+        editor = Editor(self._model)
+        shapes = [editor.add("Shape", name) for name in names]
+        run = self._trials.open(editor.to_model([*editor.outputs, *shapes]))
 
         def sample(size: Size) -> Sample:
-            results = run(self._feed(size))
+            results = run(test_feed(self._input, size))
             dims = {name: r.tolist() for name, r in zip(names, results[count:], strict=True)}
             # A view would keep the trial session's whole arena alive.
             return Sample(size, [output.copy() for output in results[:count]], dims)
@@ -120,6 +117,11 @@ class Samples:
         return runs
 
 
+def test_feed(spec: InputSpec, size: Size) -> Feed:
+    tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
+    return {spec.name: tensor if spec.takes_pixels else tensor / 127.5 - 1}
+
+
 def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:
     """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
     context, graph = trials.context, model.SerializeToString()
@@ -130,27 +132,6 @@ def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list
         # Blocks of these sizes would be of no use to requests, so the arena gives them back.
         runs = [partial(session.run, served, feed, context, shrink=True) for feed in feeds]
         return [[a.copy() for a in context.call_within(trials.timeout, run)] for run in runs]
-
-
-def _compare(ours: Array, theirs: Array) -> None:
-    if ours.shape != theirs.shape:
-        raise ModelError(f"the result has shape {ours.shape}, and the original's {theirs.shape}")
-    if theirs.dtype.kind != "f":
-        if (agreement := float(np.mean(ours == theirs))) < _LABEL_AGREEMENT:
-            raise ModelError(f"only {agreement:.2%} of labels equal the original's")
-        return
-    gap = float(np.abs(ours - theirs).max())
-    if not gap <= _TOLERANCE * np.abs(theirs).max() + _SIGMOID_ERROR:
-        raise ModelError(f"scores differ from the original's by up to {gap:.3g}")
-
-
-def _with_shape_outputs(model: ModelProto, names: list[str]) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    for name in names:
-        copy.graph.node.append(helper.make_node("Shape", [name], [f"segserve.shape.{name}"]))
-        copy.graph.output.add(name=f"segserve.shape.{name}")
-    return copy
 
 
 def _float_tensors(model: ModelProto) -> list[str]:
@@ -167,7 +148,7 @@ def _float_tensors(model: ModelProto) -> list[str]:
             quantised.update(node.output)
         elif node.domain in ("", "ai.onnx") and not _OTHER_TYPE.fullmatch(op):
             typed_like = node.input[: 2 if op in _TWO_OF_A_TYPE else 1]
-            target = edit.attribute(node, "to", None)
+            target = lookup.attribute(node, "to", None)
             is_float = target == TensorProto.FLOAT if target else floats.intersection(typed_like)
             if is_float and quantised.isdisjoint(node.input):
                 outputs = node.output if op == "Split" else node.output[:1]

@@ -26,7 +26,7 @@ from segserve.models.manifest import (
 )
 from segserve.models.store import LOCAL, is_model, is_one_model
 from segserve.models.versions import Location, numbered_folders, version_number
-from segserve.runtime.graph import edit, files
+from segserve.runtime.graph import files, lookup
 from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
@@ -167,7 +167,7 @@ def _model_in(root: Path) -> Path:
         raise SetupError(f"the source holds several models ({names}); add one folder at a time")
     if any(root.rglob("*.pdparams")):
         raise SetupError(
-            f"the source is a training checkpoint, not an export; in PaddleSeg, run {edit.EXPORT}"
+            f"the source is a training checkpoint, not an export; in PaddleSeg, run {lookup.EXPORT}"
         )
     raise SetupError("the source holds no .onnx file and no Paddle export")
 

@@ -49,11 +49,7 @@ def export(
 
 
 def write_copy(
-    source: Location,
-    folder: Path,
-    changes: Changes,
-    settings: Settings,
-    scheduler: Scheduler,
+    source: Location, folder: Path, changes: Changes, settings: Settings, scheduler: Scheduler
 ) -> dict[str, object]:
     manifest, name = source.manifest(), source.name
     with RequestContext(scheduler) as context:
@@ -66,7 +62,7 @@ def write_copy(
             # The rewrites build sizes into a fixed graph, so its new shape must come first.
             body = graph_export.reshaped(analysis, changes.shape) if changes.shape else analysis
             if changes.optimize:
-                body = optimized(body, preprocessor.usual_size, provider=None)
+                body = optimized(body, preprocessor.usual_size, target=None)
             if changes.fold_normalize and preprocessor.standardizes:
                 raise ModelError("Standardize depends on the image; leave --fold-normalize out")
             if changes.fold_normalize and manifest.serve.range:

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from segserve.errors import ModelError, SetupError
-from segserve.runtime.graph import edit, repair
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph import lookup, repair
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.trials import Trials
 from segserve.tools.install import paddle_check, paddle_process, paddle_program
 
@@ -47,9 +47,9 @@ def convert(program: Path, target: Path, trials: Trials) -> None:
             )
         model = _to_onnx(converter, program, target, scratch)
         if fault := paddle_check.find_fault(program, model, converter.python, scratch, trials):
-            fix = _cure(converter, program, fault.cause)
+            fix = _fix(converter, program, fault.cause)
             if fault.right_at:
-                fix = f"it is right at {fault.right_at}, so {edit.REEXPORT_FIXED}"
+                fix = f"it is right at {fault.right_at}, so {lookup.REEXPORT_FIXED}"
             raise ModelError(f"paddle2onnx converted {program.name} wrongly ({fault.cause}); {fix}")
 
 
@@ -76,7 +76,7 @@ def _to_onnx(converter: Converter, program: Path, target: Path, scratch: Path) -
         f"--model_dir={scratch}",
         f"--model_filename={copy.name}",
         f"--params_filename={copy.stem}.pdiparams",
-        f"--opset_version={edit.OPSET}",
+        f"--opset_version={lookup.OPSET}",
         f"--save_file={target}",
         # Version 2's optimiser would pip-install a package while it runs.
         *(["--optimize_tool=None"] if converter.second else []),
@@ -85,10 +85,10 @@ def _to_onnx(converter: Converter, program: Path, target: Path, scratch: Path) -
     if outcome.code or not target.exists() or not target.stat().st_size:
         raise ModelError(
             f"paddle2onnx could not convert {program.name} ({outcome.cause}); "
-            f"{_cure(converter, program, outcome.cause)}"
+            f"{_fix(converter, program, outcome.cause)}"
         )
     model = repair.mend(target)
-    edit.refuse_known_faults(model)
+    lookup.refuse_known_faults(model)
     return model
 
 
@@ -116,7 +116,7 @@ def _upgrade(converter: Converter) -> str:
     return f"use paddle2onnx 2: {_INSTALL}, and keep the older {converter.path} off PATH"
 
 
-def _cure(converter: Converter, program: Path, cause: str) -> str:
+def _fix(converter: Converter, program: Path, cause: str) -> str:
     """Version 2 does not name the operators that it lacks, so the known ones are looked for."""
     operators = paddle_program.operators(program)
     if _MISSING_WEIGHT.search(cause):
@@ -131,5 +131,5 @@ def _cure(converter: Converter, program: Path, cause: str) -> str:
     if "quantize_linear" in operators:
         return f"version 2 cannot convert a quantised model; {_DOWNGRADE}"
     if "static input shape" in cause or "uniform" in operators:
-        return edit.REEXPORT_FIXED
+        return lookup.REEXPORT_FIXED
     return f"version 1 has rules of its own, which may suit this network; {_DOWNGRADE}"

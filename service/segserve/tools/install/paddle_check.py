@@ -11,9 +11,10 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.imaging.preprocess.transforms import Normalize
-from segserve.runtime.graph import edit
-from segserve.runtime.graph.edit import Graph
+from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.tail import ends_in
+from segserve.runtime.graph.verify import Tolerance, require_same
 from segserve.runtime.input_spec import InputSpec, possible_inputs
 from segserve.runtime.trials import Trials
 from segserve.tools.install import paddle_process
@@ -22,7 +23,6 @@ log = logging.getLogger(__name__)
 # Nearly every network takes the first size, and mistakes in rounding show only at the second.
 _SIZES = (Size(384, 256), Size(333, 251))
 _TRAINING_SIZES = (Size(512, 512), Size(1024, 512))
-_MOST_GAP, _LEAST_AGREEMENT = 5e-3, 0.998
 # A right conversion that holds one of these still cannot repeat Paddle's numbers.
 _INEXACT = {
     "QuantizeLinear": "is quantised",
@@ -53,7 +53,7 @@ def find_fault(
         tensors["scores"] = argmax.input[0]
     inputs, failure = _predict(program, spec, python, scratch) if python else ({}, "")
     try:
-        run = trials.open(edit.ending_at(model, tensors.values()))
+        run = trials.open(ending_at(model, tensors.values()))
     except ModelError as error:
         if failure:
             raise _unrunnable(program, failure) from None
@@ -115,14 +115,10 @@ def _unrunnable(program: Path, cause: str) -> ModelError:
 
 
 def _difference(ours: Array, theirs: Array) -> str | None:
-    if ours.shape != theirs.shape:
-        return f"its result has the shape {list(ours.shape)}, and Paddle's {list(theirs.shape)}"
-    if theirs.dtype.kind != "f":
-        share = np.mean(ours == theirs)
-        return None if share >= _LEAST_AGREEMENT else f"only {share:.1%} of labels are Paddle's"
     # A NaN on both sides is a fault of the weights, which loading the model reports.
     ours, theirs = np.nan_to_num(ours, copy=False), np.nan_to_num(theirs, copy=False)
-    gap, largest = float(np.abs(ours - theirs).max()), float(np.abs(theirs).max())
-    if gap <= _MOST_GAP * largest:
-        return None
-    return f"its scores differ by up to {gap:.3g} from Paddle's, which reach {largest:.3g}"
+    try:
+        require_same(ours, theirs, Tolerance(absolute=0), whose="Paddle's")
+    except ModelError as error:
+        return str(error)
+    return None

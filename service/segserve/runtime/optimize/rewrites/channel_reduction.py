@@ -4,12 +4,13 @@ Spatial attention does this at every pixel. onnxruntime vectorises a reduction o
 but over the second it reads one element at a time.
 """
 
-from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.graph.editor import Node
+from segserve.runtime.optimize.graph import ShapedGraph
 
 _FEWEST_CHANNELS, _FEWEST_ELEMENTS = 16, 20_000
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     changed = 0
     channels_last: dict[str, str] = {}
     for node in graph.nodes("ReduceMean", "ReduceMax"):
@@ -23,17 +24,14 @@ def apply(graph: Graph) -> int:
             # Without the Reshape, onnxruntime would move the Transpose past the reduction.
             pixels = graph.add("Transpose", source, perm=[0, 2, 3, 1])
             channels_last[source] = graph.add("Reshape", pixels, [-1, shape.channels])
-        if node.input(1):
-            reduced = graph.add(node.op, channels_last[source], [1])
-        else:
-            reduced = graph.add(node.op, channels_last[source], axes=[1])
+        reduced = graph.add_reduction(node.op, channels_last[source], 1)
         target = graph.add("Concat", [-1, 1], graph.sides(source), axis=0)
         graph.replace(node.output, graph.add("Reshape", reduced, target))
         changed += 1
     return changed
 
 
-def _axes(graph: Graph, node: Node) -> list[int]:
+def _axes(graph: ShapedGraph, node: Node) -> list[int]:
     """From opset 18 the axes are an input."""
     value = graph.constant(node.input(1))
     return list(node.attribute("axes", []) if value is None else value)

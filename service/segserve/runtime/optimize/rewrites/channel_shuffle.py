@@ -6,18 +6,16 @@ that compute their shapes. In a small network those take a tenth of the time.
 
 import numpy as np
 
-from segserve.runtime.optimize.graph import Graph
+from segserve.runtime.optimize.graph import ShapedGraph
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     changed = 0
     for transpose in graph.nodes("Transpose"):
         if transpose.attribute("perm") != [0, 2, 1, 3, 4]:
             continue
-        split, join = (
-            graph.producer(transpose.inputs[0], "Reshape"),
-            graph.only_reader(transpose.output),
-        )
+        split = graph.producer(transpose.inputs[0], "Reshape")
+        join = graph.only_reader(transpose.output)
         if not (split and graph.only_reader(split.output) and join and join.op == "Reshape"):
             continue
         image, grouped = graph.shape(split.inputs[0]), graph.shape(split.output).dims

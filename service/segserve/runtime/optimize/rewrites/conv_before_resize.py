@@ -8,12 +8,13 @@ from functools import partial, reduce
 
 import numpy as np
 
+from segserve.runtime.graph.editor import Node
 from segserve.runtime.optimize import convolution, kernels, resize
 from segserve.runtime.optimize.convolution import Convolution
-from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.optimize.graph import ShapedGraph
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     moved = 0
     for node in graph.nodes("Conv"):
         parts = resize.parts_of(graph, node.inputs[0])
@@ -31,7 +32,7 @@ def apply(graph: Graph) -> int:
     return moved
 
 
-def _is_worth_moving(graph: Graph, conv: Convolution, node: Node) -> bool:
+def _is_worth_moving(graph: ShapedGraph, conv: Convolution, node: Node) -> bool:
     if not resize.is_spatial(graph, node):
         return False
     small, large = graph.shape(node.inputs[0]), graph.shape(node.output)
@@ -45,7 +46,7 @@ def _is_worth_moving(graph: Graph, conv: Convolution, node: Node) -> bool:
 
 
 def _move(
-    graph: Graph, conv: Convolution, parts: list[resize.Part], resizes: dict[str, Node]
+    graph: ShapedGraph, conv: Convolution, parts: list[resize.Part], resizes: dict[str, Node]
 ) -> None:
     shape = graph.shape(conv.output)
     # A Resize keeps a constant as it is, so any one term can carry the bias.

@@ -6,15 +6,16 @@ that is already blocked. The channels-last kernel is as fast, and takes any size
 
 import numpy as np
 
+from segserve.runtime.graph.editor import Node, Operand
 from segserve.runtime.optimize import convolution, kernels, resize
-from segserve.runtime.optimize.graph import Graph, Node, Operand
+from segserve.runtime.optimize.graph import ShapedGraph
 
 _FEWEST_ELEMENTS = 30_000
 _KEEP_BLOCKED = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Relu", "Resize")
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     changed = 0
     channels_last: dict[str, str] = {}
     for node in graph.nodes("Resize", "Add"):
@@ -34,7 +35,7 @@ def apply(graph: Graph) -> int:
     return changed
 
 
-def _is_large_bilinear(graph: Graph, node: Node) -> bool:
+def _is_large_bilinear(graph: ShapedGraph, node: Node) -> bool:
     if node.attribute("mode") != "linear" or node.attribute("antialias", 0):
         return False
     before, after = graph.shape(node.inputs[0]), graph.shape(node.output)
@@ -46,7 +47,7 @@ def _is_large_bilinear(graph: Graph, node: Node) -> bool:
     )
 
 
-def _is_blocked(graph: Graph, name: str) -> bool:
+def _is_blocked(graph: ShapedGraph, name: str) -> bool:
     """Whether a tensor seems to come from a convolution through nodes that have blocked kernels."""
     while not convolution.ending_at(graph, name):
         if not (node := graph.producer(name, *_KEEP_BLOCKED)):
@@ -55,7 +56,7 @@ def _is_blocked(graph: Graph, name: str) -> bool:
     return True
 
 
-def _is_read_blocked(graph: Graph, name: str) -> bool:
+def _is_read_blocked(graph: ShapedGraph, name: str) -> bool:
     """Whether a tensor's readers can run blocked. The inverse transform to NCHW would cost all the gain."""
     readers = graph.readers(name)
     joined = [part for node in readers if node.op == "Concat" for part in node.inputs]
@@ -66,7 +67,7 @@ def _is_read_blocked(graph: Graph, name: str) -> bool:
     )
 
 
-def _respell_with_scales(graph: Graph, node: Node, scales: list[int]) -> bool:
+def _respell_with_scales(graph: ShapedGraph, node: Node, scales: list[int]) -> bool:
     if not node.input(3) or graph.constant(node.inputs[3]) is not None:
         return False  # onnxruntime finds the scales by itself.
     attributes = {name: value for name, value in node.attributes.items() if name != "axes"}
@@ -75,7 +76,7 @@ def _respell_with_scales(graph: Graph, node: Node, scales: list[int]) -> bool:
     return True
 
 
-def _whole_scales(graph: Graph, node: Node) -> list[int] | None:
+def _whole_scales(graph: ShapedGraph, node: Node) -> list[int] | None:
     """The scales of the height and the width, where they are the same whole numbers at any size."""
     before, after = graph.shape(node.inputs[0]), graph.shape(node.output)
     if not node.input(3):
@@ -88,7 +89,7 @@ def _whole_scales(graph: Graph, node: Node) -> list[int] | None:
     return [int(s) for s in scales] if scales and all(s == int(s) for s in scales) else None
 
 
-def _add_channels_last(graph: Graph, node: Node) -> str:
+def _add_channels_last(graph: ShapedGraph, node: Node) -> str:
     channels, attributes = graph.shape(node.output).channels, node.attributes
     # Without the Reshapes, onnxruntime would cancel the two Transposes.
     pixels = graph.add("Transpose", node.inputs[0], perm=_CHANNELS_LAST)
@@ -101,7 +102,7 @@ def _add_channels_last(graph: Graph, node: Node) -> str:
     return graph.add("Reshape", graph.add("Resize", *inputs, **attributes), [0, 0, 0, channels])
 
 
-def _add_channels_first(graph: Graph, name: str, channels_last: str) -> str:
+def _add_channels_first(graph: ShapedGraph, name: str, channels_last: str) -> str:
     value = graph.add("Transpose", channels_last, perm=_CHANNELS_FIRST)
     if all(reader.op == "Conv" for reader in graph.readers(name)):
         return value

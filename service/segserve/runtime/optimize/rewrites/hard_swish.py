@@ -3,10 +3,11 @@
 Exporters write four nodes below opset 14. They have no blocked kernels, and HardSigmoid has.
 """
 
-from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.graph.editor import Node
+from segserve.runtime.optimize.graph import ShapedGraph
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     changed = 0
     for clip in graph.nodes("Clip"):
         add, reader = graph.producer(clip.inputs[0], "Add"), graph.only_reader(clip.output)
@@ -31,12 +32,12 @@ def apply(graph: Graph) -> int:
     return changed
 
 
-def _scalar(graph: Graph, name: str) -> float | None:
+def _scalar(graph: ShapedGraph, name: str) -> float | None:
     value = graph.constant(name)
     return float(value.item()) if value is not None and value.size == 1 else None
 
 
-def _divides_by_six(graph: Graph, node: Node) -> bool:
+def _divides_by_six(graph: ShapedGraph, node: Node) -> bool:
     if node.op == "Div":
         return _scalar(graph, node.inputs[1]) == 6
     factors = (_scalar(graph, name) or 0 for name in node.inputs)

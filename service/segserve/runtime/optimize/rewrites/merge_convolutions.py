@@ -3,10 +3,10 @@
 import numpy as np
 
 from segserve.runtime.optimize import convolution
-from segserve.runtime.optimize.graph import Graph
+from segserve.runtime.optimize.graph import ShapedGraph
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     merged = 0
     for node in graph.nodes("Conv"):
         second = convolution.starting_at(graph, node)
@@ -15,11 +15,9 @@ def apply(graph: Graph) -> int:
         first = convolution.ending_at(graph, second.input)
         if not first or first.groups > 1:
             continue
-        inputs, middle, outputs = (
-            first.in_channels * first.taps,
-            second.in_channels,
-            second.out_channels,
-        )
+        inputs = first.in_channels * first.taps
+        middle = second.in_channels
+        outputs = second.out_channels
         # A narrow layer between two wide ones is cheaper than their product. The margin allows
         # for kernels that round channels up.
         if inputs * outputs > 0.75 * middle * (inputs + outputs):

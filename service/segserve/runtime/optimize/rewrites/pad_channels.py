@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from segserve.imaging.arrays import Array
+from segserve.runtime.graph.editor import Node, Operand
 from segserve.runtime.optimize import convolution, kernels, resize
 from segserve.runtime.optimize.convolution import Convolution
-from segserve.runtime.optimize.graph import Graph, Node, Operand
+from segserve.runtime.optimize.graph import ShapedGraph
 
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 # These keep the added channels finite, which a weight of zero needs in order to cancel them.
@@ -36,7 +37,7 @@ class Region:
     """Whether every node that touches these tensors can take added channels."""
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     padded, order = 0, graph.order()
     seen: set[str] = set()
     for name in [node.output for node in graph.nodes("Conv")]:
@@ -55,7 +56,7 @@ def apply(graph: Graph) -> int:
     return padded
 
 
-def _find_region(graph: Graph, start: str) -> Region:
+def _find_region(graph: ShapedGraph, start: str) -> Region:
     region, todo = Region({}, []), [start]
     while todo:
         if (name := todo.pop()) in region.writers:
@@ -76,7 +77,7 @@ def _find_region(graph: Graph, start: str) -> Region:
     return region
 
 
-def _sources(graph: Graph, writer: Convolution | Node) -> list[str] | None:
+def _sources(graph: ShapedGraph, writer: Convolution | Node) -> list[str] | None:
     """The inputs that must be padded along with the output, or None if it cannot be padded."""
     if isinstance(writer, Convolution):
         return [] if writer.groups == 1 else [writer.input] if writer.is_depthwise else None
@@ -104,7 +105,7 @@ def _sources(graph: Graph, writer: Convolution | Node) -> list[str] | None:
     return [name for name, value in zip(writer.inputs, constants, strict=True) if value is None]
 
 
-def _masks(graph: Graph, region: Region) -> dict[str, Mask] | None:
+def _masks(graph: ShapedGraph, region: Region) -> dict[str, Mask] | None:
     """Where each tensor's channels go, or None where a node's inputs disagree about that."""
     masks: dict[str, Mask] = {}
     for name, writer in region.writers.items():
@@ -120,11 +121,11 @@ def _masks(graph: Graph, region: Region) -> dict[str, Mask] | None:
     return masks
 
 
-def _mask(graph: Graph, masks: dict[str, Mask], name: str) -> Mask:
+def _mask(graph: ShapedGraph, masks: dict[str, Mask], name: str) -> Mask:
     return masks[name] if name in masks else np.ones(graph.shape(name).channels, bool)
 
 
-def _cost(graph: Graph, region: Region, masks: dict[str, Mask]) -> float:
+def _cost(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> float:
     """The work in a region, by the rules with which onnxruntime chooses its kernels."""
     block, total = kernels.block_size(), 0.0
 
@@ -164,7 +165,7 @@ def _spread(values: Array, mask: Mask, axis: int = 0, fill: int = 0) -> Array:
     return padded
 
 
-def _pad(graph: Graph, region: Region, masks: dict[str, Mask]) -> None:
+def _pad(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> None:
     padded: dict[str, str] = {}
     for name, writer in region.writers.items():
         if isinstance(writer, Convolution):
@@ -183,7 +184,7 @@ def _pad(graph: Graph, region: Region, masks: dict[str, Mask]) -> None:
 
 
 def _add_convolution(
-    graph: Graph, conv: Convolution, masks: dict[str, Mask], padded: dict[str, str]
+    graph: ShapedGraph, conv: Convolution, masks: dict[str, Mask], padded: dict[str, str]
 ) -> str:
     weight, bias = conv.weight, conv.bias
     if conv.output in masks:
@@ -194,7 +195,7 @@ def _add_convolution(
     return conv.add_like(graph, padded.get(conv.input, conv.input), weight, bias, group=groups)
 
 
-def _add_node(graph: Graph, node: Node, mask: Mask, padded: dict[str, str]) -> str:
+def _add_node(graph: ShapedGraph, node: Node, mask: Mask, padded: dict[str, str]) -> str:
     if node.op == "Resize":
         return resize.add_like(graph, node, padded[node.inputs[0]], len(mask))
     inputs: list[Operand] = []

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from segserve.imaging.arrays import Array
+from segserve.runtime.graph.editor import Node
 from segserve.runtime.optimize import convolution, kernels, resize
 from segserve.runtime.optimize.convolution import Convolution
-from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.optimize.graph import ShapedGraph
 
 _MATMUL = 1.3  # This is the cost of a multiply-add in a MatMul of small matrices.
 _DEPTHWISE = 22  # This is the cost of a depthwise 3x3 convolution for each element.
@@ -37,7 +38,7 @@ class Filter:
         outputs = self.last.out_channels
         return 4.5 * outputs if self.first is self.last else outputs + _DEPTHWISE
 
-    def add_part(self, graph: Graph, source: str, channels: Array) -> str:
+    def add_part(self, graph: ShapedGraph, source: str, channels: Array) -> str:
         """Add the filter for these input channels only, with the whole of its bias."""
         first, last = self.first, self.last
         if first is last:
@@ -48,7 +49,7 @@ class Filter:
         return last.add_like(graph, source, last.weight[:, channels], bias)
 
 
-def apply(graph: Graph) -> int:
+def apply(graph: ShapedGraph) -> int:
     moved = 0
     for node in graph.nodes("Conv"):
         parts = resize.parts_of(graph, node.inputs[0])
@@ -66,7 +67,7 @@ def apply(graph: Graph) -> int:
     return moved
 
 
-def _filter(graph: Graph, node: Node) -> Filter | None:
+def _filter(graph: ShapedGraph, node: Node) -> Filter | None:
     first = convolution.starting_at(graph, node)
     if not (first and first.keeps_size(3) and first.dilations == [1, 1]):
         return None
@@ -78,7 +79,7 @@ def _filter(graph: Graph, node: Node) -> Filter | None:
     return None
 
 
-def _saving(graph: Graph, found: Filter, name: str) -> float:
+def _saving(graph: ShapedGraph, found: Filter, name: str) -> float:
     """The work saved by moving the filter before one of its inputs, or 0 if that is too little."""
     node = graph.producer(name, "Resize")
     if not (node and graph.only_reader(name) and resize.is_spatial(graph, node)):
@@ -97,7 +98,9 @@ def _saving(graph: Graph, found: Filter, name: str) -> float:
     return before - after if after < 0.7 * before else 0
 
 
-def _move(graph: Graph, found: Filter, small: list[resize.Part], rest: list[resize.Part]) -> None:
+def _move(
+    graph: ShapedGraph, found: Filter, small: list[resize.Part], rest: list[resize.Part]
+) -> None:
     outputs, widened, downs = found.last.out_channels, [], []
     for name, channels in small:
         node = graph.producer(name)
@@ -121,7 +124,7 @@ def _move(graph: Graph, found: Filter, small: list[resize.Part], rest: list[resi
         graph.redirect_shape(name, found.last.output, axis=1)
 
 
-def _add_matrix(graph: Graph, node: Node, sides: str, axis: int) -> str:
+def _add_matrix(graph: ShapedGraph, node: Node, sides: str, axis: int) -> str:
     """The Resize along one axis, shifted for each of three taps, as [3 * before, after]."""
     square = graph.add("Gather", sides, [axis - 2, axis - 2])
     identity = graph.add("EyeLike", graph.add("ConstantOfShape", square))

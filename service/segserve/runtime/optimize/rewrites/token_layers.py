@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from segserve.imaging.arrays import Array
+from segserve.runtime.graph.editor import Node
 from segserve.runtime.optimize import convolution
-from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.optimize.graph import ShapedGraph
 
 _ELEMENTWISE = ("Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Relu", "Sigmoid", "Tanh")
 _LONGEST_ACTIVATION = 10  # GELU spelt with Tanh has eight nodes.
@@ -28,7 +29,7 @@ class Linear:
     bias: Array
 
 
-def convert_projections(graph: Graph) -> int:
+def convert_projections(graph: ShapedGraph) -> int:
     """Convert the linear layers whose image a decoder resizes and joins for a 1x1 convolution."""
     return sum(
         _convert_before_image(graph, node)
@@ -37,7 +38,7 @@ def convert_projections(graph: Graph) -> int:
     )
 
 
-def convert_around_convolutions(graph: Graph) -> int:
+def convert_around_convolutions(graph: ShapedGraph) -> int:
     """Convert the linear layers on either side of a convolution, and respell its transposes."""
     changed = 0
     for node in graph.nodes("Reshape"):
@@ -52,14 +53,14 @@ def convert_around_convolutions(graph: Graph) -> int:
     return changed
 
 
-def _reaches_pointwise(graph: Graph, name: str) -> bool:
+def _reaches_pointwise(graph: ShapedGraph, name: str) -> bool:
     while (reader := graph.only_reader(name)) and reader.op in ("Resize", "Concat"):
         name = reader.output
     conv = convolution.starting_at(graph, reader)
     return bool(conv and conv.is_pointwise)
 
 
-def _linear(graph: Graph, node: Node | None) -> Linear | None:
+def _linear(graph: ShapedGraph, node: Node | None) -> Linear | None:
     weight = graph.constant(node.inputs[1]) if node and node.op == "MatMul" else None
     if not node or weight is None or weight.ndim != 2 or weight.dtype != np.float32:
         return None
@@ -71,18 +72,18 @@ def _linear(graph: Graph, node: Node | None) -> Linear | None:
     return Linear(node.inputs[0], node.output, output, weight.T[:, :, None, None], bias)
 
 
-def _token_transpose(graph: Graph, name: str) -> Node | None:
+def _token_transpose(graph: ShapedGraph, name: str) -> Node | None:
     node = graph.producer(name, "Transpose")
     return node if node and node.attribute("perm") == [0, 2, 1] else None
 
 
-def _is_flattening(graph: Graph, image: str, flat: str) -> bool:
+def _is_flattening(graph: ShapedGraph, image: str, flat: str) -> bool:
     """Whether `flat` is [N, C, H*W] for an image that is [N, C, H, W]."""
     shape, dims = graph.shape(image), graph.shape(flat).dims
     return shape.channels > 0 and len(dims) == 3 and dims[:2] == shape.dims[:2] and bool(dims[0])
 
 
-def _convert_before_image(graph: Graph, reshape: Node) -> bool:
+def _convert_before_image(graph: ShapedGraph, reshape: Node) -> bool:
     transpose = _token_transpose(graph, reshape.inputs[0])
     if not (transpose and graph.only_reader(transpose.output)):
         return False
@@ -108,7 +109,7 @@ def _convert_before_image(graph: Graph, reshape: Node) -> bool:
     return True
 
 
-def _image_behind(graph: Graph, tokens: str) -> str | None:
+def _image_behind(graph: ShapedGraph, tokens: str) -> str | None:
     """The convolution's output of which these tokens are the pixels."""
     transpose = _token_transpose(graph, tokens)
     reshape = transpose and graph.producer(transpose.inputs[0], "Reshape")
@@ -119,13 +120,13 @@ def _image_behind(graph: Graph, tokens: str) -> str | None:
     return image if found else None
 
 
-def _add_tokens(graph: Graph, image: str, channels: int) -> str:
+def _add_tokens(graph: ShapedGraph, image: str, channels: int) -> str:
     # onnxruntime fuses this Transpose into its conversion from the blocked layout.
     pixels = graph.add("Transpose", image, perm=[0, 2, 3, 1])
     return graph.add("Reshape", pixels, [0, -1, channels])
 
 
-def _activation(graph: Graph, name: str) -> tuple[str, list[Node]] | None:
+def _activation(graph: ShapedGraph, name: str) -> tuple[str, list[Node]] | None:
     """The one tensor from which `name` is computed element by element, and the nodes that do it."""
     nodes: list[Node] = []
     sources = set()
@@ -145,7 +146,7 @@ def _activation(graph: Graph, name: str) -> tuple[str, list[Node]] | None:
     return (sources.pop(), nodes) if len(sources) == 1 else None
 
 
-def _convert_after_image(graph: Graph, matmul: Node) -> bool:
+def _convert_after_image(graph: ShapedGraph, matmul: Node) -> bool:
     linear, activation = _linear(graph, matmul), _activation(graph, matmul.inputs[0])
     if not (linear and activation):
         return False

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from segserve.imaging.arrays import Array
+from segserve.runtime.graph.editor import Node
 from segserve.runtime.optimize import convolution, kernels
 from segserve.runtime.optimize.convolution import Convolution
-from segserve.runtime.optimize.graph import Graph, Node
+from segserve.runtime.optimize.graph import ShapedGraph
 from segserve.runtime.optimize.samples import Shape
 from segserve.system.limits import MB
 
@@ -83,7 +84,7 @@ class Upgrade(NamedTuple):
     added_bytes: int
 
 
-def apply(graph: Graph, least_channels: int = 0) -> int:
+def apply(graph: ShapedGraph, least_channels: int = 0) -> int:
     upgrades = [u for node in graph.nodes("Conv") for u in _upgrades(graph, node, least_channels)]
     upgrades.sort(key=lambda upgrade: upgrade.added_bytes / upgrade.saved_work)
     forms: dict[str, Form] = {}
@@ -99,7 +100,7 @@ def apply(graph: Graph, least_channels: int = 0) -> int:
     return len(forms)
 
 
-def _upgrades(graph: Graph, node: Node, least_channels: int) -> Iterator[Upgrade]:
+def _upgrades(graph: ShapedGraph, node: Node, least_channels: int) -> Iterator[Upgrade]:
     conv = convolution.starting_at(graph, node)
     if not (conv and conv.groups == 1 and conv.keeps_size(3)):
         return
@@ -118,7 +119,7 @@ def _upgrades(graph: Graph, node: Node, least_channels: int) -> Iterator[Upgrade
 
 
 def _add_input_point(
-    graph: Graph,
+    graph: ShapedGraph,
     image: str,
     channels: int,
     point: int,
@@ -148,7 +149,7 @@ def _transformed(weight: Array, transform: Array) -> Array:
     return np.tensordot(transform.astype(np.float32), weight, (1, 2))
 
 
-def _add_rows(graph: Graph, conv: Convolution) -> str:
+def _add_rows(graph: ShapedGraph, conv: Convolution) -> str:
     (down, across), products = conv.dilations, []
     for point, filters in enumerate(_transformed(conv.weight, _FILTER)):
         weight = graph.operand(filters[:, :, None])
@@ -166,7 +167,7 @@ def _add_rows(graph: Graph, conv: Convolution) -> str:
     return _cropped(graph, conv, image, [2, 3])
 
 
-def _add_squares(graph: Graph, conv: Convolution) -> str:
+def _add_squares(graph: ShapedGraph, conv: Convolution) -> str:
     channels, outputs, products = conv.in_channels, conv.out_channels, []
     filters = _transformed(conv.weight.reshape(outputs, channels, 9), np.kron(_FILTER, _FILTER))
     for i in range(_POINTS):
@@ -190,7 +191,7 @@ def _add_squares(graph: Graph, conv: Convolution) -> str:
     return graph.add("Transpose", value, perm=[0, 3, 1, 2])
 
 
-def _cropped(graph: Graph, conv: Convolution, image: str, axes: list[int]) -> str:
+def _cropped(graph: ShapedGraph, conv: Convolution, image: str, axes: list[int]) -> str:
     """Cut off what partial tiles added to the height and the width, which lie on `axes`."""
     shape = graph.shape(conv.output)
     if graph.fixed_size and shape.height % (_TILE * conv.dilations[0]) == shape.width % _TILE == 0:

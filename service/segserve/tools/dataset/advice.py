@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
 
-from segserve.cli.dataset.label_map import IGNORED, VOID, LabelMap
-from segserve.cli.dataset.masks import BLANK, is_jpeg, pack
 from segserve.imaging.classes import paddleseg_color
+from segserve.tools.dataset.label_map import IGNORED, VOID, LabelMap
+from segserve.tools.dataset.masks import BLANK, is_jpeg, pack
 
 _MOST_SHOWN = 40
 _CLEARLY_BETTER = 0.2

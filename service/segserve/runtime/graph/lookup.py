@@ -1,7 +1,7 @@
-"""The small queries and edits that every analysis and rewrite of a graph is made of."""
+"""What a graph's protobuf says: its opset, weights, inputs, outputs and nodes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -11,8 +11,6 @@ from segserve.errors import ModelError, quoted, suggest
 from segserve.imaging.arrays import Array
 
 Graph = ModelProto
-Node = NodeProto
-
 IR_VERSION, OPSET = 8, 13  # Every supported onnxruntime loads these, unlike onnx's defaults.
 _ITEM_BYTES: dict[int, int] = {
     TensorProto.INT8: 1,
@@ -107,46 +105,5 @@ def reads(node: NodeProto) -> Iterator[str]:
                 yield from reads(inner)
 
 
-def ending_at(model: Graph, tensors: Iterable[str]) -> Graph:
-    """A copy whose outputs are these tensors, without whatever they do not need."""
-    graph, wanted = model.graph, list(tensors)
-    made_by = producers(graph)
-    needed: set[str] = set()
-    todo = list(wanted)
-    while todo:
-        if (name := todo.pop()) not in needed:
-            needed.add(name)
-            todo += reads(made_by[name]) if name in made_by else []
-
-    copy = ModelProto(ir_version=max(4, model.ir_version))  # From IR 4, weights need not be inputs.
-    copy.opset_import.extend(model.opset_import)
-    copy.functions.extend(model.functions)
-    copy.graph.name = graph.name or "graph"
-    copy.graph.input.extend(v for v in real_inputs(graph) if v.name in needed)
-    copy.graph.initializer.extend(t for t in graph.initializer if t.name in needed)
-    copy.graph.node.extend(node for node in graph.node if needed.intersection(node.output))
-    for name in wanted:
-        # The tensor may be an input or a constant, which not every provider can return.
-        copy.graph.output.add(name=append(copy, "Identity", [name]))
-    return copy
-
-
-def fresh_name(model: Graph, hint: str) -> str:
-    graph = model.graph
-    taken = {name for node in graph.node for name in node.output}
-    taken |= {value.name for value in (*graph.input, *graph.initializer)}
-    names = (f"segserve.{hint}.{number}" for number in range(len(taken) + 1))
-    return next(name for name in names if name not in taken)
-
-
-def append(model: Graph, op: str, inputs: list[str], **attributes: Any) -> str:
-    """Add a node, and return the name of its output."""
-    name = fresh_name(model, op)
-    model.graph.node.append(helper.make_node(op, inputs, [name], **attributes))
-    return name
-
-
-def add_constant(model: Graph, value: Array) -> str:
-    name = fresh_name(model, "constant")
-    model.graph.initializer.append(numpy_helper.from_array(value, name))
-    return name
+def output_names(model: Graph) -> list[str]:
+    return [value.name for value in model.graph.output]

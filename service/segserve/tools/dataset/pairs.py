@@ -6,11 +6,11 @@ import shlex
 from collections import defaultdict
 from pathlib import Path
 
-from segserve.cli.batch import images_in
-from segserve.cli.dataset import cityscapes
-from segserve.cli.dataset.listing import read_list
-from segserve.cli.dataset.masks import is_jpeg
 from segserve.errors import SetupError
+from segserve.imaging.io.formats import images_in
+from segserve.tools.dataset import cityscapes
+from segserve.tools.dataset.listing import read_list
+from segserve.tools.dataset.masks import is_jpeg
 
 log = logging.getLogger(__name__)
 _MOST_SUFFIXES = 200

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from segserve.cli.dataset import advice, cityscapes
-from segserve.cli.dataset.label_map import IGNORED, VOID, LabelMap
-from segserve.cli.dataset.masks import BLANK, Shade, declared_nodata, is_jpeg, pack
 from segserve.errors import SetupError
 from segserve.imaging.classes import Class
+from segserve.tools.dataset import advice, cityscapes
+from segserve.tools.dataset.label_map import IGNORED, VOID, LabelMap
+from segserve.tools.dataset.masks import BLANK, Shade, declared_nodata, is_jpeg, pack
 
 log = logging.getLogger(__name__)
 Survey = dict[Path, frozenset[Shade]]

@@ -1,41 +1,18 @@
-"""A data set's masks as class ids, and the flags that say how to find and read them."""
+"""A data set's masks as class ids."""
 
-from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from segserve.cli.dataset import masks
-from segserve.cli.dataset.label_map import LabelMap
-from segserve.cli.dataset.legend import Legend, Survey, make_legend
-from segserve.cli.dataset.pairs import find_pairs
 from segserve.errors import SetupError, UnsupportedImage
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-
-
-def add_mask_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--mask-suffix", metavar="TEXT", help="what follows an image's name in its mask's")
-    add(
-        "--label-map",
-        action="append",
-        metavar="VALUE=CLASS,...",
-        help="the class of each number, range or colour in the masks, as in 1-254=1,255=ignore",
-    )
-    add(
-        "--reduce-zero-label",
-        action="store_true",
-        help="the masks count from 1, and 0 is ignored; for numbers that --label-map does not name",
-    )
-    add(
-        "--ignore-index",
-        type=int,
-        metavar="ID",
-        help="the value of unlabelled pixels (default: 255, unless --label-map names it)",
-    )
+from segserve.tools.dataset import masks
+from segserve.tools.dataset.label_map import LabelMap
+from segserve.tools.dataset.legend import Legend, Survey, make_legend
+from segserve.tools.dataset.pairs import find_pairs
 
 
 @dataclass(frozen=True)
@@ -48,13 +25,9 @@ class Truth:
 
     @staticmethod
     def find(
-        images: Path, found: Path, arguments: Namespace, classes: tuple[Class, ...]
+        images: Path, found: Path, suffix: str | None, flags: LabelMap, classes: tuple[Class, ...]
     ) -> "Truth":
-        entries = ",".join(arguments.label_map or ())
-        flags = LabelMap.parse(
-            entries, arguments.reduce_zero_label, arguments.ignore_index, classes
-        )
-        pairs = find_pairs(images, found, arguments.mask_suffix, len(classes), flags.renumbers)
+        pairs = find_pairs(images, found, suffix, len(classes), flags.renumbers)
         return Truth(pairs, flags, make_legend(_survey(pairs), flags, classes))
 
     def check_size(self, image: Path, size: Size) -> None:

@@ -1,0 +1,66 @@
+"""Keeps Winograd's algorithm only where it is seen to pay.
+
+It trades multiplications for copies and memory, and processors with the same instructions differ
+in which of those is cheaper. Every other rewrite saves work on any of them.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from time import thread_time
+
+from segserve.errors import ModelError, OverLimit
+from segserve.geometry import Size
+from segserve.runtime import session
+from segserve.runtime.graph import files
+from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.optimize.optimizer import WINOGRAD, Optimized, optimize
+from segserve.runtime.optimize.samples import ASSUMED_SIZE, test_feed
+from segserve.runtime.providers import Target
+
+_LEAST_GAIN = 1.04
+_MOST_PIXELS = 1 << 19  # A larger input is timed at a smaller size, where the graph takes one.
+_ROUNDS, _ENOUGH_SECONDS = 5, 1.5
+
+
+def fastest(graph: ImageGraph, usual: Size | None, target: Target) -> Optimized:
+    """The optimised graph, with Winograd's algorithm or without it."""
+    # Its transforms magnify rounding, which bfloat16 has too much of.
+    full = optimize(graph, usual, target.provider.name, with_winograd=target.is_exact)
+    if not any(text.startswith(WINOGRAD) for text in full.rewrites):
+        return full
+    plain, gain = optimize(graph, usual, target.provider.name, with_winograd=False), 1.0
+    with suppress(ModelError, OverLimit):  # What cannot be timed gets the smaller graph.
+        gain = speedup(graph, plain, full, usual or ASSUMED_SIZE, target)
+    if gain >= _LEAST_GAIN:
+        return full
+    note = f"left Winograd's algorithm out, since it gave {gain:.2f} times the speed here"
+    return replace(plain, notes=(*plain.notes, note))
+
+
+def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, target: Target) -> float:
+    """The two take turns, and are timed in CPU time, so that a busy server misleads little."""
+    trials, context = graph.trials, graph.trials.context
+    size = graph.input.fed(size.scaled(min(1, math.sqrt(_MOST_PIXELS / size.pixels))))
+    feed = test_feed(graph.input, size)
+
+    def seconds(opened: session.Session) -> float:
+        start = thread_time()
+        session.run(opened, feed, context)
+        return thread_time() - start
+
+    with context.reserving(files.load_bytes(new.model) + trials.needed_bytes(feed)):
+        provider, options = target.provider, target.options()
+        pair = [
+            session.open_session(each.model.SerializeToString(), each.weights, provider, options, 1)
+            for each in (old, new)
+        ]
+        rounds: list[list[float]] = []
+        while len(rounds) < 3 or (
+            len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS
+        ):
+            rounds.append([context.call_within(trials.timeout, partial(seconds, s)) for s in pair])
+    # The first round also pays for fresh memory.
+    return median(before / after for before, after in rounds[1:])

@@ -97,7 +97,8 @@ def started(command: list, ready: str) -> Iterator[Running]:
         process = subprocess.Popen([*map(str, command), str(port)], stdout=log, stderr=log)
         try:
             server = Running(process.pid, port)
-            while process.poll() is None:
+            deadline = time.monotonic() + 600  # A server whose model has failed is never ready.
+            while process.poll() is None and time.monotonic() < deadline:
                 with suppress(OSError, RuntimeError):
                     server.ask(Call(ready))
                     break

@@ -24,8 +24,9 @@ class RequestContext:
     Any thread may call `cancel`. The other methods are for the thread that does the work.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.job = scheduler, Job()
+    def __init__(self, scheduler: Scheduler, waits: bool = True) -> None:
+        """Unless it `waits`, work that finds too little memory free is refused."""
+        self.scheduler, self.job, self._waits = scheduler, Job(), waits
         self.call_began: float | None = None
         """When the `call_within` that is under way began."""
         self._unused = 0
@@ -100,6 +101,10 @@ class RequestContext:
         if size > self._unused:
             more = max(size - self._unused, _LEAST_RESERVATION)
             if not self.scheduler.try_reserve(self.job, more):
+                if not self._waits:
+                    raise Busy(
+                        "requests hold the memory that this needs; try again, or raise max_memory_mb"
+                    )
                 self._wait_for(more)
             self._unused += more
             self.scheduler.memory.make_room()

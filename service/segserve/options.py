@@ -266,14 +266,10 @@ class Options(BaseModel):
     @property
     def changed(self) -> list[str]:
         """The options that are not at their defaults."""
-        values = (
-            (name, getattr(self, name), field.default)
-            for name, field in Options.model_fields.items()
-        )
+        given = ((name, getattr(self, name)) for name in sorted(self.model_fields_set))
+        usual = {name: Options.model_fields[name].default for name in self.model_fields_set}
         return [
-            n
-            for n, value, usual in values
-            if value is not None and (usual is None or value != usual)
+            n for n, value in given if value is not None and (usual[n] is None or value != usual[n])
         ]
 
     def require_arrays(self) -> None:

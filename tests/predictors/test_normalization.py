@@ -12,6 +12,8 @@ import segserve
 from parts.graphs import Net, many_classes
 from parts.pictures import clouds, encode, put
 from parts.server import cli, refused
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.imaging.preprocess.transforms import Normalize
 
 IMAGE = clouds(96, 64)
 MEAN, STD = np.array([123.675, 116.28, 103.53]), np.array([58.395, 57.12, 57.375])
@@ -42,6 +44,13 @@ def test_flags_in_the_units_of_the_samples_are_read_so(tmp_path):
         IMAGE.astype(np.uint16) * 11,
     )
     assert_fed(model, deep, (deep - np.array([1400, 1200, 1100])) / 600)
+
+
+def test_division_by_255_is_the_frameworks_to_the_last_bit():
+    """A detector's tied scores, and so its instances, can turn on that bit."""
+    pixels = np.arange(256, dtype=np.uint8).reshape(1, 16, 16)
+    ours = Affine.of((Normalize(mean=(0,), std=(1,)),), 1)(pixels)
+    np.testing.assert_array_equal(ours, pixels.astype(np.float32) / np.float32(255))
 
 
 def test_range_flag_states_the_scale_of_the_samples(tmp_path):

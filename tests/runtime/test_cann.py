@@ -65,6 +65,24 @@ def test_normalising_in_the_graph_happens_on_the_npu(on_npu, npu, tmp_path):
     assert npu.events("build")[-1]["shapes"] == [[1, 64, 96, 3]]
 
 
+def test_plain_mask_sends_bytes_in_and_gets_labels_back(on_npu, npu, tmp_path):
+    server, (image, ids) = on_npu(Net().mix().save(tmp_path)), flag()
+
+    def largest_copies(**options):
+        """The most bytes for each pixel in one copy to the device, and in one from it."""
+        before = len(npu.events("copy"))
+        result = server.result(encode(image), **options)
+        copies = npu.events("copy")[before:]
+        sizes = (max(c["bytes"] for c in copies if c["kind"] == kind) for kind in (1, 2))
+        return result, [size / ids.size for size in sizes]
+
+    largest_copies()  # This compiles the size, which copies the weights.
+    mask, sizes = largest_copies()
+    assert (mask == ids).all()
+    assert sizes == [3, 1]
+    assert largest_copies(output="confidence")[1] == [3, 3 * 4]
+
+
 def test_new_weights_are_served_and_the_old_ones_while_they_compile(on_npu, npu, tmp_path):
     server = on_npu(Net().mix().save(tmp_path / "road", SIZED))
     with npu.holding("build"):

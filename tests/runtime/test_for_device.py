@@ -34,3 +34,13 @@ def test_labels_are_the_argmax_of_the_resized_scores(tmp_path, as_bytes):
     scores, labels, _ = run(model, **{for_device.LABEL_SIZE: np.array([1, 3, 101, 150])})
     wanted = np.argmax([cv2.resize(plane, (150, 101)) for plane in scores[0]], axis=0)
     assert labels.itemsize == (1 if as_bytes else 8) and agreement(labels[0], wanted) >= 0.9998
+
+
+def test_output_that_is_a_constant_is_tied_to_the_input_and_keeps_its_value(tmp_path):
+    model = onnx.load(Net().mix().save(tmp_path) / "model.onnx")
+    model.graph.node.append(onnx.helper.make_node("Shape", ["x"], ["sides"]))
+    model.graph.output.add(name="sides")
+    tied = for_device.without_constant_outputs(model)
+    assert tied.graph.node[-1].op_type == "Where"
+    for ours, theirs in zip(run(tied), run(model), strict=True):
+        np.testing.assert_array_equal(ours, theirs)

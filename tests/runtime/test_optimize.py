@@ -1,6 +1,7 @@
 """The optimiser's graphs, against the untouched graph in plain onnxruntime."""
 
 from collections import Counter
+from itertools import accumulate, cycle
 
 import numpy as np
 import onnx
@@ -27,7 +28,8 @@ from parts.optimizing import (
 from segserve.errors import Cancelled
 from segserve.geometry import Size
 from segserve.runtime.graph import lookup
-from segserve.runtime.optimize import kernels, optimize, optimizer, samples
+from segserve.runtime.optimize import kernels, optimize, optimizer, samples, timing
+from segserve.runtime.providers import CPU, OPENVINO, Target
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +142,27 @@ def test_winograd_stops_before_the_weights_grow_too_much():
     result = optimize(analysis, Size(2048, 2048), provider="cpu")
     assert 0 < places(result)[Label.WINOGRAD] < 5
     assert lookup.weight_bytes(result.model) <= lookup.weight_bytes(analysis.model) + 9 * 2**20
+
+
+def wide_network():
+    net = Layers()
+    return analysed(net.model(net.block(net.stem(256, stride=16), 256, 3)))
+
+
+@pytest.mark.parametrize("seconds, kept", [(0.8, True), (0.99, False), (1.2, False)])
+def test_winograd_stays_only_where_it_is_faster(monkeypatch, seconds, kept):
+    """The clock says that the plain graph takes a second, and the other graph `seconds`."""
+    readings = accumulate(cycle([0, 1, 0, seconds]))
+    monkeypatch.setattr(timing, "thread_time", lambda: next(readings))
+    result = timing.fastest(analysis := wide_network(), USUAL, Target(CPU))
+    assert (Label.WINOGRAD in places(result), not result.notes) == (kept, kept)
+    assert_same_results(analysis, result)
+
+
+def test_bfloat16_gets_no_winograd():
+    assert Label.WINOGRAD in places(optimize(wide_network(), USUAL, "openvino"))
+    result = timing.fastest(wide_network(), USUAL, Target(OPENVINO, precision="bfloat16"))
+    assert (Label.WINOGRAD in places(result), result.notes) == (False, ())
 
 
 def test_resize_loads_after_a_rewrite_has_revealed_its_rank():

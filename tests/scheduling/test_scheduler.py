@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parts.server import wait_for
-from segserve.context import RequestContext
+from segserve.context import RequestContext, run_inline
 from segserve.errors import Busy, ClientGone, OverLimit
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.scheduling.memory import MemoryBudget
@@ -212,3 +212,20 @@ def test_no_order_of_events_passes_a_limit_or_leaks_a_slot_or_a_byte(slots, even
     models.clear()
     assert (scheduler.running, scheduler.waiting, scheduler.unfinished) == (0, 0, 0)
     assert (scheduler.memory.reserved, scheduler.capacity) == (0, 100)
+
+
+def test_load_inside_a_request_is_refused_and_never_waits_for_that_requests_memory():
+    scheduler = Scheduler(1, MemoryBudget(100 * MB, 0))
+    with RequestContext(scheduler) as request, RequestContext(scheduler, waits=False) as load:
+        request.reserve(80 * MB)
+        load.reserve(10 * MB)
+        with pytest.raises(Busy, match="max_memory_mb"):
+            load.reserve(20 * MB)
+
+
+def test_work_on_the_callers_thread_does_not_retry_a_full_device_for_ever():
+    def work(context):
+        raise Busy("the device is full")
+
+    with pytest.raises(Busy, match="device is full"):
+        run_inline(Scheduler(1, MemoryBudget(100 * MB, 0)), work)

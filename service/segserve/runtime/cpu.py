@@ -1,21 +1,25 @@
 """A graph's sessions on the processor: one thread for each request under load, and all for a lone one."""
 
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 
 from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
-from segserve.runtime.providers import Provider
+from segserve.runtime.providers import OPENVINO, Provider
 from segserve.runtime.session import Feed, Session
 from segserve.runtime.trials import Trials
+from segserve.system.limits import MB
 
 _WORTH_THREADS = 0.004  # A run of fewer seconds loses more in waking threads than it gains.
+_MOST_COPIED = 8 * MB
 _SLOW = 0.5  # A run of more seconds need not be timed twice.
 
 
 class CpuSessions:
-    """A session's thread count is fixed, so there may be two. They share one arena."""
+    """A session's thread count is fixed, so a lone request may have its own. They share one arena."""
 
     def __init__(
         self,
@@ -25,11 +29,16 @@ class CpuSessions:
         options: dict[str, str],
         threads: int,
     ) -> None:
+        # A session of OpenVINO's that several callers share hands each run to another thread. That
+        # costs a small network a tenth of its speed, so each core then gets a session.
+        weight_bytes = len(model) + sum(map(len, trials.weights.values()))
+        apart = provider is OPENVINO and threads * weight_bytes <= _MOST_COPIED
         self._open: Callable[[int], Session] = lambda own: session.open_session(
-            model, trials.weights, provider, options, own, threads // own
+            model, trials.weights, provider, options, own, 1 if apart else threads // own
         )
-        self._threads = threads
+        self._threads, self._count = threads, threads if apart else 1
         self.one_thread = self._all_threads = self._open(1)
+        self._idle = deque([self.one_thread, *(self._open(1) for _ in range(self._count - 1))])
 
     def warm_up(
         self,
@@ -39,7 +48,7 @@ class CpuSessions:
         is_usual: bool,
         session_bytes: int,
     ) -> int:
-        """Open the second session if it pays and fits. Returns how many there are."""
+        """Open the session for lone requests if it pays and fits. Returns how many there are in all."""
         context = trials.context
 
         def seconds_on(opened: Session) -> float:
@@ -62,10 +71,19 @@ class CpuSessions:
             self._all_threads = self._open(self._threads)
             seconds_on(self._all_threads)
         del self._open  # It holds the graph and its weights.
-        return 1 if self._all_threads is self.one_thread else 2
+        return self._count + (self._all_threads is not self.one_thread)
 
     def run(
         self, feed: Feed, context: RequestContext, shrink: bool, outputs: list[str]
     ) -> list[Array]:
-        chosen = self._all_threads if context.alone else self.one_thread
-        return session.run(chosen, feed, context, shrink, outputs=outputs)
+        run = partial(session.run, feed=feed, context=context, shrink=shrink, outputs=outputs)
+        if context.alone:
+            return run(self._all_threads)
+        try:
+            chosen = self._idle.pop()
+        except IndexError:  # Any session may be run by several threads at once.
+            return run(self.one_thread)
+        try:
+            return run(chosen)
+        finally:
+            self._idle.append(chosen)

@@ -7,6 +7,7 @@ at once.
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from onnx import GraphProto
@@ -46,9 +47,10 @@ class Footprint:
         return Footprint(terms[None], 0, np.diag([self.largest(measured), pixel_bytes / 3, 0]))
 
     def peak(self, size: Size) -> int:
-        return int(_OVERHEAD * (self.terms * _powers(size)).sum(axis=(1, 2)).max())
+        return int(_OVERHEAD * (self.terms.reshape(-1, 9) @ _powers(size).ravel()).max())
 
 
+@lru_cache(64)
 def _powers(size: Size) -> Array:
     return np.outer(*(float(side) ** np.arange(3) for side in size))
 

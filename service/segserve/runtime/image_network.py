@@ -19,7 +19,7 @@ from segserve.runtime.graph import files, for_device, lookup
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.network import Example, Examples, Network
-from segserve.runtime.providers import Target
+from segserve.runtime.providers import CPU, Target
 from segserve.runtime.session import Feed, RunError
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.system.allocator import trim_heap
@@ -72,7 +72,7 @@ class ImageNetwork:
         self.gives_labels = self.resizes_labels or (can_decide and len(expected) != 1)
         self._classes = usage.argmax_over if self.resizes_labels else 0
         usual = self.input
-        if provider.name != "cpu" and len(expected) == 1:
+        if len(expected) == 1 and provider is not CPU:  # On the CPU a fixed size gains only 2%.
             usual = replace(usual, batch=usual.batch or 1, fixed=expected[0])
         as_bytes = provider.has_bytes and usage.keeps_bytes and not usual.takes_pixels
         special = as_bytes or usual.fixed != self.input.fixed
@@ -162,7 +162,8 @@ class ImageNetwork:
         if self._unopened:
             with context.without_slot(), context.holding(self._opening):
                 if graph := self._unopened:
-                    load = RequestContext(context.scheduler)
+                    # The requests that wait for this load may hold the memory that it needs.
+                    load = RequestContext(context.scheduler, waits=False)
                     stop = partial(load.cancel, Cancelled("its request has ended"))
                     with load, context.interruptible(stop), context.timed("infer"):
                         load.reserve(files.load_bytes(graph.model))

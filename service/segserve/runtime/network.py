@@ -16,7 +16,7 @@ from segserve.runtime.cpu import CpuSessions
 from segserve.runtime.device import DeviceSession
 from segserve.runtime.graph import for_device, lookup, verify
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.providers import CANN, CPU, CUDA, Target
+from segserve.runtime.providers import CANN, CPU, CUDA, OPENVINO, Target
 from segserve.runtime.session import Feed, RunError
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
@@ -63,7 +63,9 @@ class Network:
     ) -> None:
         """`run` gives the first `usual_outputs` of the graph's outputs, unless it is asked for the rest."""
         self.provider, self._known = target.provider, examples.warm_ups[0]
-        names = [value.name for value in model.graph.output]
+        if self.provider is OPENVINO:
+            model = for_device.without_constant_outputs(model)
+        names = lookup.output_names(model)
         self._usual, self._rest = names[:usual_outputs], names[usual_outputs or len(names) :]
         weight_bytes = lookup.weight_bytes(model)
         self.resident_bytes = (

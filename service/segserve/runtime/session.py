@@ -37,6 +37,8 @@ class RunError(ModelError):
 def cause(error: Exception) -> str:
     """onnxruntime's message on one line, without its source paths and C++ signatures."""
     text = re.sub(r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = text.rpartition("[OpenVINO-EP] ")[2]
+    text = re.sub(r"Check '.*?' failed at \S+ ", "", text)
     text = re.sub(r"/\S+\.(cc|h|cu):\d+ (\S+ )?\S*\(.*?\)(::<lambda.*?>| const)? ", "", text)
     text = re.sub(r"\[with .*?\] | ; (hostname|file|line)=\S*", "", text)
     return text[:400].rstrip(". ")
@@ -105,8 +107,7 @@ def open_session(
     """`callers` is how many threads may run it at once."""
     _share_one_arena()
     options = session_options(threads, weights)
-    if provider is OPENVINO:  # It does its own optimising, and has its own threads.
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if provider is OPENVINO:  # It has its own threads.
         provider_options = openvino.provider_options(provider_options, threads, callers)
         options.intra_op_num_threads = 1
     options.add_session_config_entry("session.use_env_allocators", "1")
@@ -114,8 +115,8 @@ def open_session(
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if provider is not CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if provider is CANN:
-        # Higher levels fuse into operators of onnxruntime's own, which Huawei's parser lacks.
+    if provider in (CANN, OPENVINO):
+        # Higher levels fuse into operators of onnxruntime's own, which their parsers lack.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
         by_name = [(provider.ort_name, provider_options)]

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <string>
@@ -107,7 +108,9 @@ int aclrtFreeHost(void* data) {
   return kOk;
 }
 int aclrtFree(void* data) { return aclrtFreeHost(data); }
-int aclrtMemcpy(void* to, size_t, const void* from, size_t bytes, int) {
+int aclrtMemcpy(void* to, size_t, const void* from, size_t bytes, int kind) {
+  std::ofstream(std::string(getenv("ASCEND_STAND_IN")) + "/events", std::ios::app)
+      << "{\"step\": \"copy\", \"kind\": " << kind << ", \"bytes\": " << bytes << "}\n";
   memcpy(to, from, bytes);
   return kOk;
 }

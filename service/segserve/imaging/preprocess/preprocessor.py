@@ -51,7 +51,9 @@ class Affine:
     def __call__(self, planes: Array) -> Array:
         """(channels, height, width), as a new array of float32."""
         values = planes.astype(np.float32, order="C")
-        values *= self.scale.astype(np.float32)[:, None, None]
+        # Frameworks divide by 255, and its rounded inverse would change the last bit.
+        with np.errstate(divide="ignore"):
+            values /= (1 / self.scale).astype(np.float32)[:, None, None]
         values += self.offset.astype(np.float32)[:, None, None]
         return values
 

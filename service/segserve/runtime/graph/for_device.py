@@ -62,3 +62,18 @@ def without_layer_norms(model: Graph) -> Graph:
                 node.output, add("Add", scaled, bias) if (bias := node.input(2)) else scaled
             )
     return editor.to_model()
+
+
+def without_constant_outputs(model: Graph) -> Graph:
+    """For a provider that cannot return a constant. Each that may be one is tied to the input."""
+    editor, given = Editor(model), model.graph.input[0].name
+    varying = {value.name for value in model.graph.input}
+    for node in editor.nodes():
+        if node.op not in ("Shape", "Size") and varying.intersection(node.reads):
+            varying.update(node.outputs)
+    first = editor.add("Gather", editor.add("Reshape", given, [-1]), 0)
+    either = editor.add("Cast", first, to=TensorProto.BOOL)
+    return editor.to_model(
+        name if name in varying else editor.add("Where", either, name, name)
+        for name in editor.outputs
+    )

@@ -14,7 +14,7 @@ from time import thread_time
 from segserve.errors import ModelError, OverLimit
 from segserve.geometry import Size
 from segserve.runtime import session
-from segserve.runtime.graph import files
+from segserve.runtime.graph import files, for_device
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.optimize.optimizer import WINOGRAD, Optimized, optimize
 from segserve.runtime.optimize.samples import ASSUMED_SIZE, test_feed
@@ -53,9 +53,10 @@ def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, targe
 
     with context.reserving(files.load_bytes(new.model) + trials.needed_bytes(feed)):
         provider, options = target.provider, target.options()
+        models = [for_device.without_constant_outputs(each.model) for each in (old, new)]
         pair = [
-            session.open_session(each.model.SerializeToString(), each.weights, provider, options, 1)
-            for each in (old, new)
+            session.open_session(model.SerializeToString(), each.weights, provider, options, 1)
+            for model, each in zip(models, (old, new), strict=True)
         ]
         rounds: list[list[float]] = []
         while len(rounds) < 3 or (

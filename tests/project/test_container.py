@@ -127,6 +127,16 @@ def test_cpu_image_serves_within_one_core_and_a_gigabyte(image):
         engine("rm", "-f", name)
 
 
+def test_openvino_image_gives_the_cpus_mask():
+    engine("build", *BUILD, "--target", "openvino", "-t", "segserve:test-openvino", ROOT)
+    command = ["segserve:test-openvino", "check", "portrait", "--json", "--log-level", "error"]
+    report = json.loads(
+        engine("run", *RUN, "--rm", "--read-only", "--network=none", *command).stdout
+    )
+    assert report["provider"] == "openvino"
+    assert report["agreement"] >= 0.9998
+
+
 @pytest.mark.parametrize("target", ["cann", "cuda"])
 def test_accelerator_image_with_no_device_refuses_by_name(target):
     engine("build", *BUILD, "--target", target, "-t", f"segserve:test-{target}", ROOT)

@@ -83,6 +83,12 @@ def test_plain_mask_sends_bytes_in_and_gets_labels_back(on_npu, npu, tmp_path):
     assert largest_copies(output="confidence")[1] == [3, 3 * 4]
 
 
+def test_labels_that_the_device_gets_wrong_fail_the_load(on_npu, npu, tmp_path):
+    with npu.breaking("labels"):
+        server = on_npu(Net().mix().save(tmp_path / "road"))
+        assert "not those of its own scores" in settled(server, "road")["error"]
+
+
 def test_new_weights_are_served_and_the_old_ones_while_they_compile(on_npu, npu, tmp_path):
     server = on_npu(Net().mix().save(tmp_path / "road", SIZED))
     with npu.holding("build"):

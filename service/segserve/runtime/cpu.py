@@ -1,7 +1,7 @@
 """A graph's sessions on the processor: one thread for each request under load, and all for a lone one."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from time import perf_counter
 
@@ -37,8 +37,13 @@ class CpuSessions:
             model, trials.weights, provider, options, own, 1 if apart else threads // own
         )
         self._threads, self._count = threads, threads if apart else 1
-        self.one_thread = self._all_threads = self._open(1)
-        self._idle = deque([self.one_thread, *(self._open(1) for _ in range(self._count - 1))])
+        self._one_thread = self._all_threads = self._open(1)
+        self._idle = deque([self._one_thread, *(self._open(1) for _ in range(self._count - 1))])
+
+    @property
+    def cpu_operators(self) -> list[str]:
+        """One entry for each node that the provider leaves to onnxruntime's own kernels."""
+        return session.placement(self._one_thread)[0]
 
     def warm_up(
         self,
@@ -65,24 +70,25 @@ class CpuSessions:
                     else min(first, context.call_within(trials.timeout, timed))
                 )
 
-        slow = seconds_on(self.one_thread) > _WORTH_THREADS or not is_usual
+        slow = seconds_on(self._one_thread) > _WORTH_THREADS or not is_usual
         if self._threads > 1 and slow and 2 * session_bytes + peak < context.reservable:
             context.reserve(session_bytes)
             self._all_threads = self._open(self._threads)
             seconds_on(self._all_threads)
         del self._open  # It holds the graph and its weights.
-        return self._count + (self._all_threads is not self.one_thread)
+        return self._count + (self._all_threads is not self._one_thread)
 
     def run(
-        self, feed: Feed, context: RequestContext, shrink: bool, outputs: list[str]
+        self, feed: Feed, shape: Hashable, context: RequestContext, shrink: bool, outputs: list[str]
     ) -> list[Array]:
+        """As `DeviceSession.run`, though the shape makes no difference here."""
         run = partial(session.run, feed=feed, context=context, shrink=shrink, outputs=outputs)
         if context.alone:
             return run(self._all_threads)
         try:
             chosen = self._idle.pop()
         except IndexError:  # Any session may be run by several threads at once.
-            return run(self.one_thread)
+            return run(self._one_thread)
         try:
             return run(chosen)
         finally:

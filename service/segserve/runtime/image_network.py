@@ -9,16 +9,17 @@ import numpy as np
 from PIL import Image
 
 from segserve.context import RequestContext
-from segserve.errors import Cancelled, OverLimit, UnsupportedSize
+from segserve.errors import Cancelled, ModelError, OverLimit, UnsupportedSize
 from segserve.geometry import Size
-from segserve.imaging.arrays import Array
+from segserve.imaging.arrays import Array, argmax
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import providers
 from segserve.runtime.footprint import Footprint
 from segserve.runtime.graph import files, for_device, lookup
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
-from segserve.runtime.network import Example, Examples, Network
+from segserve.runtime.network import Example, Network
+from segserve.runtime.opening import Examples, open_network
 from segserve.runtime.providers import CPU, Target
 from segserve.runtime.session import Feed, RunError
 from segserve.scheduling.fifo_lock import FifoLock
@@ -27,6 +28,7 @@ from segserve.system.built_in import SAMPLE_PHOTO
 from segserve.system.limits import MB
 
 _TIDY_SECONDS = 0.5
+_LEAST_AGREEMENT = 0.99
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class ImageNetwork:
             model, usual = fold_normalize(model, usual, usage.normalize, usual.layout)
         self._usual_input, self._unopened = usual, graph if special else None
         self.opened = [self._open(replace(graph, model=model, input=usual), expected)]
+        if self.gives_labels:
+            self._check_labels(graph.trials.context)
         kept_bytes = lookup.weight_bytes(graph.model) if special else 0
         self.resident_bytes = self.opened[0].resident_bytes + kept_bytes
 
@@ -104,7 +108,22 @@ class ImageNetwork:
             self._usage.ordered,
         )
         peak = self.footprint.peak(self._usage.largest)
-        return Network(model, graph.trials, self._target, examples, peak, count)
+        return open_network(model, graph.trials, self._target, examples, peak, count)
+
+    def _check_labels(self, context: RequestContext) -> None:
+        """Opening compares only the scores with the CPU's, so the labels are held against those."""
+        network, known = self.opened[0], self.opened[0].known
+        with context.reserving(2 * known.peak):
+            feed = known.feed()
+            scores = network.run(feed, known.shape, context)[0][0]
+            if self.resizes_labels:
+                feed[for_device.LABEL_SIZE][2:] = scores.shape[1:]
+            labels = network.run(feed, known.shape, context, others=True)[0][0]
+            if np.mean(labels == argmax(scores)) < _LEAST_AGREEMENT:
+                raise ModelError(
+                    f"the labels that {network.provider.name} gives are not those of its own scores; "
+                    "pass --provider cpu"
+                )
 
     def _addressable(self, size: Size) -> bool:
         return not self._largest_tensor or self.footprint.largest(size) <= self._largest_tensor
@@ -151,7 +170,7 @@ class ImageNetwork:
         )
         feed = _feed(spec, tensor, self._classes, label_size)
         try:
-            return network.run(feed, size, context, shrink=tidy, rest=bool(label_size))
+            return network.run(feed, size, context, shrink=tidy, others=bool(label_size))
         except RunError as error:
             raise UnsupportedSize(
                 f"the network cannot run an input of {size} ({error}); it runs {self.known_size}, so "

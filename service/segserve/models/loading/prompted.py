@@ -22,7 +22,8 @@ from segserve.runtime.graph import sam
 from segserve.runtime.graph.image_graph import tried
 from segserve.runtime.graph.lookup import Graph, output_names
 from segserve.runtime.image_network import ImageNetwork, Usage
-from segserve.runtime.network import Example, Examples, Network
+from segserve.runtime.network import Example
+from segserve.runtime.opening import Examples, open_network
 from segserve.runtime.providers import Target
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
@@ -72,7 +73,7 @@ def load(
         network=encoder,
         ambiguity=manifest.ambiguity,
         decoder=decoder,
-        decoder_network=Network(second, trials, target, Examples([example]), peak),
+        decoder_network=open_network(second, trials, target, Examples([example]), peak),
         decoder_bytes=peak,
         embeddings=embeddings,
     )

@@ -1,0 +1,175 @@
+"""Opening a network on its provider: its edits, its warm-up, and the comparison with the CPU."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from segserve.errors import ModelError, UnsupportedSize
+from segserve.runtime import session
+from segserve.runtime.cpu import CpuSessions
+from segserve.runtime.device import DeviceSession
+from segserve.runtime.graph import for_device, lookup, verify
+from segserve.runtime.graph.files import Weights
+from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.network import Example, Network
+from segserve.runtime.providers import CANN, CPU, CUDA, OPENVINO, Provider, Target
+from segserve.runtime.session import Feed, RunError
+from segserve.runtime.trials import Trials
+from segserve.system.limits import MB
+
+log = logging.getLogger(__name__)
+_DEVICE_WORKSPACE = 2048 * MB
+_SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The inputs with which a network is warmed up, checked and probed."""
+
+    warm_ups: Sequence[Example]
+    are_usual: bool = True
+    """Whether requests will have these very shapes."""
+    resets: Sequence[Callable[[], Feed]] = ()
+    ordered: bool = True
+    """False where rounding may change the order or the count of an output's rows."""
+
+
+def open_network(
+    model: Graph,
+    trials: Trials,
+    target: Target,
+    examples: Examples,
+    largest_peak: int,
+    usual_outputs: int | None = None,
+) -> Network:
+    """A run gives the first `usual_outputs` of the graph's outputs, unless it asks for the others."""
+    provider, known = target.provider, examples.warm_ups[0]
+    if provider is OPENVINO:
+        model = for_device.without_constant_outputs(model)
+    if provider is CUDA and for_device.has_float16_weights(model):
+        target = replace(target, precision="float16")
+    weight_bytes = lookup.weight_bytes(model)
+    session_bytes = int(1.1 * weight_bytes) + _SESSION_BYTES + _NODE_BYTES * len(model.graph.node)
+    session_bytes *= provider.weight_copies
+    # An arena that cannot be shrunk may keep regions for each of its shapes.
+    arena = _DEVICE_WORKSPACE + 2 * weight_bytes + (provider.max_shapes or 2) * largest_peak
+    options = target.options(arena)
+    sessions: CpuSessions | DeviceSession
+    try:
+        if provider.is_device:
+            sessions, count = _on_device(model, trials, target, options, examples), 1
+        else:
+            sessions = CpuSessions(
+                model.SerializeToString(), trials, provider, options, target.threads
+            )
+            count = sessions.warm_up(
+                known.feed, trials, known.peak, examples.are_usual, session_bytes
+            )
+    except ModelError as error:
+        # A graph that is fixed at a size which it cannot run fails as it is opened.
+        if isinstance(error, RunError) or "ShapeInferenceError" in str(error):
+            raise _bad_shape(provider, known, error) from None
+        if provider is CPU or "cannot load the graph" not in str(error):
+            raise
+        raise ModelError(f"{error}; check provider_options, or pass --provider cpu") from None
+    names = lookup.output_names(model)
+    usual, others = names[:usual_outputs], names[usual_outputs or len(names) :]
+    network = Network(sessions, provider, options, known, usual, others, count * session_bytes)
+    if provider is not CPU:
+        network.cpu_nodes = len(on_cpu := sessions.cpu_operators)
+        if on_cpu:
+            counts = ", ".join(f"{n} {op}" for op, n in Counter(on_cpu).items())
+            log.info("%s leaves these nodes to the CPU: %s", provider.name, counts)
+        rounded = for_device.has_float16_weights(model) or lookup.is_quantized(model)
+        _compare_with_cpu(network, model, trials, target.is_exact and not rounded, examples.ordered)
+    return network
+
+
+def _on_device(
+    model: Graph, trials: Trials, target: Target, options: dict[str, str], examples: Examples
+) -> DeviceSession:
+    context, warm_ups = trials.context, examples.warm_ups
+    served, weights = _edited_for_device(model, trials, target)
+    expected = [example.shape for example in warm_ups if examples.are_usual]
+    device = DeviceSession(target.provider, options, expected, context, examples.resets)
+
+    def warm_up(example: Example) -> None:
+        names = lookup.output_names(served)[:1]
+        run = partial(device.run, example.feed(), example.shape, context, False, names)
+        # A device may compile for minutes, and the trials have shown that the graph returns.
+        context.call_within(None, run)
+
+    example = warm_ups[0]
+    try:
+        with context.reserving(max(each.peak for each in warm_ups)):
+            with device.starting(context):
+                device.open(served.SerializeToString(), weights, context)
+                warm_up(example)
+            for example in warm_ups[1:]:
+                warm_up(example)
+    except RunError as error:
+        raise _explain_warm_up(target.provider, model, trials, example, error) from None
+    except UnsupportedSize as error:
+        raise ModelError(str(error)) from None
+    return device
+
+
+def _edited_for_device(model: Graph, trials: Trials, target: Target) -> tuple[Graph, Weights]:
+    if target.provider is CANN:
+        model = for_device.without_layer_norms(model)
+        # Compiled graphs are cached under the graph's name and a hash that ignores weights.
+        digest = hashlib.sha256(model.SerializeToString())
+        for data in trials.weights.values():
+            digest.update(data)
+        model.graph.name = digest.hexdigest()[:32]
+    halves = target.provider is CUDA and target.precision == "float16"
+    if halves and not for_device.has_float16_weights(model):
+        with trials.context.reserving(3 * lookup.weight_bytes(model)):
+            return for_device.in_float16(model, trials.weights)
+    return model, trials.weights
+
+
+def _compare_with_cpu(
+    network: Network, model: Graph, trials: Trials, exact: bool, ordered: bool
+) -> None:
+    """A provider can compute a graph wrongly and report no error."""
+    context = trials.context
+    with context.reserving(network.known.peak):
+        ours = context.call_within(None, partial(network.run_known, context))
+        on_cpu = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)
+        run = partial(
+            session.run, on_cpu, network.known.feed(), context, True, outputs=network.usual_outputs
+        )
+        theirs = context.call_within(trials.timeout, run)
+        for pair in zip(ours, theirs, strict=True):
+            if difference := verify.provider_difference(*pair, exact=exact, ordered=ordered):
+                raise ModelError(
+                    f"{network.provider.name} gives another result than the CPU ({difference}); try "
+                    "--no-optimize or --precision float32, or pass --provider cpu"
+                )
+
+
+def _explain_warm_up(
+    provider: Provider, model: Graph, trials: Trials, example: Example, error: Exception
+) -> ModelError:
+    """Only where the CPU fails too is the shape at fault."""
+    if fault := provider.fault_in(str(error)):
+        return ModelError(f"{fault.cause} ({error}); {fault.fix}")
+    try:
+        trials.open(model)(example.feed())
+    except ModelError:
+        return _bad_shape(provider, example, error)
+    return ModelError(
+        f"the network runs its {example.shape} input on the CPU, but not on {provider.name} "
+        f"({error}); check the device and provider_options, or pass --provider cpu"
+    )
+
+
+def _bad_shape(provider: Provider, example: Example, error: Exception) -> ModelError:
+    return ModelError(
+        f"the network cannot run its {example.shape} input on {provider.name} ({error}); check "
+        "the sizes in deploy.yaml and serve.yaml, and provider_options"
+    )

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from pycocotools.coco import COCO
 
 import segserve
@@ -112,6 +113,8 @@ def test_options_drop_instances_and_keep_the_photos_coordinates(server, found):
             }.items()
         ),
         (YOLO, "output", "probabilities"),
+        (YOLO, "classes", "background"),
+        (RCNN, "classes", "0,1"),
         ("yolo-seg-nms", "iou", 0.5),
         (RCNN, "iou", 0.5),
         ("unstated", "min_score", 0.5),
@@ -126,6 +129,22 @@ def test_instance_checkpoint_is_not_served_as_semantic(server, tmp_path):
     assert "--task" in cli("add", FIXTURES / QUERIES, cwd=tmp_path, ok=False).stderr
     cli("add", FIXTURES / QUERIES, "--task", "panoptic", "--name", "m", cwd=tmp_path)
     assert (tmp_path / "model_store/m/serve.yaml").read_text() == "task: panoptic\n"
+
+
+def test_size_flag_keeps_an_instance_checkpoints_answers(tmp_path):
+    cli(
+        "add",
+        FIXTURES / QUERIES,
+        "--task",
+        "instance",
+        "--size",
+        "128x128",
+        "--name",
+        "m",
+        cwd=tmp_path,
+    )
+    ours = segserve.load(tmp_path / "model_store/m").segment(photo_of(QUERIES)).instances
+    assert_same_instances(ours, answers(QUERIES, "wide"))
 
 
 def test_other_protocols(server, found):
@@ -149,6 +168,35 @@ def test_bare_mask_rcnn_is_added_as_it_is_and_python_lists_its_instances(tmp_pat
     result = segserve.load(tmp_path / "model_store/m").segment(photo_of(RCNN))
     assert_same_instances(result.instances, [a for a in answers(RCNN, "wide") if a["score"] > 0.5])
     assert result.classes[result.mask[0, 0]].name == "background"
+
+
+def test_mask_rcnn_of_a_fixed_size_answers_in_the_photos_coordinates(tmp_path):
+    """The photo is doubled, so that the graph is fed the very pixels of the framework's answers."""
+    photo, model = decode(photo_of(RCNN)), onnx.load(FIXTURES / RCNN / "model.onnx")
+    for side, length in zip(
+        model.graph.input[0].type.tensor_type.shape.dim[1:], photo.shape[:2], strict=True
+    ):
+        side.dim_value = length
+    onnx.save(model, tmp_path / "model.onnx")
+    ours = segserve.load(tmp_path).segment(photo.repeat(2, 0).repeat(2, 1)).instances
+    for mine, wanted in zip(
+        ours, (a for a in answers(RCNN, "wide") if a["score"] > 0.5), strict=True
+    ):
+        np.testing.assert_allclose(mine["bbox"], np.multiply(wanted["bbox"], 2), atol=0.1)
+        assert iou(mine["mask"], mask_of(wanted).repeat(2, 0).repeat(2, 1)) > 0.9
+
+
+def test_mask_rcnn_labels_that_start_with_background_are_not_shifted(tmp_path):
+    with pytest.raises(segserve.SegserveError, match="4 classes, but there are 3 labels"):
+        segserve.load(copied(RCNN, tmp_path / "m", "labels: [background, circle, square]"))
+
+
+def test_quantised_mask_rcnn_finds_the_frameworks_best_instance(tmp_path):
+    quantize_dynamic(
+        FIXTURES / RCNN / "model.onnx", tmp_path / "model.onnx", weight_type=QuantType.QUInt8
+    )
+    ours, best = segserve.load(tmp_path).segment(photo_of(RCNN)).instances, answers(RCNN, "wide")[0]
+    assert max(iou(mine["mask"], mask_of(best)) for mine in ours) > 0.9
 
 
 def test_annotations_have_one_entry_for_each_instance(found, tmp_path):

@@ -1,17 +1,20 @@
 """Prompted models, against transformers' answers."""
 
+import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import segserve
-from parts.instances import FIXTURES, answers, assert_same_instances, copied, photo_of
+from parts.instances import FIXTURES, answers, assert_same_instances, copied, iou, mask_of, photo_of
 from parts.pictures import b64
 from parts.server import Server, cli, refused, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
-SAM = "hf-sam"
+SAM, ENCODER, DECODER = "hf-sam", "vision_encoder.onnx", "prompt_encoder_mask_decoder.onnx"
 PHOTO = photo_of(SAM)
 
 
@@ -20,7 +23,7 @@ def store(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     copied(SAM, store / "points")
     folder = copied(SAM, store / "boxes")
-    (folder / "extra/decoder_with_boxes.onnx").replace(folder / "prompt_encoder_mask_decoder.onnx")
+    (folder / "extra/decoder_with_boxes.onnx").replace(folder / DECODER)
     return store
 
 
@@ -60,6 +63,24 @@ def test_each_box_gives_an_instance_in_its_order(server):
     assert server.result(PHOTO, "boxes", boxes=",".join(boxes))["instances"] == alone
 
 
+def test_flags_that_are_repeated_are_joined(server, store, tmp_path):
+    boxes, photo = ["10,10,90,80", "300,200,120,100"], FIXTURES / SAM / "photos/wide.png"
+    cli(
+        "segment",
+        photo,
+        "-o",
+        tmp_path,
+        "--model",
+        store / "boxes",
+        "--boxes",
+        boxes[0],
+        "--boxes",
+        boxes[1],
+    )
+    written = json.loads((tmp_path / "wide.json").read_text())
+    assert written["instances"] == server.result(PHOTO, "boxes", boxes=",".join(boxes))["instances"]
+
+
 def test_embedding_is_cached_by_content_until_a_reload(serve, tmp_path):
     server = serve(folder := copied(SAM, tmp_path / "m"))
 
@@ -86,6 +107,7 @@ def test_embedding_is_cached_by_content_until_a_reload(serve, tmp_path):
         ("points", {"points": "nan,5"}, "points"),
         ("points", {"boxes": "5,5,9,9"}, "takes no boxes"),
         ("boxes", {"boxes": "5,5,0,9"}, "above 0"),
+        ("boxes", {"boxes": "1,1,1e39,50"}, "x from 0 to 641"),
         ("boxes", {"boxes": "5,5,9,9,1,1,9,9", "points": "6,6"}, "at most one box"),
     ],
 )
@@ -106,3 +128,32 @@ def test_add_brings_both_graphs_and_they_need_no_config(tmp_path):
         assert_same_instances(result.instances, [row])
     cli("segment", FIXTURES / SAM / "photos", "-o", "out", "--points", "99,99", cwd=tmp_path)
     assert len(list(tmp_path.glob("out/*.json"))) == 3
+
+
+def test_quantised_encoder_with_no_config_gives_nearly_the_frameworks_mask(tmp_path):
+    row = next(row for row in answers(SAM, "wide") if row["best"])
+    shutil.copy(FIXTURES / SAM / DECODER, tmp_path)
+    quantize_dynamic(FIXTURES / SAM / ENCODER, tmp_path / ENCODER, weight_type=QuantType.QUInt8)
+    (ours,) = segserve.load(tmp_path).segment(PHOTO, **options_of(row["prompt"])).instances
+    assert iou(ours["mask"], mask_of(row)) > 0.9
+
+
+def test_encoder_of_another_size_than_its_preprocessing_is_refused(tmp_path):
+    config = copied(SAM, tmp_path / "m") / "preprocessor_config.json"
+    config.write_text(config.read_text().replace("256", "128"))
+    encoder = onnx.load(config.with_name(ENCODER))
+    for side in encoder.graph.input[0].type.tensor_type.shape.dim[2:]:
+        side.dim_value = 256
+    onnx.save(encoder, config.with_name(ENCODER))
+    with pytest.raises(segserve.SegserveError, match="takes only 256x256"):
+        segserve.load(config.parent)
+
+
+def test_decoder_whose_masks_are_something_else_is_refused(tmp_path):
+    decoder = onnx.load(path := copied(SAM, tmp_path / "m") / DECODER)
+    for node in decoder.graph.node:
+        node.output[:] = ["unused" if name == "pred_masks" else name for name in node.output]
+    decoder.graph.node.append(onnx.helper.make_node("Identity", ["iou_scores"], ["pred_masks"]))
+    onnx.save(decoder, path)
+    with pytest.raises(segserve.SegserveError, match="return_extra_metrics"):
+        segserve.load(path.parent)

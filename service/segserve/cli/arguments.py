@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from segserve.errors import SetupError, explain
 from segserve.geometry import Size, parse_size
 from segserve.imaging.preprocess.transforms import Normalize
-from segserve.options import Options
+from segserve.options import USES, Options
 from segserve.settings import SERVER_ONLY, Settings, flag, variable
 
 SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
@@ -50,13 +50,20 @@ def add_options(parser: ArgumentParser, names: Iterable[str], with_model: bool =
             flag(name),
             type=Path if name == "background_image" else utf8,
             **SWITCH if Options.model_fields[name].annotation is bool else {},
+            action="append" if USES[name].is_list else "store",
             metavar="|".join(map(str, choices)),
             help=schemas[name]["description"],
         )
 
 
 def options_from(arguments: Namespace, names: Iterable[str]) -> Options:
-    return Options.read((name, getattr(arguments, name)) for name in names)
+    """A list may be given in several flags, as in several fields over HTTP."""
+    given = ((name, getattr(arguments, name)) for name in names)
+    return Options.read(
+        (name, part)
+        for name, value in given
+        for part in (value if isinstance(value, list) else [value])
+    )
 
 
 def add_min_agreement(parser: ArgumentParser) -> None:

@@ -107,7 +107,7 @@ class Manifest:
         update: dict[str, object] = {"labels": self.labels}
         if spelt and spelt.bgr != self.bgr:
             update["channel_order"] = "bgr" if self.bgr else "rgb"
-        if spelt and spelt.scores != self.scores:
+        if spelt and spelt.scores != self.scores and self.task == "semantic":
             update["scores"] = self.scores
         write_serve(folder, self.serve.over(self.config.serve).model_copy(update=update))
 

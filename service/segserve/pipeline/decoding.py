@@ -125,4 +125,5 @@ def _about_backdrop() -> Iterator[None]:
     try:
         yield
     except (BadOption, DamagedImage, NotAnImage, UnsupportedImage) as error:
-        raise type(error)(f"background_image: {error}") from None
+        cause = str(error).partition("; ")[0]  # The usual fixes are options for the other image.
+        raise type(error)(f"background_image: {cause}; send a whole JPEG or PNG") from None

@@ -174,7 +174,8 @@ class ImageNetwork:
         except RunError as error:
             raise UnsupportedSize(
                 f"the network cannot run an input of {size} ({error}); it runs {self.known_size}, so "
-                "resize the image, use tile, or add a Resize with size_divisor to deploy.yaml"
+                "resize the image. For a semantic model, use tile, or add a Resize with "
+                "size_divisor to deploy.yaml"
             ) from None
 
     def _general(self, context: RequestContext) -> Network:

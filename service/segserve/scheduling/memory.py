@@ -69,7 +69,7 @@ class MemoryBudget:
             "memory_limit",
             f"this needs about {needed / MB:.0f} MB of memory, and {max(0, self.capacity) / MB:.0f} MB "
             "is the most that max_memory_mb leaves for it; raise that limit, or for a request, send "
-            "a smaller image or use tile, size=model or fewer classes",
+            "a smaller image. A semantic model also needs less with tile, size=model or fewer classes",
         )
 
     def change(self, size: int) -> None:

@@ -130,10 +130,10 @@ def _has_argmax(analysis: Analysis) -> bool:
 
 def _has_background(classes: tuple[Class, ...], kind: Kind, preprocessor: Preprocessor) -> bool:
     if kind is Kind.MULTILABEL:
-        return parts.is_background(classes[0]) or AddMultiLabelAuxiliaryCategory in map(
+        return parts.is_background(classes[0].name) or AddMultiLabelAuxiliaryCategory in map(
             type, preprocessor.steps
         )
-    return parts.is_background(classes[0]) or len(classes) == 2 or classes[0].name == "0"
+    return parts.is_background(classes[0].name) or len(classes) == 2 or classes[0].name == "0"
 
 
 def _postprocessed(analysis: Analysis, postprocess: Postprocess) -> OutputSpec:

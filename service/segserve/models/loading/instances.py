@@ -59,7 +59,7 @@ def load(
     predictor = InstancePredictor(
         name=name,
         classes=classes,
-        has_background=found.has_background or parts.is_background(classes[0]),
+        has_background=found.has_background or parts.is_background(classes[0].name),
         input=image_input,
         network=ImageNetwork(graph, found.footprint or footprint.measure(graph), target, usage),
         ambiguity=manifest.ambiguity,
@@ -94,7 +94,7 @@ def _mask_rcnn(manifest: Manifest, model: Graph, run: Try) -> _Found:
     head, labels = mask_rcnn_graph.find_head(model), manifest.labels
     graph, shapes = run(ending_at(model, head.outputs))
     _expect(list(map(len, shapes)) == [2, 1, 1, 4], shapes, "torchvision's Mask R-CNN")
-    if len(labels) == head.classes - 1:
+    if labels and len(labels) == head.classes - 1 and not parts.is_background(labels[0]):
         labels = ("background", *labels)
     # The test image has no detections, so the mask head's tensors are counted apart.
     head_bytes = 4 * 3 * _MOST_DETECTIONS * _MASK_CELLS * max(head.channels, head.classes)

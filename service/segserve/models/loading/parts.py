@@ -90,8 +90,8 @@ def largest_input(spec: InputSpec, settings: Settings) -> Size:
     return spec.fitted(Size(side, side))
 
 
-def is_background(item: Class) -> bool:
-    return item.name.strip("_ ").lower() in _BACKGROUNDS
+def is_background(name: str) -> bool:
+    return name.strip("_ ").lower() in _BACKGROUNDS
 
 
 def _upright(step: Transform, spec: InputSpec) -> Transform:
@@ -140,8 +140,9 @@ def classes_of(manifest: Manifest, count: int, labels: tuple[str, ...]) -> tuple
     colors = manifest.serve.colors
     if (labels and len(labels) != count) or len(colors) > max(count, 256):
         source = "serve.yaml" if manifest.serve.labels or not labels else manifest.config.source
+        hint = ", background included" if manifest.task == "semantic" else " of the graph"
         raise ModelError(
             f"{source}: the graph has {count} classes, but there are {len(labels)} labels "
-            f"and {len(colors)} colors; in serve.yaml give one for each class, background included"
+            f"and {len(colors)} colors; in serve.yaml give one for each class{hint}"
         )
     return make_classes(count, labels, colors)

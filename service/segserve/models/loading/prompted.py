@@ -9,12 +9,13 @@ import numpy as np
 from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.geometry import Size
+from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, PadTo, Resize, Transform
 from segserve.models.configs.config import IMAGENET
 from segserve.models.configs.huggingface import longest_edge
 from segserve.models.loading import parts
 from segserve.models.manifest import Manifest
-from segserve.predictors.prompted.decoder import Decoder
+from segserve.predictors.prompted.decoder import Decoder, check_candidates
 from segserve.predictors.prompted.predictor import Embeddings, PromptedPredictor
 from segserve.predictors.prompted.prompts import Prompt
 from segserve.runtime import footprint
@@ -51,7 +52,16 @@ def load(
         )
     graph, shapes = tried(model, parts.hints_of(manifest, settings), trials)
     image_input = parts.fitted_input(manifest, graph.input)
-    usual = image_input.preprocessor.usual_size
+    usual, wanted = (
+        image_input.preprocessor.usual_size,
+        Preprocessor(manifest.config.steps).usual_size,
+    )
+    if wanted and usual != wanted:
+        # Prompts and masks would no longer line up with what the encoder saw.
+        raise ModelError(
+            f"the encoder takes only {usual}, and SAM's preprocessing gives {wanted}; export it at "
+            "that size, or with a free height and width"
+        )
     usage = Usage(
         image_input.preprocessor.normalize, [usual] if usual else [], usual or graph.probe
     )
@@ -62,6 +72,7 @@ def load(
     decoder, each_bytes = Decoder(spec, is_sam_2), 4 * sum(map(math.prod, shapes))
     peak = each_bytes + _DECODER_COPIES * 4 * math.prod(min(shapes, key=lambda shape: shape[-1]))
     example = Example("1-point", partial(_example_feed, decoder, shapes), peak)
+    check_candidates(*trials.open(second)(example.feed()))
     cached = min(_MOST_CACHED, _CACHE_SHARE * settings.max_memory_mb * MB)
     embeddings = Embeddings(max(1, min(64, int(cached // each_bytes))), each_bytes)
     context.reserve(embeddings.bytes)

@@ -16,8 +16,10 @@ from segserve.results.instances import Instance, Mask
 
 
 def _decode(outputs: list[Array], frame: Frame, limits: Thresholds) -> Iterator[Instance]:
-    for corners, label, score, probabilities in zip(*outputs, strict=True):
+    for box, label, score, probabilities in zip(*outputs, strict=True):
         if score > limits.min_score:
+            # torchvision truncates float32 corners, so the type decides where a mask is pasted.
+            corners = frame.to_photo(box.reshape(2, 2)).ravel().astype(np.float32)
             mask = _pasted(probabilities, corners, Window.whole(frame.size))
             yield Instance(int(label), float(score), mask, box_of(corners))
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from segserve.context import RequestContext
-from segserve.errors import ModelError
+from segserve.errors import BadOption, ModelError, quoted
 from segserve.geometry import Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class, Kind
@@ -63,7 +63,13 @@ class OneRun:
         )
         floats = 2 * frame.fed.pixels + 2 * max((op.floats_held for op in frame.ops), default=0)
         peak = 4 * model.input.spec.channels * floats + model.network.footprint.peak(frame.fed)
-        spec = replace(spec, background_id=0 if model.has_background else count)
+        rest = 0 if model.has_background else count
+        spec = replace(spec, background_id=rest)
+        if request.options.classes and rest in spec.ids:
+            raise BadOption(
+                f"classes chooses instances, and {quoted(classes[rest].name)} is what lies in none; "
+                f"leave it out, or take output=mask, where its id is {rest}"
+            )
         return OneRun(spec, window, selection, frame, peak)
 
     @property
@@ -123,7 +129,7 @@ class InstancePredictor(Predictor):
 
     def _why_not(self, option: str) -> str:
         return (
-            "this model, whose graph drops overlapping boxes itself"
+            "this model, whose instances need no non-maximum suppression"
             if option == "iou"
             else super()._why_not(option)
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from segserve.errors import ModelError
 from segserve.imaging.arrays import Array
 from segserve.predictors.prompted.prompts import Prompt
 from segserve.runtime.graph.sam import CORNERS, DecoderSpec
@@ -52,6 +53,14 @@ class Decoder:
         return {
             name: np.ascontiguousarray(values[name], dtype) for name, dtype in spec.inputs.items()
         }
+
+
+def check_candidates(scores: Array, masks: Array) -> None:
+    if masks.ndim < 4 or masks.shape[:-2] != scores.shape:
+        raise ModelError(
+            f"the decoder's scores have the shape {list(scores.shape)} and its masks "
+            f"{list(masks.shape)}; export it without return_extra_metrics, or name each of its outputs"
+        )
 
 
 def best_candidate(scores: Array, masks: Array) -> tuple[float, Array]:

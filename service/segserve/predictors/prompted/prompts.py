@@ -47,8 +47,10 @@ def read_prompts(options: Options, window: Window, frame: Frame, takes_boxes: bo
             raise BadOption(
                 "boxes are x,y,width,height, and their width and height must be above 0"
             )
-        if (own[0] >= window.size).any() or (own[1] <= 0).any():
-            raise BadOption(f"the box at {x:g},{y:g} is outside {where}")
+        # A box may overhang the photo, as a drag does, but by no more than the photo's own size.
+        far = (np.abs(own / window.size - 0.5) > 1.5).any()
+        if far or (own[0] >= window.size).any() or (own[1] <= 0).any():
+            raise BadOption(f"the box at {x:g},{y:g} reaches outside {where}")
         corners.append(frame.to_input(own))
     labels = np.repeat([1, 0], [len(inside), len(outside)])
     return [Prompt(frame.to_input(points), labels, box) for box in corners or [None]]

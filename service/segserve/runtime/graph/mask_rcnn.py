@@ -40,13 +40,13 @@ def find_head(model: Graph) -> Head:
     nodes = ending_at(model, [pasted]).graph.node
     pad = next((node for node in reversed(nodes) if node.op_type == "Pad"), None)
     nodes = ending_at(model, [pad.input[0]]).graph.node if pad else nodes
-    last = next((node for node in reversed(nodes) if node.op_type == "Conv"), None)
-    squashed = last and any(n.op_type == "Sigmoid" and n.input[0] == last.output[0] for n in nodes)
+    layers = [node for node in nodes if node.op_type in ("Conv", "ConvInteger", "Sigmoid")]
+    last = layers[-2] if len(layers) > 1 and layers[-1].op_type == "Sigmoid" else None
     weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    if not (pad and last and squashed and last.input[1] in weights):
+    if not (pad and last and last.op_type != "Sigmoid" and last.input[1] in weights):
         raise ModelError(
             "this Mask R-CNN does not paste its masks as torchvision's does; export it with "
-            "torch.onnx.export(..., dynamo=False), and do not simplify it"
+            "torch.onnx.export(..., dynamo=False)"
         )
     classes, channels = weights[last.input[1]][:2]
     return Head([*others, pad.input[0]], classes, channels)

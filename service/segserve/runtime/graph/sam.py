@@ -100,10 +100,12 @@ def before_first_layer(
     model: Graph, trials: Trials, levels: tuple[int, int]
 ) -> tuple[Size, list[float]]:
     """The size that an encoder's first convolution gets, and what two grey levels have become by then."""
-    first = next((node for node in model.graph.node if node.op_type == "Conv"), None)
+    # In a quantised encoder, the pixels are floats only until they are quantised for that layer.
+    layers = ("Conv", "DynamicQuantizeLinear")
+    first = next(Editor(model).nodes(*layers), None)
     if not first:
         raise ModelError("the encoder has no convolution, so it is not SAM's")
-    front = with_batch_axis(ending_at(model, [first.input[0]]))
+    front = with_batch_axis(ending_at(model, first.inputs[:1]))
     spec, run = possible_inputs(front)[0], trials.open(front)
     fed = spec.fitted(_TRIED)
     planes = (np.full((3, *fed.shape), level, np.uint8) for level in levels)

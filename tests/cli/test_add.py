@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import shutil
 import tarfile
 import threading
@@ -9,6 +10,7 @@ import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import onnx
 import pytest
 import yaml
@@ -16,7 +18,7 @@ import yaml
 import segserve
 from parts import graphs
 from parts.graphs import Net
-from parts.pictures import GREEN, flat
+from parts.pictures import GREEN, RED, flat
 from parts.server import cli
 
 
@@ -184,3 +186,32 @@ def test_model_that_would_fail_the_servers_warm_up_is_not_added(tmp_path, add):
         tmp_path / "squares", [graphs.resize(96, 64), graphs.NORMALIZE]
     )
     add(folder, ok=False)
+
+
+@pytest.mark.parametrize("part", ["", "2", "2/model.onnx"])
+def test_source_with_versions_gives_the_one_that_it_serves_with_its_shared_files(
+    tmp_path, add, part
+):
+    road = Net().mix(-np.eye(3)).save(tmp_path / "road/3").parent
+    (Net().mix().save(road / "2") / "deploy.yaml").rename(road / "deploy.yaml")
+    (road / "serve.yaml").write_text("version: 2\nlabels: [r, g, b]")
+    add(road / part, "--name", "m")
+    assert green_is(tmp_path / "model_store/m") == "g"
+
+
+def test_force_keeps_nothing_that_the_old_exporter_said(tmp_path, add):
+    for processor, names in (("MobileViT", "abc"), ("Segformer", "rgb")):
+        (folder := tmp_path / processor).mkdir()
+        onnx.save(Net().mix().model(), folder / "model.onnx")
+        config = {"image_processor_type": f"{processor}ImageProcessor"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps({"id2label": dict(enumerate(names))}))
+
+    def red_is():
+        result = segserve.load(tmp_path / "model_store/m").segment(flat(RED))
+        return result.classes[result.mask[0, 0]].name
+
+    add(tmp_path / "MobileViT", "--name", "m", "--size", 128)
+    assert red_is() == "c"  # Its processor gives BGR.
+    add(tmp_path / "Segformer", "--name", "m", "--force")
+    assert red_is() == "r"

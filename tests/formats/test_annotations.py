@@ -141,3 +141,11 @@ def test_resumed_run_does_not_reuse_what_other_options_made(annotate, tmp_path):
     annotate("coco", "--classes", "1")
     annotate("coco", "--skip-existing")
     assert agreement(coco_mask(COCO(tmp_path / "out/annotations.json"), "more/a b.png"), IDS) > 0.99
+
+
+@pytest.mark.parametrize("tool, name", [("labelme", "empty.json"), ("coco", "annotations.json")])
+def test_annotations_that_were_corrected_by_hand_are_not_replaced(annotate, tmp_path, tool, name):
+    annotate(tool)
+    (tmp_path / "out" / name).write_text("corrected")
+    assert "somebody's work" in annotate(tool, ok=False)
+    assert (tmp_path / "out" / name).read_text() == "corrected"

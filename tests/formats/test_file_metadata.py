@@ -90,3 +90,59 @@ def test_white_is_zero_is_shown_to_the_model_as_a_viewer_shows_it(model):
     tifffile.imwrite(file := io.BytesIO(), samples, photometric="miniswhite")
     shown = model.segment(file.getvalue(), output="overlay", opacity=0).overlay
     assert (shown[..., 0] == 255 - samples).all()
+
+
+def test_pages_that_each_have_a_thumbnail_are_counted_without_them(model):
+    file = stack(*(painted(ids)[::step, ::step] for ids in PAGES[:2] for step in (1, 4)))
+    assert (model.segment(file, page=2).mask == PAGES[1]).all()
+
+
+def by_gdal(path, driver, pixels, then=lambda dataset: None, **profile):
+    height, width, count = pixels.shape
+    with rasterio.open(
+        path, "w", driver, width, height, count, dtype=pixels.dtype, **profile
+    ) as out:
+        out.write(pixels.transpose(2, 0, 1))
+        then(out)
+    return path
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)], ids=["8 bits", "16 bits"])
+def test_jpeg_2000_whose_bands_gdal_did_not_call_colours_is_read_whole(model, tmp_path, scale):
+    pixels, lossless = IMAGE.astype(scale.dtype) * scale, {"reversible": "YES", "quality": 100}
+    file = by_gdal(tmp_path / "a.jp2", "JP2OpenJPEG", pixels, **UTM, **lossless)
+    assert (model.segment(file).mask == PAGES[0]).all()
+    by_gdal(file, "JP2OpenJPEG", np.dstack([pixels, pixels[..., 0]]), **UTM, **lossless)
+    with pytest.raises(segserve.SegserveError, match="convert it to a TIFF"):
+        model.segment(file)
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+def test_every_way_of_declaring_nodata_is_followed_or_refused(model, tmp_path):
+    pixels = np.maximum(IMAGE, 1)
+    pixels[:9] = 0
+    for file in (
+        by_gdal(
+            tmp_path / "a.tif",
+            "GTiff",
+            pixels,
+            lambda out: out.update_tags(NODATA_VALUES="0 0 0"),
+            **UTM,
+        ),
+        by_gdal(tmp_path / "b.png", "PNG", pixels.astype(np.uint16) * 257, nodata=0),
+    ):
+        assert (model.segment(file).mask == np.where(pixels[..., 0], PAGES[0], 255)).all()
+    file = by_gdal(
+        tmp_path / "c.jpg", "JPEG", pixels, lambda out: out.write_mask(pixels[..., 0] > 0), **UTM
+    )
+    with pytest.raises(segserve.SegserveError, match="gdal_translate"):
+        model.segment(file)
+
+
+@pytest.mark.parametrize("image, world", [("a.jpg", "a.jpw"), ("a.tif", "a.Tfw")])
+def test_world_file_is_found_under_the_names_that_gdal_takes(model, tmp_path, image, world):
+    Image.fromarray(IMAGE).save(tmp_path / image)
+    (tmp_path / world).write_text("2\n0\n0\n-2\n101\n199\n")
+    model.save(tmp_path / image, tmp_path / "out.tif")
+    with rasterio.open(tmp_path / "out.tif") as result:
+        assert result.transform[:6] == (2, 0, 100, 0, -2, 200)

@@ -229,3 +229,23 @@ def test_fastdeploy_never_answers_a_removed_model_with_another(serve, tmp_path):
     shutil.rmtree(tmp_path / "water")
     wait_for(lambda: server.get("/models/water").status_code == 404)
     assert server.post("/fd/water", json=body).status_code == 404
+
+
+def test_export_that_becomes_a_version_does_not_inherit_what_was_said_of_the_old_graph(tmp_path):
+    road = Net().mix([[4, 0, -2]]).save(tmp_path / "road", scores="logits")
+    cli("export", road, "-o", road / "2", "--output-op", "softmax")
+    old, new = (segserve.load(f"{road}@{n}").segment(FILE, output="probabilities") for n in (1, 2))
+    np.testing.assert_allclose(new.probabilities, old.probabilities, atol=1e-5)
+
+
+def test_version_whose_class_names_would_be_passed_over_is_refused(tmp_path):
+    (version := tmp_path / "2").mkdir()
+    onnx.save(Net().mix().model(), version / "model.onnx")
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "SegformerImageProcessor"}'
+    )
+    (version / "config.json").write_text(json.dumps({"id2label": dict(enumerate("xyz"))}))
+    with pytest.raises(segserve.SegserveError, match="copy that file into it"):
+        segserve.load(tmp_path)
+    shutil.copy(tmp_path / "preprocessor_config.json", version)
+    assert [item.name for item in segserve.load(tmp_path).classes] == [*"xyz"]

@@ -1,8 +1,9 @@
 """What a graph's output is, and the sizes that a graph takes."""
 
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper, numpy_helper
 
 import segserve
 from parts import dense
@@ -55,8 +56,9 @@ def test_probability_gets_no_second_sigmoid(tmp_path, net):
     [
         red().then("Sigmoid").then("Mul", 255.0),
         red().then("Sigmoid").then("QuantizeLinear", np.float32(1 / 255), np.uint8(0)),
+        red().then("Sigmoid").then("Mul", 255.0).then("Cast", to=TensorProto.UINT8),
     ],
-    ids=["floats", "bytes"],
+    ids=["floats", "quantised", "cast"],
 )
 def test_probability_on_a_scale_of_255_is_still_one(tmp_path, net):
     wanted = dense.run(net.save(tmp_path), dense.normalized(IMAGE)).squeeze() / 255
@@ -205,3 +207,49 @@ def test_size_that_runs_unpadded_is_left_as_it_is(tmp_path):
     wanted = dense.resized(dense.run(folder, dense.normalized(image))[0], 98, 67)
     dense.assert_same_winners(segserve.load(folder).segment(image).mask, wanted)
     assert segserve.load(folder).segment(IMAGE[:68, :100]).mask.shape == (68, 100)
+
+
+def test_labels_are_served_and_not_the_confidence_before_them(tmp_path):
+    net, (image, ids) = Net().mix().softmax(), flag()
+    confidence = net.node("ReduceMax", net.last, axes=[1], keepdims=0)
+    labels = net.node("ArgMax", net.last, axis=1, keepdims=0)
+    assert (
+        segserve.load(net.save(tmp_path, outputs=[confidence, labels])).segment(image).mask == ids
+    ).all()
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        red().then("Sigmoid").then("Log"),
+        Net().mix().then("LogSoftmax", axis=1).then("Slice", [1], [2], [1]),
+    ],
+    ids=["Log", "LogSoftmax"],
+)
+def test_logarithm_of_one_probability_is_not_taken_for_a_logit(tmp_path, net):
+    with pytest.raises(segserve.SegserveError, match="logarithm"):
+        segserve.load(net.save(tmp_path)).segment(IMAGE)
+
+
+@pytest.mark.parametrize("where", ["sparse", "function"])
+def test_weights_that_are_not_plain_initializers_are_kept(tmp_path, where):
+    model = onnx.load(path := Net().mix().save(tmp_path) / "model.onnx")
+    (conv,) = (node for node in model.graph.node if node.op_type == "Conv")
+    (weight,) = (tensor for tensor in model.graph.initializer if tensor.name == conv.input[1])
+    values = numpy_helper.to_array(weight)
+    if where == "sparse":
+        parts = (
+            numpy_helper.from_array(values.ravel(), weight.name),
+            numpy_helper.from_array(np.arange(9)),
+        )
+        model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, values.shape))
+    else:
+        constant = helper.make_node("Constant", [], ["w"], value=weight)
+        model.functions.append(
+            helper.make_function("own", "W", [], ["w"], [constant], model.opset_import)
+        )
+        model.opset_import.append(helper.make_opsetid("own", 1))
+        model.graph.node.insert(0, helper.make_node("W", [], [weight.name], domain="own"))
+    model.graph.initializer.remove(weight)
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert (segserve.load(tmp_path).segment(flag()[0]).mask == flag()[1]).all()

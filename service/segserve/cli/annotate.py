@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
+from segserve.cli import stamps
 from segserve.cli.batch import Batch
 from segserve.cli.targets import Shard, Target
 from segserve.errors import SetupError
@@ -61,8 +62,11 @@ class Annotator:
                 count(shard.place + 1, shard.total),  # No two shards use the same id.
             )
         for name, content in files.items():
-            with whole_file(self._out / name) as partial, partial.open("wb") as file:
-                file.writelines(content)
+            with whole_file(self._out / name) as partial:
+                with partial.open("wb") as file:
+                    file.writelines(content)
+                stamps.refuse_to_lose(self._out / name, partial)
+                stamps.stamp(partial)
 
 
 def _with_defaults(options: Options, model: Model) -> Options:

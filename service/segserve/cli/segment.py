@@ -3,13 +3,12 @@
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from functools import partial
 from pathlib import Path
 
 from segserve.cli.annotate import Annotator
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
-from segserve.cli.stamps import Stamps
+from segserve.cli.stamps import Stamps, refuse_to_lose
 from segserve.cli.targets import Shard, Target, find_targets
 from segserve.errors import SetupError
 from segserve.formats import outputs
@@ -80,7 +79,13 @@ def run(arguments: Namespace, settings: Settings) -> int:
                 f"its result would overwrite the input {target.result}; choose another -o"
             )
         writer = annotator.writer(path, target, spec) if annotator else outputs.choose(spec)
-        return writer.to_file(target.result, partial(stamps.write, path))
+
+        def finish(written: Path) -> None:
+            if annotator and annotator.folder == out:
+                refuse_to_lose(target.result, written)
+            stamps.write(path, written)
+
+        return writer.to_file(target.result, finish)
 
     def is_kept(path: Path, target: Target) -> bool:
         if not (arguments.skip_existing and target.result.is_file()) or is_input(target):

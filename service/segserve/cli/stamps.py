@@ -31,14 +31,12 @@ class Stamps:
         return hashlib.sha256(f"{self._recipe} {sha256_of(image)}".encode()).hexdigest()
 
     def write(self, image: Path, result: Path) -> None:
-        with suppress(OSError, AttributeError):  # Not every system has extended attributes.
-            os.setxattr(result, _ATTRIBUTE, f"{self.of(image)} {sha256_of(result)}".encode())
+        stamp(result, self.of(image))
 
     def is_current(self, image: Path, result: Path) -> bool | None:
         """None for a result with no stamp. One that is stale and has been edited since is refused."""
-        try:
-            made_from, _, content = os.getxattr(result, _ATTRIBUTE).decode().partition(" ")
-        except (OSError, AttributeError):
+        made_from, content = _stamp_of(result)
+        if not content:
             return None
         if not image.is_file() or made_from == self.of(image):
             return image.is_file()
@@ -48,3 +46,26 @@ class Stamps:
                 "edited since; move it away, or choose another -o"
             )
         return False
+
+
+def stamp(result: Path, made_from: str = "") -> None:
+    with suppress(OSError, AttributeError):  # Not every system has extended attributes.
+        os.setxattr(result, _ATTRIBUTE, f"{made_from} {sha256_of(result)}".encode())
+
+
+def _stamp_of(result: Path) -> tuple[str, str]:
+    """What it was made from, and the hash that it then had. Both are empty if it has no stamp."""
+    try:
+        made_from, _, content = os.getxattr(result, _ATTRIBUTE).decode().partition(" ")
+    except (OSError, AttributeError):
+        return "", ""
+    return made_from, content
+
+
+def refuse_to_lose(old: Path, new: Path) -> None:
+    """Annotations are made and corrected by hand, so only our own untouched ones are replaced."""
+    if old.is_file() and sha256_of(old) not in (_stamp_of(old)[1], sha256_of(new)):
+        raise SetupError(
+            f"{old} may hold somebody's work, since segserve did not write it or it has been edited; "
+            "move it away, or choose another -o"
+        )

@@ -103,13 +103,7 @@ class Manifest:
     def write(self, folder: Path, facts: dict[str, object]) -> None:
         """Spell it as deploy.yaml and serve.yaml. `facts` are what PaddleSeg records of a graph."""
         deploy.write_deploy(folder, self.config, facts)
-        spelt = read_config(folder, folder.name)
-        update: dict[str, object] = {"labels": self.labels}
-        if spelt and spelt.bgr != self.bgr:
-            update["channel_order"] = "bgr" if self.bgr else "rgb"
-        if spelt and spelt.scores != self.scores and self.task == "semantic":
-            update["scores"] = self.scores
-        write_serve(folder, self.serve.over(self.config.serve).model_copy(update=update))
+        write_serve(folder, self.serve.over(self.config.serve))
 
 
 @contextmanager
@@ -148,6 +142,8 @@ def read_manifest(folder: Path, name: str, shared: Path | None = None) -> Manife
     """`shared` is a folder whose config, and whose serve.yaml, stand in for any that `folder` lacks."""
     home = _first_with(tuple(READERS), folder, shared)
     config = read_config(folder, name)
+    if home != folder:
+        _refuse_lone_companion(folder, home, name)
     with about(name):
         pair = find_encoder_and_decoder(folder, config or read_config(home, name))
     if pair:
@@ -169,6 +165,15 @@ def read_manifest(folder: Path, name: str, shared: Path | None = None) -> Manife
         f"{name}: there is no deploy.yaml, nor a config of Hugging Face, MMDeploy or PaddleX; copy "
         "the one from the export, or write one with segserve add MODEL.onnx --preset NAME"
     )
+
+
+def _refuse_lone_companion(folder: Path, home: Path, name: str) -> None:
+    for config, companion in COMPANIONS.items():
+        if (home / config).is_file() and (folder / companion).is_file():
+            raise ModelError(
+                f"{name}: version {folder.name} has its own {companion}, which is read only beside "
+                f"a {config}; copy that file into it too"
+            )
 
 
 def _first_with(names: tuple[str, ...], folder: Path, shared: Path | None) -> Path:

@@ -109,7 +109,7 @@ class Store:
         # KServe mounts one model's folder, and gives its name as the default.
         versioned = self.default not in (None, *folders) and _holds_only_versions(self.root)
         # A stray .onnx beside model folders does not make the store itself a model.
-        is_bare = onnx_files(self.root) and not any(map(_is_any_model, folders.values()))
+        is_bare = onnx_files(self.root) and not any(map(is_any_model, folders.values()))
         if is_one_model(self.root) or is_bare or versioned:
             return {self.default or name_of(self.root): self.root}
         return folders
@@ -120,10 +120,10 @@ class Store:
     def find(self, model: str | None) -> Location:
         """What a command's MODEL argument means: a folder or a name, with or without @VERSION."""
         paths = (model, model.rpartition("@")[0]) if model else ()
-        folders = {text: Path(text) for text in paths if text and _is_any_model(Path(text))}
+        folders = {text: Path(text) for text in paths if text and is_any_model(Path(text))}
         if model and folders:
             path, version = split_name(model, folders)
-            return _at_path(folders[path], version)
+            return location_at(folders[path], version)
         folders = self.scan()
         if not self.is_named and model and model.partition("@")[0] == BUILT_IN.name:
             folders.setdefault(BUILT_IN.name, BUILT_IN)
@@ -139,13 +139,13 @@ class Store:
         return _chosen(name, folders[name], version)
 
 
-def _is_any_model(folder: Path) -> bool:
+def is_any_model(folder: Path) -> bool:
     return folder.is_dir() and (
         is_model(folder) or any(map(has_graph, numbered_folders(folder).values()))
     )
 
 
-def _at_path(folder: Path, version: str | None) -> Location:
+def location_at(folder: Path, version: str | None) -> Location:
     parent = Path(os.path.abspath(folder)).parent
     if not version and version_number(name_of(folder)) is not None and is_one_model(parent):
         folder, version = parent, name_of(folder)

@@ -35,19 +35,19 @@ def best_preprocessing(
 def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
     """The plainest changes come first, since they win ties."""
     manifest, in_color = model.manifest, model.predictor.input.preprocessor.channels == 3
-    order, other = ("bgr", "rgb") if manifest.bgr else ("rgb", "bgr")
-    swap = f"channel_order: {other} in serve.yaml"
+    other = "rgb" if manifest.bgr else "bgr"
 
     def changed(config: Config, order: str) -> Manifest:
         serve = manifest.serve.model_copy(update={"channel_order": order})
         return replace(manifest, config=replace(config, labels=manifest.config.labels), serve=serve)
 
     if in_color:
-        yield swap, changed(manifest.config, other)
+        yield f"channel_order: {other} in serve.yaml", changed(manifest.config, other)
     configs = list(_configs(model)) if model.predictor.task == "semantic" else []
-    yield from ((flags, changed(config, order)) for flags, config in configs)
-    if in_color:
-        yield from ((f"{flags}, and {swap}", changed(config, other)) for flags, config in configs)
+    for own in ("rgb", "bgr") if in_color else ("rgb",):
+        # Flags give RGB, unless something that the folder or its source says is kept.
+        stated = f", and channel_order: {own} in serve.yaml" if manifest.bgr or own == "bgr" else ""
+        yield from ((flags + stated, changed(config, own)) for flags, config in configs)
 
 
 def _configs(model: Model) -> Iterator[tuple[str, Config]]:

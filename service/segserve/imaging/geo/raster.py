@@ -45,9 +45,8 @@ class Raster(Source):
         with self._reading():
             if isinstance(image, Path):
                 path = str(image.absolute())
-            elif _GRID_FILE.search(
-                crs_text(image, tags.offset)
-            ):  # PROJ would open it along with the TIFF.
+            elif _GRID_FILE.search(crs_text(image, tags.offset)):
+                # PROJ would open it along with the TIFF.
                 raise UnsupportedImage(_OTHER_FILE)
             else:
                 self.stored_bytes, file = len(image), rasterio.MemoryFile(image)
@@ -65,7 +64,7 @@ class Raster(Source):
             self.dpi, self.is_tiff = tags.dpi, True
             self._block = Size(*dataset.block_shapes[0][::-1])
             self.block_height = self._block.height
-            self.has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset] or (
+            self.has_mask = _has_mask(dataset) or (
                 self._palette is not None and dataset.nodata is not None
             )
 
@@ -120,8 +119,19 @@ def read_sidecars(
         gdal.environment(sidecars=True),
         rasterio.open(path.absolute(), driver=sidecars.DRIVERS[format]) as dataset,
     ):
+        if _has_mask(dataset) and dataset.nodata is None:
+            raise UnsupportedImage(
+                f"the {format} file has a mask of where its data is, which is read only in a TIFF; "
+                "convert it, as with gdal_translate"
+            )
         by_value = dataset.colorinterp[0] is not ColorInterp.palette
         return Georeference.of(dataset, path), dataset.nodata if by_value else None
+
+
+def _has_mask(dataset: gdal.Dataset) -> bool:
+    """Whether anything but an alpha band or a nodata value for each band says where there is data."""
+    flags = dataset.mask_flag_enums[0]
+    return MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
 
 
 def _names_other_files(dataset: gdal.Dataset) -> bool:

@@ -19,6 +19,7 @@ DERIVED = (".ovr", ".aux.xml", ".msk", ".msk.ovr")
 """A GIS adds these to a file's name for its overviews, its statistics and its mask."""
 
 _GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
+_OTHER_ENDINGS = (".wld", ".tab", ".rpb", "_rpc.txt")
 _PLACES = (b"<GeoTransform", b"<GCPList", b"<GeodataXform", b"<NoDataValue")
 
 
@@ -26,12 +27,10 @@ def places(image: bytes | Path) -> bool:
     """Whether a file has a world file beside it, or another that places it or gives its nodata."""
     if isinstance(image, bytes) or not (ending := image.suffix[1:]):
         return False
-    short = f"{ending[0]}{ending[-1]}w"
-    others = (
-        image.with_suffix(f".{case(end)}")
-        for end in (short, f"{ending}w", "wld", "tab", "rpb")
-        for case in (str.lower, str.upper)
-    )
+    endings = (f".{ending[0]}{ending[-1]}w", f".{ending[:2]}w", f".{ending}w", *_OTHER_ENDINGS)
+    # GDAL finds them in any case.
+    cases = (case(end) for end in endings for case in (str.lower, str.upper, str.title))
+    others = (image.with_name(image.stem + end) for end in cases)
     if any(map(os.path.isfile, others)):
         return True
     about = f"{image}.aux.xml"

@@ -21,6 +21,7 @@ from segserve.work import Work
 
 _WEBP_CANVASES = 32 * MB  # libwebp allocates two as it opens a file; larger ones stay untouched.
 _AVIF_TILE = 1024 * 1024
+_JPEG2000_GREY = b"colr\1\0\0\0\0\0\x11"
 _JPEG2000_TILE = 1024  # OpenJPEG's record of a tile takes as much memory as this many pixels.
 
 
@@ -136,10 +137,17 @@ def _png_header(data: bytes, context: Work) -> Header:
     layout = png_chunks.scan(data, context)
     image = open_image(MeteredFile(layout.metadata, "PNG", context), "PNG")
     deep, kind = layout.metadata[24] == 16, layout.metadata[25]
-    alpha = kind in (4, 6) or (layout.transparent_color and not deep)
+    clear = data[layout.transparent_color] if layout.transparent_color else b""
+    alpha = kind in (4, 6) or (bool(clear) and not deep)
+    # GDAL writes the nodata of deep samples as their transparent colour.
+    nodata = (
+        int.from_bytes(clear[:2]) if deep and clear and clear[2:] in (b"", 2 * clear[:2]) else None
+    )
     return replace(
         _from_pillow("PNG", image, context),
-        bands=Bands.of_picture(kind in (0, 4), alpha, 65535 if deep else 255),
+        bands=replace(
+            Bands.of_picture(kind in (0, 4), alpha, 65535 if deep else 255), nodata=nodata
+        ),
         profile=png_chunks.inflated_profile(data[layout.profile]) if layout.profile else None,
         multipass=layout.animated,
         spans=layout.spans,
@@ -169,10 +177,12 @@ def _with_codestream(header: Header, data: bytes) -> Header:
     right, bottom, left, top, *tile, _, _, count, depth = struct.unpack_from(
         ">8IHB", data, start + 8
     )
-    if depth > 15 or count > 4:
+    # GDAL calls any bands grey unless it knows them for colours, and OpenCV then reads only the first.
+    only_bands = count > 1 and _JPEG2000_GREY in data[:start] and b"cdef" not in data[:start]
+    if not 7 <= depth <= 15 or count > 4 or (only_bands and count != 3):
         raise UnsupportedImage(
-            "the JPEG 2000 has over 4 bands, or samples that are signed or over 16 bits; convert it "
-            "to a TIFF"
+            "the JPEG 2000 has bands that are not RGB or grey, or samples that are signed or not "
+            "of 8 to 16 bits; convert it to a TIFF"
         )
     white = 255 if header.mode.startswith("P") else 2 ** (depth + 1) - 1
     grey = count < 3 and not header.mode.startswith("P")
@@ -182,6 +192,7 @@ def _with_codestream(header: Header, data: bytes) -> Header:
         stored=Size(right - left, bottom - top),
         bands=Bands.of_picture(grey, count in (2, 4), white),
         block_pixels=_JPEG2000_TILE * tiles,
+        spans=(slice(start, None),) if only_bands else (),
     )
 
 

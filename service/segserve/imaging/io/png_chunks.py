@@ -28,7 +28,8 @@ class PngLayout:
     spans: tuple[slice, ...]
     """The file without its text; empty if it has none."""
     animated: bool
-    transparent_color: bool
+    transparent_color: slice | None
+    """The body of the tRNS chunk."""
     profile: slice | None
     """The body of the iCCP chunk."""
 
@@ -66,7 +67,7 @@ def scan(data: bytes, context: Work) -> PngLayout:
         b"".join([data[:_SIGNATURE], *(data[part] for part in metadata.values()), _EMPTY_IDAT]),
         (*spans, slice(kept_from, None)) if spans else (),
         b"acTL" in others,
-        b"tRNS" in others,
+        others.get(b"tRNS"),
         others.get(b"iCCP"),
     )
 

@@ -142,7 +142,8 @@ def _pages(directories: list[_Directory]) -> list[_Directory]:
 
     def is_copy(size: Size) -> bool:
         same_shape = abs(size.width * height - size.height * width) <= width + height
-        return size.fits(half) and same_shape and counts[size] == 1 and size != (width, height)
+        one_each = counts[size] in (1, counts[Size(width, height)])
+        return size.fits(half) and same_shape and one_each and size != (width, height)
 
     return [d for d in images if not is_copy(d.size)]
 
@@ -201,9 +202,8 @@ def read_tags(data: bytes | mmap, page: int | None, context: Work) -> TiffTags:
             raise ValueError("it gives no size")
         # OpenCV leaves the missing part of a cut file black, if its bands are stored apart.
         for offsets, counts in _BLOCKS:
-            if (end := max(map(add, tags.get(offsets, ()), tags.get(counts, ())), default=0)) > len(
-                data
-            ):
+            end = max(map(add, tags.get(offsets, ()), tags.get(counts, ())), default=0)
+            if end > len(data):
                 raise ValueError(f"it has {len(data)} of {end} bytes")
         return replace(
             _described(tags),

@@ -1,7 +1,7 @@
 """deploy.yaml in every dialect that PaddleSeg and PaddleX 3 write, and in our own."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import field_validator
 
@@ -29,6 +29,9 @@ class _Additions(Section):
 
     postprocess: Postprocess = Postprocess()
     notes: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    channel_order: Literal["bgr"] | None = None
+    scores: Scores | None = None
 
     @field_validator("postprocess", mode="before")
     @classmethod
@@ -71,8 +74,10 @@ def parse_deploy(content: Any, source: str = FILES[0]) -> Config:
         source,
         steps,
         ours.postprocess,
-        bgr=any(isinstance(step, LoadImages) and not step.to_rgb for step in steps),
-        scores=_scores(steps),
+        labels=ours.labels,
+        bgr=bool(ours.channel_order)
+        or any(isinstance(s, LoadImages) and not s.to_rgb for s in steps),
+        scores=ours.scores or _scores(steps),
         notes=ours.notes,
         onnx=str(section.get("model") or ""),
         input_size=_input_size(section),
@@ -81,7 +86,7 @@ def parse_deploy(content: Any, source: str = FILES[0]) -> Config:
 
 
 def write_deploy(folder: Path, config: Config, facts: dict[str, Any]) -> None:
-    """The labels, the channel order and the kind of scores go into serve.yaml."""
+    """All that the exporter said stays out of serve.yaml, which outlives it under `add --force`."""
     # Defaults stay unwritten, since PaddleX has other ones.
     transforms = [
         {
@@ -91,7 +96,13 @@ def write_deploy(folder: Path, config: Config, facts: dict[str, Any]) -> None:
         for s in config.steps
     ]
     content = {"Deploy": {"model": "model.onnx", **facts, "transforms": transforms}}
-    additions = _Additions(postprocess=config.postprocess, notes=config.notes)
+    additions = _Additions(
+        postprocess=config.postprocess,
+        notes=config.notes,
+        labels=config.labels,
+        channel_order="bgr" if config.bgr else None,
+        scores=config.scores,
+    )
     if ours := additions.model_dump(mode="json", exclude_defaults=True):
         content["Segserve"] = ours
     write_yaml(folder / FILES[0], content)

@@ -23,7 +23,7 @@ from segserve.runtime.graph.probe import (
     first_run,
 )
 from segserve.runtime.graph.sizes import size_rule
-from segserve.runtime.graph.tail import Tail, before_scaling, ends_in, find_tail
+from segserve.runtime.graph.tail import Tail, before_scaling, ends_in, find_tail, is_logarithm
 from segserve.runtime.input_spec import Layout, fold_normalize
 from segserve.runtime.output_spec import OutputSpec
 from segserve.runtime.trials import Trials
@@ -144,8 +144,13 @@ def _one_channel(
         if behaviour.within_0_and_1(values, 2 * _OVERSHOOT):
             return Kind.PROBABILITY, None
         return Kind.PROBABILITY, (
-            f"{seen}, so it is not the probability that the config says; if it is a logit, "
-            + _ask_for_scores("logits")
+            f"{seen}, so it is not the probability that the config says; export it on the scale of "
+            "0 to 1, or if it is a logit, " + _ask_for_scores("logits")
+        )
+    if not hint and is_logarithm(model.graph, tail.source):
+        return Kind.BINARY_LOGIT, (
+            "the graph gives the logarithm of one class's probability; export the probability "
+            "itself, or every class"
         )
     if hint or tail.activation or tail.decides or values.min() < -_OVERSHOOT:
         return Kind.BINARY_LOGIT, None

@@ -147,6 +147,7 @@ class Editor:
         graph.input.extend(value for name, value in self._inputs.items() if name in used)
         graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in names)
         graph.initializer.extend(self._tensor(name) for name in used if name in self._constants)
+        graph.sparse_initializer.extend(source.graph.sparse_initializer)
         for node in nodes:
             proto = graph.node.add()
             proto.CopyFrom(node.proto)

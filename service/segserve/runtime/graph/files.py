@@ -94,15 +94,19 @@ def external_files(path: Path) -> list[str]:
 
 
 def _locations(model: Graph) -> list[str]:
-    return sorted(set(filter(None, map(location_of, _every_tensor(model.graph)))))
+    return sorted(set(filter(None, map(location_of, _every_tensor(model)))))
 
 
-def _every_tensor(graph: onnx.GraphProto) -> Iterator[TensorProto]:
-    """The weights inside If and Loop bodies too."""
-    yield from lookup.tensors(graph)
-    for item in (item for node in graph.node for item in node.attribute):
-        for body in (*item.graphs, *([item.g] if item.HasField("g") else [])):
-            yield from _every_tensor(body)
+def _every_tensor(model: Graph) -> Iterator[TensorProto]:
+    """The weights inside functions, and inside If and Loop bodies, too."""
+    yield from model.graph.initializer
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    while nodes:
+        for item in nodes.pop().attribute:
+            yield from [item.t] if item.HasField("t") else ()
+            for body in (item.g, *item.graphs):
+                yield from body.initializer
+                nodes += body.node
 
 
 def weight_file(path: Path, location: str) -> Path:
@@ -183,7 +187,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _load_external(model: Graph, path: Path) -> None:
     """onnx's own loader refuses every link, which is what many stores are made of."""
-    for tensor in filter(location_of, _every_tensor(model.graph)):
+    for tensor in filter(location_of, _every_tensor(model)):
         with _reading(path):
             place = ExternalDataInfo(tensor)
             with weight_file(path, place.location).open("rb") as file:

@@ -17,7 +17,7 @@ from segserve.runtime import output_spec
 from segserve.runtime.graph import behaviour, lookup
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.tail import Tail
+from segserve.runtime.graph.tail import Tail, ends_in
 from segserve.runtime.input_spec import InputSpec, Layout, possible_inputs
 from segserve.runtime.trials import Feed, Trials
 
@@ -98,6 +98,8 @@ def finest_output(model: Graph, hints: Hints, trials: Trials) -> tuple[str, str 
     A network that was trained with deep supervision gives its classes at several sizes.
     """
     names = lookup.output_names(model)
+    # torch's max over classes gives each pixel's confidence, ahead of its label.
+    names = [name for name in names if not ends_in(model.graph, name, "ReduceMax")] or names
     if len(names) == 1 or behaviour.has_queries(model):
         return names[0], None
     try:

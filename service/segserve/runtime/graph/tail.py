@@ -128,12 +128,25 @@ def _bilinear(node: NodeProto, opset: int) -> Alignment | None:
 
 def before_scaling(body: GraphProto, output: str) -> str:
     """The probability itself, where a graph ends by multiplying a Sigmoid by 255."""
-    node = lookup.producers(body).get(output)
+    made_by = lookup.producers(body)
+    node = made_by.get(output)
+    while node and node.op_type in ("Cast", "Round", "Identity"):
+        node = made_by.get(node.input[0])
     for name, factor in permutations(node.input) if node and node.op_type == "Mul" else ():
         value = lookup.constant(body, factor)
         if value is not None and (value == 255).all() and ends_in(body, name, "Sigmoid"):
             return str(name)
     return output
+
+
+def is_logarithm(body: GraphProto, name: str) -> bool:
+    """Whether a tensor holds the logarithm of a probability, or some channels of such a tensor."""
+    made_by = lookup.producers(body)
+    while (node := made_by.get(name)) and node.op_type in ("Slice", "Gather", "Split", *_RESHAPES):
+        name = node.input[0]
+    if log := ends_in(body, name, "Log"):
+        return any(ends_in(body, log.input[0], op) for op in ("Sigmoid", "Softmax"))
+    return bool(ends_in(body, name, "LogSoftmax"))
 
 
 def ends_in(body: GraphProto, name: str, op: str) -> NodeProto | None:

@@ -24,14 +24,14 @@ from segserve.models.manifest import (
     onnx_files,
     paddle_graph,
 )
-from segserve.models.store import LOCAL, is_model, is_one_model
+from segserve.models.store import LOCAL, is_one_model
 from segserve.models.versions import Location, numbered_folders, version_number
-from segserve.runtime.graph import files, lookup
+from segserve.runtime.graph import files
 from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
-from segserve.tools.install import hub, paddle, previous, sources, staging
+from segserve.tools.install import hub, paddle, previous, source_folder, sources, staging
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def add(request: AddRequest, settings: Settings) -> Path:
         _fetched(request, folder.parent) as path,
     ):
         trials = Trials({}, context, settings.load_timeout)
-        config = _fill(folder, _model_in(path) if path.is_dir() else path, name, request, trials)
+        config = _fill(folder, path, name, request, trials)
         old = shared if shared and not first_file(target, serve.FILES) else target
         kept = previous.keep_serve(folder, old)
         if shared and not config and not request.says_all:
@@ -129,7 +129,7 @@ def _name_for(source: str) -> str:
 
 @contextmanager
 def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
-    """The source as a local folder, or as an ONNX file."""
+    """The source as a model's folder, or as an ONNX file."""
     with TemporaryDirectory(dir=beside) as scratch:
         path = Path(request.source)
         if hub.is_address(request.source):
@@ -148,28 +148,8 @@ def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
             sources.check_sha256(path, request.sha256)
         if path.is_file() and sources.unpack(path, unpacked := Path(scratch, "unpacked")):
             path = unpacked
-        yield path
-
-
-def _model_in(root: Path) -> Path:
-    visible = (
-        p
-        for p in sorted(root.rglob("*"))
-        if not any(n.startswith((".", "__MACOSX")) for n in p.relative_to(root).parts)
-    )
-    folders = [root, *filter(Path.is_dir, visible)]
-    found = [folder for folder in folders if is_model(folder) or paddle_graph(folder)]
-    outermost = [folder for folder in found if not set(folder.parents) & set(found)]
-    if len(outermost) == 1:
-        return outermost[0]
-    if outermost:
-        names = ", ".join(str(folder.relative_to(root)) for folder in outermost)
-        raise SetupError(f"the source holds several models ({names}); add one folder at a time")
-    if any(root.rglob("*.pdparams")):
-        raise SetupError(
-            f"the source is a training checkpoint, not an export; in PaddleSeg, run {lookup.EXPORT}"
-        )
-    raise SetupError("the source holds no .onnx file and no Paddle export")
+        path = source_folder.model_in(path) if path.is_dir() else path
+        yield source_folder.as_served(path, Path(scratch, "version"))
 
 
 def _fill(

@@ -9,6 +9,7 @@ from segserve.errors import ModelError, SetupError
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
+from segserve.models.configs import serve
 from segserve.models.loading.dense import examine
 from segserve.models.loading.parts import optimized
 from segserve.models.manifest import Manifest, about
@@ -16,11 +17,12 @@ from segserve.models.versions import Location
 from segserve.runtime.graph import export as graph_export
 from segserve.runtime.graph.analysis import Analysis
 from segserve.runtime.graph.export import OutputOp, Shape
+from segserve.runtime.graph.probe import Scores
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.tools.install import staging
 
-_SCORES = {
+_SCORES: dict[Kind, Scores] = {
     Kind.MULTILABEL: "multilabel",
     Kind.PROBABILITY: "probabilities",
     Kind.CLASS_WEIGHTS: "weights",
@@ -77,17 +79,21 @@ def write_copy(
         "output_op": "argmax" if "argmax" in op else op,
         "output_dtype": "int32" if "argmax" in op else "float32",
     }
+    # Without its activation, the copy might no longer show what its scores are.
+    plain = manifest.scores == "logits" or analysis.channels == 1
     config = replace(
         manifest.config,
         steps=tuple(_without_normalize(preprocessor)) if spec.takes_pixels else preprocessor.steps,
         postprocess=manifest.config.postprocess.model_copy(update={"mask_queries": None}),
-        scores=None,
+        scores=_SCORES.get(kind) or ("logits" if op == "none" and plain else None),
     )
-    # Without its activation, the copy might no longer show what its scores are.
-    plain = manifest.serve.scores == "logits" or analysis.channels == 1
-    scores = _SCORES.get(kind) or ("logits" if op == "none" and plain else None)
-    serve = manifest.serve.model_copy(update={"graph_output": None, "scores": scores, "task": None})
-    Manifest(folder / "model.onnx", config, serve).write(folder, facts)
+    settings_of_copy = manifest.serve.model_copy(
+        update=dict.fromkeys(("graph_output", "scores", "task"))
+    )
+    if settings_of_copy != manifest.serve:
+        # As a version of its source, a copy with no file of its own would get those keys again.
+        (folder / serve.FILES[0]).write_text("{}\n")
+    Manifest(folder / "model.onnx", config, settings_of_copy).write(folder, facts)
     staging.copy_credits(source.folder, folder)
     return facts | ({"rewrites": "; ".join(body.rewrites)} if body.rewrites else {})
 

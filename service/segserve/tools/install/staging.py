@@ -46,7 +46,10 @@ def _in_float32(manifest: Manifest) -> Manifest:
     return replace(manifest, serve=manifest.serve.model_copy(update={"precision": None}))
 
 
+def credits_in(folder: Path) -> list[Path]:
+    return [p for p in folder.iterdir() if p.is_file() and p.name.lower().startswith(_CREDITS)]
+
+
 def copy_credits(source: Path, target: Path) -> None:
-    for path in source.iterdir():
-        if path.is_file() and path.name.lower().startswith(_CREDITS):
-            shutil.copyfile(path, target / path.name)
+    for path in credits_in(source):
+        shutil.copyfile(path, target / path.name)

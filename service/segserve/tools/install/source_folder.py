@@ -1,0 +1,57 @@
+"""Which of the folders in a source is the model that `segserve add` copies."""
+
+from pathlib import Path
+
+from segserve.errors import SetupError
+from segserve.models import manifest
+from segserve.models.configs import serve
+from segserve.models.store import is_any_model, location_at
+from segserve.models.versions import version_number
+from segserve.runtime.graph import lookup
+from segserve.tools.install.staging import credits_in
+
+
+def model_in(root: Path) -> Path:
+    visible = (
+        p
+        for p in sorted(root.rglob("*"))
+        if not any(n.startswith((".", "__MACOSX")) for n in p.relative_to(root).parts)
+    )
+    folders = [root, *filter(Path.is_dir, visible)]
+    found = [folder for folder in folders if is_any_model(folder) or manifest.paddle_graph(folder)]
+    outermost = [folder for folder in found if not set(folder.parents) & set(found)]
+    if len(outermost) == 1:
+        return outermost[0]
+    if outermost:
+        names = ", ".join(str(folder.relative_to(root)) for folder in outermost)
+        raise SetupError(f"the source holds several models ({names}); add one folder at a time")
+    if any(root.rglob("*.pdparams")):
+        raise SetupError(
+            f"the source is a training checkpoint, not an export; in PaddleSeg, run {lookup.EXPORT}"
+        )
+    raise SetupError("the source holds no .onnx file and no Paddle export")
+
+
+def as_served(path: Path, scratch: Path) -> Path:
+    """For a model with versions, or a graph in one: links to all that a server would read for it."""
+    if path.is_file() and version_number(path.absolute().parent.name) is None:
+        return path
+    location = location_at(path if path.is_dir() else path.absolute().parent, None)
+    folder, shared = location.folder, location.shared
+    if not (shared and manifest.has_graph(folder)):
+        return path
+    inherited = [
+        *(
+            ()
+            if manifest.config_file(folder)
+            else (*manifest.READERS, *manifest.COMPANIONS.values())
+        ),
+        *(file.name for file in credits_in(shared)),
+    ]
+    scratch.mkdir()
+    for file in (*folder.iterdir(), *(shared / name for name in inherited)):
+        if file.exists() and not (scratch / file.name).exists():
+            (scratch / file.name).symlink_to(file.absolute())
+    if not manifest.first_file(folder, serve.FILES):  # Its `version` would not fit the copy.
+        manifest.write_serve(scratch, manifest.read_serve(shared, location.name))
+    return scratch if path.is_dir() else scratch / path.name

@@ -1,7 +1,7 @@
 """The optimiser's graphs, against the untouched graph in plain onnxruntime."""
 
 from collections import Counter
-from itertools import accumulate, cycle
+from itertools import accumulate, chain, cycle
 
 import numpy as np
 import onnx
@@ -157,6 +157,12 @@ def test_winograd_stays_only_where_it_is_faster(monkeypatch, seconds, kept):
     result = timing.fastest(analysis := wide_network(), USUAL, Target(CPU))
     assert (Label.WINOGRAD in places(result), not result.notes) == (kept, kept)
     assert_same_results(analysis, result)
+
+
+def test_slow_spell_does_not_hide_winograds_gain(monkeypatch):
+    readings = accumulate(chain([0, 1, 0, 1.3] * 5, cycle([0, 1, 0, 0.8])))
+    monkeypatch.setattr(timing, "thread_time", lambda: next(readings))
+    assert Label.WINOGRAD in places(timing.fastest(wide_network(), USUAL, Target(CPU)))
 
 
 def test_bfloat16_gets_no_winograd():

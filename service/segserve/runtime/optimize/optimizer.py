@@ -52,6 +52,9 @@ class Rewrite:
 
 
 WINOGRAD = "3x3 convolution by Winograd's algorithm"
+_TOKENS = Rewrite(
+    "transformer layer kept in the image layout", token_layers.convert_around_convolutions
+)
 # These save arithmetic, so they help on any device.
 GENERAL = (
     Rewrite("decoder's linear layer as a 1x1 convolution", token_layers.convert_projections),
@@ -63,7 +66,7 @@ BLOCKED = (
     Rewrite("hard swish spelt with HardSigmoid", hard_swish.apply),
     Rewrite("3x3 convolution moved ahead of Resize", taps_before_resize.apply),
     Rewrite("channels padded to whole blocks", pad_channels.apply),
-    Rewrite("transformer layer kept in the image layout", token_layers.convert_around_convolutions),
+    _TOKENS,
     Rewrite("channel shuffle as a Gather", channel_shuffle.apply),
     Rewrite(WINOGRAD, winograd.apply),
     Rewrite("Resize moved to a vectorised kernel", fast_resize.apply),
@@ -74,7 +77,10 @@ BLOCKED = (
 # On OpenVINO, Winograd's transforms cost a narrow layer more than they save.
 _FOR_X86 = {
     "cpu": BLOCKED,
-    "openvino": (Rewrite(WINOGRAD, partial(winograd.apply, least_channels=64)),),
+    "openvino": (
+        _TOKENS,
+        Rewrite(WINOGRAD, partial(winograd.apply, least_channels=64)),
+    ),
 }
 
 

@@ -8,8 +8,9 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from statistics import median
-from time import thread_time
+from time import monotonic, thread_time
+
+import numpy as np
 
 from segserve.errors import ModelError, OverLimit
 from segserve.geometry import Size
@@ -22,7 +23,7 @@ from segserve.runtime.providers import Target
 
 _LEAST_GAIN = 1.04
 _MOST_PIXELS = 1 << 19  # A larger input is timed at a smaller size, where the graph takes one.
-_ROUNDS, _ENOUGH_SECONDS = 5, 1.5
+_LEAST_ROUNDS, _MOST_ROUNDS, _MOST_SECONDS = 3, 12, 8
 
 
 def fastest(graph: ImageGraph, usual: Size | None, target: Target) -> Optimized:
@@ -41,7 +42,7 @@ def fastest(graph: ImageGraph, usual: Size | None, target: Target) -> Optimized:
 
 
 def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, target: Target) -> float:
-    """The two take turns, and are timed in CPU time, so that a busy server misleads little."""
+    """The two take turns. Other work can only add to a run's CPU time, so the least of each counts."""
     trials, context = graph.trials, graph.trials.context
     size = graph.input.fed(size.scaled(min(1, math.sqrt(_MOST_PIXELS / size.pixels))))
     feed = test_feed(graph.input, size)
@@ -58,10 +59,12 @@ def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, targe
             session.open_session(model.SerializeToString(), each.weights, provider, options, 1)
             for model, each in zip(models, (old, new), strict=True)
         ]
-        rounds: list[list[float]] = []
-        while len(rounds) < 3 or (
-            len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS
-        ):
-            rounds.append([context.call_within(trials.timeout, partial(seconds, s)) for s in pair])
-    # The first round also pays for fresh memory.
-    return median(before / after for before, after in rounds[1:])
+        least, deadline = np.full(2, np.inf), monotonic() + _MOST_SECONDS
+        for done in range(1, _MOST_ROUNDS + 1):
+            times = [context.call_within(trials.timeout, partial(seconds, each)) for each in pair]
+            least = np.minimum(least, times)
+            gain = float(least[0] / least[1])
+            # A slow spell can hide a gain, so the lack of one takes longer to believe.
+            if done >= _LEAST_ROUNDS and (gain >= _LEAST_GAIN or monotonic() > deadline):
+                break
+    return gain

@@ -15,6 +15,7 @@ from parts.pictures import encode
 from parts.rasters import UTM, blobs, geotiff, painted
 from parts.server import refused
 from segserve.errors import BadOption
+from segserve.imaging.io.decode import OPENCV_READS_JPEG2000
 
 PAGES = [blobs(60, 40, seed=seed) for seed in range(3)]
 IMAGE = painted(PAGES[0])
@@ -111,7 +112,11 @@ def by_gdal(path, driver, pixels, then=lambda dataset: None, **profile):
 def test_jpeg_2000_whose_bands_gdal_did_not_call_colours_is_read_whole(model, tmp_path, scale):
     pixels, lossless = IMAGE.astype(scale.dtype) * scale, {"reversible": "YES", "quality": 100}
     file = by_gdal(tmp_path / "a.jp2", "JP2OpenJPEG", pixels, **UTM, **lossless)
-    assert (model.segment(file).mask == PAGES[0]).all()
+    if scale == 1 or OPENCV_READS_JPEG2000:
+        assert (model.segment(file).mask == PAGES[0]).all()
+    else:
+        with pytest.raises(segserve.SegserveError, match="needs OpenCV"):
+            model.segment(file)
     by_gdal(file, "JP2OpenJPEG", np.dstack([pixels, pixels[..., 0]]), **UTM, **lossless)
     with pytest.raises(segserve.SegserveError, match="convert it to a TIFF"):
         model.segment(file)

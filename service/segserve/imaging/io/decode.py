@@ -17,8 +17,9 @@ from segserve.imaging.io.metered import damaged, decoding
 
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code
 _RESTARTS = b"\xff\xdd"  # A JPEG with this marker has restart markers in its scans.
-_BY_OPENCV = ("JPEG", "PNG", "BMP", "PPM", "JPEG2000")
-
+# Before 4.12, OpenCV writes into other memory when a JPEG 2000's header is damaged (CVE-2025-53644).
+OPENCV_READS_JPEG2000 = tuple(map(int, cv2.__version__.split(".")[:2])) >= (4, 12)
+_BY_OPENCV = ("JPEG", "PNG", "BMP", "PPM", *["JPEG2000"] * OPENCV_READS_JPEG2000)
 # These are the bytes for each pixel, in one pass and in several, in each format's worst case.
 _DECODING_BYTES = {"JPEG": (7, 15), "PNG": (8, 36), "BMP": (7, 7), "JPEG2000": (44, 44)}
 _OTHER_FORMATS = 26
@@ -56,6 +57,10 @@ def decode_samples(data: bytes, header: Header, indexes: tuple[int, ...]) -> Arr
     """These bands, at the file's own depth, as (height, width, bands)."""
     bands = header.bands
     if bands.white != 255:
+        if header.format == "JPEG2000" and not OPENCV_READS_JPEG2000:
+            raise UnsupportedImage(
+                "a JPEG 2000 of over 8 bits needs OpenCV 4.12 or later; convert it to a PNG or a TIFF"
+            )
         whole = _with_opencv(_without_text(data, header), header, cv2.IMREAD_UNCHANGED)
         whole = _upright(whole, header)
         if whole.shape[2] < bands.count or whole.dtype != bands.dtype:

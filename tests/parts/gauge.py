@@ -62,7 +62,8 @@ def measured(scheduler, work):
 
 
 def run(case, scheduler, models):
-    settings, folder = Settings.read(threads=case.get("threads", 1)), case["model"]
+    settings = Settings.read(threads=case.get("threads", 1), optimize=case.get("optimize"))
+    folder = case["model"]
 
     def load():
         models[folder] = open_model(folder, settings, CPU, scheduler)

@@ -215,13 +215,20 @@ def test_load_reserves_its_peak_and_a_model_counts_for_what_it_keeps(tmp_path):
         "the first, which also starts onnxruntime": {"model": Net().mix().save(tmp_path / "a")},
         "portrait": {"model": PORTRAIT},
         "many nodes": {"model": graphs.slow(200).save(tmp_path / "b", [resize(8, 8), NORMALIZE])},
-        "heavy": {"model": graphs.heavy(40).save(tmp_path / "c")},
-        "two sessions": {"model": graphs.heavy(40).save(tmp_path / "d"), "threads": 2},
+        "merged away": {"model": graphs.heavy(40).save(tmp_path / "c")},
+        "heavy": {"model": graphs.heavy(40).save(tmp_path / "d"), "optimize": False},
+        "two sessions": {
+            "model": graphs.heavy(40).save(tmp_path / "e"),
+            "optimize": False,
+            "threads": 2,
+        },
     }
     results = dict(list(zip(cases, gauge(*cases.values()), strict=True))[1:])
     assert not over_budget(results)
+    assert results["heavy"]["kept"] > 30
     for result in results.values():
-        assert result["kept"] - SLACK_MB <= result["resident"] <= 1.5 * result["kept"] + 4, results
+        kept = max(0, result["kept"])  # A load may also free what an earlier one left.
+        assert kept - SLACK_MB <= result["resident"] <= 1.5 * kept + 4, results
 
 
 def test_python_keeps_to_its_limit_with_many_threads(tmp_path):

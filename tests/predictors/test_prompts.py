@@ -134,7 +134,12 @@ def test_quantised_encoder_with_no_config_gives_nearly_the_frameworks_mask(tmp_p
     row = next(row for row in answers(SAM, "wide") if row["best"])
     shutil.copy(FIXTURES / SAM / DECODER, tmp_path)
     quantize_dynamic(FIXTURES / SAM / ENCODER, tmp_path / ENCODER, weight_type=QuantType.QUInt8)
-    (ours,) = segserve.load(tmp_path).segment(PHOTO, **options_of(row["prompt"])).instances
+    # OpenVINO refuses this graph, and int8 copies are for the CPU provider.
+    (ours,) = (
+        segserve.load(tmp_path, provider="cpu")
+        .segment(PHOTO, **options_of(row["prompt"]))
+        .instances
+    )
     assert iou(ours["mask"], mask_of(row)) > 0.9
 
 

@@ -51,7 +51,9 @@ def require_same(
     gap = float(np.abs(ours.astype(np.float32, copy=False) - theirs).max())
     largest = float(np.abs(theirs).max())
     if not gap <= max(tolerance.relative * largest, tolerance.absolute):
-        raise ModelError(f"scores that reach {largest:.3g} differ from {whose} by up to {gap:.3g}")
+        raise ModelError(
+            f"scores differ from {whose}, which reach {largest:.3g}, by up to {gap:.3g}"
+        )
 
 
 def check_tail(

@@ -37,7 +37,7 @@ READERS: dict[str, Callable[[Path], Config]] = {
 }
 # Each of these has `wrote`, which knows its exporter's metadata, and `read`.
 _METADATA_READERS = (ultralytics, deepness, rf_detr)
-_CONFIG_NAMES = {*READERS, *COMPANIONS.values()}
+CONFIG_NAMES = {*READERS, *COMPANIONS.values()}
 SAM_FILES = ("vision_encoder.onnx", "prompt_encoder_mask_decoder.onnx")
 
 SAM_WITHOUT_CONFIG = Config("the encoder's graph", (), Postprocess(family="sam"))
@@ -186,7 +186,7 @@ def config_files(folder: Path, config: Config | None) -> tuple[Path, ...]:
     """The exporter's files that gave this config."""
     names = (config.source, COMPANIONS.get(config.source, "")) if config else ()
     return tuple(
-        folder / name for name in names if name in _CONFIG_NAMES and (folder / name).is_file()
+        folder / name for name in names if name in CONFIG_NAMES and (folder / name).is_file()
     )
 
 

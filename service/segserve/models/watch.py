@@ -8,10 +8,10 @@ from pathlib import Path
 from time import time
 
 from segserve.models.configs import serve
-from segserve.models.manifest import COMPANIONS, READERS
+from segserve.models.manifest import CONFIG_NAMES
 from segserve.models.versions import Location
 
-_CONFIGS = {*READERS, *COMPANIONS.values(), *serve.FILES}
+_CONFIGS = {*CONFIG_NAMES, *serve.FILES}
 _STALLED_SECONDS = 10  # A partial file that has not grown for this long has been abandoned.
 
 Stats = frozenset[tuple[Path, int, int, int, int]]

@@ -52,10 +52,8 @@ def load(
         )
     graph, shapes = tried(model, parts.hints_of(manifest, settings), trials)
     image_input = parts.fitted_input(manifest, graph.input)
-    usual, wanted = (
-        image_input.preprocessor.usual_size,
-        Preprocessor(manifest.config.steps).usual_size,
-    )
+    usual = image_input.preprocessor.usual_size
+    wanted = Preprocessor(manifest.config.steps).usual_size
     if wanted and usual != wanted:
         # Prompts and masks would no longer line up with what the encoder saw.
         raise ModelError(

@@ -50,10 +50,11 @@ def has_float16_weights(model: Graph) -> bool:
 def without_layer_norms(model: Graph) -> Graph:
     """Spells them out, for a provider that lacks the operator and would cut the graph at each one."""
     editor = Editor(model)
+    if has_float16_weights(model):  # The squares would overflow.
+        return editor.to_model()
     add, mean = editor.add, partial(editor.add_reduction, "ReduceMean", axis=-1)
     for node in editor.nodes("LayerNormalization"):
-        usual = len(node.outputs) == 1 and node.attribute("axis", -1) == -1
-        if usual and not has_float16_weights(model):  # In float16 the squares would overflow.
+        if len(node.outputs) == 1 and node.attribute("axis", -1) == -1:
             centred = add("Sub", node.inputs[0], mean(node.inputs[0]))
             variance = mean(add("Mul", centred, centred))
             deviation = add("Sqrt", add("Add", variance, np.array(node.attribute("epsilon", 1e-5))))

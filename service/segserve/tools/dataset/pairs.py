@@ -37,7 +37,7 @@ def find_pairs(
     pairs = folders.pair(suffix)
     for image, mask in pairs.items():
         if not mask:
-            raise SetupError(f"{image} has no mask; {_cure(folders, image, suffix)}")
+            raise SetupError(f"{image} has no mask; {_fix(folders, image, suffix)}")
     if not pairs:
         raise SetupError(f"there are no images in {images}, other than masks")
     return {image: mask for image, mask in pairs.items() if mask}
@@ -113,7 +113,7 @@ def _unasked_suffix(folders: _Folders, count: int, mapped: bool) -> str:
     return fitting[0]
 
 
-def _cure(folders: _Folders, image: Path, suffix: str) -> str:
+def _fix(folders: _Folders, image: Path, suffix: str) -> str:
     if flags := _suffix_flags(folders):
         return f"each image has one with {flags}"
     name = image.relative_to(folders.images).with_suffix("")

@@ -40,14 +40,9 @@ def as_served(path: Path, scratch: Path) -> Path:
     folder, shared = location.folder, location.shared
     if not (shared and manifest.has_graph(folder)):
         return path
-    inherited = [
-        *(
-            ()
-            if manifest.config_file(folder)
-            else (*manifest.READERS, *manifest.COMPANIONS.values())
-        ),
-        *(file.name for file in credits_in(shared)),
-    ]
+    inherited = [file.name for file in credits_in(shared)]
+    if not manifest.config_file(folder):
+        inherited += manifest.CONFIG_NAMES
     scratch.mkdir()
     for file in (*folder.iterdir(), *(shared / name for name in inherited)):
         if file.exists() and not (scratch / file.name).exists():

@@ -48,9 +48,26 @@ _POSTS = {
 def surface(server, reports):
     """`server` serves the built-in model alone. `reports` is the JSON that commands print, by name."""
     lines = {*_replies(server), *_reference(server), *_metrics(server), *_commands(), *_python()}
-    for name, report in reports.items():
-        lines |= {f"report {name} {key}" for key in _keys(report)}
-    return lines
+    return lines | _report_lines(reports)
+
+
+def task_surface(server, photo, queries, reports):
+    """The same for instance and prompted models. `queries` has each model's options, by its name."""
+    replies = {}
+    for name, options in queries.items():
+        replies[f"GET /models/{name}"] = server.get(f"/models/{name}")
+        for output in ("instances", "mask", "polygons", "regions", "overlay", "cutout"):
+            reply = server.segment(photo, name, output=output, **options)
+            replies[f"POST /segment?model={name}&output={output}"] = reply
+        for form in ("png", "npy", "tiff"):
+            reply = server.segment(photo, name, format=form, **options)
+            replies[f"POST /segment?model={name}&format={form}"] = reply
+        replies[f"POST /hf/{name}"] = server.post(f"/hf/{name}", content=photo, params=options)
+    return {*_reply_lines(replies), *_report_lines(reports)}
+
+
+def _report_lines(reports):
+    return {f"report {name} {key}" for name, report in reports.items() for key in _keys(report)}
 
 
 def _keys(value, path=""):
@@ -71,6 +88,12 @@ def _replies(server):
         replies[f"POST {path} (a bad body)"] = server.post(path, json={"image": 1})
     for field in ("image", "file"):
         replies[f"POST /segment (form {field})"] = server.post("/segment", files={field: PHOTO})
+    yield from _reply_lines(replies)
+    for timing in replies["POST /segment"].headers["server-timing"].split(", "):
+        yield f"stage {timing.partition(';')[0]}"
+
+
+def _reply_lines(replies):
     for request, reply in replies.items():
         kind = reply.headers["content-type"].partition(";")[0]
         yield f"reply {request}: {reply.status_code} {kind}"
@@ -81,8 +104,6 @@ def _replies(server):
             yield f"error {reply.status_code} {reply.json()['code']}"
         if "json" in kind and reply.content:
             yield from (f"reply {request} key {key}" for key in _keys(reply.json()) if key)
-    for timing in replies["POST /segment"].headers["server-timing"].split(", "):
-        yield f"stage {timing.partition(';')[0]}"
 
 
 def _reference(server):

@@ -8,9 +8,10 @@ import pytest
 import segserve
 from parts import ROOT
 from parts.pictures import agreement, decode
-from parts.release import SAMPLE, current_surface
+from parts.release import current_surface, request_for
 
 RELEASED = ROOT / "tests/released"
+FOLDERS = sorted(RELEASED.glob("*/models/*"))
 REMOVED = [".features[].properties.id"]  # CHANGELOG.md has the upgrade step of each.
 
 
@@ -21,18 +22,20 @@ def test_nothing_that_programs_depend_on_is_lost(tmp_path):
     assert promised and [line for line in sorted(lost) if not any(x in line for x in REMOVED)] == []
 
 
-@pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/models/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parts[-3]}-{path.name}")
 def test_folder_that_a_release_wrote_gives_the_mask_that_it_gave(folder, tmp_path):
     release, model = folder.parents[1], segserve.load(folder)
-    if folder.name == "added-hf-maskformer":
+    photo, options = request_for(folder.name)
+    if (release.name, folder.name) == ("215d358", "added-hf-maskformer"):
         # Its queries claim almost no pixel, so it takes the upgrade step in CHANGELOG.md.
         with pytest.raises(segserve.SegserveError, match="task: "):
-            model.segment(SAMPLE)
+            model.segment(photo)
         with (shutil.copytree(folder, tmp_path / "m") / "serve.yaml").open("a") as file:
             file.write("task: semantic\n")
         model = segserve.load(tmp_path / "m")
-    result = model.segment(SAMPLE)
+    model.save(photo, tmp_path / "mask.png", **options)
+    mask = decode((tmp_path / "mask.png").read_bytes())
     wanted = decode((release / f"masks/{folder.name}.png").read_bytes())
-    assert wanted.min() < wanted.max() and agreement(result.mask, wanted) >= 0.9998
+    assert wanted.min() < wanted.max() and agreement(mask, wanted) >= 0.9998
     names = json.loads((release / "classes.json").read_text())[folder.name]
-    assert [item.name for item in result.classes] == names
+    assert [item.name for item in model.classes] == names

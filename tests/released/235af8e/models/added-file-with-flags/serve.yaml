@@ -1,0 +1,1 @@
+labels: [v, w, x, y, z]

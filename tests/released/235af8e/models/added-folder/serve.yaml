@@ -1,0 +1,7 @@
+channel_order: bgr
+labels:
+- a
+- b
+- c
+- d
+- e

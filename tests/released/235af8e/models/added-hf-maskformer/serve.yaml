@@ -1,0 +1,2 @@
+# This stand-in's queries claim almost no pixel, as an instance checkpoint's do.
+task: semantic

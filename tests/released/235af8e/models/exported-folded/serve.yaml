@@ -1,0 +1,2 @@
+labels: [a, b, c, d, e]
+channel_order: bgr

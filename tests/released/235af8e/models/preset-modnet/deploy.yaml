@@ -1,0 +1,6 @@
+Deploy:
+  model: model.onnx
+  transforms:
+  - {type: ResizeAround, interp: AREA}
+  - {type: Normalize}
+Segserve: {scores: probabilities}

@@ -1,0 +1,8 @@
+channel_order: bgr
+labels:
+- a
+- b
+- c
+- d
+- e
+version: 1

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from onnx import ModelProto, TensorProto
 
@@ -73,6 +73,7 @@ class Samples:
         self._trials = analysis.trials
         self._usual = self._input.fitted(usual or ASSUMED_SIZE)
         self.fixed_size = all(self._input.fixed)
+        self._samples: list[Sample] = []
 
     def shape(self, name: str) -> Shape:
         """The shape of a float32 tensor. Any other tensor has a Shape without axes."""
@@ -94,8 +95,15 @@ class Samples:
             for ours, theirs in zip(outputs, sample.outputs, strict=True):
                 require_same(ours, theirs, _TOLERANCE)
 
-    @cached_property
+    @property
     def _runs(self) -> list[Sample]:
+        # A run may wait for memory, and on Python 3.11 a cached_property would meanwhile hold a
+        # lock that every other load needs.
+        if not self._samples:
+            self._samples = self._run_original()
+        return self._samples
+
+    def _run_original(self) -> list[Sample]:
         names, count = _float_tensors(self._model), len(self._model.graph.output)
         editor = Editor(self._model)
         shapes = [editor.add("Shape", name) for name in names]

@@ -92,8 +92,8 @@ def _write_models(store, scratch):
     for preset in ("imagenet", "torchvision"):
         cli("add", bare, "--store", store, "--name", f"preset-{preset}", "--preset", preset)
     for preset in ("u2net", "modnet"):
-        flags = ["--name", f"preset-{preset}", "--preset", preset]
-        cli("add", alpha / "model.onnx", "--store", store, *flags)
+        named = ["--name", f"preset-{preset}", "--preset", preset]
+        cli("add", alpha / "model.onnx", "--store", store, *named)
     keys = {"tile": [96, 64], "stride": [64, 48], "bands": [3, 2, 1], "range": [10, 240]}
     cli("add", net.save(scratch / "added-with-serve-keys", **keys), "--store", store)
     for name in ("hf-maskformer", "mmdeploy-one-channel", "paddlers"):

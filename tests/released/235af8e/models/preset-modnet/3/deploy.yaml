@@ -1,6 +1,0 @@
-Deploy:
-  model: model.onnx
-  transforms:
-  - {type: ResizeAround, interp: AREA}
-  - {type: Normalize}
-Segserve: {scores: probabilities}

@@ -1,0 +1,2 @@
+labels: [v, w, x, y, z]
+channel_order: bgr

@@ -10,6 +10,7 @@ from PIL import Image
 
 import segserve
 from parts import GOLDEN
+from parts.pictures import flag
 from segserve.errors import Busy
 
 PHOTO, MODEL = GOLDEN / "images/chelsea.png", GOLDEN / "models/fixed_resize"
@@ -35,9 +36,19 @@ def test_each_output_is_that_of_http(server, model, output):
     )
 
 
-def test_chosen_classes_give_the_union_of_http(server, model):
-    wanted = server.result(PHOTO.read_bytes(), MODEL.name, classes="2,1")
-    assert np.array_equal(model.segment(PHOTO, classes=[2, 1]).mask, wanted)
+@pytest.mark.parametrize("classes", [None, "blue", ["blue", "green"]])
+@pytest.mark.parametrize(
+    "output", ["mask", "probabilities", "overlay", "cutout", "polygons", "regions"]
+)
+def test_mask_holds_class_ids_whatever_the_output_and_the_chosen_classes(store, output, classes):
+    image, ids = flag()
+    result = segserve.load(store / "rgb").segment(image, output=output, classes=classes)
+    assert np.array_equal(result.mask, ids)
+    assert [item.name for item in result.classes] == ["red", "green", "blue"]
+
+    result = segserve.load(store / "multi").segment(image, output=output, classes=classes)
+    assert np.array_equal(result.mask, [ids == index for index in range(3)])
+    assert [item.name for item in result.classes] == ["red", "green", "blue"]
 
 
 def test_mistakes_raise_one_error_type(model):

@@ -37,6 +37,7 @@ class Result:
     mask: Array
     """Class ids as (height, width). A multilabel model gives (classes, height, width) of 0 and 1."""
     classes: tuple[Class, ...]
+    """Every class, by its id, whichever ones the option `classes` chose."""
     probabilities: Array | None = None
     confidence: Array | None = None
     overlay: Array | None = None
@@ -145,17 +146,24 @@ def _options(given: dict[str, Any]) -> Options:
 
 
 def _writer(spec: ResultSpec) -> Writer[Result]:
-    outputs.check(spec, name := spec.options.output)
-    own = outputs.OUTPUTS[name].value(spec)
-    index = next((i for i, array in enumerate(own.arrays) if array.is_mask), len(own.arrays))
-    # A cut-out chooses classes unasked, but the mask beside it has those that the user chose.
-    beside = output_arrays.mask(spec if spec.options.classes else replace(spec, chosen=None))
-    classes = tuple(spec.classes[i] for i in spec.ids) if spec.options.classes else spec.classes
+    output = spec.options.output
+    outputs.check(spec, output)
+    ids = output_arrays.mask(replace(spec, chosen=None))
+    if output == "mask":
+        return Writer((ids,), lambda prediction: Result(prediction.arrays[0], spec.classes))
+
+    own = outputs.OUTPUTS[output].value(spec)
+    has_ids = bool(own.arrays) and own.arrays[0].is_mask
+    # A multilabel model's own mask has planes only for the chosen classes.
+    if has_ids and not (ids.depth and spec.chosen):
+        arrays, index = own.arrays, 0
+    else:
+        arrays, index = (*own.arrays, ids), -1
 
     def write(prediction: Prediction) -> Result:
-        return Result(
-            classes=classes, **{"mask": prediction.arrays[index], name: own.write(prediction)}
-        )
+        (block,) = prediction.blocks
+        own_block = replace(block, arrays=block.arrays[: len(own.arrays)])
+        value = own.write(replace(prediction, blocks=[own_block]))
+        return Result(block.arrays[index], spec.classes, **{output: value})
 
-    arrays = (*own.arrays, beside)[: max(index + 1, len(own.arrays))]
     return Writer(arrays, write, scratch_bytes=own.scratch_bytes, needs_photo=own.needs_photo)

@@ -46,12 +46,18 @@ def _items(value: object) -> list[str]:
     return [str(item).strip() for item in items]
 
 
+def _rows(value: object) -> list[object]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value == "" else [value]
+
+
 def _rows_of(*columns: str) -> BeforeValidator:
     """Reads x,y,x,y and the like, or nested lists."""
     form = ",".join(columns)
 
     def read(value: object) -> Coordinates:
-        rows = value if isinstance(value, list | tuple) else [value]
+        rows = _rows(value)
         nested = [row for row in rows if isinstance(row, list | tuple)]
         try:
             numbers = [float(item) for row in rows for item in _items(row)]
@@ -266,10 +272,10 @@ class Options(BaseModel):
     @property
     def changed(self) -> list[str]:
         """The options that are not at their defaults."""
-        given = ((name, getattr(self, name)) for name in sorted(self.model_fields_set))
-        usual = {name: Options.model_fields[name].default for name in self.model_fields_set}
         return [
-            n for n, value in given if value is not None and (usual[n] is None or value != usual[n])
+            name
+            for name in sorted(self.model_fields_set)
+            if not _is_default(getattr(self, name), Options.model_fields[name].default)
         ]
 
     def require_arrays(self) -> None:
@@ -284,24 +290,9 @@ class Options(BaseModel):
         """Validate names and values as a user gave them. An empty value is no value."""
         given: dict[str, Any] = {}
         for name, value in pairs:
-            if name in cls.model_fields and (
-                value is None or (isinstance(value, str | bytes) and not value)
-            ):
+            if name in cls.model_fields and _is_absent(name, value):
                 continue
-            earlier = given.get(name, value)
-            if name in given and name in USES and USES[name].is_list:
-                before, now = _items(earlier), _items(value)
-                # A list may be repeated whole, but the numbers of a roi, say, may also be equal.
-                repeated = before == now and (
-                    len(now) > 1 or name in ("classes", "scales", "range")
-                )
-                value = now if repeated else before + now
-            elif name in given and earlier != value and str(earlier) != str(value):
-                raise BadOption(
-                    f"{quoted(name)} is given as both {quoted(earlier)} and {quoted(value)}; "
-                    "give it once"
-                )
-            given[name] = value
+            given[name] = _joined(name, given[name], value) if name in given else value
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -313,6 +304,36 @@ USES = {
     for name, field in Options.model_fields.items()
 }
 DECIDING = tuple(name for name, use in USES.items() if use.decides)
+
+
+def _is_default(value: object, default: object) -> bool:
+    if default is None:
+        return value is None or (isinstance(value, tuple) and not value)
+    return value == default
+
+
+def _is_absent(name: str, value: object) -> bool:
+    # A detector that finds nothing gives a list of no boxes, which a query can spell in no other way.
+    if name == "boxes":
+        return value is None
+    return value is None or (isinstance(value, str | bytes) and not value)
+
+
+def _joined(name: str, earlier: object, later: object) -> object:
+    """The value of an option that is given twice."""
+    use = USES.get(name, Use())
+    if use is _PROMPT:
+        return _rows(earlier) + _rows(later)
+    if use.is_list:
+        before, now = _items(earlier), _items(later)
+        # A list may be repeated whole, but the numbers of a roi, say, may also be equal.
+        repeated = before == now and (len(now) > 1 or name in ("classes", "scales", "range"))
+        return now if repeated else before + now
+    if str(earlier) != str(later) and earlier != later:
+        raise BadOption(
+            f"{quoted(name)} is given as both {quoted(earlier)} and {quoted(later)}; give it once"
+        )
+    return later
 
 
 def options_of(task: Task) -> frozenset[str]:

@@ -8,6 +8,9 @@ from segserve.imaging.classes import Color
 from segserve.options import Output, Task
 from segserve.settings import Precision
 
+_PROMPT = "For a prompted model: the index of the box that it answers, from 0."
+_ACCURACY = "With crs=wgs84: that of the datum shift, in metres."
+
 
 class NamedClass(BaseModel):
     """A class by its id and name."""
@@ -137,6 +140,7 @@ class Instance(BaseModel):
     score: float
     bbox: tuple[float, float, float, float] = Field(description="x, y, width and height.")
     pixels: int
+    prompt: int | None = Field(None, description=_PROMPT)
     rle: Rle
 
 
@@ -161,6 +165,7 @@ class Region(BaseModel):
 
     class_id: int
     name: str
+    prompt: int | None = Field(None, description=_PROMPT)
     pixels: int
     bbox: tuple[float, float, float, float] = Field(
         description="The least x and y, then width and height; in pixels, or in the crs."
@@ -186,6 +191,7 @@ class Regions(BaseModel):
     height: int
     units: str | None = Field(None, description="Of bbox and centroid, with crs=source or wgs84.")
     crs: NamedCrs | None = Field(None, description="With crs=source.")
+    accuracy: float | None = Field(None, description=_ACCURACY)
     regions: list[Region]
 
 
@@ -195,6 +201,7 @@ class FeatureProperties(BaseModel):
     class_id: int
     name: str
     color: Color
+    prompt: int | None = Field(None, description=_PROMPT)
     pixels: int
     score: float | None = Field(None, description="Of an instance.")
     area_m2: float | None = Field(None, description="With crs=source or wgs84.")
@@ -232,6 +239,7 @@ class Polygons(BaseModel):
     height: int
     units: str
     crs: NamedCrs | None = Field(None, description="With crs=source.")
+    accuracy: float | None = Field(None, description=_ACCURACY)
     features: list[Feature]
 
 

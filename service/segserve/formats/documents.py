@@ -61,7 +61,13 @@ def instance_entry(instance: Instance, spec: ResultSpec) -> dict[str, Any]:
         "score": round(instance.score, 6),
         "bbox": [round(value, 3) for value in (left + across, top + down, *sides)],
         "pixels": instance.mask.pixels,
+        **prompt_entry(instance.prompt),
     }
+
+
+def prompt_entry(prompt: int | None) -> dict[str, int]:
+    """Some prompts give no entry, so each entry says which one it answers."""
+    return {} if prompt is None else {"prompt": prompt}
 
 
 def instances_document(prediction: Prediction) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from segserve.formats.coordinates import Coordinates
-from segserve.formats.documents import heading
+from segserve.formats.documents import heading, prompt_entry
 from segserve.results.prediction import Prediction
 from segserve.results.vectors.finding import find_regions
 from segserve.results.vectors.simplify import simplified
@@ -29,6 +29,7 @@ def _features(prediction: Prediction, coordinates: Coordinates) -> Iterator[dict
     for regions in find_regions(prediction):
         of = regions.of
         about = {"class_id": of.id, "name": of.name, "color": list(of.color)}
+        about |= prompt_entry(regions.prompt)
         measures = {"pixels": regions.pixels.tolist()}
         if spec.per_instance:
             measures["score"] = (regions.scores / regions.pixels).round(6).tolist()

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from segserve.formats.coordinates import Coordinates
-from segserve.formats.documents import heading
+from segserve.formats.documents import heading, prompt_entry
 from segserve.imaging.arrays import Array
 from segserve.results.prediction import Prediction
 from segserve.results.spec import ResultSpec
@@ -55,7 +55,7 @@ def _entries(
         in_metres = regions.with_points(coordinates.metres(regions.points))
         columns["area_m2"] = coordinates.areas(regions)
         columns["length_m"], columns["width_m"] = _sides(in_metres).round(6)
-    about = {"class_id": regions.of.id, "name": regions.of.name}
+    about = {"class_id": regions.of.id, "name": regions.of.name, **prompt_entry(regions.prompt)}
     for row in zip(*(values.tolist() for values in columns.values()), strict=True):
         yield about | dict(zip(columns, row, strict=True))
 

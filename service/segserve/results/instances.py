@@ -54,6 +54,8 @@ class Instance:
     mask: Mask
     box: Box | None = None
     """The detector's box, where it gives one."""
+    prompt: int | None = None
+    """For a prompted model, the index of the box that it answers."""
 
 
 def painted(

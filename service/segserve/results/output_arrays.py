@@ -49,7 +49,7 @@ def mask(spec: ResultSpec) -> OutputArray:
 def chosen_mask(spec: ResultSpec) -> OutputArray:
     """As `mask`, but where classes are chosen among ids, their union."""
     joined = spec.chosen and spec.kind is not Kind.MULTILABEL
-    return replace(union_mask(spec), is_mask=True) if joined else mask(spec)
+    return union_mask(spec) if joined else mask(spec)
 
 
 def instance_ids(spec: ResultSpec) -> OutputArray:

@@ -49,7 +49,7 @@ def _of_instance(instance: Instance, spec: ResultSpec, context: Work) -> Regions
     )
     points, pixels = np.concatenate([part.points for part in parts]), np.array([mask.pixels])
     offsets = rings, polygons, np.array([0, len(polygons) - 1])
-    return Regions(of, points, offsets, pixels, instance.score * pixels)
+    return Regions(of, points, offsets, pixels, instance.score * pixels, instance.prompt)
 
 
 def _components(blocks: Iterable[Block], spec: ResultSpec, context: Work) -> Iterator[Regions]:

@@ -29,6 +29,8 @@ class Regions:
     pixels: Array
     scores: Array
     """Each region's summed probability, or zero where none was asked for."""
+    prompt: int | None = None
+    """For an instance of a prompted model, the index of its box."""
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -50,8 +52,13 @@ class Regions:
             own, indexes = gathered(level, indexes)
             offsets.append(own)
         regions, polygons, rings = offsets
-        parts = self.points[indexes], (rings, polygons, regions)
-        return Regions(self.of, *parts, self.pixels[chosen], self.scores[chosen])
+        return replace(
+            self,
+            points=self.points[indexes],
+            offsets=(rings, polygons, regions),
+            pixels=self.pixels[chosen],
+            scores=self.scores[chosen],
+        )
 
     def edge_sums(self, values: Array) -> Array:
         """For each region, the sum of a value for each edge from one point to the next."""

@@ -12,7 +12,7 @@ spec:
   protocolVersions: [v2]
   containers:
     - name: kserve-container
-      image: segserve:0.1.0
+      image: segserve:0.2.0
       args: [serve, /mnt/models, "--default-model={{.Name}}"]
       env:
         - {name: SEGSERVE_METRICS_PORT, value: "9090"}
@@ -33,3 +33,7 @@ spec:
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
         seccompProfile: {type: RuntimeDefault}
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+  volumes:
+    - {name: tmp, emptyDir: {}}

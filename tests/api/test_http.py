@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import httpx
 import pytest
@@ -36,6 +37,21 @@ def test_head_sends_no_body(server, path):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"HEAD {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n".encode())
         assert connection.makefile("rb").read().partition(b"\r\n\r\n")[1:] == (b"\r\n\r\n", b"")
+
+
+@pytest.mark.parametrize("offer", ["h2c", "h2c, TLS/1.2"])
+def test_offer_to_upgrade_loses_no_body_wherever_the_packets_end(server, offer):
+    head = (
+        f"POST /segment?model=rgb HTTP/1.1\r\nHost: x\r\nUpgrade: {offer}\r\n"
+        f"Connection: Upgrade, HTTP2-Settings\r\nContent-Length: {len(FILE)}\r\n\r\n"
+    ).encode()
+    both = 2 * (head + FILE) + b"GET /livez HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
+    for cut in (10, head.index(b"h2c") + 1, len(head) - 3, len(head), len(head) + 5):
+        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+            connection.sendall(both[:cut])
+            time.sleep(0.05)
+            connection.sendall(both[cut:])
+            assert connection.makefile("rb").read().count(b"HTTP/1.1 200 OK") == 3
 
 
 def test_allow_names_exactly_the_methods_that_work(server):

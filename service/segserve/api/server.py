@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import uvicorn
@@ -31,9 +32,11 @@ _KEEP_ALIVE = 75  # This many seconds is longer than proxies wait, so that they 
 def listen(settings: Settings) -> tuple[list[socket.socket], Settings]:
     """The listening sockets, and the settings with the ports that they got."""
     first = _bound(settings.host, settings.port, "--port")
+    listeners = [first]
     # libuv accepts one connection for each socket and turn of its loop, so in a stampede a probe
-    # would wait behind hundreds of turns.
-    listeners = [first, *(first.dup() for _ in range(_ACCEPTS // settings.workers - 1))]
+    # would wait behind hundreds of turns. Windows has no uvloop, and refuses such copies.
+    if find_spec("uvloop"):
+        listeners += [first.dup() for _ in range(_ACCEPTS // settings.workers - 1)]
     ports = {"port": first.getsockname()[1]}
     if settings.metrics_port is not None:
         listeners.append(_bound(settings.host, settings.metrics_port, "--metrics-port"))

@@ -56,7 +56,7 @@ class _Supervisor(Multiprocess):
 def serve(settings: Settings) -> None:
     store, provider = Store.to_serve(settings), providers.resolve(settings.provider)
     listeners, settings = server.listen(settings)
-    with TemporaryDirectory(prefix="segserve-") as shared:
+    with _shared_folder() as shared:
         # prometheus-client reads this as each worker imports it.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
         app = partial(_start_worker, store, _share_of(settings), Path(shared))
@@ -73,6 +73,16 @@ def serve(settings: Settings) -> None:
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
         raise SetupError("a worker could not start; its reason is above")
     log.info("stopped")
+
+
+def _shared_folder() -> TemporaryDirectory[str]:
+    try:
+        return TemporaryDirectory(prefix="segserve-")
+    except OSError:
+        raise SetupError(
+            "workers share their metrics through a temporary folder, and none can be written; "
+            "mount one at /tmp (with Docker, --tmpfs /tmp), set TMPDIR, or use --workers 1"
+        ) from None
 
 
 def _share_of(settings: Settings) -> Settings:

@@ -1,15 +1,14 @@
 """Adds to uvicorn's connection the limits that it lacks: on headers, and on stalled clients."""
 
 import asyncio
-import re
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from segserve.api.http.upload import STALL_SECONDS
 
 _MOST_HEADER_BYTES = 1 << 16
-_H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
 class Connection(HttpToolsProtocol):
@@ -45,10 +44,33 @@ class Connection(HttpToolsProtocol):
         self._unparsed_bytes += len(data)
         if self.cycle is None or self.cycle.response_complete:  # A request's headers come next.
             self._abort_after(min(self._timeout, STALL_SECONDS))
-            # Java's client offers HTTP/2 unasked, and the parser would then skip the body.
-            if offer := _H2C.search(data, 0, data.find(b"\r\n\r\n") + 2):
-                data = data[: offer.start()] + data[offer.end() :]
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            data = self._parse(data)
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns the bytes that must be parsed again."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 unasked, and the parser skips the body of any such request.
+            if self._offers_upgrade():
+                head = self._head_without_upgrade()
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+                return head + data[upgrade.args[0] :]
+        return b""
+
+    def _offers_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join(lines) + b"\r\n\r\n"
 
     def on_url(self, url: bytes) -> None:
         self._header_bytes += len(url)
@@ -63,11 +85,13 @@ class Connection(HttpToolsProtocol):
             raise OverflowError  # This stops the parser, and uvicorn calls send_400_response.
         self._unparsed_bytes = 0
         self._cancel_timer()
-        super().on_headers_complete()
+        if not self._offers_upgrade():
+            super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._header_bytes = 0
-        super().on_message_complete()
+        if not self._offers_upgrade():
+            super().on_message_complete()
 
     def send_400_response(self, msg: str) -> None:
         too_long = self._header_bytes > _MOST_HEADER_BYTES

@@ -26,7 +26,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: segserve
-          image: segserve:0.1.0
+          image: segserve:0.2.0
           args: [serve]
           ports:
             - {name: http, containerPort: 8080}

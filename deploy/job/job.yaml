@@ -30,7 +30,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: segserve
-          image: segserve:0.1.0
+          image: segserve:0.2.0
           args:
             - segment
             - /data/input

@@ -11,7 +11,7 @@ patches:
           spec:
             initContainers:
               - name: fetch
-                image: segserve:0.1.0
+                image: segserve:0.2.0
                 args:
                   - add
                   - hf:opencv/human_segmentation_pphumanseg/human_segmentation_pphumanseg_2023mar.onnx

@@ -6,7 +6,7 @@ kind: Kustomization
 resources: [../../base]
 components: [../../components/volume, ../../components/queue-scaling]
 images:
-  - {name: segserve, newTag: 0.1.0-cann}
+  - {name: segserve, newTag: 0.2.0-cann}
 patches:
   - patch: |
       apiVersion: apps/v1

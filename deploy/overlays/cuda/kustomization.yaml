@@ -3,7 +3,7 @@ kind: Kustomization
 resources: [../../base]
 components: [../../components/volume, ../../components/queue-scaling]
 images:
-  - {name: segserve, newTag: 0.1.0-cuda}
+  - {name: segserve, newTag: 0.2.0-cuda}
 patches:
   - patch: |
       apiVersion: apps/v1

@@ -44,3 +44,12 @@ def masks(image: bytes | Path) -> bool:
 def has_geo_box(data: bytes, format: str) -> bool:
     """Whether a JPEG 2000 has a box of GeoJP2 or of GML."""
     return format == "JPEG2000" and (b"uuid" + _GEOJP2 in data or b"lbl gml.data" in data)
+
+
+def files_of(image: Path) -> list[Path]:
+    """Every file beside an image on which its result may depend, in a fixed order."""
+    ending = image.suffix[1:]
+    worlds = (f".{ending[:1]}{ending[-1:]}w", f".{ending[:2]}w", f".{ending}w")
+    names = [image.stem + end for end in (*worlds, *_OTHER_ENDINGS, ".prj")]
+    names += [image.name + end for end in (".aux.xml", ".msk")]
+    return [image.with_name(name) for name in sorted(set(names)) if image.with_name(name).is_file()]

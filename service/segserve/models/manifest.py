@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from segserve.errors import ModelError
@@ -13,6 +13,7 @@ from segserve.models.configs import (
     huggingface,
     mmdeploy,
     paddlex,
+    presets,
     rf_detr,
     serve,
     ultralytics,
@@ -63,6 +64,10 @@ class Manifest:
     def task(self) -> Task:
         """Only a graph of queries does not show what it is for."""
         postprocess, stated = self.config.postprocess, self.serve.task
+        if self.serve.preset and not self.decoder:
+            raise ModelError(
+                "preset in serve.yaml is only for a folder with an encoder and a decoder; leave it out"
+            )
         if postprocess.mask_queries:
             return "semantic" if stated in (None, "semantic") else "instance"
         task: Task = (
@@ -95,6 +100,11 @@ class Manifest:
                 f"{config.source} lists no transforms; list those of training under Deploy. "
                 "PaddleSeg's default is transforms: [{type: Normalize}]"
             )
+        if config.postprocess.mask_queries and not self.serve.task:
+            return (
+                "semantic, instance and panoptic checkpoints of a MaskFormer or Mask2Former have the "
+                "same graph; put task: semantic, task: instance or task: panoptic in serve.yaml"
+            )
         for step in config.steps:
             if isinstance(step, Normalize) and (doubt := scale_doubt(step, self.serve.range)):
                 return f"{config.source}: {doubt}"
@@ -102,7 +112,7 @@ class Manifest:
 
     def write(self, folder: Path, facts: dict[str, object]) -> None:
         """Spell it as deploy.yaml and serve.yaml. `facts` are what PaddleSeg records of a graph."""
-        deploy.write_deploy(folder, self.config, facts)
+        deploy.write_deploy(folder, self.config, {"model": self.onnx.name, **facts})
         write_serve(folder, self.serve.over(self.config.serve))
 
 
@@ -149,6 +159,7 @@ def read_manifest(folder: Path, name: str, shared: Path | None = None) -> Manife
     if pair:
         config = config or read_config(home, name) or SAM_WITHOUT_CONFIG
         settings = read_serve(_first_with(serve.FILES, folder, shared), name)
+        config = as_prompted(config, settings.preset)
         return Manifest(pair[0], config, settings, config_files(home, config), pair[1])
     if not config and not onnx_files(folder):
         for inner in (path for path in sorted(folder.iterdir()) if config_file(path)):
@@ -165,6 +176,14 @@ def read_manifest(folder: Path, name: str, shared: Path | None = None) -> Manife
         f"{name}: there is no deploy.yaml, nor a config of Hugging Face, MMDeploy or PaddleX; copy "
         "the one from the export, or write one with segserve add MODEL.onnx --preset NAME"
     )
+
+
+def as_prompted(config: Config, preset: str | None) -> Config:
+    """The config of an encoder and a decoder. serve.yaml's preset overrides the exporter's steps."""
+    if preset:
+        source = f"the preset {preset}"
+        return replace(SAM_WITHOUT_CONFIG, source=source, steps=presets.prompted_steps(preset))
+    return replace(config, postprocess=config.postprocess.model_copy(update={"family": "sam"}))
 
 
 def _refuse_lone_companion(folder: Path, home: Path, name: str) -> None:
@@ -235,17 +254,22 @@ def write_serve(folder: Path, settings: Serve) -> None:
 
 def find_encoder_and_decoder(folder: Path, config: Config | None) -> tuple[Path, Path] | None:
     """The graphs of a prompted model, if the folder is one."""
-    if config and config.postprocess.family != "sam":
+    is_sam = bool(config and config.postprocess.family == "sam")
+    # A deploy.yaml that a person wrote lists transforms, and may not say what they are for.
+    may_be_sam = not config or (config.source in deploy.FILES and not config.postprocess.family)
+    if not (is_sam or may_be_sam):
         return None
     found = onnx_files(folder) or (
         onnx_files(folder / "onnx") if (folder / "onnx").is_dir() else []
     )
     if set(SAM_FILES) <= {path.name for path in found}:
         found = [path for path in found if path.name in SAM_FILES]
+    if config and not is_sam and (len(found) != 2 or "model.onnx" in (p.name for p in found)):
+        return None
     decoders = [path for path in found if len(found) > 1 and sam.is_decoder(path)]
     if len(found) == 2 and len(decoders) == 1:
         return next(path for path in found if path not in decoders), decoders[0]
-    if config or decoders:
+    if is_sam or decoders:
         raise ModelError(
             "a prompted model needs one encoder and one decoder, and the graphs here are: "
             f"{', '.join(path.name for path in found) or 'none'}; keep just those two"

@@ -8,6 +8,7 @@ from PIL import Image
 
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess import spline
 from segserve.imaging.resampler import Alignment, Resampler1D
 from segserve.imaging.scores import PIECE, LazyResize
 from segserve.system.cache import cached
@@ -31,7 +32,7 @@ class Stretch:
     before: Size
     after: Size
     filter: str = "LINEAR"
-    """One of OpenCV's, without its INTER_, or one of `PILLOW_FILTERS`, or `Resampler1D`'s BOX."""
+    """One of OpenCV's without its INTER_, one of `PILLOW_FILTERS`, `Resampler1D`'s BOX, or SPLINE."""
     on_bytes: bool = False
     alignment: Alignment = "half_pixel"
     """How scores are resized back."""
@@ -56,6 +57,8 @@ class Stretch:
         first_pass = self.before.height * self.after.width
         if self.filter == "BOX":
             return self.after.pixels + 2 * first_pass
+        if self.filter == "SPLINE":
+            return 4 * self.after.pixels + 2 * self.before.pixels + 3 * first_pass
         if self.filter in PILLOW_FILTERS:  # Pillow holds a copy, and the result of its first pass.
             return self.after.pixels + (self.before.pixels + first_pass) // (
                 4 if self.on_bytes else 1
@@ -68,6 +71,8 @@ class Stretch:
         if self.filter == "BOX":
             across, down = map(Resampler1D.box, self.before, self.after)
             return LazyResize(image.transpose(2, 0, 1), down, across).values().transpose(1, 2, 0)
+        if self.filter == "SPLINE":
+            return spline.resize(image, self.after, self.on_bytes)
         # Pillow resizes RGB bytes or a single channel, and not all of OpenCV's filters take over four.
         most = (
             4 if self.filter not in PILLOW_FILTERS else 3 if self.on_bytes and channels == 3 else 1

@@ -18,6 +18,7 @@ from segserve.imaging.preprocess.transforms import (
     DecodeRaster,
     DivideByMax,
     LoadImages,
+    MinMaxScale,
     Normalize,
     Standardize,
     Transform,
@@ -87,7 +88,7 @@ class Preprocessor:
     @cached_property
     def whole_image_step(self) -> str | None:
         """The name of a transform that needs statistics of the whole image, if there is one."""
-        found = (s for s in self.steps if isinstance(s, Standardize | DivideByMax))
+        found = (s for s in self.steps if isinstance(s, Standardize | DivideByMax | MinMaxScale))
         return next((type(step).__name__ for step in found), None)
 
     @cached_property
@@ -147,6 +148,10 @@ class Preprocessor:
         """What this image's own statistics do to the result of `apply`, before Normalize."""
         if not self.whole_image_step:
             return None
+        if self.whole_image_step == MinMaxScale.__name__:
+            least = float(planes.min())
+            factor = 255 / max(1e-8, float(planes.max()) - least)
+            return Affine(np.full(len(planes), factor), np.array([-least * factor]))
         if not self.standardizes:
             return Affine(np.full(len(planes), 255 / max(1.0, float(planes.max()))), np.zeros(1))
         bands = row_bands(planes[0])

@@ -103,10 +103,14 @@ class DivideByMax(Transform):
     """Scales the resized image so that its largest value is 255, as rembg does."""
 
 
+class MinMaxScale(Transform):
+    """Scales the resized image so that its values run from 0 to 255, as MedSAM does."""
+
+
 class Resizing(Transform):
     """A resize. Each subclass is one framework's rule for the new size."""
 
-    interp: Literal[OpenCvFilter, PillowFilter] = "LINEAR"
+    interp: Literal[OpenCvFilter, PillowFilter, "SPLINE"] = "LINEAR"
     on_bytes: bool | None = None
     """Whether the result is rounded to bytes, as it always is by Pillow's filters."""
 

@@ -95,7 +95,7 @@ def write_deploy(folder: Path, config: Config, facts: dict[str, Any]) -> None:
         }
         for s in config.steps
     ]
-    content = {"Deploy": {"model": "model.onnx", **facts, "transforms": transforms}}
+    content = {"Deploy": {**facts, "transforms": transforms}}
     additions = _Additions(
         postprocess=config.postprocess,
         notes=config.notes,

@@ -7,6 +7,7 @@ from segserve.errors import SetupError
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import (
     DivideByMax,
+    MinMaxScale,
     Normalize,
     PadTo,
     Resize,
@@ -17,6 +18,7 @@ from segserve.imaging.preprocess.transforms import (
     Transform,
 )
 from segserve.models.configs.config import IMAGENET, Config, Postprocess
+from segserve.models.configs.huggingface import longest_edge
 
 
 def _rembg(side: int, normalize: Normalize) -> Config:
@@ -41,9 +43,26 @@ PRESETS = {
     "modnet": Config("", (ResizeAround(interp="AREA"), Normalize()), scores="probabilities"),
 }
 
+SAM_SIZE = Size(1024, 1024)
+# These are for an encoder and a decoder. Each gives what the encoder's first layer must see.
+PROMPTED_PRESETS: dict[str, tuple[Transform, ...]] = {
+    "sam": (longest_edge(1024), IMAGENET, PadTo(min_size=SAM_SIZE, im_padding_value=(0,))),
+    "medsam": (
+        Resize(target_size=SAM_SIZE, interp="SPLINE", on_bytes=True),
+        MinMaxScale(),
+        Normalize(mean=(0,), std=(1,)),
+    ),
+    "sam2": (Resize(target_size=SAM_SIZE, interp="PILLOW_BILINEAR"), IMAGENET),
+}
+
+
+def prompted_steps(preset: str, size: Size = SAM_SIZE) -> tuple[Transform, ...]:
+    """A prompted preset's steps, for an encoder that takes this size."""
+    return tuple(_at_size(step, size) for step in PROMPTED_PRESETS[preset])
+
 
 def _at_size(step: Transform, size: Size) -> Transform:
-    """A detector keeps its letterbox."""
+    """A detector or a SAM keeps its letterbox."""
     keys = (key for key in ("target_size", "min_size") if getattr(step, key, None))
     return step.model_copy(update=dict.fromkeys(keys, size))
 

@@ -29,6 +29,7 @@ class Serve(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     task: Literal["semantic", "instance", "panoptic"] | None = None
+    preset: Literal["sam", "medsam", "sam2"] | None = None
     precision: Precision | None = None
     labels: tuple[str, ...] = ()
     colors: tuple[tuple[Byte, Byte, Byte], ...] = ()
@@ -46,7 +47,9 @@ class Serve(BaseModel):
     description: str | None = None
     license: str | None = None
 
-    @field_validator("task", "precision", "channel_order", "scores", "jpeg_decode", mode="before")
+    @field_validator(
+        "task", "preset", "precision", "channel_order", "scores", "jpeg_decode", mode="before"
+    )
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value

@@ -87,9 +87,7 @@ def write_copy(
         postprocess=manifest.config.postprocess.model_copy(update={"mask_queries": None}),
         scores=_SCORES.get(kind) or ("logits" if op == "none" and plain else None),
     )
-    settings_of_copy = manifest.serve.model_copy(
-        update=dict.fromkeys(("graph_output", "scores", "task"))
-    )
+    settings_of_copy = manifest.serve.model_copy(update={"graph_output": None, "scores": None})
     if settings_of_copy != manifest.serve:
         # As a version of its source, a copy with no file of its own would get those keys again.
         (folder / serve.FILES[0]).write_text("{}\n")

@@ -52,6 +52,8 @@ class Provider:
     """How many times a session on the processor holds the weights."""
     one_caller: bool = False
     """Whether opening or closing a session would corrupt another session's run."""
+    shares_arena: bool = True
+    """Whether its sessions may use onnxruntime's process-wide allocators."""
     max_shapes: int | None = None
     """For a provider that compiles each input shape, and keeps it until the session ends."""
     process_wide: tuple[str, ...] = ()
@@ -149,6 +151,8 @@ WEBGPU = Provider(
     # With less validation, a shader that fails leaves garbage in the output and raises nothing.
     defaults={"validationMode": "basic"},
     one_caller=True,
+    # From 0.5, the plugin gives wrong values in buffers that come from its process-wide allocator.
+    shares_arena=False,
     process_wide=("powerPreference", "dawnBackendType", "validationMode", webgpu.BINDING_OPTION),
 )
 OPENVINO = Provider(

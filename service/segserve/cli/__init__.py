@@ -6,8 +6,11 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 from segserve import logs
 from segserve.cli import add, aipp, check, evaluate, export, inspect, quantize, segment, serve
@@ -31,6 +34,25 @@ _COMMANDS = {
 }
 
 
+class _StoreOnce(argparse.Action):
+    """Refuses a second, different value, where argparse would drop the first in silence."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[Any] | None,
+        option_string: str | None = None,
+    ) -> None:
+        value = self.const if self.nargs == 0 else values
+        given = vars(namespace).setdefault("_given", set())
+        if self.dest in given and getattr(namespace, self.dest) != value:
+            # Neither value is quoted, since it may be a key.
+            raise argparse.ArgumentError(self, "it is set twice, to different values; give it once")
+        given.add(self.dest)
+        setattr(namespace, self.dest, value)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("segserve", description="A model's own mask, over HTTP.")
     parser.add_argument("--version", action="version", version=f"segserve {version('segserve')}")
@@ -42,6 +64,9 @@ def make_parser() -> argparse.ArgumentParser:
         )
         # Before Python 3.14, argparse takes the -1,1 of `--range -1,1` for a flag.
         own._negative_number_matcher = re.compile(r"-\.?\d")
+        own.register("action", None, _StoreOnce)
+        own.register("action", "store", _StoreOnce)
+        own.register("action", "store_const", partial(_StoreOnce, nargs=0))
         module.configure(own)
         add_settings(own, server=module is serve)
     return parser

@@ -1,6 +1,7 @@
 """The metadata that RF-DETR writes into an ONNX file, as one JSON value."""
 
 import json
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import PerChannel, Resize, Side
 from segserve.models.configs.config import Config, Postprocess, in_pixel_units, validated
+from segserve.runtime.graph import files
 
 _KEY = "rfdetr_inference"
 
@@ -34,6 +36,18 @@ class _Metadata(BaseModel):
 
 def wrote(metadata: dict[str, str]) -> bool:
     return _KEY in metadata
+
+
+def refuse_bare_export(path: Path) -> None:
+    """Before 1.13, rfdetr wrote nothing of a model's resizing or classes, and checkpoints differ."""
+    _, outputs = files.interface(path)
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in outputs}
+    # MMDeploy's outputs have these names too, but with one label for each box.
+    if ranks.get("dets") == 3 and ranks.get("labels") == 3:
+        raise ModelError(
+            f"{path.name} is an RF-DETR export without the metadata that gives its preprocessing "
+            "and classes; export a model such as RFDETRSegNano again, with rfdetr 1.13 or later"
+        )
 
 
 def read(metadata: dict[str, str], source: str) -> Config:

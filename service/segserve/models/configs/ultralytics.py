@@ -27,6 +27,19 @@ def wrote(metadata: dict[str, str]) -> bool:
     )
 
 
+def is_yoloe(metadata: dict[str, str]) -> bool:
+    """Its classes are prompts, which may overlap. Older exports name it only in their description."""
+    name = metadata.get("head") or metadata.get("description", "").removeprefix("Ultralytics ")
+    return name.upper().startswith("YOLOE")
+
+
+def serve_defaults(metadata: dict[str, str]) -> dict[str, Any]:
+    """Ultralytics reads images by OpenCV, and turns BGR into RGB only for exactly three channels."""
+    if wrote(metadata) and metadata.get("channels", "").strip() == "4":
+        return {"bands": (3, 2, 1, 4)}
+    return {}
+
+
 def read(metadata: dict[str, str], source: str) -> Config:
     if not (task := metadata.get("task")):
         raise ModelError("this is a YOLOv5 export, which is not served; use YOLOv8 or later")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.geometry import Size
+from segserve.models.configs import ultralytics
 from segserve.models.loading import parts
 from segserve.models.manifest import Manifest
 from segserve.predictors.instances import mask_rcnn, queries, yolo
@@ -13,7 +14,7 @@ from segserve.predictors.instances.family import Family
 from segserve.predictors.instances.predictor import InstancePredictor
 from segserve.runtime import footprint
 from segserve.runtime.footprint import Footprint
-from segserve.runtime.graph import mask_former
+from segserve.runtime.graph import files, mask_former
 from segserve.runtime.graph import mask_rcnn as mask_rcnn_graph
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.image_graph import ImageGraph, tried
@@ -23,7 +24,7 @@ from segserve.runtime.providers import Target
 from segserve.settings import Settings
 
 Try = Callable[[Graph], tuple[ImageGraph, list[tuple[int, ...]]]]
-_MOST_DETECTIONS, _MASK_CELLS = 100, 28 * 28
+_MASK_CELLS = 28 * 28
 _PHOTO_BYTES = 48  # Mask R-CNN holds the photo as floats, and its centred and scaled copies.
 
 
@@ -49,7 +50,7 @@ def load(
     image_input = parts.fitted_input(manifest, graph.input)
     usual = image_input.preprocessor.usual_size
     # A graph that sorts its detections gives them in another order after the least change.
-    ordered = found.family is yolo.ANCHORS
+    ordered = manifest.config.postprocess.family == "yolo_anchors"
     if settings.optimize and ordered:
         graph = parts.optimized(graph, usual, target)
     largest = parts.largest_input(graph.input, settings)
@@ -59,7 +60,7 @@ def load(
     predictor = InstancePredictor(
         name=name,
         classes=classes,
-        has_background=found.has_background or parts.is_background(classes[0].name),
+        has_background=found.has_background,
         input=image_input,
         network=ImageNetwork(graph, found.footprint or footprint.measure(graph), target, usage),
         ambiguity=manifest.ambiguity,
@@ -76,43 +77,55 @@ def _expect(fits: bool, shapes: list[tuple[int, ...]], whose: str) -> None:
         )
 
 
+def _names_no_object(label: str) -> bool:
+    """In a list of objects, "void" is one of them: the usual defect of a weld or a solder joint."""
+    return parts.is_background(label) and "void" not in label.lower()
+
+
 def _yolo(manifest: Manifest, model: Graph, run: Try) -> _Found:
     graph, shapes = run(model)
     _expect(list(map(len, shapes)) == [3, 4], shapes, "an Ultralytics segmentation model")
     (table, (_, weights, *_)), labels = shapes, manifest.labels
+    agnostic = ultralytics.is_yoloe(files.metadata(manifest.onnx))
     if manifest.config.postprocess.family == "yolo_rows":
         _expect(table[2] == 6 + weights, shapes, "an export with nms=True or end2end")
-        return _Found(graph, yolo.ROWS, len(manifest.config.labels or labels) or 256, labels)
+        count = len(manifest.config.labels or labels) or 256
+        return _Found(graph, yolo.from_rows(agnostic), count, labels)
     count = table[1] - 4 - weights
     _expect(
         count > 0 and len(manifest.config.labels) in (0, count), shapes, "an export without nms"
     )
-    return _Found(graph, yolo.ANCHORS, count, labels)
+    return _Found(graph, yolo.from_anchors(agnostic), count, labels)
 
 
 def _mask_rcnn(manifest: Manifest, model: Graph, run: Try) -> _Found:
     head, labels = mask_rcnn_graph.find_head(model), manifest.labels
     graph, shapes = run(ending_at(model, head.outputs))
     _expect(list(map(len, shapes)) == [2, 1, 1, 4], shapes, "torchvision's Mask R-CNN")
-    if labels and len(labels) == head.classes - 1 and not parts.is_background(labels[0]):
+    if labels and len(labels) == head.classes - 1 and not _names_no_object(labels[0]):
         labels = ("background", *labels)
     # The test image has no detections, so the mask head's tensors are counted apart.
-    head_bytes = 4 * 3 * _MOST_DETECTIONS * _MASK_CELLS * max(head.channels, head.classes)
+    head_bytes = 4 * 3 * head.cap * _MASK_CELLS * max(head.channels, head.classes)
     # This shape reaches both of the usual bounds on its sides.
     wide = graph.input.fitted(Size(200, 120))
     measured = footprint.measure(replace(graph, probe=wide)).at_any_size(
         wide, _PHOTO_BYTES, head_bytes
     )
     labels = labels or ("background", *map(str, range(1, head.classes)))
-    return _Found(graph, mask_rcnn.FAMILY, head.classes, labels, measured, has_background=True)
+    family = mask_rcnn.family(head.cap)
+    return _Found(graph, family, head.classes, labels, measured, has_background=True)
 
 
 def _mask_former(manifest: Manifest, model: Graph, run: Try) -> _Found:
     graph, shapes = run(mask_former.queries(model))
     _expect(list(map(len, shapes)) == [3, 4] and shapes[0][1] == shapes[1][1], shapes, "MaskFormer")
     rule = manifest.config.postprocess.mask_queries
-    family = queries.mask_former(rule.size if rule else None, manifest.serve.task == "panoptic")
-    return _Found(graph, family, shapes[0][2] - 1, manifest.labels)
+    panoptic, labels = manifest.serve.task == "panoptic", manifest.labels
+    family = queries.mask_former(rule.size if rule else None, panoptic)
+    # Its queries learn a mask for every class of the data set, even for a background.
+    is_background = parts.is_background if panoptic else _names_no_object
+    has_background = bool(labels) and is_background(labels[0])
+    return _Found(graph, family, shapes[0][2] - 1, labels, has_background=has_background)
 
 
 def _rf_detr(manifest: Manifest, model: Graph, run: Try) -> _Found:

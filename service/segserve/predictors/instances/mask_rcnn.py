@@ -1,6 +1,7 @@
 """torchvision's Mask R-CNN, cut before it pastes its masks. Each is small, and belongs to a box."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,15 +10,25 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize, ScoreRegion
-from segserve.predictors.instances.family import Family, Thresholds
+from segserve.predictors.instances.family import Criteria, Family
 from segserve.predictors.instances.frame import Frame, box_of
 from segserve.results import decision
 from segserve.results.instances import Instance, Mask
+from segserve.work import Work
 
 
-def _decode(outputs: list[Array], frame: Frame, limits: Thresholds) -> Iterator[Instance]:
+def family(cap: int) -> Family:
+    """`cap` is the most detections that the graph keeps."""
+    return Family(partial(_decode, cap), resizes_inside=True)
+
+
+def _decode(
+    cap: int, outputs: list[Array], frame: Frame, criteria: Criteria, work: Work
+) -> Iterator[Instance]:
+    _, labels, scores, _ = outputs
+    criteria.check_graph_cap(labels, scores, cap, "with a higher box_detections_per_img")
     for box, label, score, probabilities in zip(*outputs, strict=True):
-        if score > limits.min_score:
+        if score > criteria.min_score:
             # torchvision truncates float32 corners, so the type decides where a mask is pasted.
             corners = frame.to_photo(box.reshape(2, 2)).ravel().astype(np.float32)
             mask = _pasted(probabilities, corners, Window.whole(frame.size))
@@ -42,6 +53,3 @@ def _pasted(probabilities: Array, corners: Array, photo: Window) -> Mask:
     return Mask.of(
         decision.foreground(ScoreRegion((resized,)), Kind.PROBABILITY, None), shown.left, shown.top
     )
-
-
-FAMILY = Family(_decode, resizes_inside=True)

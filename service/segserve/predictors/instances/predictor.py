@@ -13,7 +13,7 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class, Kind
 from segserve.imaging.io.bands import BandSelection
 from segserve.predictors import planning
-from segserve.predictors.instances.family import Family, Thresholds
+from segserve.predictors.instances.family import Criteria, Family
 from segserve.predictors.instances.frame import Frame
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
 from segserve.results.blocks import OutputArray
@@ -29,8 +29,12 @@ _SCRATCH = 24 * MB
 
 def with_background(model: Predictor) -> tuple[Class, ...]:
     """The classes, with one for the pixels that are in no instance."""
-    rest = Class(len(model.classes), "background", (0, 0, 0))
-    return model.classes if model.has_background else (*model.classes, rest)
+    if model.has_background:
+        return model.classes
+    # An object's class may have the usual name, and `classes` must be able to choose it.
+    is_taken = any(item.name == "background" for item in model.classes)
+    name = "no instance" if is_taken else "background"
+    return (*model.classes, Class(len(model.classes), name, (0, 0, 0)))
 
 
 @dataclass(frozen=True)
@@ -151,14 +155,16 @@ class InstancePredictor(Predictor):
         self, run: OneRun, image: Decoded, wanted: Sequence[OutputArray], context: RequestContext
     ) -> Prediction:
         outputs, options, family = run.run(self, image, context), run.spec.options, self.family
-        limits = Thresholds(
+        criteria = Criteria(
             family.min_score if options.min_score is None else options.min_score,
             (family.iou or 0) if options.iou is None else options.iou,
+            run.spec.chosen if options.classes else None,
         )
         with context.timed("postprocess"):
-            found = map(self._known, family.decode(as_floats(outputs), run.frame, limits))
+            found = family.decode(as_floats(outputs), run.frame, criteria, context)
         instances = sorted(
-            run.kept(found, image.valid, context), key=lambda instance: -instance.score
+            run.kept(map(self._known, found), image.valid, context),
+            key=lambda instance: -instance.score,
         )
         return run.prediction(instances, image.valid, wanted, context)
 

@@ -1,5 +1,6 @@
 """Models that give a class and a mask for each query: MaskFormer, Mask2Former and RF-DETR."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,20 +10,25 @@ import numpy as np
 from segserve.imaging.arrays import Array, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.scores import LazyResize, ScoreRegion
-from segserve.predictors.instances.family import Family, Thresholds
+from segserve.predictors.instances.family import Criteria, Family
 from segserve.predictors.instances.frame import Frame, box_of, positive, size_of
 from segserve.results import decision
 from segserve.results.instances import Instance, Mask
+from segserve.work import Work
 
 _LEAST_KEPT = 0.8  # A panoptic segment must win more than this share of the pixels that it claims.
+_CLAIM_BYTES = 4  # Finding the winners takes this much for each cell of each query.
 
 
-def _best_pairs(scores: Array, count: int, least: float) -> Iterator[tuple[int, int, float]]:
-    """The query, class and score of each of the best pairs, down to `least`."""
+def _best_pairs(scores: Array, count: int, criteria: Criteria) -> Iterator[tuple[int, int, float]]:
+    """The query, class and score of each of the best pairs among the chosen classes."""
+    chosen = np.flatnonzero(criteria.chooses(np.arange(scores.shape[1])))
+    scores = scores[:, chosen]
     for index in np.argsort(-scores.ravel(), kind="stable")[:count]:
-        query, class_id = divmod(int(index), scores.shape[1])
-        if (score := float(scores[query, class_id])) >= least:
-            yield query, class_id, score
+        query, column = divmod(int(index), len(chosen))
+        score = float(scores[query, column])
+        if score >= criteria.min_score:
+            yield query, int(chosen[column]), score
 
 
 def _resized(logits: Array, side: int | None) -> Array:
@@ -37,49 +43,57 @@ def _sigmoid(logits: Array) -> Array:
 
 
 def _instances(
-    side: int | None, outputs: list[Array], frame: Frame, limits: Thresholds
+    side: int | None, outputs: list[Array], frame: Frame, criteria: Criteria, work: Work
 ) -> Iterator[Instance]:
     """The last class is "no object". A score is the class's times the mask's mean probability."""
     classes, masks = softmax(outputs[0][0].T).T[:, :-1], outputs[1][0]
     across, down = frame.tables(size_of(_resized(masks[0], side)), nearest=True)
-    for query, class_id, share in _best_pairs(classes, len(classes), limits.min_score):
+    for query, class_id, share in _best_pairs(classes, len(classes), criteria):
         logits = _resized(masks[query], side)
         inside = logits > 0
-        if (
-            inside.any()
-            and (score := share * float(_sigmoid(logits[inside]).mean())) >= limits.min_score
-        ):
+        if not inside.any():
+            continue
+        score = share * float(_sigmoid(logits[inside]).mean())
+        if score >= criteria.min_score:
             mask = Mask.of(inside.take(across.first, axis=1).take(down.first, axis=0))
             if mask.pixels:
                 yield Instance(class_id, score, mask)
 
 
 def _segments(
-    side: int | None, outputs: list[Array], frame: Frame, limits: Thresholds
+    side: int | None, outputs: list[Array], frame: Frame, criteria: Criteria, work: Work
 ) -> Iterator[Instance]:
     """Each pixel goes to the query with the highest score times probability."""
     classes, masks = softmax(outputs[0][0].T).T, outputs[1][0]
     ids, scores = classes.argmax(axis=1), classes.max(axis=1)
-    kept = np.flatnonzero((ids != classes.shape[1] - 1) & (scores > limits.min_score))
+    kept = np.flatnonzero((ids != classes.shape[1] - 1) & (scores > criteria.min_score))
     if not kept.size:
         return
-    claims = np.stack([_sigmoid(_resized(masks[query], side)) * scores[query] for query in kept])
+    shape = (len(kept), *_resized(masks[0], side).shape)
+    work.reserve(_CLAIM_BYTES * math.prod(shape))
+    claims = np.empty(shape, np.float32)
+    for index, query in enumerate(kept):
+        claims[index] = _sigmoid(_resized(masks[query], side)) * scores[query]
     across, down = frame.tables(size_of(claims))
     region = ScoreRegion((LazyResize(claims, down, across),))
     winners = decision.labels(region, Kind.CLASS_WEIGHTS, None, 0.5)
     for index, query in enumerate(kept):
+        work.check_cancelled()
         claimed = positive(claims[index] - np.float32(0.5), (across, down)).pixels
-        if claimed and (mask := Mask.of(winners == index)).pixels > _LEAST_KEPT * claimed:
+        if not claimed:
+            continue
+        mask = Mask.of(winners == index)
+        if mask.pixels > _LEAST_KEPT * claimed:
             yield Instance(int(ids[query]), float(scores[query]), mask)
 
 
 def _detections(
-    count: int, outputs: list[Array], frame: Frame, limits: Thresholds
+    count: int, outputs: list[Array], frame: Frame, criteria: Criteria, work: Work
 ) -> Iterator[Instance]:
     """Boxes are a centre and a size from 0 to 1. Masks cover the whole input, and are not cut to them."""
     boxes, logits, masks = (output[0] for output in outputs)
     tables = frame.tables(size_of(masks))
-    for query, class_id, score in _best_pairs(_sigmoid(logits), count, limits.min_score):
+    for query, class_id, score in _best_pairs(_sigmoid(logits), count, criteria):
         centre, half = boxes[query, :2], np.maximum(boxes[query, 2:], 0) / 2
         corners = frame.to_photo(np.array([centre - half, centre + half]) * frame.fed)
         yield Instance(

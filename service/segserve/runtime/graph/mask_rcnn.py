@@ -6,11 +6,12 @@ from pathlib import Path
 from onnx import TensorProto
 
 from segserve.errors import ModelError
-from segserve.runtime.graph import files
+from segserve.runtime.graph import files, lookup
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
 
 _OUTPUT_TYPES = [TensorProto.FLOAT, TensorProto.INT64, TensorProto.FLOAT, TensorProto.FLOAT]
+_USUAL_CAP = 100
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Head:
     """Boxes, labels, scores, and each box's own mask."""
     classes: int
     channels: int
+    cap: int
+    """The most detections that the graph keeps."""
 
 
 def is_export(path: Path) -> bool:
@@ -49,4 +52,14 @@ def find_head(model: Graph) -> Head:
             "torch.onnx.export(..., dynamo=False)"
         )
     classes, channels = weights[last.input[1]][:2]
-    return Head([*others, pad.input[0]], classes, channels)
+    return Head([*others, pad.input[0]], classes, channels, _cap(model, others[2]))
+
+
+def _cap(model: Graph, scores: str) -> int:
+    """The scores are gathered by the first so many indices that the last suppression keeps."""
+    body = ending_at(model, [scores]).graph
+    last = next((node for node in reversed(body.node) if node.op_type == "Slice"), None)
+    end = lookup.constant(body, last.input[2]) if last and len(last.input) > 2 else None
+    if end is None or end.size != 1 or not 0 < end.item() < 2**31 - 1:
+        return _USUAL_CAP
+    return int(end.item())

@@ -1,6 +1,8 @@
-"""Files and folders that appear whole or not at all."""
+"""Listing a tree of folders, and writing files and folders that appear whole or not at all."""
 
+import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -8,7 +10,48 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+_URL = re.compile(r"([a-z][a-z0-9+.-]+:|/vsi(s3|gs|az|adls|oss|swift|curl|mem))(/|$)", re.I)
 _partial_files: set[Path] = set()
+
+
+def walk(folder: Path) -> Iterator[tuple[Path, list[str] | OSError]]:
+    """Each folder of a tree, with the sorted names of its files, or with why it cannot be listed.
+
+    Hidden names are left out, and links are followed. A link that leads nowhere counts as a file.
+    """
+    waiting, seen = [folder], set()
+    while waiting:
+        parent = waiting.pop()
+        real = os.path.realpath(parent)
+        if real in seen:  # A link has led back to a folder that was already read.
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(parent) as entries:
+                is_folder = {e.name: _is_folder(e) for e in entries if not e.name.startswith(".")}
+        except OSError as error:
+            yield parent, error
+            continue
+        names = sorted(is_folder)
+        yield parent, [name for name in names if not is_folder[name]]
+        waiting += [parent / name for name in reversed(names) if is_folder[name]]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # The fault is reported when the entry is read as a file.
+        return False
+
+
+def refuse_url(path: Path) -> None:
+    """A URL would become a local folder named after its scheme, where nobody looks for results."""
+    if _URL.match(path.as_posix()):
+        raise OSError(
+            errno.EINVAL,
+            f"cannot write to {path}, which is a URL; name a local or mounted folder, and upload "
+            "from there",
+        )
 
 
 @contextmanager
@@ -28,6 +71,7 @@ def _parents_of(path: Path) -> Iterator[None]:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A path to write to. If the block succeeds, that file replaces `path`."""
+    refuse_url(path)
     target = path.resolve()  # A link keeps pointing to the result.
     partial = target.with_name(f".{secrets.token_hex(8)}.part")
     _partial_files.add(partial)
@@ -58,6 +102,7 @@ def remove_partial_files() -> None:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """An empty folder to fill. If the block succeeds, it replaces `path`."""
+    refuse_url(path)
     # An empty folder may be a mount point or a working directory, so it is filled in place.
     in_place = path.is_dir() and not any(path.iterdir())
     # A rename stays within a file system, and a server ignores names that start with a dot.

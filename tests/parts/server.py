@@ -61,7 +61,8 @@ class Server:
 
     def __init__(self, *arguments, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = _command(["serve", "--port", 0, *arguments])
+        any_port = [] if "--port" in arguments else ["--port", 0]
+        command = _command(["serve", *any_port, *arguments])
         self.process = subprocess.Popen(command, stderr=self._log, env=_environment(env), cwd=cwd)
 
         def port():

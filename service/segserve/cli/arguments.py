@@ -36,7 +36,12 @@ def add_settings(parser: ArgumentParser, server: bool) -> None:
 
 def settings_from(arguments: Namespace) -> Settings:
     given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
-    return Settings.read(**given | {"store": getattr(arguments, "STORE", None) or given["store"]})
+    positional = getattr(arguments, "STORE", None)
+    if positional and given["store"] and Path(positional) != Path(given["store"]):
+        raise SetupError(
+            f"the store is given twice, as {positional} and {given['store']}; give one"
+        )
+    return Settings.read(**given | {"store": positional or given["store"]})
 
 
 def add_options(parser: ArgumentParser, names: Iterable[str], with_model: bool = True) -> None:

@@ -1,7 +1,7 @@
 """A model folder's files, as one typed spec."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
@@ -19,6 +19,8 @@ from segserve.models.configs import (
     ultralytics,
 )
 from segserve.models.configs.config import Config, Postprocess
+from segserve.models.configs.names import first_file as first_file
+from segserve.models.configs.names import near_miss, tidied
 from segserve.models.configs.scale import scale_doubt
 from segserve.models.configs.serve import Serve, parse_serve
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
@@ -26,13 +28,16 @@ from segserve.options import Task
 from segserve.runtime.graph import files, mask_rcnn, sam
 from segserve.runtime.graph.probe import Scores
 
-COMPANIONS = {huggingface.FILE: huggingface.NAMES_FILE, mmdeploy.FILE: mmdeploy.VERSION_FILE}
+COMPANIONS = {
+    **dict.fromkeys(huggingface.FILES, huggingface.NAMES_FILE),
+    mmdeploy.FILE: mmdeploy.VERSION_FILE,
+}
 """The second file that a config's reader looks at."""
 
 # The first of these files that a folder has is its config. After them comes the graph's metadata.
 READERS: dict[str, Callable[[Path], Config]] = {
     **dict.fromkeys(deploy.FILES, deploy.read),
-    huggingface.FILE: huggingface.read,
+    **dict.fromkeys(huggingface.FILES, huggingface.read),
     mmdeploy.FILE: mmdeploy.read,
     paddlex.FILE: paddlex.read,
 }
@@ -55,6 +60,8 @@ class Manifest:
     """The files that `config` was read from."""
     decoder: Path | None = None
     """The second graph of a prompted model, whose `onnx` is its encoder."""
+    misnamed: str | None = None
+    """What is wrong with a file that may be meant as a config, and is not read."""
 
     @property
     def graphs(self) -> tuple[Path, ...]:
@@ -95,6 +102,8 @@ class Manifest:
     def ambiguity(self) -> str | None:
         """What the config leaves open about preprocessing, and how to settle it."""
         config = self.config
+        if self.misnamed:
+            return self.misnamed
         if config.assumed:
             return (
                 f"{config.source} lists no transforms; list those of training under Deploy. "
@@ -125,12 +134,23 @@ def about(place: str) -> Iterator[None]:
         raise ModelError(f"{place}: {error}") from None
 
 
-def first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
-    return next((folder / name for name in names if (folder / name).is_file()), None)
+@contextmanager
+def _reading(place: str) -> Iterator[None]:
+    """A config can hold any value in any place, so whatever trips its reader is the file's fault."""
+    with about(place):
+        try:
+            yield
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"has a value of the wrong kind ({error})") from None
+        except RecursionError:
+            raise ModelError("is nested too deeply to be a config") from None
 
 
 def config_file(folder: Path) -> Path | None:
-    return first_file(folder, tuple(READERS))
+    path = first_file(folder, READERS)
+    if path and huggingface.holds_no_settings(path):
+        return first_file(folder, (name for name in READERS if name != tidied(path.name)))
+    return path
 
 
 def onnx_files(folder: Path) -> list[Path]:
@@ -150,32 +170,61 @@ def paddle_graph(folder: Path) -> Path | None:
 
 def read_manifest(folder: Path, name: str, shared: Path | None = None) -> Manifest:
     """`shared` is a folder whose config, and whose serve.yaml, stand in for any that `folder` lacks."""
-    home = _first_with(tuple(READERS), folder, shared)
+    home = shared if shared and not config_file(folder) and config_file(shared) else folder
     config = read_config(folder, name)
     if home != folder:
         _refuse_lone_companion(folder, home, name)
+    settings = read_serve(serve_folder(folder, shared), name)
     with about(name):
         pair = find_encoder_and_decoder(folder, config or read_config(home, name))
     if pair:
+        onnx, decoder = pair
         config = config or read_config(home, name) or SAM_WITHOUT_CONFIG
-        settings = read_serve(_first_with(serve.FILES, folder, shared), name)
         config = as_prompted(config, settings.preset)
-        return Manifest(pair[0], config, settings, config_files(home, config), pair[1])
+    else:
+        onnx, config = _graph_and_config(folder, name, home, config)
+        decoder, settings = None, settings.over(config.serve)
+        with suppress(ModelError):  # The load says more exactly what is wrong with a damaged graph.
+            settings = settings.over(ultralytics.serve_defaults(files.metadata(onnx)))
+    doubt = misnamed(folder, config.source)
+    if shared and not doubt:
+        doubt = misnamed(shared, None if config_file(folder) else config.source)
+    return Manifest(onnx, config, settings, config_files(home, config), decoder, doubt)
+
+
+def _graph_and_config(
+    folder: Path, name: str, home: Path, config: Config | None
+) -> tuple[Path, Config]:
+    """`config` is the folder's own, and `home` the folder whose config stands in for it."""
     if not config and not onnx_files(folder):
-        for inner in (path for path in sorted(folder.iterdir()) if config_file(path)):
+        inner = [path.name for path in sorted(folder.iterdir()) if config_file(path)]
+        if inner:
             raise ModelError(
-                f"{name}: the model is one folder too deep; move the files of {inner.name} up"
+                f"{name}: the model is one folder too deep; move the files of {inner[0]} up"
             )
     if config or home != folder or len(onnx_files(folder)) == 1:
         with about(name):
             onnx = find_onnx(folder, config.onnx if config else "")
-        if config := config or read_metadata(onnx, name) or read_config(home, name):
-            settings = read_serve(_first_with(serve.FILES, folder, shared), name)
-            return Manifest(onnx, config, settings.over(config.serve), config_files(home, config))
-    raise ModelError(
-        f"{name}: there is no deploy.yaml, nor a config of Hugging Face, MMDeploy or PaddleX; copy "
-        "the one from the export, or write one with segserve add MODEL.onnx --preset NAME"
+        config = config or read_metadata(onnx, name) or read_config(home, name)
+        if config:
+            return onnx, config
+    unread = [p.name for p in sorted(folder.iterdir()) if tidied(p.name) == "model.yaml"]
+    cause = misnamed(folder, "") or (
+        "there is no deploy.yaml, nor a config of Hugging Face, MMDeploy or PaddleX; copy the one "
+        "from the export, or write one with segserve add MODEL.onnx --preset NAME"
+        + (f". If {unread[0]} is PaddleX's, rename it to {paddlex.FILE}" if unread else "")
     )
+    raise ModelError(f"{name}: {cause}")
+
+
+def misnamed(folder: Path, source: str | None) -> str | None:
+    """A near miss for serve.yaml, for the config in use (`source`), or for one that would outrank it."""
+    configs = [serve.FILES[0]]
+    if source is not None:
+        ranked = list(READERS)
+        configs += ranked[: ranked.index(source) + 1] if source in ranked else ranked
+        configs += [COMPANIONS[source]] if source in COMPANIONS else []
+    return next(filter(None, (near_miss(folder, config) for config in configs)), None)
 
 
 def as_prompted(config: Config, preset: str | None) -> Config:
@@ -188,32 +237,31 @@ def as_prompted(config: Config, preset: str | None) -> Config:
 
 def _refuse_lone_companion(folder: Path, home: Path, name: str) -> None:
     for config, companion in COMPANIONS.items():
-        if (home / config).is_file() and (folder / companion).is_file():
+        if first_file(home, [config]) and first_file(folder, [companion]):
             raise ModelError(
                 f"{name}: version {folder.name} has its own {companion}, which is read only beside "
                 f"a {config}; copy that file into it too"
             )
 
 
-def _first_with(names: tuple[str, ...], folder: Path, shared: Path | None) -> Path:
-    return (
-        shared if shared and not first_file(folder, names) and first_file(shared, names) else folder
-    )
+def serve_folder(folder: Path, shared: Path | None) -> Path:
+    """The folder whose serve.yaml applies to this version."""
+    return shared if shared and not first_file(folder, serve.FILES) else folder
 
 
 def config_files(folder: Path, config: Config | None) -> tuple[Path, ...]:
     """The exporter's files that gave this config."""
     names = (config.source, COMPANIONS.get(config.source, "")) if config else ()
-    return tuple(
-        folder / name for name in names if name in CONFIG_NAMES and (folder / name).is_file()
-    )
+    found = (first_file(folder, [name]) for name in names if name in CONFIG_NAMES)
+    return tuple(filter(None, found))
 
 
 def read_config(folder: Path, name: str) -> Config | None:
-    if not (path := config_file(folder)):
+    path = config_file(folder)
+    if not path:
         return None
-    with about(f"{name}/{path.name}"):
-        return READERS[path.name](path)
+    with _reading(f"{name}/{path.name}"):
+        return READERS[tidied(path.name)](path)
 
 
 def read_metadata(onnx: Path, name: str) -> Config | None:
@@ -221,7 +269,7 @@ def read_metadata(onnx: Path, name: str) -> Config | None:
     with about(name):
         metadata = files.metadata(onnx)
     source = f"{onnx.name} metadata"
-    with about(f"{name}/{source}"):
+    with _reading(f"{name}/{source}"):
         for reader in _METADATA_READERS:
             if reader.wrote(metadata):
                 config: Config = reader.read(metadata, source)
@@ -231,6 +279,7 @@ def read_metadata(onnx: Path, name: str) -> Config | None:
             raise ModelError(
                 f"{onnx.name} is SAM's decoder; put its encoder in the same folder, and use that"
             )
+        rf_detr.refuse_bare_export(onnx)
         if mask_rcnn.is_export(onnx):  # It normalises and resizes its input itself.
             return Config(
                 onnx.name, (Normalize(mean=(0,), std=(1,)),), Postprocess(family="mask_rcnn")
@@ -239,9 +288,10 @@ def read_metadata(onnx: Path, name: str) -> Config | None:
 
 
 def read_serve(folder: Path, name: str) -> Serve:
-    if not (path := first_file(folder, serve.FILES)):
+    path = first_file(folder, serve.FILES)
+    if not path:
         return Serve()
-    with about(f"{name}/{path.name}"):
+    with _reading(f"{name}/{path.name}"):
         return parse_serve(read_yaml(path, words=serve.TEXT_KEYS))
 
 

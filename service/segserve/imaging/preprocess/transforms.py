@@ -171,10 +171,17 @@ class ResizeShortestEdge(Resizing):
     size_divisor: Side | None = None
     multiple: Side | None = None
     """The sides are rounded down to this, whereas `size_divisor` rounds them up."""
+    round_short: bool | None = None
+    """Whether the shorter side is rounded where `longest_edge` limits it, as in transformers 5."""
 
     def resized(self, size: Size) -> Size:
         short, long = self.shortest_edge, int(self.shortest_edge * max(size) / min(size))
-        if self.longest_edge and long > self.longest_edge:
+        if self.longest_edge and self.round_short:
+            if max(size) / min(size) * short > self.longest_edge:
+                exact = self.longest_edge * min(size) / max(size)
+                short = max(1, round(exact))
+                long = max(size) if short == min(size) else int(exact * max(size) / min(size))
+        elif self.longest_edge and long > self.longest_edge:
             short, long = max(1, int(self.longest_edge * short / long)), self.longest_edge
         if unit := self.multiple:
             short, long = (max(1, side // unit) * unit for side in (short, long))

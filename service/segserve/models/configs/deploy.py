@@ -18,6 +18,7 @@ from segserve.imaging.preprocess.transforms import (
     Transform,
 )
 from segserve.models.configs.config import Config, Postprocess, Section, validated, validated_step
+from segserve.models.configs.names import tidied
 from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.runtime.graph.probe import Scores
 
@@ -43,7 +44,7 @@ class _Additions(Section):
 
 
 def read(path: Path) -> Config:
-    return parse_deploy(read_yaml(path), path.name)
+    return parse_deploy(read_yaml(path), tidied(path.name))
 
 
 def parse_deploy(content: Any, source: str = FILES[0]) -> Config:

@@ -1,4 +1,4 @@
-"""Hugging Face: an image processor's preprocessor_config.json, and the names in config.json."""
+"""Hugging Face: an image processor's settings, and the names in config.json."""
 
 import math
 import re
@@ -25,15 +25,21 @@ from segserve.models.configs.config import (
     read_json,
     validated,
 )
+from segserve.models.configs.names import first_file, tidied
 
-FILE, NAMES_FILE = "preprocessor_config.json", "config.json"
+# transformers 5 saves a whole processor in the first, with each part's settings under its own key.
+FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+NAMES_FILE = "config.json"
+_PARTS = ("image_processor", "video_processor")
+_CLASS_KEYS = ("image_processor_type", "feature_extractor_type", "video_processor_type")
 # These say how labels are prepared for training, or in what container the pixels are returned.
 _NO_EFFECT = {
-    *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class"),
+    *(*_CLASS_KEYS, "processor_class", "_processor_class"),
     *("_valid_processor_keys", "do_reduce_labels", "reduce_labels", "ignore_index", "num_labels"),
     *("do_convert_rgb", "data_format", "default_to_square", "device", "disable_grouping"),
     *("return_tensors", "do_flip_channels", "transformers_version"),
-    *("mask_size", "mask_pad_size"),
+    *("mask_size", "mask_pad_size", "format", "do_convert_annotations", "return_metadata"),
+    *("do_sample_frames", "fps", "num_frames", "return_segmentation_masks"),
 }
 _RENAMED = {"_max_size": "max_size", "size_divisibility": "size_divisor"}
 _NORMALIZED = {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5}
@@ -54,6 +60,7 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "Mask2Former": _QUERIES,
     "Sam": _IMAGENET | {"size": {"longest_edge": 1024}, "do_pad": True, "pad_size": 1024},
     "Sam2": _IMAGENET | {"size": 1024},
+    "RfDetr": _IMAGENET | {"size": {"shortest_edge": 800, "longest_edge": 1333}},
     # The hub's background removers name this class, which only transformers.js has.
     "Image": {"size": None, "size_divisor": None, "do_pad": False, "do_normalize": False}
     | {"image_mean": None, "image_std": None},
@@ -61,6 +68,7 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 _EVERY_CLASS = {"do_resize": True, "resample": 2, "do_rescale": True, "rescale_factor": 1 / 255}
 _NUMBER_IS_SHORTEST_EDGE = ("MobileNetV2", "MobileViT", "MaskFormer", "Mask2Former")
 _MASK_QUERIES = {"MaskFormer": MaskQueries(), "Mask2Former": MaskQueries(size=384)}
+_FAMILIES: dict[str, Literal["sam", "rf_detr"]] = {"Sam": "sam", "Sam2": "sam", "RfDetr": "rf_detr"}
 # These share their processors with segmentation models, and some even give a picture.
 _OTHER_TASKS = ("DepthEstimation", "Classification", "MaskedImageModeling", "ObjectDetection")
 _PRESET_FIX = "give segserve add this folder with a --preset, or with --size, --mean and --std"
@@ -93,15 +101,25 @@ class _Processor(Section):
     pad_size: _Size | None = None
 
 
+def holds_no_settings(path: Path) -> bool:
+    """Before version 5, transformers kept the image processor out of processor_config.json."""
+    try:
+        return tidied(path.name) == FILES[0] and not read_json(path).keys() & {
+            *_PARTS,
+            *_CLASS_KEYS,
+        }
+    except ModelError:  # Reading it as the config reports this.
+        return False
+
+
 def read(path: Path) -> Config:
     content = read_json(path)
+    content = next((content[part] for part in _PARTS if part in content), content)
+    if not isinstance(content, dict):
+        raise ModelError("image_processor must hold keys and values")
     name = _class_name(content)
     processor = _settings(name, content)
     resizes, notes = _resizes(processor, name)
-    if str(content.get("image_processor_type")).endswith("Fast"):
-        notes += (
-            "Pillow resizes the photo, and the fast processor's pixels differ from its by a level or so",
-        )
     padding = _padding(processor)
     prompted = name.startswith("Sam")
     if padding and not prompted:
@@ -109,14 +127,14 @@ def read(path: Path) -> Config:
             "the processor's padding is cropped off; transformers stretches it over the photo",
         )
     return Config(
-        FILE,
+        tidied(path.name),
         (*resizes, _normalize(processor), *padding),
         Postprocess(
             single_resize=True,
             mask_queries=_MASK_QUERIES.get(name),
-            family="sam" if prompted else None,
+            family=_FAMILIES.get(name),
         ),
-        labels=() if prompted else _labels(path.with_name(NAMES_FILE)),
+        labels=() if prompted else _labels(first_file(path.parent, [NAMES_FILE])),
         bgr=processor.do_flip_channel_order,
         scores="weights" if name in _MASK_QUERIES else None,
         notes=notes,
@@ -125,11 +143,11 @@ def read(path: Path) -> Config:
 
 
 def _class_name(content: dict[str, Any]) -> str:
-    given = content.get("image_processor_type") or content.get("feature_extractor_type")
+    given = next((content[key] for key in _CLASS_KEYS if content.get(key)), None)
     if not given:
         raise ModelError(f"has no image_processor_type; {_PRESET_FIX}")
-    name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", str(given))
-    if "Detr" in name or name == "Yolos":
+    name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor|(Video)+Processor)$", "", str(given))
+    if name not in _PROCESSORS and ("Detr" in name or name == "Yolos"):
         raise ModelError(f"{quoted(given)} finds instances, and {INSTANCES}")
     if name not in _PROCESSORS:
         known = ", ".join(name for name in _PROCESSORS if name != "Image")
@@ -144,7 +162,7 @@ def _settings(name: str, content: dict[str, Any]) -> _Processor:
     given = {
         _RENAMED.get(key, key): value for key, value in content.items() if key not in _NO_EFFECT
     }
-    if name in _MASK_QUERIES:
+    if name in _MASK_QUERIES or name == "RfDetr":
         # Their fast processors write this, but it pads only to the largest photo of a batch.
         given.pop("do_pad", None)
     if name == "MobileViT" and not given.get("do_normalize"):
@@ -184,7 +202,11 @@ def _sides(size: _Size | None, key: str) -> Size:
 
 def _resizes(given: _Processor, name: str) -> tuple[list[Transform], tuple[str, ...]]:
     """The resize, and a note if it is not the framework's own."""
-    pillow: Any = next(name for name, number in PILLOW_FILTERS.items() if number == given.resample)
+    interp: Any = next(name for name, number in PILLOW_FILTERS.items() if number == given.resample)
+    if name == "RfDetr":  # It resizes floats, with no antialiasing.
+        if interp != "PILLOW_BILINEAR":
+            raise ModelError("RF-DETR is served only with resample 2, which is bilinear")
+        interp = "LINEAR"
     size, divisor = given.size, (name in _MASK_QUERIES and given.size_divisor) or None
     multiple = (name == "Image" and given.size_divisor) or None  # This class rounds down.
     if given.do_center_crop:
@@ -194,22 +216,22 @@ def _resizes(given: _Processor, name: str) -> tuple[list[Transform], tuple[str, 
             "that mask over the photo, which misplaces it"
         )
         whole = given.do_resize and (size.width, size.height) == crop
-        return [transforms.Resize(target_size=crop, interp=pillow)], () if whole else (note,)
+        return [transforms.Resize(target_size=crop, interp=interp)], () if whole else (note,)
     if not given.do_resize:
         return [], ()
     if size.longest_edge and not size.shortest_edge:
-        return [longest_edge(size.longest_edge, pillow)], ()
+        return [longest_edge(size.longest_edge, interp)], ()
     if size.shortest_edge:
         edges: dict[str, Any] = {"longest_edge": size.longest_edge, "size_divisor": divisor}
-        edges["multiple"] = multiple
+        edges |= {"multiple": multiple, "round_short": name != "Image" or None}
         return [
-            transforms.ResizeShortestEdge(shortest_edge=size.shortest_edge, interp=pillow, **edges)
+            transforms.ResizeShortestEdge(shortest_edge=size.shortest_edge, interp=interp, **edges)
         ], ()
     target, unit = _sides(size, "size"), given.ensure_multiple_of
     if given.keep_aspect_ratio:
-        return [transforms.ResizeLeast(target_size=target, multiple=unit, interp=pillow)], ()
+        return [transforms.ResizeLeast(target_size=target, multiple=unit, interp=interp)], ()
     target = Size(*(max(1, round(side / unit)) * unit for side in target))
-    return [transforms.Resize(target_size=target, size_divisor=divisor, interp=pillow)], ()
+    return [transforms.Resize(target_size=target, size_divisor=divisor, interp=interp)], ()
 
 
 def longest_edge(side: int, interp: Any = "PILLOW_BILINEAR") -> Transform:
@@ -239,9 +261,13 @@ def _padding(given: _Processor) -> list[Transform]:
     return []
 
 
-def _labels(path: Path) -> tuple[str, ...]:
-    config = read_json(path) if path.is_file() else {}
-    for name in map(str, config.get("architectures") or ()):
+def _labels(path: Path | None) -> tuple[str, ...]:
+    config = read_json(path) if path else {}
+    architectures = config.get("architectures")
+    for name in map(str, architectures if isinstance(architectures, list) else [architectures]):
         if name.endswith(_OTHER_TASKS):
             raise ModelError(f"config.json names {quoted(name)}, which is no segmentation model")
-    return names_by_id(config.get("id2label") or ())
+    try:
+        return names_by_id(config.get("id2label") or ())
+    except ModelError as error:
+        raise ModelError(f"id2label in {NAMES_FILE}: {error}") from None

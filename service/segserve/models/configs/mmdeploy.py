@@ -20,6 +20,7 @@ from segserve.models.configs.config import (
     validated,
     validated_step,
 )
+from segserve.models.configs.names import first_file
 
 FILE, VERSION_FILE = "pipeline.json", "deploy.json"
 _FILTERS: dict[str, Any] = {
@@ -104,7 +105,7 @@ def read(path: Path) -> Config:
         raise ModelError("is not MMDeploy's; export the model again with --dump-info") from None
     head = validated(_Head, _head_of(tasks), "the decode head")
     steps = [step for number, entry in enumerate(listed, 1) if (step := _step(entry, number))]
-    if _gives_height_first(path.with_name(VERSION_FILE)):
+    if _gives_height_first(first_file(path.parent, [VERSION_FILE])):
         steps = [
             s.model_copy(update={"size": Size(*s.size.shape)}) if isinstance(s, _Resize) else s
             for s in steps
@@ -122,11 +123,9 @@ def read(path: Path) -> Config:
     )
 
 
-def _gives_height_first(path: Path) -> bool:
+def _gives_height_first(path: Path | None) -> bool:
     """MMDeploy wrote a Resize's size as [height, width] before its version 1.1."""
-    version = (
-        re.match(r"v?(\d+)\.(\d+)", str(read_json(path).get("version"))) if path.is_file() else None
-    )
+    version = re.match(r"v?(\d+)\.(\d+)", str(read_json(path).get("version"))) if path else None
     return bool(version and (int(version[1]), int(version[2])) < (1, 1))
 
 

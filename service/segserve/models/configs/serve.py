@@ -21,6 +21,7 @@ TEXT_KEYS = (VERSION_KEY, "labels", "graph_output", "description", "license")
 """YAML must not read their values as numbers, dates or truth values."""
 
 Byte = Annotated[int, Field(ge=0, le=255)]
+Margin = Annotated[int, Field(ge=-65_535, le=65_535)]
 
 
 class Serve(BaseModel):
@@ -36,6 +37,7 @@ class Serve(BaseModel):
     channel_order: Literal["rgb", "bgr"] | None = None
     graph_output: str | None = None
     scores: Scores | None = None
+    output_margins: tuple[Margin, Margin, Margin, Margin] | None = None
     tile: Sides | None = None
     stride: Sides | None = None
     bands: BandNumbers | None = None
@@ -73,6 +75,14 @@ class Serve(BaseModel):
                 'give a list with [r, g, b] or a CSS colour for each class, and put "#rrggbb" in quotes'
             ) from None
         return colors
+
+    @field_validator("output_margins", mode="before")
+    @classmethod
+    def _four_sides(cls, value: object) -> object:
+        sides = value if isinstance(value, list | tuple) else [value] * 4
+        if len(sides) != 4:
+            raise ValueError("give one number, or [left, top, right, bottom]")
+        return None if value is None else sides
 
     @field_validator("provider_options")
     @classmethod

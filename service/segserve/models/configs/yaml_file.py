@@ -14,6 +14,16 @@ _MOST_VALUES = 500_000
 class _Loader(yaml.SafeLoader):
     """Safe YAML, plus the tuples that yaml.dump writes and the escapes that json.dumps writes."""
 
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        # For a value such as `!!bool maybe`, PyYAML lets Python's own error through.
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+            raise ModelError(
+                f"line {node.start_mark.line + 1} has a value that is no valid "
+                f"{node.tag.rpartition(':')[2]}; correct it, or put it in quotes if it is text"
+            ) from None
+
     def construct_scalar(self, node: Any) -> str:
         # JSON spells an emoji as two \u escapes, which PyYAML leaves as two surrogates.
         try:
@@ -50,7 +60,9 @@ def read_yaml(path: Path, words: Collection[str] = ()) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ModelError(f"is not valid YAML{line}: {error.problem}") from None
-    except (OSError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ModelError("is nested too deeply to be a config") from None
+    except (OSError, OverflowError, TypeError, ValueError) as error:
         raise ModelError(f"cannot be read: {error}") from None
 
 

@@ -207,7 +207,7 @@ def _folder_configuring(onnx: Path) -> Path | None:
         folder = folder.parent
     if not (file := config_file(folder)):
         return folder if onnx_files(folder) == [onnx] and first_file(folder, serve.FILES) else None
-    if file.name == huggingface.FILE:  # Every variant of a repository's graph shares it.
+    if file.name in huggingface.FILES:  # Every variant of a repository's graph shares it.
         return folder
     try:
         config = manifest.read_config(folder, folder.name)

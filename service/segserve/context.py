@@ -26,7 +26,7 @@ class RequestContext:
 
     def __init__(self, scheduler: Scheduler, waits: bool = True) -> None:
         """Unless it `waits`, work that finds too little memory free is refused."""
-        self.scheduler, self.job, self._waits = scheduler, Job(), waits
+        self.scheduler, self.job = scheduler, Job(waits=waits)
         self.call_began: float | None = None
         """When the `call_within` that is under way began."""
         self._unused = 0
@@ -101,10 +101,6 @@ class RequestContext:
         if size > self._unused:
             more = max(size - self._unused, _LEAST_RESERVATION)
             if not self.scheduler.try_reserve(self.job, more):
-                if not self._waits:
-                    raise Busy(
-                        "requests hold the memory that this needs; try again, or raise max_memory_mb"
-                    )
                 self._wait_for(more)
             self._unused += more
             self.scheduler.memory.make_room()
@@ -116,13 +112,15 @@ class RequestContext:
 
     @contextmanager
     def reserving(self, size: int) -> Iterator[None]:
-        """Reserve bytes for a block. If they are many, other work gets them back afterwards."""
+        """Reserve bytes for a block. If it takes many more for that, it gives those back."""
+        spare = min(size, self._unused)
         self.reserve(size)
         try:
             yield
         finally:
-            if size > _LEAST_RESERVATION:
-                self.scheduler.shrink(self.job, max(0, self.job.held - size))
+            if size - spare > _LEAST_RESERVATION:
+                self.scheduler.shrink(self.job, max(0, self.job.held - (size - spare)))
+                self.mark_unused(spare)
             else:
                 self.mark_unused(size)
 

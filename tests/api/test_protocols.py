@@ -34,14 +34,19 @@ def binary(file=FILE, size=None, inner=None, **changes):
     return {"content": head + element, "headers": {LENGTH: str(len(head))}}
 
 
-def test_fastdeploy_result_is_json_in_a_string_under_any_name(single):
-    reply = single.post("/fd/ppliteseg", json={"data": {"image": b64(FILE)}, "parameters": {}})
+def test_fastdeploy_result_is_json_in_a_string(single):
+    reply = single.post("/fd/fixed_resize", json={"data": {"image": b64(FILE)}, "parameters": {}})
     assert json.loads(reply.json()["result"]) == {
         "label_map": single.result(FILE).ravel().tolist(),
         "score_map": [],
         "shape": [300, 451],
         "contain_score_map": False,
     }
+
+
+@pytest.mark.parametrize("name", ["ppliteseg", "", "fixed_resize@2"])
+def test_fastdeploy_answers_for_no_name_but_the_only_models(single, name):
+    assert single.post(f"/fd/{name}", json={"data": {"image": b64(FILE)}}).status_code == 404
 
 
 def test_fastdeploy_errors(server):
@@ -186,7 +191,7 @@ def test_v2_states(server):
 def test_every_protocol_has_the_key_and_the_metrics(serve):
     server = serve(PORTRAIT, "--api-key", "k")
     for path, key, request in (
-        ("/fd/x", "detail", {"json": {"data": {"image": b64(FILE)}}}),
+        ("/fd/portrait", "detail", {"json": {"data": {"image": b64(FILE)}}}),
         ("/hf/portrait", "error", {"content": FILE}),
         ("/semantic-segmentation", "errorMsg", {"json": {"image": b64(FILE)}}),
         ("/v2/models/portrait/infer", "error", binary()),

@@ -108,7 +108,7 @@ def test_edit_that_would_fail_every_request_leaves_the_old_model(tmp_path, serve
     }
     for name in edits:
         saying(2).save(tmp_path / name)
-    server = serve(tmp_path)
+    server = serve(tmp_path, "--max-network-megapixels", 4.2)
     for name, (net, config, _) in edits.items():
         net.save(tmp_path / name, **config)
     for name, (_, _, words) in edits.items():

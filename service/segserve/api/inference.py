@@ -2,20 +2,30 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from segserve.api.http import bodies, upload
-from segserve.api.service import service_of, state_of
+from segserve.api.service import RequestState, service_of, state_of
 from segserve.context import RequestContext
-from segserve.errors import Busy, ClientGone, DeadlinePassed
+from segserve.errors import Busy, ClientGone, DeadlinePassed, NotReady
 from segserve.models.model import Model
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 
 _COPIES = 3  # While it is unpacked, an upload is held as sent, as parsed and as decoded.
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """An unpacked request whose body names a version that is not loaded yet."""
+
+    loaded: Future[None]
+    held_bytes: int
+    resume: Callable[[], SegmentRequest[bytes]]
 
 
 async def model_for(request: Request, name: str | None, version: str | None = None) -> Model:
@@ -28,12 +38,17 @@ async def model_for(request: Request, name: str | None, version: str | None = No
     return get()
 
 
-def model_named_in_body(request: Request, name: str | None) -> Model:
-    """As `model_for`, on the worker thread that reads the body."""
+def for_model_in_body(
+    request: Request,
+    name: str | None,
+    held_bytes: int,
+    make: Callable[[Model], SegmentRequest[bytes]],
+) -> SegmentRequest[bytes] | Deferred:
+    """As `model_for`, on the worker thread that reads the body, which must not wait."""
     loaded, get = _look_up(request, name, None)
-    if loaded:
-        wait([loaded], service_of(request).settings.timeout)
-    return get()
+    if loaded and not loaded.done():
+        return Deferred(loaded, held_bytes, lambda: make(get()))
+    return make(get())
 
 
 def _look_up(
@@ -42,6 +57,7 @@ def _look_up(
     state, registry = state_of(request), service_of(request).registry
     entry, version = registry.find(name, number)
     state.model = entry.name
+    state.version = version.location.version if version else None
     loaded = state.hold(registry.using(entry, version)) if version else None
 
     def get() -> Model:
@@ -52,8 +68,18 @@ def _look_up(
     return loaded, get
 
 
+def _share(state: RequestState) -> str:
+    """The model and version whose share of the queue a request takes, or "" until that is known."""
+    if state.model:
+        return f"{state.model}@{state.version}"
+    entries = list(state.service.registry.entries.values())
+    if len(entries) == 1 and len(entries[0].versions) == 1:
+        return f"{entries[0].name}@{max(entries[0].versions, default=1)}"
+    return ""
+
+
 async def answer(
-    request: Request, read: Callable[[bytes], SegmentRequest[bytes]], bare: bool = False
+    request: Request, read: Callable[[bytes], SegmentRequest[bytes] | Deferred], bare: bool = False
 ) -> Response:
     """`read` runs on a worker thread. `bare` says that the body is the image itself."""
     state = state_of(request)
@@ -61,8 +87,8 @@ async def answer(
     declared = int(request.headers.get("content-length", "").lstrip("0") or 0)
     upload.check_size(declared, settings.max_upload_mb)
     copies = 1 if bare else _COPIES
-    context, names = state.context, list(service.registry.entries)
-    context.job.model = known = state.model or (names[0] if len(names) == 1 else "")
+    context = state.context
+    context.job.model = known = _share(state)
     reservation = service.admission.admit(context.job, declared * copies)
     state.held.callback(service.admission.release, reservation)
 
@@ -72,6 +98,7 @@ async def answer(
 
     received = await upload.receive(request, settings.max_upload_mb, settings.timeout, hold)
     encoding = request.headers.get("content-encoding", "identity").lower()
+    deferred: list[Deferred] = []
 
     def unpack() -> SegmentRequest[bytes]:
         with received:  # Closing it leaves only the image waiting in the queue.
@@ -82,16 +109,30 @@ async def answer(
             )
         if not bare:
             context.reserve(bodies.wide_text_bytes(body))
-        segment_request = read(body)
+        unpacked = read(body)
+        if isinstance(unpacked, Deferred):
+            deferred.append(unpacked)
+            raise NotReady("its version is still loading")  # This frees the worker and the slot.
         if not known:
-            service.admission.enter_queue(reservation, state.model)
-        return segment_request
+            service.admission.enter_queue(reservation, _share(state))
+        return unpacked
+
+    async def run(first_step: Callable[[], SegmentRequest[bytes]]) -> Outcome[bytes]:
+        task = SegmentTask(first_step, settings, context, settings.max_response_mb)
+        return await _result(request, service.scheduler.submit(task), context, settings.timeout)
 
     service.admission.end_upload(reservation)
     if known:
         service.admission.enter_queue(reservation, known)
-    task = SegmentTask(unpack, settings, context, settings.max_response_mb)
-    outcome = await _result(request, service.scheduler.submit(task), context, settings.timeout)
+    try:
+        outcome = await run(unpack)
+    except NotReady:
+        if not deferred:
+            raise
+        context.job.model = _share(state)
+        await _wait_for_load(request, deferred[0], context, settings.timeout)
+        service.admission.enter_queue(reservation, _share(state))
+        outcome = await run(deferred.pop().resume)
     service.admission.release(reservation)  # The upload is gone, though the reply is still to send.
     state.seconds = state.timeline.seconds
     service.admission.record(sum(state.seconds.values()) - state.seconds["queue"])
@@ -108,6 +149,24 @@ async def _reserve(context: RequestContext, size: int, timeout: float) -> None:
         if not (await asyncio.wait([granted], timeout=timeout))[0]:
             raise Busy("other requests hold the memory that this upload needs")
         context.check_cancelled()
+
+
+async def _wait_for_load(
+    request: Request, deferred: Deferred, context: RequestContext, timeout: float
+) -> None:
+    """The request holds no slot and no thread meanwhile, and its memory only until that is needed."""
+    context.keep_only(deferred.held_bytes)
+    refused = asyncio.wrap_future(context.scheduler.park(context.job))
+    gone = asyncio.ensure_future(request.receive())
+    try:
+        ends = (asyncio.wrap_future(deferred.loaded), refused, gone)
+        await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if gone.done():
+            raise ClientGone("the client left")
+    finally:
+        gone.cancel()
+        context.scheduler.unpark(context.job)
+    context.check_cancelled()
 
 
 async def _result(

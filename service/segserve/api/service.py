@@ -53,7 +53,7 @@ class Service:
                 for name, state in unready.items()
             )
             return f"of the required models, {', '.join(states)}; see /models"
-        if not any(entry.model for entry in self.registry.entries.values()):
+        if not self.registry.models:
             return "no model is ready; see /models"
         return self.why_dead or self.admission.shortage
 

@@ -1,17 +1,32 @@
 """The server's record of one model in the store, and of each of its versions."""
 
+import logging
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from segserve.context import RequestContext
+from segserve.errors import Cancelled
 from segserve.models import watch
+from segserve.models.fingerprint import Contents, WeightNames
+from segserve.models.layout import Layout
 from segserve.models.model import Model
 from segserve.models.versions import Location
 
+log = logging.getLogger(__name__)
 _FIRST_RETRY, _LONGEST_RETRY = 2.0, 300.0
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a version was loaded from. It outlives the model, so that it can be loaded again."""
+
+    contents: Contents
+    own_configs: watch.ConfigValues | None
+    """Of its numbered folder, if it has one."""
+    shared_configs: watch.ConfigValues | None
+    """Of the model's folder, if they could be read."""
 
 
 @dataclass(eq=False)
@@ -20,9 +35,12 @@ class Version:
 
     location: Location
     model: Model | None = None
+    origin: Origin | None = None
+    detached: bool = False
+    """Whether the shared configs have been rewritten for another version, so that it keeps its own."""
     error: str | None = None
     """Why the last load failed. An earlier model, if there is one, goes on serving."""
-    weights: tuple[Path, ...] = ()
+    weights: WeightNames = ()
     """The files of external weights that its graph named at the last load."""
     seen: watch.Snapshot | None = None
     tried: watch.Stats | None = None
@@ -53,9 +71,17 @@ class Version:
         self._back_off = min(2 * self._back_off, _LONGEST_RETRY) if again else _FIRST_RETRY
         self.error, self.tried, self.retry_at = error, files, monotonic() + self._back_off
 
+    def cancel_load(self, reason: str) -> None:
+        if self.load:
+            self.load.cancel(Cancelled(reason))
+
+    def wake_requests(self) -> None:
+        while self.waiting:
+            self.waiting.pop().set_result(None)
+
     def close(self) -> None:
         """Its memory is freed when the last request that holds the model ends."""
-        self.model = self.tried = self.last_used = None
+        self.model = self.tried = self.last_used = self.error = None
 
     def describe(self) -> dict[str, Any]:
         model, about = self.model, {"state": self.state, "error": self.error}
@@ -67,16 +93,24 @@ class Entry:
     """One folder of the store. `versions` is always replaced whole, so readers need no lock."""
 
     name: str
+    layout: Layout | None = None
+    shared_configs: watch.ConfigValues | None = None
+    """What the folder's own configs said when they could last be read."""
     versions: dict[int, Version] = field(default_factory=dict)
+    """Those that a request may name."""
+    held_back: dict[int, Version] = field(default_factory=dict)
     wanted: Version | None = None
     """The version that the folder says should answer to the bare name."""
     serving: Version | None = None
     """The version that does. It gives way once `wanted` has loaded."""
-    folder_error: str | None = None
 
     @property
     def model(self) -> Model | None:
         return self.serving.model if self.serving else None
+
+    @property
+    def folder_error(self) -> str | None:
+        return self.layout.error if self.layout else None
 
     @property
     def error(self) -> str | None:
@@ -89,7 +123,74 @@ class Entry:
     @property
     def every_version(self) -> list[Version]:
         """With the one that serves, even if its folder has gone."""
-        return list(dict.fromkeys(filter(None, (*self.versions.values(), self.serving))))
+        versions = (*self.versions.values(), *self.held_back.values(), self.serving)
+        return list(dict.fromkeys(filter(None, versions)))
+
+    def files_of(self, version: Version, own: watch.Stats) -> watch.Stats:
+        """All the files whose change makes a version load again."""
+        return own | self.layout.listing.configs if self.layout and not version.detached else own
+
+    def follow(self, layout: Layout) -> None:
+        """Take up what the folder says now."""
+        self.layout = layout
+        if layout.listing.error:  # Nothing is known of the versions, so they stay as they are.
+            for version in self.every_version:
+                version.wake_requests()
+            return
+        records = {version.location.version: version for version in self.every_version}
+        versions = {}
+        for number, location in layout.listing.versions.items():
+            versions[number] = records.get(number) or Version(location)
+            versions[number].location = location
+        self.versions = {n: v for n, v in versions.items() if n not in layout.held_back}
+        self.held_back = {n: v for n, v in versions.items() if n in layout.held_back}
+        wanted = None if layout.default is None else versions[layout.default]
+        settled = wanted is self.wanted and wanted is self.serving
+        self.wanted = wanted
+        if layout.values not in (None, self.shared_configs):
+            self.shared_configs = layout.values
+            self._share_configs(settled)
+        for version in records.values():
+            if version not in self.versions.values():
+                version.cancel_load("it is no longer served")
+                version.wake_requests()
+                if version is not self.serving:
+                    version.close()
+        self.promote()
+
+    def _share_configs(self, settled: bool) -> None:
+        """An edit of the shared configs during a rollout is meant for the incoming version alone."""
+        for version in self.every_version:
+            version.cancel_load("its configs have changed")
+            origin = version.origin
+            if version is self.wanted or not origin or origin.shared_configs == self.shared_configs:
+                version.detached = False
+            elif not settled and not version.detached:
+                version.detached = True
+                version.tried, version.error = version.snapshot().read, None
+                log.info(
+                    "model %s@%d keeps the configs that it was loaded with, until the server "
+                    "stops; to keep them for good, put them in its own folder",
+                    self.name,
+                    version.location.version,
+                )
+
+    def promote(self) -> None:
+        """Give the bare name to the wanted version, if it has loaded."""
+        old, new = self.serving, self.wanted
+        if not (new and new.model) or new is old or self._is_outdated(new):
+            return
+        self.serving = new
+        if old:
+            log.info("model %s is now version %d", self.name, new.location.version)
+            if old.last_used is None or old not in self.versions.values():
+                old.close()
+
+    def _is_outdated(self, version: Version) -> bool:
+        """Whether it was loaded, as a trial, before the edit of the configs that rolls it out."""
+        if version.detached or not version.origin:
+            return False
+        return version.origin.shared_configs != self.shared_configs
 
     def describe(self, version: Version | None = None) -> dict[str, Any]:
         shown = version or self.serving or self.wanted

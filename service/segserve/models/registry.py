@@ -7,28 +7,14 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
 
-from segserve.errors import (
-    BadOption,
-    Cancelled,
-    ModelError,
-    NotReady,
-    UnknownModel,
-    printable,
-    quoted,
-)
+from segserve.errors import BadOption, NotReady, UnknownModel, quoted
 from segserve.models.entry import Entry, Version
+from segserve.models.layout import Layout, Listing, list_folder, read_layout
 from segserve.models.model import Model
-from segserve.models.reloading import Loader, free_memory, promote
-from segserve.models.store import Store, check_name
-from segserve.models.versions import (
-    Location,
-    default_version,
-    existing_version,
-    find_versions,
-    split_name,
-)
+from segserve.models.reloading import Loader, free_memory
+from segserve.models.store import Store
+from segserve.models.versions import existing_version, split_name
 from segserve.runtime.network import Network
 from segserve.runtime.providers import Provider
 from segserve.scheduling.scheduler import Scheduler
@@ -40,14 +26,6 @@ _HEAD_START = 2.0  # A load has this many seconds to itself, before the next one
 _STUCK_SECONDS = 4.0  # A first load stops delaying readiness when one run takes longer.
 
 
-class _Layout(NamedTuple):
-    """What a model's folder says of its versions."""
-
-    versions: dict[int, Location]
-    default: int | None
-    error: str | None = None
-
-
 class Registry:
     """Polls the store. `entries` is always replaced by a new dict, so readers need no lock."""
 
@@ -55,14 +33,14 @@ class Registry:
         self, store: Store, settings: Settings, provider: Provider, scheduler: Scheduler
     ) -> None:
         self._store, self._watch, self._scheduler = store, settings.watch, scheduler
-        self._loader = Loader(settings, provider, scheduler)
-        self._layouts: dict[str, _Layout | None] = {}
+        self._loader = Loader(settings, provider, scheduler, self._is_needed)
+        self._listings: dict[str, Listing | None] = {}
+        """What the last poll saw. None stands for a folder that has gone."""
+        self._staying_bytes = 0
         self.entries = {name: Entry(name) for name in store.scan()}
         named = [name for name in settings.required if name != ALL]
         found = self.entries if ALL in settings.required else ()
         self.required = list(dict.fromkeys(filter(None, (store.default, *named, *found))))
-        self.known_names = {*self.entries, *self.required}
-        """Every name that has been a model's here, or should be."""
         self.scanned = False
         scheduler.memory.evictable = self
 
@@ -75,8 +53,7 @@ class Registry:
     @property
     def models(self) -> list[Model]:
         """Every version that is loaded."""
-        versions = (v for entry in self.entries.values() for v in entry.every_version)
-        return list(filter(None, (version.model for version in versions)))
+        return list(filter(None, (version.model for version in self._every_version())))
 
     @property
     def networks(self) -> list[Network]:
@@ -114,7 +91,7 @@ class Registry:
             return entry, None
         if not (versions := entry.versions):
             raise _not_ready(name, entry.error)
-        return entry, versions[existing_version(name, number, versions)]
+        return entry, versions[existing_version(name, number, versions, entry.held_back)]
 
     @contextmanager
     def using(self, entry: Entry, version: Version) -> Iterator[Future[None]]:
@@ -124,7 +101,8 @@ class Registry:
         with self._loader.lock:
             version.users += 1
             version.last_used = monotonic()
-            if version.model or (version.error and not version.retry_is_due):
+            has_failed = version.error and not version.retry_is_due
+            if version.model or has_failed or not _can_load(entry, version):
                 loaded.set_result(None)
             else:
                 version.waiting.append(loaded)
@@ -140,18 +118,23 @@ class Registry:
 
     def get(self, entry: Entry, version: Version | None) -> Model:
         with self._loader.lock:
-            if not (model := (version or entry).model):
-                raise _not_ready(entry.name, (version or entry).error)
-            return model
+            model = (version or entry).model
+            if model:
+                return model
+            if version:  # It may have gone while the request waited for it.
+                self.find(entry.name, str(version.location.version))
+            raise _not_ready(entry.name, (version or entry).error or entry.folder_error)
 
     @property
     def evictable_bytes(self) -> int:
-        return sum(v.model.predictor.resident_bytes for v in self._on_request() if v.model)
+        """Of the versions that were loaded on request, and of closed ones that requests still hold."""
+        return self._loader.alive_bytes - _bytes_of(self._staying())
 
     def evict_one(self) -> bool:
         """Close the idle version that was loaded on request and has been unused the longest."""
         with self._loader.lock:
-            idle = [v for v in self._on_request() if v.model and not (v.users or v.load)]
+            staying = set(self._staying())
+            idle = [v for v in self._every_version() if v.model and not (v.users or v in staying)]
             if not idle:
                 return False
             oldest = min(idle, key=lambda version: version.last_used or 0)
@@ -162,127 +145,156 @@ class Registry:
         free_memory()
         return True
 
-    def _on_request(self) -> list[Version]:
+    def _every_version(self) -> list[Version]:
+        return [version for entry in self.entries.values() for version in entry.every_version]
+
+    def _staying(self) -> list[Version]:
         entries = self.entries.values()
-        return [v for e in entries for v in e.versions.values() if not self._is_kept(e, v)]
+        return [v for e in entries for v in e.every_version if v.load or self._is_kept(e, v)]
 
     def _is_kept(self, entry: Entry, version: Version) -> bool:
+        """Whether it is loaded with no request, and is never closed for its memory."""
         named = f"{entry.name}@{version.location.version}"
         return version in (entry.wanted, entry.serving) or named in self.required
 
+    def _is_needed(self, entry: Entry, version: Version) -> bool:
+        in_use = version.model or version.waiting or self._is_kept(entry, version)
+        return bool(in_use) and _can_load(entry, version)
+
     def _poll(self) -> None:
-        stopping = self._loader.stopping
-        self._refresh()
+        stopping, polled = self._loader.stopping, monotonic()
+        self.refresh()
         while self._first_loads_remain() and not stopping.wait(0.02):
-            pass
+            if monotonic() - polled > _POLL_SECONDS:
+                self.refresh()
+                polled = monotonic()
         self.scanned = True
+        self._log_what_is_missing()
+        while not stopping.wait(_POLL_SECONDS):
+            self.refresh()
+
+    def _log_what_is_missing(self) -> None:
         if not self.models:
             log.error("no model is ready in %s", self._store.root)
         for name, state in self.unready().items():
             setting = "default_model is" if name == self._store.default else "required_models has"
-            log.error(
-                "%s %s, which is %s; the models are: %s",
-                setting,
-                name,
-                state,
-                ", ".join(self.entries),
-            )
-        while not stopping.wait(_POLL_SECONDS):
-            self._refresh()
-            self._recheck_devices()
-
-    def _recheck_devices(self) -> None:
-        for network in self.networks:
-            network.recheck_device(self._scheduler)
+            names = ", ".join(self.entries)
+            log.error("%s %s, which is %s; the models are: %s", setting, name, state, names)
 
     def _first_loads_remain(self) -> bool:
         now = monotonic()
-        loads = ((e.name, v.load) for e in self.entries.values() for v in e.every_version)
+        default, _ = split_name(self.default or "", self.entries)
+        loads = ((e.name, v.load) for e in self.entries.values() for v in self._first_loads(e))
         return any(
-            name == self.default or now - (load.call_began or now) < _STUCK_SECONDS
+            name == default or now - (load.call_began or now) < _STUCK_SECONDS
             for name, load in loads
             if load
         )
 
-    def _refresh(self) -> None:
-        try:
-            self._follow_store()
-        except (OSError, MemoryError, RuntimeError) as error:
-            log.warning("cannot follow the store now, so its models stay as they are: %r", error)
+    def _first_loads(self, entry: Entry) -> list[Version]:
+        return [v for v in entry.every_version if not v.model and self._is_kept(entry, v)]
 
-    def _follow_store(self) -> None:
-        if self._watch or not all(entry.model for entry in self.entries.values()):
-            before, folders = self._layouts, self._store.scan()
-            self._layouts = dict.fromkeys(self.entries)
-            self._layouts |= {name: _layout(name, folder) for name, folder in folders.items()}
-            for name, layout in self._layouts.items():
-                # A change counts only once two polls agree on it, since a copy may be under way.
-                still = not self.scanned or before.get(name, ()) == layout
-                entry = self.entries.get(name)
-                if still and (self._watch or (layout and entry and not entry.model)):
-                    self._apply(name, layout)
-        for entry in self.entries.values():
-            for version in entry.versions.values():
-                self._follow_version(entry, version)
+    def refresh(self) -> None:
+        """Poll the store once. No error ends the polling, and one folder's harms no other."""
+        is_first = not self._listings and not self.scanned
+        with _logging_errors("cannot follow the store now, so its models stay as they are"):
+            if self._watch or not all(entry.model for entry in self.entries.values()):
+                self._follow_folders(self._store.scan(), is_first)
+        self._retry_if_memory_was_freed()
+        # Where not all of them fit, the memory goes to the required models.
+        required = {split_name(name, self.entries)[0] for name in self.required}
+        for entry in sorted(self.entries.values(), key=lambda entry: entry.name not in required):
+            with _logging_errors(f"cannot follow model {entry.name} now"):
+                for version in entry.versions.values():
+                    self._follow_version(entry, version, is_first)
+        for network in self.networks:
+            with _logging_errors("cannot check a device now"):
+                network.recheck_device(self._scheduler)
 
-    def _apply(self, name: str, layout: _Layout | None) -> None:
-        with self._loader.lock:
-            entry = self.entries.get(name) or Entry(name)
-            loaded, before = _loaded(entry), entry.every_version
-            self._arrange(entry, layout or _Layout({}, None))
-            self.entries = {
-                n: e for n, e in (self.entries | {name: entry}).items() if layout or e is not entry
-            }
-            self.known_names.add(name)
-            dropped = not layout or _loaded(entry) < loaded
-            for version in set(before) - set(entry.versions.values()):
-                while version.waiting:
-                    version.waiting.pop().set_result(None)
-                if version.load:
-                    version.load.cancel(Cancelled("its folder has gone"))
-        if not layout:
-            log.info("model %s is removed", name)
-        del entry, before
-        if dropped:
-            free_memory()
+    def _follow_folders(self, folders: dict[str, Path], is_first: bool) -> None:
+        before = self._listings
+        self._listings = dict.fromkeys(self.entries)
+        self._listings |= {name: list_folder(name, folder) for name, folder in folders.items()}
+        for name, listing in self._listings.items():
+            # A change counts only once two polls agree on it, since a copy may be under way.
+            still = is_first or (name in before and before[name] == listing)
+            entry = self.entries.get(name)
+            if not still or not (self._watch or (listing and entry and not entry.model)):
+                continue
+            if listing:
+                self._update(entry or Entry(name), listing)
+            elif entry:
+                self._remove(entry)
 
-    def _arrange(self, entry: Entry, layout: _Layout) -> None:
-        versions = {}
-        for number, location in layout.versions.items():
-            versions[number] = entry.versions.get(number) or Version(location)
-            versions[number].location = location
+    def _update(self, entry: Entry, listing: Listing) -> None:
+        old = entry.layout
+        if old and old.listing == listing and not old.error:
+            return
+        layout = read_layout(entry.name, listing)
+        if layout == old or list_folder(entry.name, listing.folder) != listing:
+            return
         if layout.error and layout.error != entry.folder_error:
             log.error("model %s failed to load: %s", entry.name, layout.error)
-        entry.versions, entry.folder_error = versions, layout.error
-        entry.wanted = None if layout.default is None else versions[layout.default]
-        promote(entry)
+        with self._loader.lock:
+            loaded = _loaded(entry)
+            entry.follow(layout)
+            self.entries = self.entries | {entry.name: entry}
+        if _loaded(entry) < loaded:
+            free_memory()
 
-    def _follow_version(self, entry: Entry, version: Version) -> None:
-        if not (version.model or version.waiting or self._is_kept(entry, version)):
+    def _remove(self, entry: Entry) -> None:
+        with self._loader.lock:
+            self.entries = {name: e for name, e in self.entries.items() if e is not entry}
+            entry.serving = None
+            entry.follow(Layout(Listing(self._store.root / entry.name)))
+        log.info("model %s is removed", entry.name)
+        free_memory()
+
+    def _retry_if_memory_was_freed(self) -> None:
+        """A load that did not fit beside a model need not sit out its back-off once that has gone."""
+        kept = [v for e in self.entries.values() for v in e.every_version if self._is_kept(e, v)]
+        before, self._staying_bytes = self._staying_bytes, _bytes_of(kept)
+        if self._staying_bytes < before:
+            for version in self._every_version():
+                version.retry_at = 0
+
+    def _follow_version(self, entry: Entry, version: Version, is_first: bool) -> None:
+        if not self._is_needed(entry, version):
             version.seen = None
+            if version.error and entry.files_of(version, version.snapshot().read) != version.tried:
+                version.retry_at = 0  # Its next request finds out whether it has been repaired.
             return
         if version.model and not self._watch:
             return
         before, now = version.seen, version.snapshot()
         version.seen = now
-        if load := version.load:
+        if version.load:
             if self._watch and before and not before.read <= now.read:
-                load.cancel(Cancelled("its folder has changed"))
+                version.cancel_load("its folder has changed")
             return
-        still = (before == now or not self.scanned) and not now.arriving
-        due = still and (now.read != version.tried or version.retry_is_due)
-        if due and (thread := self._loader.start(entry, version)):
+        still = (before == now or is_first) and not now.arriving
+        due = entry.files_of(version, now.read) != version.tried or version.retry_is_due
+        thread = self._loader.start(entry, version) if still and due else None
+        if thread:
             thread.join(_HEAD_START)
 
 
-def _layout(name: str, folder: Path) -> _Layout:
-    versions: dict[int, Location] = {}
+@contextmanager
+def _logging_errors(message: str) -> Iterator[None]:
     try:
-        check_name(name, folder)
-        versions = find_versions(name, folder)
-        return _Layout(versions, default_version(name, folder, versions))
-    except (ModelError, PermissionError, FileNotFoundError) as error:
-        return _Layout(versions, None, printable(str(error)))
+        yield
+    except Exception as error:
+        log.warning("%s: %r", message, error)
+
+
+def _can_load(entry: Entry, version: Version) -> bool:
+    is_listed = bool(entry.layout and not entry.layout.listing.error)
+    return is_listed and entry.versions.get(version.location.version) is version
+
+
+def _bytes_of(versions: list[Version]) -> int:
+    models = (version.model for version in versions)
+    return sum(model.predictor.resident_bytes for model in models if model)
 
 
 def _loaded(entry: Entry) -> int:

@@ -6,14 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from segserve.context import run_inline
+from segserve.context import RequestContext, run_inline
 from segserve.errors import ModelError, SegserveError, SetupError, UnknownModel, quoted
+from segserve.models import triton, watch
 from segserve.models.configs import deploy, serve
-from segserve.models.loading.load import load_model
+from segserve.models.fingerprint import Contents, weight_names
+from segserve.models.loading.load import as_load, load_model
 from segserve.models.manifest import Manifest, config_file, first_file, has_graph, onnx_files
 from segserve.models.model import Model
 from segserve.models.versions import (
     Location,
+    choose_versions,
     default_version,
     existing_version,
     find_versions,
@@ -28,6 +31,7 @@ from segserve.settings import ALL, Settings
 from segserve.system.built_in import BUILT_IN
 
 LOCAL = Path("model_store")
+_MOST_READS = 3
 
 
 def name_of(folder: Path) -> str:
@@ -51,11 +55,28 @@ def is_one_model(store: Path) -> bool:
     """Whether a store is a model's folder by its config. Other tools also write a pipeline.json."""
     if (config := config_file(store)) and (config.name in deploy.FILES or has_graph(store)):
         return True
-    return bool((config or first_file(store, serve.FILES)) and _holds_only_versions(store))
+    shared = config or first_file(store, (*serve.FILES, triton.FILE))
+    return bool(shared and _holds_only_versions(store))
+
+
+def _may_be_folder(path: Path) -> bool:
+    """A link that cannot be followed is listed, so that its error shows as that model's."""
+    try:
+        return path.is_dir()
+    except OSError:
+        return True
+
+
+def _may_be_model(folder: Path) -> bool:
+    try:
+        return is_any_model(folder)
+    except OSError:
+        return False
 
 
 def _subfolders(store: Path) -> list[Path]:
-    folders = (p for p in sorted(store.iterdir()) if p.is_dir() and not p.name.startswith("."))
+    visible = (path for path in sorted(store.iterdir()) if not path.name.startswith("."))
+    folders = filter(_may_be_folder, visible)
     return [folder for folder in folders if folder.name not in ("lost+found", "__MACOSX")]
 
 
@@ -107,12 +128,20 @@ class Store:
             return {BUILT_IN.name: self.root}
         folders = {name_of(folder): folder for folder in _subfolders(self.root)}
         # KServe mounts one model's folder, and gives its name as the default.
-        versioned = self.default not in (None, *folders) and _holds_only_versions(self.root)
+        versioned = self._default_name not in (None, *folders) and _holds_only_versions(self.root)
         # A stray .onnx beside model folders does not make the store itself a model.
-        is_bare = onnx_files(self.root) and not any(map(is_any_model, folders.values()))
+        is_bare = onnx_files(self.root) and not any(map(_may_be_model, folders.values()))
         if is_one_model(self.root) or is_bare or versioned:
-            return {self.default or name_of(self.root): self.root}
+            return {self._default_name or name_of(self.root): self.root}
         return folders
+
+    @property
+    def _default_name(self) -> str | None:
+        """The default model without its @VERSION, unless the store is really named so."""
+        name, _, version = (self.default or "").rpartition("@")
+        if name and version_number(version) is not None and self.default != name_of(self.root):
+            return name
+        return self.default
 
     def default_among(self, names: Collection[str]) -> str | None:
         return self.default or (next(iter(names)) if len(names) == 1 else None)
@@ -148,7 +177,10 @@ def is_any_model(folder: Path) -> bool:
 def location_at(folder: Path, version: str | None) -> Location:
     parent = Path(os.path.abspath(folder)).parent
     if not version and version_number(name_of(folder)) is not None and is_one_model(parent):
-        folder, version = parent, name_of(folder)
+        # A version's own path reaches it even where a policy holds it back.
+        name = name_of(parent)
+        versions = find_versions(name, parent)
+        return versions[existing_version(name, name_of(folder), versions)]
     return _chosen(name_of(folder), folder, version)
 
 
@@ -156,7 +188,10 @@ def _chosen(name: str, folder: Path, version: str | None) -> Location:
     versions = find_versions(name, folder)
     if version is None:
         return versions[default_version(name, folder, versions)]
-    return versions[existing_version(name, version, versions)]
+    held_back: Collection[int] = ()
+    with suppress(ModelError):  # A bad choice of the default version fails only the bare name.
+        held_back = choose_versions(name, folder, versions)[1]
+    return versions[existing_version(name, version, versions, held_back)]
 
 
 def provider_for(settings: Settings, model: str | None = None) -> Provider:
@@ -164,9 +199,12 @@ def provider_for(settings: Settings, model: str | None = None) -> Provider:
     if settings.provider not in ("auto", "cuda", "cann"):
         return working_provider(settings.provider)
     ids: list[object] = []
+    names: Collection[str] = ()
     with suppress(SegserveError, OSError):  # The load will report these.
         store = Store.of(settings)
-        for name in [model] if model else store.scan():
+        names = [model] if model else store.scan()
+    for name in names:
+        with suppress(Exception):  # This folder's load will report it.
             options = store.find(name).manifest().serve.provider_options
             ids.append(
                 next((own["device_id"] for own in options.values() if "device_id" in own), None)
@@ -181,7 +219,30 @@ def open_model(
     scheduler: Scheduler,
     edit_manifest: Callable[[Manifest], Manifest] = lambda manifest: manifest,
 ) -> Model:
-    location = Store.of(settings).find(model)
-    return run_inline(
-        scheduler, lambda context: load_model(location, settings, provider, context, edit_manifest)
+    """Load a model for a command or for Python. Files that change meanwhile are read again."""
+    store = Store.of(settings)
+
+    def load(context: RequestContext) -> Model | None:
+        location = store.find(model)
+        before = _stats_of(location)
+        manifest = edit_manifest(location.manifest())
+        with as_load(location.name, context):
+            weights = weight_names(manifest, context)
+            weight_stats = watch.weight_stats(weights)
+            contents = Contents.of(manifest, weights)
+        loaded = load_model(location, contents, settings, provider, context)
+        unchanged = (before, weight_stats) == (_stats_of(location), watch.weight_stats(weights))
+        return loaded if unchanged and store.find(model) == location else None
+
+    for _ in range(_MOST_READS):
+        loaded = run_inline(scheduler, load)
+        if loaded:
+            return loaded
+    raise ModelError(
+        f"{store.find(model).name}: its files keep changing while they are read; try again when "
+        "the copy is complete"
     )
+
+
+def _stats_of(location: Location) -> watch.Stats:
+    return watch.snapshot(location).read | watch.config_stats(location.model_folder)

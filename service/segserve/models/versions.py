@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segserve.errors import ModelError, UnknownModel, quoted
+from segserve.models import triton
 from segserve.models.configs import serve
 from segserve.models.configs.yaml_file import read_yaml
 from segserve.models.manifest import Manifest, about, first_file, has_graph, read_manifest
@@ -20,6 +21,10 @@ class Location:
     folder: Path
     shared: Path | None = None
     """The model's folder, whose configs serve each version that has none."""
+
+    @property
+    def model_folder(self) -> Path:
+        return self.shared or self.folder
 
     def manifest(self) -> Manifest:
         return read_manifest(self.folder, self.name, self.shared)
@@ -48,16 +53,42 @@ def find_versions(name: str, folder: Path) -> dict[int, Location]:
     return dict(sorted(found.items()))
 
 
+def choose_versions(
+    name: str, folder: Path, versions: Collection[int]
+) -> tuple[int, frozenset[int]]:
+    """The version that the bare name means, and those that Triton's policy holds back.
+
+    That is the version that serve.yaml names, else the highest that the policy allows.
+    """
+    pinned = _pinned_version(name, folder, versions)
+    if pinned is not None:
+        return pinned, frozenset()
+    policy = first_file(folder, (triton.FILE,))
+    if not policy:
+        return max(versions), frozenset()
+    with about(f"{name}/{policy.name}"):
+        allowed = triton.allowed_versions(policy, versions)
+        if not allowed:
+            raise ModelError(f"its version_policy allows no version, and {_listed(versions)}")
+    return max(allowed), frozenset(versions).difference(allowed)
+
+
 def default_version(name: str, folder: Path, versions: Collection[int]) -> int:
-    """The version that serve.yaml names, else the highest."""
-    if not (path := first_file(folder, serve.FILES)):
-        return max(versions)
+    return choose_versions(name, folder, versions)[0]
+
+
+def _pinned_version(name: str, folder: Path, versions: Collection[int]) -> int | None:
+    path = first_file(folder, serve.FILES)
+    if not path:
+        return None
     with about(f"{name}/{path.name}"):
         content = read_yaml(path, words=serve.TEXT_KEYS)
         serve.parse_serve(content)  # A misspelt key must not pass for no version.
-        if (named := (content or {}).get(serve.VERSION_KEY)) is None:
-            return max(versions)
-        if (number := version_number(str(named))) is None or number not in versions:
+        named = (content or {}).get(serve.VERSION_KEY)
+        if named is None:
+            return None
+        number = version_number(str(named))
+        if number not in versions:
             raise ModelError(f"version is {quoted(named)}, but {_listed(versions)}")
         return number
 
@@ -68,8 +99,16 @@ def split_name(text: str, names: Collection[str]) -> tuple[str, str | None]:
     return (name, version) if at and text not in names and name in names else (text, None)
 
 
-def existing_version(name: str, text: str, versions: Collection[int]) -> int:
-    if (number := version_number(text)) is None or number not in versions:
+def existing_version(
+    name: str, text: str, versions: Collection[int], held_back: Collection[int] = ()
+) -> int:
+    number = version_number(text)
+    if number in held_back:
+        raise UnknownModel(
+            f"version {number} of model {quoted(name)} is held back by the version_policy in its "
+            f"{triton.FILE}; change that policy, or name a version in serve.yaml"
+        )
+    if number is None or number not in versions:
         raise UnknownModel(
             f"model {quoted(name)} has no version {quoted(text)}; {_listed(versions)}"
         )

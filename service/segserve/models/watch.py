@@ -7,19 +7,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import time
 
+from segserve.models import triton
 from segserve.models.configs import serve
-from segserve.models.manifest import CONFIG_NAMES
+from segserve.models.fingerprint import WeightNames, sha256_of
+from segserve.models.manifest import CONFIG_NAMES, read_serve
 from segserve.models.versions import Location
 
-_CONFIGS = {*CONFIG_NAMES, *serve.FILES}
+_CONFIGS = {*CONFIG_NAMES, *serve.FILES, triton.FILE}
+_GRAPH_FOLDERS = ("onnx", "model.onnx")
 _STALLED_SECONDS = 10  # A partial file that has not grown for this long has been abandoned.
 
 Stats = frozenset[tuple[Path, int, int, int, int]]
+ConfigValues = frozenset[tuple[str, str]]
+"""What a folder's configs say of a version. Which version is served is no part of it."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One look at a version's folder. Two equal ones in a row show that it is still."""
+    """One look at a version's own files. Two equal ones in a row show that they are still.
+
+    The configs in the model's folder are left out, since they belong to its `Layout`.
+    """
 
     read: Stats
     """Of the files that a load would read, or choose among."""
@@ -29,25 +37,60 @@ class Snapshot:
     """Whether one is hidden under the name of the weights, as rsync writes it, and is fresh."""
 
 
-def snapshot(location: Location, weights: Iterable[Path]) -> Snapshot:
+def snapshot(location: Location, weights: WeightNames = ()) -> Snapshot:
     folder = location.folder
-    beside = [*_listed(folder), *_listed(folder / "onnx")]
-    graphs = [p for p in beside if p.suffix.lower() == ".onnx" and not p.name.startswith(".")]
-    large = {*graphs, *weights}
-    shared = _listed(location.shared) if location.shared else []
-    read = large | {path for path in (*beside, *shared) if path.name in _CONFIGS}
-    names = {path.name for path in read}
+    beside = _listed(folder)
+    for name in _GRAPH_FOLDERS:
+        beside += _listed(folder / name)
+    large = {path for path in beside if _is_graph(path)} | _weight_paths(weights)
+    configs = set(_config_files(folder))
+    names = {path.name for path in large | configs}
     partial = _stats(
         path
-        for path in beside
-        if path not in read and (path.name.startswith(".") or any(n in path.name for n in names))
+        for path in set(beside) - large - configs
+        if path.name.startswith(".") or any(name in path.name for name in names)
     )
     prefixes = tuple(f".{path.name}." for path in large)
     arriving = any(
         path.name.startswith(prefixes) and abs(time() - changed / 1e9) < _STALLED_SECONDS
         for path, *_, changed in partial
     )
-    return Snapshot(_stats(read), partial, arriving)
+    return Snapshot(_stats(large | configs if location.shared else large), partial, arriving)
+
+
+def weight_stats(weights: WeightNames) -> Stats:
+    return _stats(_weight_paths(weights))
+
+
+def config_stats(folder: Path) -> Stats:
+    return _stats(_config_files(folder))
+
+
+def config_values(name: str, folder: Path) -> ConfigValues:
+    values = {}
+    for path in _config_files(folder):
+        if _plain_name(path) not in (*serve.FILES, triton.FILE):
+            values[path.name] = sha256_of(path)
+    values["serve"] = read_serve(folder, name).model_dump_json(exclude_defaults=True)
+    return frozenset(values.items())
+
+
+def _is_graph(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.name.startswith(".") and os.path.isfile(path)
+
+
+def _weight_paths(weights: WeightNames) -> set[Path]:
+    """Where a graph is a link, its weights lie beside the link or beside its target."""
+    beside_links = {graph.parent / name for graph, name in weights}
+    return beside_links | {Path(os.path.realpath(graph)).parent / name for graph, name in weights}
+
+
+def _plain_name(path: Path) -> str:
+    return path.name.lower().removesuffix(".txt")
+
+
+def _config_files(folder: Path) -> list[Path]:
+    return [p for p in _listed(folder) if _plain_name(p) in _CONFIGS and os.path.isfile(p)]
 
 
 def _listed(folder: Path) -> list[Path]:

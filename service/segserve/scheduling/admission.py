@@ -31,7 +31,7 @@ class AdmissionController:
     """Refuses a request if the queue is full: before its body is read, where its model is known by then.
 
     One model may fill the queue. A request for a model that has less of it then displaces the
-    newest request of the model that has most.
+    newest request of the model that has most. Each version counts as a model of its own.
     """
 
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
@@ -125,7 +125,7 @@ class AdmissionController:
         if size > memory.capacity:
             memory.evict_for(size)
         if size > memory.capacity:
-            raise memory.refusal(size)
+            raise memory.refusal(size, "send a smaller file")
 
     def _check_uploads(self, model: str, size: int, others: dict[Reservation, int]) -> None:
         enough = 3 * self._settings.max_upload_mb * MB + _QUEUED_BYTES * self._scheduler.slots

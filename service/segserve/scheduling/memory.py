@@ -48,9 +48,14 @@ class MemoryBudget:
         return MemoryBudget(limit, min(ours, 0.75 * limit))
 
     @property
+    def ceiling(self) -> float:
+        """The capacity with no model loaded."""
+        return self.limit - self._baseline
+
+    @property
     def capacity(self) -> float:
         """The most that jobs can hold together."""
-        return self.limit - self._baseline - sum(self._resident.copy().values())
+        return self.ceiling - sum(self._resident.copy().values())
 
     @property
     def free(self) -> float:
@@ -58,18 +63,39 @@ class MemoryBudget:
 
     def evict_for(self, size: float) -> None:
         """Try to have this much free. Call it without the scheduler's lock."""
-        while self.evictable and size > self.free and self.evictable.evict_one():
+        if not self.evictable or size <= self.free:
+            return
+        if size > self.capacity + self.evictable.evictable_bytes:
+            return  # It could not fit even then.
+        while size > self.free and self.evictable.evict_one():
             pass
 
-    def refusal(self, needed: float) -> Busy | OverLimit:
+    def refusal(self, needed: float, advice: str = "", is_load: bool = False) -> Busy | OverLimit:
         """For work that needs more than the capacity."""
         if self.evictable and needed <= self.capacity + self.evictable.evictable_bytes:
             return Busy("other versions that are in use hold the memory that this needs")
+        if is_load:
+            return OverLimit("memory_limit", self._why_no_load(needed))
+        fix = f"raise that limit, or {advice}" if advice else "raise that limit"
         return OverLimit(
             "memory_limit",
             f"this needs about {needed / MB:.0f} MB of memory, and {max(0, self.capacity) / MB:.0f} MB "
-            "is the most that max_memory_mb leaves for it; raise that limit, or for a request, send "
-            "a smaller image. A semantic model also needs less with tile, size=model or fewer classes",
+            f"is the most that max_memory_mb leaves for it; {fix}",
+        )
+
+    def _why_no_load(self, needed: float) -> str:
+        closable = self.evictable.evictable_bytes if self.evictable else 0
+        room = max(0, self.capacity + closable)
+        reason = (
+            f"it needs at least {needed / MB:.0f} MB of memory, and max_memory_mb leaves "
+            f"{room / MB:.0f} MB"
+        )
+        staying = self.ceiling - room
+        if staying < MB:
+            return f"{reason}; raise that limit"
+        return (
+            f"{reason} beside the {staying / MB:.0f} MB of the models that are loaded; raise that "
+            "limit, or load fewer models"
         )
 
     def change(self, size: int) -> None:

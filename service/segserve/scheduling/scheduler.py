@@ -27,7 +27,12 @@ class Job:
     """The scheduler's record of one request or one model load. Work changes it through its context."""
 
     model: str = ""
-    """The model that a request is for, once that is known. Models share the cores equally."""
+    """The model and version that a request is for, once known. They share the cores equally."""
+    is_load: bool = False
+    advice: str = ""
+    """How the sender of a request could make it need less memory."""
+    waits: bool = True
+    """Whether it may wait for memory. If not, it is refused when too little is free."""
     held: int = 0
     wanted: int = 0
     """The further bytes that it is waiting for."""
@@ -80,6 +85,7 @@ class Scheduler:
         self._off_core: set[Job] = set()
         """The jobs that have given their CPU slot up for a device, and will want one again."""
         self._waiting: list[Job] = []
+        self._parked: list[Job] = []
         self._running: set[Job] = set()
         self._submitted: set[Job] = set()
         self._last_started: dict[str, int] = {}
@@ -158,6 +164,23 @@ class Scheduler:
         job.resumed = resumed = _uncancellable()
         self._wake(self._enqueue(job, size, self.has_slot(job) if slot is None else slot))
         return resumed
+
+    def park(self, job: Job) -> Future[None]:
+        """Let a job keep its memory while it waits for a load, but only until other work needs it.
+
+        The future is done if the job is refused for that reason.
+        """
+        job.resumed = refused = _uncancellable()
+        with self._lock:
+            self._parked.append(job)
+            woken = self._dispatch()
+        self._wake(woken)
+        return refused
+
+    def unpark(self, job: Job) -> None:
+        with self._lock:
+            if job in self._parked:
+                self._parked.remove(job)
 
     def leave_core(self, job: Job) -> None:
         """Give a job's CPU slot to other work, while it waits for a device and runs there."""
@@ -272,12 +295,16 @@ class Scheduler:
         woken, capacity, overtaking = [], self.memory.capacity, True
         for job in self._in_fair_order():
             if not job.error and job.wanted and job.held + job.wanted > capacity:
-                job.error = self.memory.refusal(job.held + job.wanted)
+                job.error = self.memory.refusal(job.held + job.wanted, job.advice, job.is_load)
+            if not job.error and not job.waits and job.wanted > max(0, self.memory.free):
+                job.error = Busy(
+                    "other work holds the memory that this needs; try again, or raise max_memory_mb"
+                )
             if not job.error:
                 free = capacity - self.memory.reserved
                 if job.wants_slot and self.running >= self._cores:
                     continue
-                if job.wanted and not (overtaking and job.wanted <= free):
+                if job.wanted and job.waits and not (overtaking and job.wanted <= free):
                     overtaking = overtaking and not self._only_overtakers_block(job, free)
                     continue
                 self._hold(job, job.held + job.wanted)
@@ -308,15 +335,24 @@ class Scheduler:
         return job.wanted <= free + later
 
     def _break_deadlock(self, capacity: float) -> list[Job]:
-        """Refuse the youngest jobs, while every waiting one needs memory that another of them holds."""
+        """Refuse the youngest jobs, while they hold memory that others would wait for in vain."""
         refused = []
         while self._waiting:
-            left = capacity - sum(job.held for job in self._waiting)
-            if any(job.wanted <= max(0, left) for job in self._waiting):
+            unparked = capacity - sum(job.held for job in self._parked)
+            left = unparked - sum(job.held for job in self._waiting)
+            all_stuck = all(job.wanted > max(0, left) for job in self._waiting)
+            one_stuck = any(
+                job.wanted and job.held + job.wanted > unparked for job in self._waiting
+            )
+            if self._parked and (all_stuck or one_stuck):
+                queue = self._parked
+            elif all_stuck:
+                queue = self._waiting
+            else:
                 break
-            youngest = max((job for job in self._waiting if job.held), key=lambda job: job.arrival)
+            youngest = max(queue, key=lambda job: (job.held > 0, job.arrival))
             youngest.error = Busy("other requests hold the memory that this one needs")
-            self._waiting.remove(youngest)
+            queue.remove(youngest)
             refused.append(youngest)
         return refused
 

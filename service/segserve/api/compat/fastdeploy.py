@@ -15,8 +15,8 @@ from segserve.api.http import bodies
 from segserve.api.inference import answer, model_for
 from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
-from segserve.api.service import RequestState, service_of
-from segserve.errors import BadOption
+from segserve.api.service import RequestState
+from segserve.errors import BadOption, UnknownModel
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.pipeline.task import SegmentRequest
@@ -61,10 +61,10 @@ class FastDeployError(BaseModel):
     openapi_extra=openapi.takes(FastDeployRequest, {"data": {"image": openapi.TINY_PNG}}),
 )
 async def predict(request: Request, name: openapi.ModelName) -> Response:
-    """On a server that has only ever had one model, any name with no @ reaches that one."""
-    names = service_of(request).registry.known_names
-    only = len(names) == 1 and "@" not in name and name not in names
-    model = await model_for(request, None if only else name)
+    """The name is that of a model in the store, with or without @VERSION."""
+    if not name:
+        raise UnknownModel("the path names no model; post to /fd/NAME")
+    model = await model_for(request, name)
     options.require_semantic(model)
 
     def read(body: bytes) -> SegmentRequest[bytes]:

@@ -16,7 +16,7 @@ from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState
 from segserve.errors import BadOption
-from segserve.formats import outputs, png, tensors
+from segserve.formats import documents, outputs, png, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Kind
@@ -56,6 +56,7 @@ class HubSegment(BaseModel):
     label: str
     mask: str = Field(description="A PNG of 0 and 255, in base64.")
     score: float | None
+    prompt: int | None = Field(None, description="For a prompted model: the index of its box.")
 
 
 class HubError(BaseModel):
@@ -111,6 +112,7 @@ def _writer(spec: ResultSpec) -> Writer[bytes]:
     def by_instance(prediction: Prediction) -> Iterator[bytes]:
         return tensors.items(
             segment(spec.classes[item.class_id].name, item.mask.whole(spec.size), item.score)
+            | documents.prompt_entry(item.prompt)
             for item in prediction.instances
         )
 

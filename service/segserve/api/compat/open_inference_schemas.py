@@ -51,7 +51,7 @@ class ModelMetadata(BaseModel):
     """What a model takes and gives."""
 
     name: str
-    versions: list[Literal["1"]]
+    versions: list[str]
     platform: str
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
@@ -92,7 +92,7 @@ class InferReply(BaseModel):
     """The JSON of an infer reply."""
 
     model_name: str
-    model_version: Literal["1"]
+    model_version: str
     id: str
     outputs: list[OutputTensor]
 
@@ -101,7 +101,7 @@ class RepositoryEntry(BaseModel):
     """A model and its state."""
 
     name: str
-    version: Literal["1"]
+    version: str
     state: Literal["READY", "LOADING", "UNAVAILABLE"]
     reason: str = Field(description="Why its last load failed, or empty.")
 

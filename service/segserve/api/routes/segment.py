@@ -1,6 +1,7 @@
 """POST /segment."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
@@ -10,13 +11,14 @@ from starlette.responses import Response
 
 from segserve.api.http import bodies
 from segserve.api.http.accept import preferred_formats, with_accepted_tiff
-from segserve.api.inference import answer, model_for, model_named_in_body
+from segserve.api.inference import Deferred, answer, for_model_in_body, model_for
 from segserve.api.routes.segment_reference import SEGMENT
 from segserve.api.service import service_of, state_of
 from segserve.context import RequestContext
 from segserve.errors import BadOption, Malformed
 from segserve.formats import outputs
 from segserve.formats.writer import Writer
+from segserve.models.model import Model
 from segserve.options import Format, Options
 from segserve.pipeline.task import SegmentRequest
 from segserve.results.spec import ResultSpec
@@ -45,16 +47,21 @@ async def segment(request: Request) -> Response:
         await model_for(request, early.model)
     accepted = preferred_formats(",".join(request.headers.getlist("accept")))
 
-    def read(body: bytes) -> SegmentRequest[bytes]:
+    def read(body: bytes) -> SegmentRequest[bytes] | Deferred:
         if bare:
             image, options = bodies.image_file(body, "the body", _AS_JSON), early
         else:
             boundary, context = parameters.get(b"boundary"), state_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
-        model = model_named_in_body(request, options.model)
         options = with_accepted_tiff(options, accepted)
-        return SegmentRequest(model.predictor, image, options, lambda spec: _writer(spec, accepted))
+
+        def make(model: Model) -> SegmentRequest[bytes]:
+            return SegmentRequest(
+                model.predictor, image, options, partial(_writer, accepted=accepted)
+            )
+
+        return for_model_in_body(request, options.model, len(body), make)
 
     return await answer(request, read, bare)
 

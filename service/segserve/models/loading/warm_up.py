@@ -31,6 +31,7 @@ def warm_up(predictor: Predictor, settings: Settings, context: RequestContext) -
         except AmbiguousModel:  # The network has run, and a real photo may not be refused.
             return None
         except (BadOption, OverLimit, UnsupportedSize) as error:
+            context.check_cancelled()  # A lack of memory ends the load, and is its cause.
             refusals.append(f"a request for a {size} photo fails: {error}")
     raise ModelError(refusals[0])
 

@@ -8,15 +8,17 @@ import pytest
 
 from parts import GOLDEN
 from parts.graphs import Net
-from parts.pictures import agreement, clouds
-from segserve.runtime.graph import files, for_device
+from parts.instances import FIXTURES, photo_of
+from parts.pictures import agreement, clouds, decode
+from segserve.runtime.graph import files, for_device, mask_rcnn
+from segserve.runtime.graph.editor import ending_at
 
 TENSOR = clouds(96, 64).transpose(2, 0, 1)[None].astype(np.float32) / 127.5 - 1
 
 
-def run(model, **more):
+def run(model, tensor=TENSOR, **more):
     session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    return session.run(None, {session.get_inputs()[0].name: TENSOR, **more})
+    return session.run(None, {session.get_inputs()[0].name: tensor, **more})
 
 
 def test_float16_copy_of_a_paddle_export_gives_nearly_its_labels():
@@ -25,6 +27,25 @@ def test_float16_copy_of_a_paddle_export_gives_nearly_its_labels():
     files.embed(halved, weights)
     assert any(t.data_type == onnx.TensorProto.FLOAT16 for t in halved.graph.initializer)
     assert agreement(run(halved)[0], run(model)[0]) >= 0.99
+
+
+@pytest.mark.parametrize("name", ["yolo-seg-nms", "torchvision-maskrcnn"])
+def test_float16_copy_of_a_graph_that_suppresses_keeps_its_boxes(name):
+    model, photo = onnx.load(FIXTURES / name / "model.onnx"), decode(photo_of(name))
+    if name == "yolo-seg-nms":
+        tensor = cv2.resize(photo, (256, 256)).transpose(2, 0, 1)[None]
+    else:
+        model, tensor = (
+            ending_at(model, mask_rcnn.find_head(model).outputs),
+            photo.transpose(2, 0, 1),
+        )
+    halved, weights = for_device.in_float16(model, {})
+    files.embed(halved, weights)
+    kernels = [t.data_type for t in halved.graph.initializer if len(t.dims) == 4]
+    assert kernels.count(onnx.TensorProto.FLOAT16) > len(kernels) / 2
+    ours, theirs = (run(each, tensor.astype(np.float32) / 255)[0] for each in (halved, model))
+    assert np.count_nonzero(theirs[..., 2]) > 3
+    np.testing.assert_allclose(ours[..., :4], theirs[..., :4], atol=0.5)
 
 
 @pytest.mark.parametrize("as_bytes", [True, False])

@@ -4,8 +4,9 @@ from functools import partial
 
 import numpy as np
 import onnx
-from onnx import TensorProto
+from onnx import GraphProto, NodeProto, TensorProto
 
+from segserve.errors import ModelError
 from segserve.runtime.graph import files, lookup
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.files import Weights
@@ -31,14 +32,83 @@ def with_labels(model: Graph, as_bytes: bool, resized: bool) -> Graph:
 
 
 def in_float16(model: Graph, weights: Weights) -> tuple[Graph, Weights]:
-    """With its inputs and outputs still in float32."""
-    from onnxruntime.transformers.float16 import convert_float_to_float16  # Its import is slow.
+    """With its inputs and outputs still in float32.
 
+    A graph that suppresses boxes first moves each class's apart, by more than float16 can count in
+    pixels. Only its backbone is converted.
+    """
     # The converter keeps a Resize's scales in float32 only as initializers, as the editor has them.
     whole = onnx.shape_inference.infer_shapes(Editor(model).to_model())
     files.embed(whole, weights)
-    halved = convert_float_to_float16(whole, keep_io_types=True, disable_shape_infer=True)
-    return files.split(Editor(halved).to_model())  # The converter leaves its Casts out of order.
+    if any(map(_suppresses, whole.graph.node)):
+        _convert_part(whole, _backbone(whole.graph))
+    else:
+        whole = _converted(whole)
+    return files.split(Editor(whole).to_model())  # The converter leaves its Casts out of order.
+
+
+def _converted(model: Graph) -> Graph:
+    from onnxruntime.transformers.float16 import convert_float_to_float16  # Its import is slow.
+
+    halved: Graph = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
+    return halved
+
+
+def _suppresses(node: NodeProto) -> bool:
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return node.op_type == "NonMaxSuppression" or any(map(_suppresses, inner))
+
+
+def _backbone(graph: GraphProto) -> list[NodeProto]:
+    """The nodes from the first convolution to the last that runs before any suppression."""
+    convolved, suppressed = set[str](), set[str]()
+    for node in graph.node:
+        reads = set(lookup.reads(node))
+        if _suppresses(node) or reads & suppressed:
+            suppressed.update(filter(None, node.output))
+        elif node.op_type == "Conv" or reads & convolved:
+            convolved.update(filter(None, node.output))
+    nodes, needed = [], set[str]()
+    for node in reversed(graph.node):
+        is_wanted = node.op_type == "Conv" or needed.intersection(node.output)
+        if is_wanted and convolved.intersection(node.output):
+            nodes.append(node)
+            needed.update(lookup.reads(node))
+    return nodes[::-1]
+
+
+def _convert_part(model: Graph, nodes: list[NodeProto]) -> None:
+    """Convert these nodes as a graph of their own, and put the result in their place."""
+    graph = model.graph
+    written = {name for node in nodes for name in node.output if name}
+    others = [node for node in graph.node if not written.intersection(node.output)]
+    read = {name for node in nodes for name in lookup.reads(node)}
+    read_by_others = {name for node in others for name in lookup.reads(node)}
+    leaving = written & (read_by_others | set(lookup.output_names(model)))
+    constants = [tensor for tensor in graph.initializer if tensor.name in read]
+    entering = read - written - {tensor.name for tensor in constants}
+    types = {value.name: value for value in (*graph.output, *graph.input, *graph.value_info)}
+    if not (entering | leaving) - {""} <= types.keys():
+        raise ModelError("this graph cannot be converted to float16; use precision float32")
+    part = onnx.helper.make_graph(
+        nodes,
+        graph.name,
+        [value for name, value in types.items() if name in entering],
+        [value for name, value in types.items() if name in leaving],
+        constants,
+        value_info=[value for name, value in types.items() if name in written - leaving],
+    )
+    halved = _converted(onnx.helper.make_model(part, opset_imports=model.opset_import)).graph
+    # The other nodes may read the same constants, and must get them in float32.
+    renamed = {tensor.name: f"{tensor.name}.float16" for tensor in halved.initializer}
+    for tensor in halved.initializer:
+        tensor.name = renamed[tensor.name]
+    for node in halved.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+    halved.node.extend(others)
+    del graph.node[:]
+    graph.node.extend(halved.node)
+    graph.initializer.extend(halved.initializer)
 
 
 def has_float16_weights(model: Graph) -> bool:

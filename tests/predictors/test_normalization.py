@@ -113,3 +113,16 @@ def test_check_finds_a_wrong_preset_by_the_frameworks_masks_and_its_suggestion_w
     added(tmp_path, *shlex.split(flags), net=net)
     (tmp_path / "store/m/serve.yaml").write_text(key)
     assert check("--expected", "masks", ok=True)["agreement"] > 0.999
+
+
+def test_check_suggests_nothing_that_is_worse_on_the_whole_set(tmp_path):
+    """The masks of every second photo, on which changes are first tried, are those of BGR."""
+    model = segserve.load(Net().mix(np.eye(3)).save(tmp_path / "m"))
+    for number in range(8):
+        image = IMAGE if number % 2 else IMAGE[:16, :16]
+        fed = image if number % 2 else image[..., ::-1]
+        put(tmp_path / f"photos/{number}.png", encode(image))
+        put(tmp_path / f"masks/{number}.png", encode(model.segment(fed).mask))
+    flags = "--expected", "masks", "--min-agreement", 1, "--json"
+    report = json.loads(cli("check", "./m", "photos", *flags, cwd=tmp_path, ok=False).stdout)
+    assert 0.8 < report["agreement"] < 1 and report["suggestion"] is None

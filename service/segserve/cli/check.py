@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,6 @@ from segserve.tools.comparison import Comparison, Expected, mask_classes
 from segserve.tools.suggestion import best_preprocessing
 
 _OPTIONS = ("page", "bands", "range", "pixel_size", "points", "negative_points", "boxes")
-_TRIED_PHOTOS = 4
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -85,15 +85,18 @@ def run(arguments: Namespace, settings: Settings) -> int:
     )
     if expected:
         report |= {"suggestion": None, "suggestion_agreement": None}
-    if (failed := agreement.pixels < arguments.min_agreement) and expected:
-        few = photos[:: -(-len(photos) // _TRIED_PHOTOS)]
+    failed = agreement.pixels < arguments.min_agreement
+    if failed and expected:
 
-        def share(model: Model) -> float:
-            return comparison.agreement(model, few, expected).pixels
+        def share(model: Model, some: Sequence[Path]) -> float:
+            return comparison.agreement(model, some, expected).pixels
 
-        if (own := share(comparison.reference)) < arguments.min_agreement:
+        as_it_is = share(comparison.reference, photos)
+        if as_it_is < arguments.min_agreement:
             fix = "no preset does better, so compare the transforms in segserve inspect with training's"
-            if best := best_preprocessing(served, as_exported, share, own):
+            least = max(as_it_is, agreement.pixels)
+            best = best_preprocessing(served, as_exported, share, photos, least)
+            if best:
                 report["suggestion"], report["suggestion_agreement"] = best
                 fix = f"the best match, at {best[1]:.4f}, is with {best[0]}"
     _print(report, arguments.json)

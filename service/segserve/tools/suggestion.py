@@ -1,8 +1,10 @@
 """Which of the usual preprocessings gives a user's own masks, where the model's does not."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from segserve.errors import SegserveError
 from segserve.geometry import Size
@@ -13,22 +15,34 @@ from segserve.models.manifest import Manifest
 from segserve.models.model import Model
 
 _OTHER_SCALINGS = (("0.5", "0.5"), ("0", "1"))
+_TRIED_PHOTOS, _FINALISTS = 4, 3
 
 
 def best_preprocessing(
     model: Model,
     load: Callable[[Manifest], Model],
-    agreement: Callable[[Model], float],
+    agreement: Callable[[Model, Sequence[Path]], float],
+    photos: Sequence[Path],
     least: float,
 ) -> tuple[str, float] | None:
-    """The change that agrees most, and its agreement, if that is over `least`."""
-    best = None
+    """The change that agrees most on all the photos, and its agreement, if that is over `least`.
+
+    Every change is tried on a few of the photos, and the best of them on all.
+    """
+    few = photos[:: math.ceil(len(photos) / _TRIED_PHOTOS)]
+    tried: list[tuple[float, str, Manifest]] = []
     for words, manifest in _candidates(model):
         with suppress(SegserveError):  # Not every preset suits every graph.
-            if (share := agreement(load(manifest))) > least:
+            share = agreement(load(manifest), few)
+            if share == 1 and agreement(load(manifest), photos) == 1:
+                return words, share
+            tried.append((share, words, manifest))
+    best = None
+    for _, words, manifest in sorted(tried, key=lambda entry: -entry[0])[:_FINALISTS]:
+        with suppress(SegserveError):
+            share = agreement(load(manifest), photos)
+            if share > least:
                 best, least = (words, share), share
-        if least == 1:
-            break
     return best
 
 

@@ -391,3 +391,27 @@ def test_negative_labels_can_be_mapped_by_flags_as_pasted(score):
     photo("images/a.png", 0, 1, 1)
     put("masks/a.tif", stripes(0, 1, -100, dtype=np.int32))
     assert pixels(score("images masks --label-map -100=ignore,0=0,1=1")) == [1, 1]
+
+
+def test_per_image_replaces_only_its_own_table(score, refusal):
+    model(2)
+    photo("images/a.png", 0, 1)
+    put("masks/a.png", stripes(0, 1))
+    for name, text in {"classes.csv": "name,r,g,b\n", "val.csv": "image,mask\n"}.items():
+        Path(name).write_text(text)
+        assert "would overwrite" in refusal(f"images masks --per-image {name}")
+        assert Path(name).read_text() == text
+    Path("link.csv").symlink_to("masks/a.png")
+    assert "would overwrite" in refusal("images masks --per-image link.csv")
+    for _ in range(2):
+        assert score("images masks --per-image scores.csv")["miou"] == 1
+
+
+def test_list_as_a_spreadsheet_or_windows_saves_it(score, refusal):
+    model(2)
+    photo("forêt 1.png", 0, 1)
+    put("mask.png", stripes(0, 1))
+    put("val.txt", '"forêt 1.png";"mask.png"\r\n'.encode("utf-8-sig"))
+    assert score(". val.txt")["miou"] == 1
+    put("val.txt", "forêt 1.png mask.png".encode("cp1252"))
+    assert "UTF-8" in refusal(". val.txt")

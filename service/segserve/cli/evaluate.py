@@ -59,7 +59,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     output_arrays.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
     with ExitStack() as stack:
         if arguments.per_image:
-            _check_target(arguments.per_image, arguments.masks)
+            per_image.check_target(arguments.per_image)
             sheet = stack.enter_context(whole_file(arguments.per_image))
             sheet.touch()  # A folder that cannot be written is reported before the long part.
         truth = truth_from(arguments, arguments.images, arguments.masks, classes)
@@ -70,13 +70,6 @@ def run(arguments: Namespace, settings: Settings) -> int:
     report = {"model": batch.model.name, "images": len(pairs)} | metrics.scores(totals, classes)
     print(json.dumps(report, indent=2) if arguments.json else _table(report))
     return 0
-
-
-def _check_target(target: Path, listing: Path) -> None:
-    """Only an earlier CSV file is replaced, so that a slip cannot cost a mask or a list."""
-    is_list = target.exists() and listing.exists() and target.samefile(listing)
-    if is_list or target.is_dir() or (target.exists() and target.suffix.lower() != ".csv"):
-        raise SetupError(f"--per-image would overwrite {target}; name a new .csv file")
 
 
 def _compare(batch: Batch, truth: Truth) -> dict[Path, Array]:

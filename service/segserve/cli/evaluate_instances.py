@@ -24,15 +24,20 @@ def run(arguments: Namespace, batch: Batch) -> int:
         raise SetupError(
             "an instance model is scored against COCO's JSON: eval IMAGES annotations.json"
         )
-    for flag in ("per_image", "label_map", "mask_suffix", "reduce_zero_label"):
-        if getattr(arguments, flag):
+    for flag in ("per_image", "label_map", "mask_suffix", "reduce_zero_label", "ignore_index"):
+        value = getattr(arguments, flag)
+        if value is not None and value is not False:
             raise SetupError(
                 f"--{flag.replace('_', '-')} applies only to semantic models; leave it out"
             )
     if batch.options.min_score is None:
         batch.use(batch.options.model_copy(update={"min_score": _LEAST_SCORE}))
-    classes = predictor.classes[predictor.has_background :]
-    truth = CocoSet.read(arguments.masks, arguments.images, classes)
+    manifest = batch.model.manifest
+    is_mask_rcnn = manifest.config.postprocess.family == "mask_rcnn"
+    # Its class 0 is never an instance's.
+    classes = predictor.classes[1:] if is_mask_rcnn else predictor.classes
+    by_id = is_mask_rcnn and not manifest.labels
+    truth = CocoSet.read(arguments.masks, arguments.images, classes, by_id)
 
     def listing(image: Path, spec: ResultSpec) -> Writer[tuple[Path, list[dict[str, Any]]]]:
         def write(prediction: Prediction) -> tuple[Path, list[dict[str, Any]]]:

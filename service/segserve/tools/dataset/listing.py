@@ -8,7 +8,8 @@ from pathlib import Path
 from segserve.errors import SetupError, quoted
 
 log = logging.getLogger(__name__)
-_SEPARATOR = re.compile(r"\s*[,|]\s*|\s+")
+_SEPARATOR = re.compile(r"\s*[,;|]\s*|\s+")
+_UNDECODED = re.compile("[\udc80-\udcff]")  # Bytes that are not UTF-8 are kept as these.
 
 
 def read_list(root: Path, listing: Path) -> dict[Path, Path]:
@@ -33,13 +34,16 @@ def _text(listing: Path) -> str:
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # PowerShell's > writes UTF-16.
         return data.decode("utf-16", "replace")
     if b"\0" in data:
-        raise SetupError(f"{listing} is neither a folder of masks nor a text file that lists them")
+        raise SetupError(
+            f"{listing} is neither a folder of masks nor a text file, in UTF-8, that lists them"
+        )
     return data.decode("utf-8-sig", "surrogateescape")
 
 
 def _pair(root: Path, line: str, place: str) -> tuple[Path, Path]:
     # A name may hold a space too, so the line parts where both halves are files.
     readings = [(line[: gap.start()], line[gap.end() :]) for gap in _SEPARATOR.finditer(line)]
+    readings += [(image.strip('"'), mask.strip('"')) for image, mask in readings]
     readings += [(image.replace("\\", "/"), mask.replace("\\", "/")) for image, mask in readings]
     pascal_voc = f"JPEGImages/{line}.jpg", f"SegmentationClass/{line}.png"
     for image, mask in (*readings, pascal_voc):
@@ -47,7 +51,10 @@ def _pair(root: Path, line: str, place: str) -> tuple[Path, Path]:
             if (root / image).samefile(root / mask):
                 raise SetupError(f"{place}: {root / image} is listed as its own mask")
             return root / image, root / mask
-    if len(names := line.split()) == 2:
+    if _UNDECODED.search(line):
+        raise SetupError(f"{place} is not UTF-8 text; save the list in that encoding")
+    names = line.split()
+    if len(names) == 2:
         missing = next(root / name for name in names if not os.path.isfile(root / name))
         raise SetupError(
             f"{place}: there is no file {missing}; "

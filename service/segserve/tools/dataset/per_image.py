@@ -5,9 +5,32 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
+from segserve.errors import SetupError
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.tools import metrics
+
+_COLUMNS = ["image", "mask", "pixels", "miou", "accuracy", "dice"]
+
+
+def check_target(path: Path) -> None:
+    """Only an earlier table of scores is replaced, so that a slip cannot cost a list or a mask."""
+    if path.exists() and not (path.is_file() and _holds_only_scores(path)):
+        raise SetupError(
+            f"--per-image would overwrite {path}, which is not a table that eval wrote; name a "
+            "new .csv file"
+        )
+
+
+def _holds_only_scores(path: Path) -> bool:
+    with path.open(newline="", encoding="utf-8", errors="replace") as file:
+        try:
+            heading = next(csv.reader(file), None)
+        except csv.Error:
+            return False
+    if heading is None:  # A script may have made an empty file to be filled.
+        return True
+    return [column for column in heading if not column.startswith("iou_")] == _COLUMNS
 
 
 def write_scores(
@@ -17,7 +40,7 @@ def write_scores(
     with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
         table = csv.writer(file)
         names = [f"iou_{c.name}" for c in classes]
-        table.writerow(["image", "mask", "pixels", "miou", "accuracy", "dice", *names])
+        table.writerow([*_COLUMNS, *names])
         for image, mask, areas in rows:
             table.writerow([_text(image), _text(mask), areas[2].sum(), *_scores(areas, classes)])
 

@@ -1,0 +1,168 @@
+"""segserve eval on COCO files as tools and scripts write them."""
+
+import json
+
+import numpy as np
+import pytest
+from pycocotools import mask as coco_mask
+
+from parts.instances import FIXTURES, copied
+from segserve.cli import evaluate, make_parser
+from segserve.cli.arguments import settings_from
+from segserve.cli.batch import Batch
+from segserve.errors import SetupError
+from segserve.imaging.classes import make_classes
+from segserve.tools.coco import CocoSet
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
+YOLO, RCNN = "yolo-seg", "torchvision-maskrcnn"
+NAMES = ("circle", "square", "triangle")
+AP = {YOLO: 0.753, RCNN: 0.7687}  # pycocotools gave these for the frameworks' own answers.
+
+
+def truth(fixture=YOLO):
+    return json.loads((FIXTURES / fixture / "truth.json").read_text())
+
+
+@pytest.fixture
+def score(tmp_path, capsys):
+    def report(content, fixture=YOLO, model=None):
+        (tmp_path / "set.json").write_text(json.dumps(content))
+        folder = FIXTURES / fixture
+        line = ["eval", folder / "photos", tmp_path / "set.json", "--model", model or folder]
+        line += ["--json", "--no-optimize", "--min-score", 0.25 if fixture == YOLO else 0]
+        arguments = make_parser().parse_args(list(map(str, line)))
+        evaluate.run(arguments, settings_from(arguments))
+        return json.loads(capsys.readouterr().out)
+
+    return report
+
+
+@pytest.fixture
+def read(tmp_path):
+    def checked(content, names=NAMES, by_id=False):
+        (tmp_path / "set.json").write_text(json.dumps(content))
+        classes = make_classes(len(names), names, ())[by_id:]
+        return CocoSet.read(tmp_path / "set.json", FIXTURES / YOLO / "photos", classes, by_id)
+
+    return checked
+
+
+def with_categories(used, unused=None):
+    """A set with one object of each used category. Both map ids to names."""
+    content = truth()
+    content["categories"] = [{"id": i, "name": n} for i, n in ((unused or {}) | used).items()]
+    content["annotations"] = [content["annotations"][0] | {"category_id": i} for i in used]
+    return content
+
+
+def test_untidy_set_scores_as_the_clean_one(score):
+    content = truth()
+    for image in content["images"]:
+        image |= {"id": f"img-{image['id']}", "width": str(image["width"])}
+        image["height"] = float(image["height"])
+    for item in content["annotations"]:
+        item |= {"image_id": f"img-{item['image_id']}", "category_id": str(item["category_id"])}
+        item |= {"iscrowd": "0", "area": None, "id": 0}
+    for category in content["categories"]:
+        category["name"] = f" {category['name'].upper()} "
+    content["categories"].reverse()
+    assert score(content)["ap"] == pytest.approx(AP[YOLO], abs=2e-3)
+
+
+def test_mask_rcnn_with_no_names_is_scored_by_id(score):
+    content = truth(RCNN)
+    whole = score(content, RCNN)
+    assert whole["ap"] == pytest.approx(AP[RCNN], abs=2e-3)
+    content["annotations"] = [a for a in content["annotations"] if a["category_id"] != 3]
+    content["categories"][2] = {"id": 0, "name": "shapes"}
+    assert score(content, RCNN)["classes"] == whole["classes"][:2]
+
+
+def test_mask_rcnn_with_other_names_is_refused_before_a_photo_runs(score, tmp_path, monkeypatch):
+    monkeypatch.setattr(Batch, "each", lambda *_: pytest.fail("the network ran first"))
+    with pytest.raises(SetupError, match="none of the model's classes"):
+        score(truth(RCNN), RCNN, copied(RCNN, tmp_path / "m", "labels: [a, b, c]"))
+
+
+@pytest.mark.parametrize(
+    ("names", "used", "unused", "matched"),
+    [
+        (("traffic light", "Car"), {5: "CAR", 9: "Traffic_Light"}, {}, {0: 9, 1: 5}),
+        (("car",), {1: "Car"}, {0: "car"}, {0: 1}),
+        (("a", "A"), {1: "A", 2: "a"}, {}, {0: 2, 1: 1}),
+        (("a", "b"), {1: "b"}, {2: "other"}, {1: 1}),
+    ],
+)
+def test_categories_are_matched_by_name(read, names, used, unused, matched):
+    assert read(with_categories(used, unused), names).categories == matched
+
+
+@pytest.mark.parametrize(
+    ("names", "used", "unused", "by_id", "cause"),
+    [
+        (("cat", "dog"), {1: "hund", 2: "katze"}, {}, False, "none of the model's"),
+        (("cat", "dog"), {1: "cat", 2: "dogs"}, {}, False, "none of the model's"),
+        (("crane", "crane"), {1: "crane"}, {}, False, "any of the classes"),
+        (("cat", "dog"), {1: "cat", 2: "Cat"}, {}, False, "both named"),
+        ("_12", {0: "cat", 1: "dog"}, {}, True, "uses the id"),
+        ("_12", {1: "cat", 3: "dog"}, {}, True, "uses the id"),
+        ("_123", {1: "cat", 3: "dog"}, {7: "owl"}, True, "gaps"),
+    ],
+)
+def test_categories_in_doubt_are_refused(read, names, used, unused, by_id, cause):
+    with pytest.raises(SetupError, match=cause):
+        read(with_categories(used, unused), names, by_id)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "cause"),
+    [
+        ("annotations", {"image_id": 999}, "image_id"),
+        ("annotations", {"category_id": 999}, "category_id"),
+        ("annotations", {"category_id": None}, "category_id"),
+        ("annotations", {"iscrowd": "maybe"}, "iscrowd"),
+        ("annotations", {"segmentation": []}, "no segmentation"),
+        ("annotations", {"segmentation": [1, 1, 9, 1, 9, 9]}, "list of polygons"),
+        ("annotations", {"segmentation": [[1, 1, 9, 1, 9, float("nan")]]}, "list of polygons"),
+        ("annotations", {"segmentation": [[1, 1, 9, 9]]}, "three points"),
+        ("annotations", {"segmentation": [[1, 1, 9, 1, 9, 9, 5]]}, "odd count"),
+        ("annotations", {"segmentation": [[1, 1, 9, 1, 9, 1e9]]}, "far outside"),
+        ("annotations", {"segmentation": {"size": [2, 2], "counts": [4]}}, "height and width"),
+        ("images", {"width": None}, "width"),
+        ("images", {"id": 2}, "same id"),
+        ("images", {"file_name": "gone.png"}, "missing"),
+        ("categories", {"id": 1}, "same id"),
+    ],
+)
+def test_malformed_entry_is_refused_by_its_key(read, part, change, cause):
+    content = truth()
+    content[part][0] |= change
+    with pytest.raises(SetupError, match=cause):
+        read(content)
+
+
+def test_run_lengths_must_fill_their_image(read):
+    content = with_categories({1: "circle"})
+    (item,) = content["annotations"]
+    image = next(i for i in content["images"] if i["id"] == item["image_id"])
+    noise = np.random.default_rng(0).random((image["height"], image["width"])) > 0.999
+    runs = coco_mask.encode(np.asfortranarray(noise, np.uint8))
+    text = runs["counts"].decode()
+    item["segmentation"] = runs | {"counts": text}
+    assert read(content).categories == {0: 1}
+    for counts in (text[:-5], text + "é", f"b'{text}'", [5, 5], []):
+        item["segmentation"] = runs | {"counts": counts}
+        with pytest.raises(SetupError, match="do not add up"):
+            read(content)
+
+
+def test_set_for_other_pixels_is_refused(read):
+    content = with_categories({1: "circle"})
+    content["annotations"][0]["segmentation"] = [[0.1, 0.1, 0.9, 0.1, 0.5, 0.9]]
+    with pytest.raises(SetupError, match="in pixels"):
+        read(content)
+    content["annotations"][0]["segmentation"] = [[1, 1, 9, 1, 9, 9]]
+    content["images"][0]["width"] += 1
+    with pytest.raises(SetupError, match="upright"):
+        read(content)

@@ -4,10 +4,12 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from pycocotools import mask as coco_mask
 
 from parts import ROOT
+from parts.graphs import Net
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -24,6 +26,16 @@ def copied(fixture, target, serve=""):
     shutil.copytree(FIXTURES / fixture, target)
     (target / "serve.yaml").write_text(serve)
     return target
+
+
+def constant_outputs(folder, outputs, metadata, side=32):
+    net = Net((1, 3, side, side))
+    zero = net.node("Mul", net.node("ReduceMean", "x", keepdims=0), 0.0)
+    model = net.model([net.node("Add", values.astype(np.float32), zero) for values in outputs])
+    onnx.helper.set_model_props(model, metadata)
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx")
+    return folder
 
 
 def mask_of(item):

@@ -12,8 +12,16 @@ from pycocotools.coco import COCO
 
 import segserve
 from parts import dense
-from parts.graphs import Net
-from parts.instances import FIXTURES, answers, assert_same_instances, copied, iou, mask_of, photo_of
+from parts.instances import (
+    FIXTURES,
+    answers,
+    assert_same_instances,
+    constant_outputs,
+    copied,
+    iou,
+    mask_of,
+    photo_of,
+)
 from parts.pictures import b64, clouds, decode, encode
 from parts.rasters import UTM, geotiff, rasterised
 from parts.server import Server, cli, refused
@@ -209,9 +217,7 @@ def test_annotations_have_one_entry_for_each_instance(found, tmp_path):
     assert len((tmp_path / "wide.txt").read_text().splitlines()) == len(found)
 
 
-@pytest.mark.parametrize(
-    ("name", "ap50"), [(YOLO, 0.9109), (RCNN, 1.0)], ids=["by name", "by order"]
-)
+@pytest.mark.parametrize(("name", "ap50"), [(YOLO, 0.9109), (RCNN, 1.0)], ids=["by name", "by id"])
 def test_eval_gives_pycocotools_ap_of_the_frameworks_answers(name, ap50):
     folder = FIXTURES / name
     flags = ("--model", folder, "--json", *(("--min-score", 0.25) if name == YOLO else ()))
@@ -220,16 +226,6 @@ def test_eval_gives_pycocotools_ap_of_the_frameworks_answers(name, ap50):
         ({YOLO: 0.753, RCNN: 0.7687}[name], ap50), abs=2e-3
     )
     assert len(report["classes"]) == 3
-
-
-def constant_outputs(folder, outputs, metadata, side=32):
-    net = Net((1, 3, side, side))
-    zero = net.node("Mul", net.node("ReduceMean", "x", keepdims=0), 0.0)
-    model = net.model([net.node("Add", values.astype(np.float32), zero) for values in outputs])
-    onnx.helper.set_model_props(model, metadata)
-    folder.mkdir(exist_ok=True)
-    onnx.save(model, folder / "model.onnx")
-    return folder
 
 
 def test_rf_detr_takes_the_best_pairs_and_does_not_cut_masks_to_boxes(tmp_path):
@@ -269,3 +265,19 @@ def test_300_instances_that_each_fill_12_megapixels_stay_within_a_gigabyte(serve
     )
     instances = server.result(encode(clouds(4000, 3000, cell=99), "JPEG"))["instances"]
     assert [item["pixels"] for item in instances] == [12_000_000] * 300 and server.peak_mb < 1000
+
+
+@pytest.mark.outside
+def test_trained_yolo_gives_ultralytics_instances(outside):
+    """The graph is int8, whose arithmetic differs a little between processors."""
+    folder = outside / "instances/yolov8n-seg-int8"
+    model, expected = segserve.load(folder), json.loads((folder / "expected.json").read_text())
+    assert len(expected) == 3
+    for photo, theirs in expected.items():
+        ours = model.segment(outside.parent / photo).instances
+        assert sorted(i["name"] for i in ours) == sorted(i["name"] for i in theirs)
+        for wanted in theirs:
+            alike = [item for item in ours if item["name"] == wanted["name"]]
+            mine = max(alike, key=lambda item: iou(item["mask"], mask_of(wanted)))
+            assert mine["score"] == pytest.approx(wanted["score"], abs=0.03)
+            assert iou(mine["mask"], mask_of(wanted)) > 0.97

@@ -20,6 +20,8 @@ class ImageInput:
     bands: tuple[int, ...] | None = None
     range: SampleRange | None = None
     reverses_tiff_bands: bool = False
+    multiplies_alpha: bool = False
+    """Whether training read a TIFF as OpenCV does, with its colours times an unassociated alpha."""
 
     def select(self, source: Source, options: Options) -> BandSelection:
         preprocessor = self.preprocessor

@@ -33,11 +33,13 @@ def is_yoloe(metadata: dict[str, str]) -> bool:
     return name.upper().startswith("YOLOE")
 
 
-def serve_defaults(metadata: dict[str, str]) -> dict[str, Any]:
+def takes_bgra(metadata: dict[str, str]) -> bool:
     """Ultralytics reads images by OpenCV, and turns BGR into RGB only for exactly three channels."""
-    if wrote(metadata) and metadata.get("channels", "").strip() == "4":
-        return {"bands": (3, 2, 1, 4)}
-    return {}
+    return wrote(metadata) and metadata.get("channels", "").strip() == "4"
+
+
+def serve_defaults(metadata: dict[str, str]) -> dict[str, Any]:
+    return {"bands": (3, 2, 1, 4)} if takes_bgra(metadata) else {}
 
 
 def read(metadata: dict[str, str], source: str) -> Config:

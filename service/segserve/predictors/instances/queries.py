@@ -17,7 +17,7 @@ from segserve.results.instances import Instance, Mask
 from segserve.work import Work
 
 _LEAST_KEPT = 0.8  # A panoptic segment must win more than this share of the pixels that it claims.
-_CLAIM_BYTES = 4  # Finding the winners takes this much for each cell of each query.
+_CLAIM_BYTES = 10  # Each cell of each query is a float, which the contest copies and compares.
 
 
 def _best_pairs(scores: Array, count: int, criteria: Criteria) -> Iterator[tuple[int, int, float]]:

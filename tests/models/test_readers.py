@@ -275,6 +275,9 @@ def test_mask_queries_of_a_fast_processor_with_a_float64_grid(tmp_path):
     exported(tmp_path, net, hub(processor | {"image_mean": 0.5, "image_std": 0.5}))
     onnx.save(net.model([classes, net.last]), tmp_path / "model.onnx")
     image = clouds(32, 32, cell=8)
+    with pytest.raises(segserve.SegserveError, match="task: semantic"):
+        segserve.load(tmp_path).segment(image)
+    (tmp_path / "serve.yaml").write_text("task: semantic")
     result = segserve.load(tmp_path).segment(image, output="probabilities")
     clear = image[..., 0] != image[..., 1]
     assert (result.mask == (image[..., 0] > image[..., 1]))[clear].all()

@@ -154,7 +154,9 @@ def config_file(folder: Path) -> Path | None:
 
 
 def onnx_files(folder: Path) -> list[Path]:
-    found = (p for p in folder.iterdir() if p.suffix.lower() == ".onnx" and p.is_file())
+    # Triton keeps a graph that has external weights in a folder of the graph's name.
+    candidates = [*folder.iterdir(), folder / "model.onnx" / "model.onnx"]
+    found = (p for p in candidates if p.suffix.lower() == ".onnx" and p.is_file())
     return sorted(path for path in found if not path.name.startswith("."))
 
 

@@ -1,41 +1,29 @@
 """The predictor of prompted models. A photo is encoded once, and each further prompt only decoded."""
 
-import threading
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
-from cachetools import LRUCache
+import numpy as np
 
 from segserve.context import RequestContext
+from segserve.errors import BadOption
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.predictors import planning
 from segserve.predictors.instances.frame import positive, size_of
 from segserve.predictors.instances.predictor import OneRun, as_floats
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
-from segserve.predictors.prompted.decoder import Decoder, best_candidate
+from segserve.predictors.prompted.decoder import Decoder
+from segserve.predictors.prompted.embeddings import Embeddings
 from segserve.predictors.prompted.prompts import Prompt, read_prompts
 from segserve.results.blocks import OutputArray
 from segserve.results.instances import Instance
 from segserve.results.prediction import Prediction
 from segserve.runtime.network import Network
 
-
-class Embeddings:
-    """The encoder's outputs for recent photos. Each load has its own, so a reload empties it."""
-
-    def __init__(self, count: int, each_bytes: int) -> None:
-        self.each_bytes, self.bytes = each_bytes, count * each_bytes
-        self._kept, self._lock = LRUCache[Hashable, list[Array]](count), threading.Lock()
-
-    def get(self, key: Hashable) -> list[Array] | None:
-        with self._lock:
-            return self._kept.get(key)
-
-    def put(self, key: Hashable, embeddings: list[Array]) -> None:
-        with self._lock:
-            self._kept[key] = embeddings
+_OBJECT = 1
+_CACHED = {"X-Embedding": "cached"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +35,8 @@ class PromptedPredictor(Predictor):
     decoder_network: Network
     decoder_bytes: int
     """The peak of one run of the decoder."""
+    prompt_frame: Size | None
+    """The size of the encoder's input in the decoder's coordinates. None leaves it as it is."""
     embeddings: Embeddings
 
     @property
@@ -57,57 +47,98 @@ class PromptedPredictor(Predictor):
     def resident_bytes(self) -> int:
         return super().resident_bytes + self.decoder_network.resident_bytes + self.embeddings.bytes
 
+    @property
+    def options(self) -> frozenset[str]:
+        return super().options if self.decoder.takes_boxes else super().options - {"boxes"}
+
     def example_options(self, size: Size) -> dict[str, object]:
-        return {"points": ((size.width / 2, size.height / 2),)}
+        """A decoder that was exported for several points gets that many."""
+        count = self.decoder.points_needed or 1
+        return {"points": ((size.width / 2, size.height / 2),) * count}
+
+    def plan(self, request: Request) -> Plan:
+        options = request.options
+        if options.boxes is not None and not self.decoder.takes_boxes:
+            if options.boxes or not options.points:
+                raise BadOption(
+                    "this model's decoder takes no boxes; send points=x,y on the object"
+                )
+            request = replace(request, options=options.model_copy(update={"boxes": None}))
+        return super().plan(request)
 
     def _plan(self, request: Request) -> Plan:
         run, options = OneRun.of(self, request), request.options
         planning.check_network(run.frame.fed, request.settings, "raise that limit")
         prompts = read_prompts(options, run.window, run.frame, self.decoder.takes_boxes)
+        if not prompts:
+            predict = partial(_no_instances, run)
+            return Plan(
+                run.spec, run.window, run.selection, run.mask_bytes, predict, needs_pixels=False
+            )
+        self.decoder.check(prompts[0])
+        factors = np.divide(self.prompt_frame or run.frame.fed, run.frame.fed)
+        prompts = [prompt.scaled(factors) for prompt in prompts]
+
         key = request.digest(), options.page, options.bands, options.range, run.window
         cached = self.embeddings.get(key)
-        peak = self.embeddings.each_bytes + max(
-            0 if cached else run.network_bytes, self.decoder_bytes + run.mask_bytes
-        )
+        decoding_bytes = self.decoder_bytes + run.mask_bytes
+        encoding_bytes = 0 if cached else max(0, run.network_bytes - decoding_bytes)
+        # Only the run shows whether another request has encoded the photo meanwhile.
+        headers: dict[str, str] = {}
+
+        def embed(image: Decoded, context: RequestContext) -> list[Array]:
+            if cached:
+                headers.update(_CACHED)
+                return cached
+            encode = partial(self._encode, run, image, context)
+            embeddings, is_shared = self.embeddings.share(key, encode, encoding_bytes, context)
+            if is_shared:
+                headers.update(_CACHED)
+            return embeddings
+
         return Plan(
             run.spec,
             run.window,
             run.selection,
-            peak,
-            partial(self._predict, run, prompts, key, cached),
+            self.embeddings.each_bytes + decoding_bytes + encoding_bytes,
+            partial(self._predict, run, prompts, embed),
             needs_pixels=not cached,
-            headers={"X-Embedding": "cached"} if cached else {},
+            headers=headers,
         )
+
+    def _encode(self, run: OneRun, image: Decoded, context: RequestContext) -> list[Array]:
+        # A view would keep a whole region of the session's arena alive.
+        return [output.copy() for output in run.run(self, image, context)]
 
     def _predict(
         self,
         run: OneRun,
         prompts: list[Prompt],
-        key: Hashable,
-        embeddings: list[Array] | None,
+        embed: Callable[[Decoded, RequestContext], list[Array]],
         image: Decoded,
         wanted: Sequence[OutputArray],
         context: RequestContext,
     ) -> Prediction:
-        if not embeddings:
-            # A view would keep a whole region of the session's arena alive.
-            embeddings = [output.copy() for output in run.run(self, image, context)]
-            self.embeddings.put(key, embeddings)
-        instances = run.kept(self._decoded(run, prompts, embeddings, context), image.valid, context)
+        found = self._decoded(run, prompts, embed(image, context), context)
+        instances = run.kept(found, image.valid, context)
         return run.prediction(instances, image.valid, wanted, context)
 
     def _decoded(
         self, run: OneRun, prompts: list[Prompt], embeddings: list[Array], context: RequestContext
     ) -> Iterator[Instance]:
         least, tables = run.spec.options.min_score, None
-        for prompt in prompts:
+        for index, prompt in enumerate(prompts):
             with context.timed("infer"):
-                shape = f"{len(prompt.points)}-point{'' if prompt.box is None else ' and box'}"
-                outputs = self.decoder_network.run(
-                    self.decoder.feed(embeddings, prompt), shape, context
-                )
-            score, logits = best_candidate(*as_floats(outputs))
+                feed = self.decoder.feed(embeddings, prompt)
+                outputs = self.decoder_network.run(feed, prompt.kind, context)
+            score, logits = self.decoder.answer(*as_floats(outputs))
             tables = tables or run.frame.tables(size_of(logits))
             if least is None or score >= least:
-                yield Instance(0, score, positive(logits, tables))
+                yield Instance(_OBJECT, score, positive(logits, tables), prompt=index)
             context.yield_slot()
+
+
+def _no_instances(
+    run: OneRun, image: Decoded, wanted: Sequence[OutputArray], context: RequestContext
+) -> Prediction:
+    return run.prediction([], image.valid, wanted, context)

@@ -13,7 +13,7 @@ from segserve.predictors.instances.frame import Frame
 
 @dataclass(frozen=True)
 class Prompt:
-    """One object, in the pixels of the encoder's input."""
+    """One object, in the pixels of the encoder's input until it is scaled to the decoder's frame."""
 
     points: Array
     labels: Array
@@ -21,16 +21,25 @@ class Prompt:
     box: Array | None
     """Its top left and bottom right corners."""
 
+    @property
+    def kind(self) -> str:
+        """Prompts of one kind give the decoder inputs of the same shapes."""
+        return f"{len(self.points)}-point{'' if self.box is None else ' and box'}"
+
+    def scaled(self, factors: Array) -> "Prompt":
+        box = None if self.box is None else self.box * factors
+        return Prompt(self.points * factors, self.labels, box)
+
 
 def read_prompts(options: Options, window: Window, frame: Frame, takes_boxes: bool) -> list[Prompt]:
-    inside, outside, boxes = (
-        x or () for x in (options.points, options.negative_points, options.boxes)
-    )
+    """One prompt for each box, or else one for the points."""
+    inside, outside = options.points or (), options.negative_points or ()
+    boxes = options.boxes or ()
+    if options.boxes == () and not inside:
+        return []
     if not (inside or boxes):
         other = ", or boxes=x,y,width,height" if takes_boxes else ""
         raise BadOption(f"this model needs a prompt; send points=x,y on the object{other}")
-    if boxes and not takes_boxes:
-        raise BadOption("this model's decoder takes no boxes; send points=x,y on the object")
     if len(boxes) > 1 and (inside or outside):
         raise BadOption("points go with at most one box; send boxes alone, or a request for each")
     where = (
@@ -38,7 +47,9 @@ def read_prompts(options: Options, window: Window, frame: Frame, takes_boxes: bo
         f"{window.right} and y from {window.top} to {window.bottom}"
     )
     points = np.reshape([*inside, *outside], (-1, 2)) - window[:2]
-    for x, y in points[~((points >= 0) & (points <= window.size)).all(axis=1)] + window[:2]:
+    strays = points[((points < 0) | (points > window.size)).any(axis=1)]
+    if len(strays):
+        x, y = strays[0] + window[:2]
         raise BadOption(f"the point {x:g},{y:g} is outside {where}")
     corners: list[Array | None] = []
     for x, y, width, height in boxes:

@@ -10,6 +10,7 @@ import pytest
 
 from parts.graphs import many_classes
 from parts.inside import loaded
+from parts.instances import FIXTURES
 from parts.server import cli
 
 TOKEN = "hf_secret"
@@ -29,10 +30,27 @@ def web(answer):
             self.end_headers()
             self.wfile.write(content if isinstance(content, bytes) else b"")
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving(Handler) as url:
+        yield url, seen
+
+
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        yield f"http://127.0.0.1:{server.server_port}", seen
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def repository(files, listed=True):
+    """The answers of a hub that has these files as owner/repo."""
+    paths = {f"/owner/repo/resolve/main/{name}": content for name, content in files.items()}
+    if listed:
+        listing = {"siblings": [{"rfilename": name} for name in files]}
+        paths["/api/models/owner/repo/revision/main"] = json.dumps(listing).encode()
+    return paths
 
 
 @pytest.fixture
@@ -96,3 +114,74 @@ def test_config_that_is_listed_must_arrive(tmp_path):
         command = ("add", "hf:owner/repo", "--store", tmp_path, "--preset", "imagenet")
         assert "serve.yaml" in cli(*command, env={"HF_ENDPOINT": url}, ok=False).stderr
     assert not (tmp_path / "repo").exists()
+
+
+def test_nothing_else_is_asked_for_on_a_fresh_machine(tmp_path):
+    paths = repository({"model.onnx": many_classes(3).model().SerializeToString()})
+    switches = ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY", "DO_NOT_TRACK")
+    fresh = dict.fromkeys(switches, "0") | {"HF_HOME": str(tmp_path / "home")}
+    with web(paths.get) as (url, seen):
+        command = ("add", "hf:owner/repo", "--store", tmp_path, "--preset", "imagenet")
+        cli(*command, env=fresh | {"HF_ENDPOINT": url})
+    assert set(seen) == set(paths)
+
+
+@pytest.mark.parametrize(
+    ("kind", "listed", "words"),
+    [
+        ("sam", True, "segserve.tools.export_sam owner/repo"),
+        ("sam2_video", False, "segserve.tools.export_sam owner/repo"),
+        ("sam_hq", True, "its authors' tools"),
+        ("segformer", True, "optimum-cli"),
+    ],
+)
+def test_repository_with_no_graph_is_told_its_own_route(tmp_path, kind, listed, words):
+    paths = repository({"config.json": json.dumps({"model_type": kind}).encode()}, listed)
+    with web(paths.get) as (url, _):
+        done = cli("add", "hf:owner/repo", "--store", tmp_path, env={"HF_ENDPOINT": url}, ok=False)
+    assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("encoder", "decoder", "chosen", "listed"),
+    [
+        ("onnx/vision_encoder", "onnx/prompt_encoder_mask_decoder", "", False),
+        ("tiny.encoder", "tiny.decoder", "", True),
+        ("vision_encoder_q", "prompt_encoder_mask_decoder_q", "/vision_encoder_q.onnx", True),
+    ],
+)
+def test_both_graphs_of_a_sam_come_with_its_processor(tmp_path, encoder, decoder, chosen, listed):
+    sam = FIXTURES / "hf-sam"
+    processor = {"image_processor": json.loads((sam / "preprocessor_config.json").read_text())}
+    files = {
+        f"{encoder}.onnx": (sam / "vision_encoder.onnx").read_bytes(),
+        f"{decoder}.onnx": (sam / "prompt_encoder_mask_decoder.onnx").read_bytes(),
+        "processor_config.json": json.dumps(processor).encode(),
+    }
+    with web(repository(files, listed).get) as (url, _):
+        source = f"hf:owner/repo{chosen}"
+        cli("add", source, "--name", "m", "--store", tmp_path, env={"HF_ENDPOINT": url})
+    model = loaded(tmp_path / "m").describe()
+    assert (model["task"], model["config"]) == ("prompted", "processor_config.json")
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_download_that_breaks_off_arrives_whole(tmp_path, resumes):
+    graph, ranges = many_classes(3).model().SerializeToString(), []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not self.path.endswith("/main/model.onnx"):
+                return self.send_error(404)
+            ranges.append(self.headers["Range"])
+            start = 50 if ranges[-1] and resumes else 0
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", len(graph) - start)
+            self.end_headers()
+            return self.wfile.write(graph[start:] if ranges[-1] else graph[:50])
+
+    with serving(Handler) as url:
+        command = ("add", "hf:owner/repo", "--store", tmp_path, "--preset", "imagenet")
+        cli(*command, env={"HF_ENDPOINT": url})
+    assert ranges == [None, "bytes=50-"]
+    assert (tmp_path / "repo/model.onnx").read_bytes() == graph

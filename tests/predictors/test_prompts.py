@@ -9,6 +9,7 @@ import pytest
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import segserve
+from parts.inside import loaded
 from parts.instances import FIXTURES, answers, assert_same_instances, copied, iou, mask_of, photo_of
 from parts.pictures import b64
 from parts.server import Server, cli, refused, wait_for
@@ -34,6 +35,11 @@ def server(store):
     running.stop()
 
 
+def best_answers(photo):
+    """The fixture's rows give the object the category 0."""
+    return [row | {"category_id": 1} for row in answers(SAM, photo) if row["best"]]
+
+
 def options_of(prompt):
     points = list(zip(prompt.get("points", []), prompt.get("labels", []), strict=True))
     options = {
@@ -47,7 +53,7 @@ def options_of(prompt):
 
 @pytest.mark.parametrize("photo", ["wide", "tall", "small"])
 def test_answer_is_the_frameworks_best_candidate(server, photo):
-    best = [row for row in answers(SAM, photo) if row["best"]]
+    best = best_answers(photo)
     assert len(best) == 4
     for row in best:
         body = {"image": b64(photo_of(SAM, photo)), **options_of(row["prompt"])}
@@ -60,7 +66,46 @@ def test_answer_is_the_frameworks_best_candidate(server, photo):
 def test_each_box_gives_an_instance_in_its_order(server):
     boxes = ["10,10,90,80", "300,200,120,100", "400,50,60,60"]
     alone = [server.result(PHOTO, "boxes", boxes=box)["instances"][0] for box in boxes]
-    assert server.result(PHOTO, "boxes", boxes=",".join(boxes))["instances"] == alone
+    together = server.result(PHOTO, "boxes", boxes=",".join(boxes))["instances"]
+    assert together == [each | {"prompt": index} for index, each in enumerate(alone)]
+
+
+def test_entries_keep_their_box_when_others_are_left_out(server):
+    boxes = "519,252,16,9,177,163,135,118,240,340,17,2,508,241,91,106"
+    instances = server.result(PHOTO, "boxes", boxes=boxes)["instances"]
+    filled = {each["prompt"]: each["pixels"] for each in instances if each["pixels"]}
+    assert 0 < len(filled) < 4
+    for output, options in (("regions", {}), ("instances", {"min_area": 1})):
+        entries = server.result(PHOTO, "boxes", boxes=boxes, output=output, **options)[output]
+        assert {each["prompt"]: each["pixels"] for each in entries} == filled
+
+
+def test_no_boxes_give_no_instances(server):
+    body = {"image": b64(PHOTO), "model": "boxes", "boxes": []}
+    assert server.post("/segment", json=body).json()["instances"] == []
+    for name in ("boxes", "points"):
+        reply = server.post("/segment", json=body | {"model": name, "points": [[99, 99]]})
+        assert len(reply.json()["instances"]) == 1
+
+
+def test_only_a_decoder_that_takes_boxes_lists_them(server):
+    assert "boxes" in server.model("boxes")["options"]
+    assert "boxes" not in server.model("points")["options"]
+
+
+@pytest.mark.parametrize(
+    ("serve", "names"),
+    [
+        ("", ["background", "object"]),
+        ("labels: [lesion]", ["background", "lesion"]),
+        ("labels: [skin, lesion]", ["skin", "lesion"]),
+    ],
+)
+def test_mask_is_1_on_the_object(tmp_path, serve, names):
+    row, folder = best_answers("wide")[0], copied(SAM, tmp_path / "m", serve)
+    result = segserve.load(folder).segment(PHOTO, output="mask", **options_of(row["prompt"]))
+    assert iou(result.mask == 1, mask_of(row)) > 0.99 and result.mask.max() == 1
+    assert [each.name for each in loaded(folder).predictor.classes] == names
 
 
 def test_flags_that_are_repeated_are_joined(server, store, tmp_path):
@@ -93,7 +138,7 @@ def test_embedding_is_cached_by_content_until_a_reload(serve, tmp_path):
     assert is_cached() and server.result(PHOTO, points="60,60") == first
     assert not is_cached(photo_of(SAM, "tall")) and not is_cached(roi="0,0,99,99")
     (folder / "serve.yaml").write_text("labels: [thing]")
-    wait_for(lambda: server.model("m")["classes"][0]["name"] == "thing")
+    wait_for(lambda: server.model("m")["classes"][1]["name"] == "thing")
     assert not is_cached()
 
 
@@ -115,13 +160,13 @@ def test_bad_prompt_is_told_what_to_send(server, name, options, words):
     refused(server.segment(PHOTO, name, **options), 422, "invalid_option", words)
 
 
-def test_add_brings_both_graphs_and_they_need_no_config(tmp_path):
-    row = next(row for row in answers(SAM, "wide") if row["best"])
+def test_add_brings_both_graphs_whatever_their_names(tmp_path):
+    row = best_answers("wide")[0]
     (bare := tmp_path / "bare").mkdir()
     for number, graph in enumerate((FIXTURES / SAM).glob("*.onnx")):
         shutil.copy(graph, bare / f"{number}.onnx")
-    for source in (FIXTURES / SAM, bare):
-        cli("add", source, "--name", "m", "--force", cwd=tmp_path)
+    for source in ([FIXTURES / SAM], [bare, "--preset", "sam"]):
+        cli("add", *source, "--name", "m", "--force", cwd=tmp_path)
         result = segserve.load(tmp_path / "model_store/m").segment(
             PHOTO, **options_of(row["prompt"])
         )
@@ -130,9 +175,10 @@ def test_add_brings_both_graphs_and_they_need_no_config(tmp_path):
     assert len(list(tmp_path.glob("out/*.json"))) == 3
 
 
-def test_quantised_encoder_with_no_config_gives_nearly_the_frameworks_mask(tmp_path):
-    row = next(row for row in answers(SAM, "wide") if row["best"])
+def test_quantised_encoder_with_a_preset_gives_nearly_the_frameworks_mask(tmp_path):
+    row = best_answers("wide")[0]
     shutil.copy(FIXTURES / SAM / DECODER, tmp_path)
+    (tmp_path / "serve.yaml").write_text("preset: sam")
     quantize_dynamic(FIXTURES / SAM / ENCODER, tmp_path / ENCODER, weight_type=QuantType.QUInt8)
     # OpenVINO refuses this graph, and int8 copies are for the CPU provider.
     (ours,) = (

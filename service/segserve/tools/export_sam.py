@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+MODEL_TYPES = ("sam", "sam2", "sam2_video")
 _FEATURES = {
     "sam": ["image_embeddings"],
     "sam2": ["high_res_feats_0", "high_res_feats_1", "image_embed"],
@@ -66,7 +67,7 @@ def _load(source: str) -> tuple[Any, str]:
     from transformers import PreTrainedConfig, Sam2Model, SamModel
 
     kind = PreTrainedConfig.get_config_dict(source)[0].get("model_type")
-    if kind not in ("sam", "sam2", "sam2_video"):
+    if kind not in MODEL_TYPES:
         raise ExportError(
             f"the model_type in the config.json of {source} is {kind}; give a SAM or SAM 2 in "
             "transformers' format, such as facebook/sam2.1-hiera-tiny or facebook/sam-vit-base"

@@ -1,20 +1,35 @@
 """One commit of a repository on the Hugging Face hub, or on a mirror.
 
-huggingface_hub brings the saved login, retries and resuming. Its `hf_hub_download` is not used,
-since it needs headers that a plain mirror lacks, and keeps a second copy in its cache.
+huggingface_hub brings the saved login, the endpoint and the meaning of the hub's errors. Its
+`hf_hub_download` needs headers that a plain mirror lacks, and keeps a second copy in its cache.
+Its own request headers report on the user's environment, and cost a request of their own.
 """
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
-from huggingface_hub import constants, errors, hf_hub_url
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from huggingface_hub import (
+    constants,
+    errors,
+    get_session,
+    get_token,
+    hf_hub_url,
+    hf_raise_for_status,
+)
+from huggingface_hub.utils import httpx
+from tqdm import tqdm
 
 from segserve.errors import SetupError, printable, quoted
 
+T = TypeVar("T")
+_PAUSES = (0.5, 1, 2, 4)  # These are the seconds before each further try.
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TIMEOUT = 60
 _LOG_IN = "log in with hf auth login, or set HF_TOKEN"
 
 
@@ -23,7 +38,11 @@ class Repository:
 
     def __init__(self, name: str, revision: str) -> None:
         self._name, self._revision = name, revision
-        self._headers = build_hf_headers(library_name="segserve")
+        # A download resumes at a count of bytes, so they must be the file's own.
+        self._headers = {"User-Agent": "segserve", "Accept-Encoding": "identity"}
+        token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
         # The HTTP library's own complaint about such a header would quote it.
         if not all(text.isascii() and text.isprintable() for text in self._headers.values()):
             raise SetupError("HF_TOKEN holds a character that no token has; copy it again")
@@ -32,10 +51,9 @@ class Repository:
         self._refusal = ""
         url = f"{constants.ENDPOINT}/api/models/{quote(name)}/revision/{quote(revision, '')}"
         with self._asking(name, may_be_absent=True), suppress(ValueError, KeyError, TypeError):
-            reply = http_backoff("GET", url, headers=self._headers, timeout=60, max_retries=3)
-            hf_raise_for_status(reply)
-            self.files = [str(item["rfilename"]) for item in reply.json()["siblings"]]
-            self._revision = reply.json().get("sha") or revision
+            listing = _retrying(partial(self._json, url))
+            self.files = [str(item["rfilename"]) for item in listing["siblings"]]
+            self._revision = listing.get("sha") or revision
 
     def fetch(self, name: str, target: Path) -> bool:
         """Returns whether there is such a file. One that is listed must arrive."""
@@ -45,10 +63,31 @@ class Repository:
         with self._asking(f"{self._name}/{name}", may_be_absent=self.files is None):
             url = hf_hub_url(self._name, name, revision=self._revision)
             with target.open("wb") as file:
-                http_get(url, file, headers=self._headers, displayed_filename=printable(name))
+                _retrying(partial(self._download, url, file, printable(name)))
             return True
         target.unlink()
         return False
+
+    def _json(self, url: str) -> Any:
+        reply = get_session().get(url, headers=self._headers, timeout=_TIMEOUT)
+        hf_raise_for_status(reply)
+        return reply.json()
+
+    def _download(self, url: str, file: BinaryIO, name: str) -> None:
+        """Continue from what the file already holds, if the server can."""
+        headers = self._headers | ({"Range": f"bytes={file.tell()}-"} if file.tell() else {})
+        with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT) as reply:
+            if not reply.is_success:
+                reply.read()
+            hf_raise_for_status(reply)
+            if reply.status_code != 206:
+                file.seek(0)
+                file.truncate()
+            done, length = file.tell(), reply.headers.get("Content-Length")
+            total = done + int(length) if length else None
+            with tqdm(desc=name, initial=done, total=total, unit="B", unit_scale=True) as progress:
+                for chunk in reply.iter_bytes():
+                    progress.update(file.write(chunk))
 
     def lacks(self, name: str | None) -> SetupError:
         if self.files is not None:
@@ -87,3 +126,17 @@ class Repository:
                 ) from None
         except Exception as error:  # The HTTP library's errors share no base class with OSError.
             raise SetupError(f"cannot download {quoted(what)}: {error}") from None
+
+
+def _retrying(request: Callable[[], T]) -> T:
+    """Try again after a broken connection, or an answer that says to."""
+    for pause in _PAUSES:
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _PASSING_STATUSES:
+                raise
+        except httpx.TransportError:
+            pass
+        time.sleep(pause)
+    return request()

@@ -411,7 +411,7 @@ def test_list_as_a_spreadsheet_or_windows_saves_it(score, refusal):
     model(2)
     photo("forêt 1.png", 0, 1)
     put("mask.png", stripes(0, 1))
-    put("val.txt", '"forêt 1.png";"mask.png"\r\n'.encode("utf-8-sig"))
+    put("val.txt", 'image;mask;\r\n"forêt 1.png";"mask.png";\r\n;;\r\n'.encode("utf-8-sig"))
     assert score(". val.txt")["miou"] == 1
     put("val.txt", "forêt 1.png mask.png".encode("cp1252"))
     assert "UTF-8" in refusal(". val.txt")

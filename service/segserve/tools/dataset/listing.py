@@ -9,16 +9,18 @@ from segserve.errors import SetupError, quoted
 
 log = logging.getLogger(__name__)
 _SEPARATOR = re.compile(r"\s*[,;|]\s*|\s+")
+_HEADING = re.compile(r'"?image\w*[\s",;|]+(mask|label)\w*"?', re.IGNORECASE)
 _UNDECODED = re.compile("[\udc80-\udcff]")  # Bytes that are not UTF-8 are kept as these.
 
 
 def read_list(root: Path, listing: Path) -> dict[Path, Path]:
     pairs: dict[Path, Path] = {}
     for number, line in enumerate(_text(listing).splitlines(), 1):
-        if not line.strip():
+        line = line.strip().rstrip(",; \t")  # A spreadsheet also saves its empty cells.
+        if not line or (number == 1 and _HEADING.fullmatch(line)):
             continue
         place = f"{listing}, line {number}"
-        image, mask = _pair(root, line.strip(), place)
+        image, mask = _pair(root, line, place)
         if pairs.get(image, mask) != mask:
             raise SetupError(f"{place}: {image} already has the mask {pairs[image]}; list it once")
         if image in pairs:
@@ -53,9 +55,10 @@ def _pair(root: Path, line: str, place: str) -> tuple[Path, Path]:
             return root / image, root / mask
     if _UNDECODED.search(line):
         raise SetupError(f"{place} is not UTF-8 text; save the list in that encoding")
-    names = line.split()
+    names = _SEPARATOR.split(line)
     if len(names) == 2:
-        missing = next(root / name for name in names if not os.path.isfile(root / name))
+        image, mask = (root / name.strip('"') for name in names)
+        missing = mask if os.path.isfile(image) else image
         raise SetupError(
             f"{place}: there is no file {missing}; "
             "the first argument is the folder from which the list's paths start"

@@ -147,13 +147,29 @@ def test_four_channel_model_gets_what_opencv_reads(tmp_path, form):
     assert_fed_alike(ours, segserve.load(FIXTURES / YOLO).segment(read[..., 2::-1]))
 
 
+def named_outputs(folder, outputs, metadata):
+    model = onnx.load(constant_outputs(folder, outputs.values(), metadata) / "model.onnx")
+    for output, (name, values) in zip(model.graph.output, outputs.items(), strict=True):
+        model.graph.node.append(helper.make_node("Identity", [output.name], [name]))
+        output.CopyFrom(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, values.shape))
+    onnx.save(model, folder / "model.onnx")
+    return folder
+
+
 def test_rf_detr_from_before_its_metadata_is_refused_by_name(tmp_path):
     shapes = {"dets": [1, 9, 4], "labels": [1, 9, 3], "4245": [1, 9, 8, 8]}
-    constant_outputs(tmp_path, [np.zeros(shape) for shape in shapes.values()], {})
-    model = onnx.load(tmp_path / "model.onnx")
-    for output, (name, shape) in zip(model.graph.output, shapes.items(), strict=True):
-        model.graph.node.append(helper.make_node("Identity", [output.name], [name]))
-        output.CopyFrom(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
-    onnx.save(model, tmp_path / "model.onnx")
+    named_outputs(tmp_path, {name: np.zeros(shape) for name, shape in shapes.items()}, {})
     with pytest.raises(segserve.SegserveError, match=r"RF-DETR.*rfdetr 1\.13"):
         segserve.load(tmp_path)
+
+
+def test_rf_detr_of_four_classes_from_transformers_keeps_them_apart_from_its_boxes(tmp_path):
+    about = {"task": "segment", "input_shape": [1, 3, 32, 32], "means": [0] * 3, "stds": [1] * 3}
+    outputs = {
+        "logits": np.array([[[-9, -9, 3, -9]]]),
+        "pred_boxes": np.full((1, 1, 4), 0.5),
+        "pred_masks": np.ones((1, 1, 8, 8)),
+    }
+    named_outputs(tmp_path, outputs, {"rfdetr_inference": json.dumps(about | {"num_select": 1})})
+    (found,) = segserve.load(tmp_path).segment(IMAGE).instances
+    assert (found["class_id"], found["bbox"]) == (2, [16, 16, 32, 32])

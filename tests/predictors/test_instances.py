@@ -267,6 +267,16 @@ def test_300_instances_that_each_fill_12_megapixels_stay_within_a_gigabyte(serve
     assert [item["pixels"] for item in instances] == [12_000_000] * 300 and server.peak_mb < 1000
 
 
+def test_claims_of_panoptic_queries_count_in_the_budget(serve, tmp_path):
+    """Each of 1,000 queries claims 384x384 cells, which is 590 MB however small the photo is."""
+    classes = np.tile([9, 0, 0, 0], (1, 1000, 1))
+    folder = copied(QUERIES, tmp_path / "m", "task: panoptic")
+    constant_outputs(folder, [classes, np.ones((1, 1000, 8, 8))], {}, side=128)
+    server = serve(folder, "--max-memory-mb", 600)
+    reply = server.segment(encode(clouds(64, 64)))
+    assert reply.status_code == 413 and "max_memory_mb" in reply.text and server.peak_mb < 600
+
+
 @pytest.mark.outside
 def test_trained_yolo_gives_ultralytics_instances(outside):
     """The graph is int8, whose arithmetic differs a little between processors."""

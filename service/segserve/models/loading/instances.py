@@ -18,12 +18,13 @@ from segserve.runtime.graph import files, mask_former
 from segserve.runtime.graph import mask_rcnn as mask_rcnn_graph
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.image_graph import ImageGraph, tried
-from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.lookup import Graph, output_names
 from segserve.runtime.image_network import ImageNetwork, Usage
 from segserve.runtime.providers import Target
 from segserve.settings import Settings
 
 Try = Callable[[Graph], tuple[ImageGraph, list[tuple[int, ...]]]]
+_TRANSFORMERS_RF_DETR = ("pred_boxes", "logits", "pred_masks")
 _MASK_CELLS = 28 * 28
 _PHOTO_BYTES = 48  # Mask R-CNN holds the photo as floats, and its centred and scaled copies.
 
@@ -129,6 +130,9 @@ def _mask_former(manifest: Manifest, model: Graph, run: Try) -> _Found:
 
 
 def _rf_detr(manifest: Manifest, model: Graph, run: Try) -> _Found:
+    # transformers gives the classes before the boxes, and may add other outputs.
+    if set(_TRANSFORMERS_RF_DETR) <= set(output_names(model)):
+        model = ending_at(model, _TRANSFORMERS_RF_DETR)
     graph, shapes = run(model)
     _expect(list(map(len, shapes)) == [3, 3, 4] and shapes[0][2] == 4, shapes, "RF-DETR")
     count, labels = shapes[1][2], manifest.labels

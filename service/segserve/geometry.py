@@ -85,6 +85,30 @@ class Window(NamedTuple):
         return self.moved(-outer.left, -outer.top).slices
 
 
+class Margins(NamedTuple):
+    """The pixels on each side of a network's input that its output leaves out; negative if it adds."""
+
+    left: int = 0
+    top: int = 0
+    right: int = 0
+    bottom: int = 0
+
+    @property
+    def trim(self) -> tuple[int, int]:
+        """How many columns and rows the output has fewer than the input."""
+        return self.left + self.right, self.top + self.bottom
+
+    @property
+    def lead(self) -> tuple[int, int]:
+        return self.left, self.top
+
+    @property
+    def uncovered(self) -> tuple[int, int]:
+        """The columns and the rows of the input that have no result."""
+        left, top, right, bottom = (max(0, side) for side in self)
+        return left + right, top + bottom
+
+
 class SizeRule(NamedTuple):
     """The input sizes that a network runs, and the part of its input that its output covers."""
 
@@ -96,10 +120,7 @@ class SizeRule(NamedTuple):
     """What a side is, beyond a multiple. The original U-Net takes 12 more than a multiple of 16."""
     preferred: tuple[Size, ...] = ()
     """The few sizes to which inputs are padded, where one of them is large enough."""
-    trim: tuple[int, int] = (0, 0)
-    """The columns and the rows of the input that the output does not cover."""
-    lead: tuple[int, int] = (0, 0)
-    """Those of them that lie to the left of the output, and above it."""
+    margins: Margins = Margins()
     pixel_for_pixel: bool = False
     """Whether the output has a pixel for each one that it covers."""
 
@@ -111,7 +132,7 @@ class SizeRule(NamedTuple):
 
     def covering(self, size: Size) -> Size:
         """The nearest size that runs, and whose output covers this one."""
-        return self.padded(Size(*(a + max(0, b) for a, b in zip(size, self.trim, strict=True))))
+        return self.padded(Size(*map(add, size, self.margins.uncovered)))
 
     def _runs(self, side: int) -> bool:
         past = (side - self.remainder) % self.multiple

@@ -35,7 +35,7 @@ class Settings(BaseModel):
         default_factory=usable_cores, ge=1, le=1024, description="cores to use; else the quota"
     )
     max_megapixels: float = Field(128, gt=0, description="largest image")
-    max_network_megapixels: float = Field(4.2, gt=0, description="largest input of the network")
+    max_network_megapixels: float = Field(26, gt=0, description="largest input of the network")
     max_memory_mb: float = Field(
         default_factory=lambda: usable_memory() / MB,
         gt=0,

@@ -1,5 +1,7 @@
 """Sliding windows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,8 +10,18 @@ from hypothesis import strategies as st
 import segserve
 from parts import dense
 from parts.graphs import NORMALIZE, Net, many_classes, resize
+from parts.inside import loaded
 from parts.pictures import RED, clouds, encode, flag, flat
 from parts.server import refused
+from segserve.context import RequestContext
+from segserve.formats import outputs
+from segserve.options import Options
+from segserve.pipeline.task import SegmentRequest, SegmentTask
+from segserve.runtime.device_limits import DeviceLimits
+from segserve.scheduling.memory import MemoryBudget
+from segserve.scheduling.scheduler import Scheduler
+from segserve.settings import Settings
+from segserve.system.limits import MB
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +104,57 @@ def test_huge_image_never_holds_its_full_logits(tmp_path, serve):
     mask = server.result(encode(clouds(8000, 8000, cell=400), "JPEG"))
     assert mask.shape == (8000, 8000) and len(np.unique(mask[::50, ::50])) > 10
     assert server.peak_mb < 1000  # full logits are 4900
+
+
+def whole_image_context():
+    """Each channel is measured against its own mean and spread, so tiles change the mask."""
+    return Net().then("InstanceNormalization", np.ones(3), np.zeros(3))
+
+
+@pytest.mark.slow
+def test_photo_of_twelve_megapixels_gets_the_mask_of_one_pass(tmp_path):
+    image = clouds(4000, 3000, cell=1000)
+    mask = segserve.load(whole_image_context().save(tmp_path)).segment(image).mask
+    some = image[4::8, 4::8].astype(float)
+    wanted = ((some - some.mean(axis=(0, 1))) / some.std(axis=(0, 1))).argmax(axis=2)
+    assert (mask[4::8, 4::8] == wanted).mean() > 0.99
+
+
+def is_tiled(predictor, budget, size=(3000, 2000)):
+    """Whether a photo is planned in tiles. Nothing runs."""
+    plans = []
+
+    class Recording(type(predictor)):
+        def plan(self, request):
+            plans.append(super().plan(request))
+            return plans[-1]
+
+    image = np.zeros((size[1], size[0], 3), np.uint8)
+    request = SegmentRequest(Recording(**vars(predictor)), image, Options(), outputs.choose)
+    with RequestContext(Scheduler(1, budget)) as context:
+        SegmentTask(lambda: request, Settings.read(), context).plan()
+    return plans[0].headers == {"X-Tiled": "true"}
+
+
+def test_only_the_budget_itself_decides_between_one_pass_and_tiles(tmp_path):
+    predictor = loaded(many_classes(19).save(tmp_path)).predictor
+    assert is_tiled(predictor, MemoryBudget(500 * MB, 0))
+    assert not is_tiled(predictor, MemoryBudget(4000 * MB, 0))
+    crowded = MemoryBudget(4000 * MB, 0)
+    crowded.add_resident(predictor, 3000 * MB)
+    crowded.change(900 * MB)
+    assert not is_tiled(predictor, crowded)
+
+
+def test_photo_is_tiled_above_26_megapixels(tmp_path):
+    predictor, budget = loaded(Net().mix().save(tmp_path)).predictor, MemoryBudget(2**40, 0)
+    assert not is_tiled(predictor, budget, (6240, 4160))
+    assert is_tiled(predictor, budget, (6300, 4200))
+
+
+@pytest.mark.parametrize("limit", ["tensor", "memory"])
+def test_photo_that_the_device_cannot_hold_is_tiled(tmp_path, limit):
+    predictor = loaded(many_classes(19).save(tmp_path)).predictor
+    predictor = replace(predictor, device=DeviceLimits(**{limit: 300 * MB}))
+    assert is_tiled(predictor, MemoryBudget(2**40, 0))
+    assert not is_tiled(predictor, MemoryBudget(2**40, 0), (1200, 900))

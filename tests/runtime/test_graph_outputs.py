@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import segserve
 from parts import dense
+from parts.exporting import export
 from parts.graphs import NORMALIZE, Net, many_classes, resize
 from parts.inside import loaded
 from parts.pictures import clouds, flag
@@ -165,9 +166,52 @@ def test_masks_of_queries_are_not_taken_for_classes(tmp_path):
         segserve.load(tmp_path)
 
 
-def test_class_planes_without_a_batch_axis_are_not_taken_for_a_batch(tmp_path):
-    with pytest.raises(segserve.SegserveError, match=r"\[3, 64, 96\]"):
-        segserve.load(Net(FIXED).mix().then("Squeeze").save(tmp_path))
+def channels_last(net):
+    return net.then("Transpose", perm=[1, 2, 0])
+
+
+WITHOUT_BATCH = {
+    "CHW": lambda net: net.mix().then("Squeeze", [0]),
+    "HWC": lambda net: channels_last(net.mix().then("Squeeze", [0])),
+    "HW": lambda net: net.mix().then("Gather", 0).argmax(axis=0),
+    "softmax": lambda net: net.mix().then("Squeeze", [0]).then("Softmax", axis=0),
+    "resized": lambda net: net.mix().shrink(1).enlarge().then("Squeeze", [0]),
+}
+
+
+@pytest.mark.parametrize("shape", [FIXED, (1, 3, None, None)], ids=["fixed", "free"])
+@pytest.mark.parametrize("name", WITHOUT_BATCH)
+def test_output_without_a_batch_axis_is_served_and_exported(tmp_path, name, shape):
+    source, copy = WITHOUT_BATCH[name](Net(shape)).save(tmp_path / "a"), tmp_path / "b"
+    export(source, copy)
+    image = IMAGE[:64, :96]
+    logits = 4 * dense.normalized(image)[0]
+    for folder in (source, copy):
+        result = segserve.load(folder).segment(image, output="probabilities")
+        dense.assert_same_winners(result.mask, logits)
+        assert len(result.probabilities) == 3
+
+
+def test_one_plane_of_logits_without_a_batch_axis_is_served_and_exported(tmp_path):
+    source, copy = red().then("Squeeze").save(tmp_path / "a"), tmp_path / "b"
+    export(source, copy)
+    for folder in (source, copy):
+        assert (segserve.load(folder).segment(IMAGE).mask == (IMAGE[..., 0] > 127)).all()
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 64, 96), (3, None, None), (64, 96, 3), (None, None, 3)], ids=str
+)
+def test_input_without_a_batch_axis_is_served(tmp_path, shape):
+    (image, ids), folder = flag(), Net(shape).then("Mul", 4.0).save(tmp_path)
+    assert (segserve.load(folder).segment(image).mask == ids).all()
+
+
+def test_masks_of_instances_without_a_batch_axis_are_not_taken_for_classes(tmp_path):
+    net = Net(FIXED).mix().then("Squeeze", [0])
+    scores = net.node("ReduceMean", net.last, axes=[1, 2], keepdims=0)
+    with pytest.raises(segserve.SegserveError, match="An instance model needs"):
+        segserve.load(net.save(tmp_path, outputs=[net.last, scores]))
 
 
 def test_network_that_resizes_inside_is_still_a_picture(tmp_path):

@@ -217,7 +217,7 @@ def test_bad_conversion_fails_alone_with_the_cure(server):
 @pytest.mark.parametrize(
     ("net", "words"),
     [
-        (Net((1, 8, 8)).then("Abs"), "as NCHW or NHWC"),
+        (Net((None, 8, 8)).then("Abs"), "as NCHW or NHWC"),
         (Net().then("GlobalAveragePool").then("Flatten"), "not an image"),
         (Net().then("Sqrt"), "NaN"),
         (graphs.bad_adaptive_pool(), "export it again"),

@@ -63,9 +63,9 @@ class AxisWindows:
     padded: bool
     """Whether a window reaches `fed` by mirroring its end. For a fixed side it is stretched."""
     trim: int = 0
-    """How much of `fed` the network's output does not cover."""
+    """How much shorter than `fed` the network's output is, in the input's pixels."""
     lead: int = 0
-    """The part of that which comes before the output."""
+    """Where the output begins in the input. A padded output begins before it."""
 
     @property
     def starts(self) -> list[int]:
@@ -93,7 +93,7 @@ class AxisWindows:
 
     def read(self, start: int) -> Resampler1D:
         """From the canvas to the network's input."""
-        if self.trim:
+        if self.trim or self.lead:
             # The network gets the window's real neighbours, mirrored where there are none.
             period = max(1, 2 * self.length - 2)
             places = (np.arange(self.fed) + start - max(0, self.lead)) % period
@@ -128,6 +128,8 @@ def make_augmentations(
 ) -> tuple[Augmentation, ...]:  # fmt: skip
     across = (False, True) if flip in ("horizontal", "both") else (False,)
     down = (False, True) if flip in ("vertical", "both") else (False,)
+    trim, lead, uncovered = rule.margins.trim, rule.margins.lead, rule.margins.uncovered
+    moved = [bool(trim[s] or lead[s]) for s in (0, 1)]
     augmentations = []
     for scale, *mirrored in product(scales, across, down):
         size = Size(*(max(1, int(side * scale + 0.5)) for side in canvas))
@@ -136,7 +138,7 @@ def make_augmentations(
         fed = rule.covering(window).fitted(fixed)
         # A fixed graph that crops its output needs several runs to cover its own input size.
         window = Size(
-            *(min(window[s], fed[s] - rule.trim[s]) if rule.trim[s] else window[s] for s in (0, 1))
+            *(min(window[s], fed[s] - uncovered[s]) if moved[s] else window[s] for s in (0, 1))
         )
         x, y = (
             AxisWindows(
@@ -144,16 +146,16 @@ def make_augmentations(
                 size[s],
                 bool(mirrored[s]),
                 window[s],
-                min(grid.stride[s], window[s]) if rule.trim[s] else grid.stride[s],
+                min(grid.stride[s], window[s]) if moved[s] else grid.stride[s],
                 grid.smooth,
                 fed[s],
-                padded=bool(rule.trim[s])
+                padded=moved[s]
                 or (
                     fed[s] > window[s]
                     and (not fixed[s] or (grid.keeps_scale and fixed[s] == grid.tile[s]))
                 ),
-                trim=rule.trim[s],
-                lead=rule.lead[s],
+                trim=trim[s],
+                lead=lead[s],
             )
             for s in (0, 1)
         )

@@ -56,6 +56,14 @@ class _Planned(Generic[T]):
     writer: Writer[T]
     progress: Progress
 
+    @property
+    def peak_bytes(self) -> int:
+        plan, decoding = self.plan, self.decoding
+        if plan.streamed:
+            return plan.peak_bytes
+        writing = self.writer.memory_bytes * plan.spec.size.pixels
+        return int(max(decoding.peak_bytes, decoding.kept_bytes + plan.peak_bytes + writing))
+
 
 class SegmentTask(Generic[T]):
     """One request. The scheduler calls `plan`, waits for its memory and a core, and calls `run`."""
@@ -78,27 +86,39 @@ class SegmentTask(Generic[T]):
 
     def plan(self) -> int:
         """Apply every limit, having read only the image's header. Returns the peak of `run`."""
-        context, settings = self._context, self._settings
+        context = self._context
         with context.timed("decode"):
             request = self._read()
-            image, options = request.image, request.options
-            source = open_for(image, options, settings, context, request.may_stream)
-            streaming = self._streaming(request) if request.may_stream else None
-            plan = request.predictor.plan(
-                Request(source, options, settings, streaming, partial(_digest, image))
-            )
-            writer = request.choose_writer(plan.spec)
-            backdrop = decoding.open_backdrop(options, settings, context)
-        self._check_reply(writer.reply_bytes * plan.spec.size.pixels, "would be about")
-        steps = Decoding(request.predictor.input, plan, source, backdrop, writer.needs_photo)
-        context.keep_only(steps.stored_bytes)
-        self._planned = _Planned(plan, steps, writer, request.progress)
-        if plan.streamed:
-            return plan.peak_bytes
-        afterwards = (
-            steps.kept_bytes + plan.peak_bytes + writer.memory_bytes * plan.spec.size.pixels
+            self.job.advice = request.predictor.memory_advice
+            planned = self._plan(request)
+        self._check_reply(
+            planned.writer.reply_bytes * planned.plan.spec.size.pixels, "would be about"
         )
-        return int(max(steps.peak_bytes, afterwards))
+        context.keep_only(planned.decoding.stored_bytes)
+        self._planned = planned
+        return planned.peak_bytes
+
+    def _plan(self, request: SegmentRequest[T]) -> _Planned[T]:
+        context, settings = self._context, self._settings
+        predictor, image, options = request.predictor, request.image, request.options
+        source = open_for(image, options, settings, context, request.may_stream)
+        backdrop = decoding.open_backdrop(options, settings, context)
+        streaming = self._streaming(request) if request.may_stream else None
+
+        def with_steps(plan: Plan) -> _Planned[T]:
+            writer = request.choose_writer(plan.spec)
+            steps = Decoding(predictor.input, plan, source, backdrop, writer.needs_photo)
+            return _Planned(plan, steps, writer, request.progress)
+
+        def fits(plan: Plan) -> bool:
+            planned = with_steps(plan)
+            needed = planned.decoding.stored_bytes + planned.peak_bytes
+            return needed + predictor.resident_bytes <= context.scheduler.memory.ceiling
+
+        digest = partial(_digest, image)
+        return with_steps(
+            predictor.plan(Request(source, options, settings, streaming, digest, fits))
+        )
 
     def run(self) -> Outcome[T]:
         assert self._planned

@@ -47,6 +47,8 @@ class Request:
     streaming: Streaming | None = None
     digest: Callable[[], bytes] = bytes
     """Gives a hash of the image's content."""
+    fits: Callable[["Plan"], bool] = lambda plan: True
+    """Whether the budget could hold a plan's whole request, were this the only model and request."""
 
 
 @dataclass
@@ -87,6 +89,8 @@ class Predictor(ABC):
     """A model's networks, and what their tensors mean."""
 
     task: ClassVar[Task]
+    memory_advice: ClassVar[str] = "send a smaller image"
+    """How a request can need less memory."""
     name: str
     classes: tuple[Class, ...]
     has_background: bool

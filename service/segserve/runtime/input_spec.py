@@ -79,10 +79,18 @@ class InputSpec:
         return pixels
 
 
+def lacks_batch_axis(model: Graph) -> bool:
+    """Whether the input is one image alone. Three free axes may as well be a batch of grey images."""
+    inputs = lookup.real_inputs(model.graph)
+    sides = [side.dim_value for value in inputs for side in value.type.tensor_type.shape.dim]
+    return len(inputs) == 1 and len(sides) == 3 and (sides[0] > 0 or sides[2] in (1, 3, 4))
+
+
 def possible_inputs(model: Graph, channels: int | None = None) -> list[InputSpec]:
     """The readings of the input that its declared shape allows, likeliest first.
 
-    `channels` is the config's count, for a graph that leaves it open.
+    `channels` is the config's count, for a graph that leaves it open. An input that lacks a batch
+    axis is read as `with_batch_axis` makes it.
     """
     inputs = lookup.real_inputs(model.graph)
     if len(inputs) != 1:
@@ -93,6 +101,8 @@ def possible_inputs(model: Graph, channels: int | None = None) -> list[InputSpec
         )
     name, tensor = inputs[0].name, inputs[0].type.tensor_type
     dims = [d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim] or [None] * 4
+    if lacks_batch_axis(model):
+        dims = [1, *dims]
     specs = []
     if len(dims) == 4 and tensor.elem_type in _TYPES:
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
@@ -111,7 +121,8 @@ def possible_inputs(model: Graph, channels: int | None = None) -> list[InputSpec
     if not specs:
         raise ModelError(
             f"the graph's input is {TensorProto.DataType.Name(tensor.elem_type).lower()} "
-            f"{[d or -1 for d in dims]}; segserve feeds float or uint8 images, as NCHW or NHWC"
+            f"{[d or -1 for d in dims]}; segserve feeds float or uint8 images, as NCHW or NHWC, or "
+            "as CHW or HWC with a fixed number of channels"
         )
     return specs
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -12,32 +13,41 @@ from segserve.imaging.arrays import Array, id_type, sigmoid, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.resampler import Alignment
 from segserve.imaging.scores import RawOutput, Upsample
-from segserve.runtime.input_spec import InputSpec, Layout
+from segserve.runtime.input_spec import InputSpec
+
+OutputLayout = Literal["NCHW", "NHWC", "CHW", "HWC"]
+"""NCHW also stands for one channel that has no axis of its own: NHW and HW."""
+LAYOUTS: tuple[OutputLayout, ...] = get_args(OutputLayout)
 
 
-def layout_of(output: Array, spec: InputSpec, size: Size) -> Layout:
+def layout_of(output: Array, spec: InputSpec, size: Size) -> OutputLayout:
     """Where an output keeps its channels: the other two axes are the image's, evenly scaled."""
-    if output.ndim != 4:
+    unbatched = output.ndim == 3 and len(output) != (spec.batch or 1)
+    if not (output.ndim == 4 or unbatched) or not output.size:
         return "NCHW"
-    _, a, b, c = output.shape
+    a, b, c = output.shape[-3:]
     first, last = (abs(math.log(h / size.height * size.width / w)) for h, w in ((b, c), (a, b)))
     if abs(first - last) < 1e-9:
-        return spec.layout
-    return "NHWC" if last < first and (spec.layout == "NHWC" or last < 0.1) else "NCHW"
+        channels_last = spec.layout == "NHWC"
+    else:
+        channels_last = last < first and (spec.layout == "NHWC" or last < 0.1)
+    if unbatched:
+        return "HWC" if channels_last else "CHW"
+    return "NHWC" if channels_last else "NCHW"
 
 
-def planes(output: Array, layout: Layout) -> Array:
+def planes(output: Array, layout: OutputLayout) -> Array:
     """The first image of a batch, as (channels, height, width)."""
-    if output.ndim == 4:
-        first: Array = output[0]
-        return first if layout == "NCHW" else first.transpose(2, 0, 1)
+    if output.ndim == 4 or (output.ndim == 3 and layout in ("CHW", "HWC")):
+        first: Array = output[0] if output.ndim == 4 else output
+        return first.transpose(2, 0, 1) if layout.endswith("C") else first
     if output.ndim in (2, 3):
         return output.reshape(-1, *output.shape[-2:])[:1]
     raise ModelError(f"the graph's output has shape {list(output.shape)}, which is not an image")
 
 
 def upsample(
-    values: Array, target: Array, layout: Layout, alignment: Alignment
+    values: Array, target: Array, layout: OutputLayout, alignment: Alignment
 ) -> tuple[Upsample, Upsample]:
     """A Resize's `sizes` or `scales`, for the width and then the height."""
     if len(target) != 4:
@@ -70,7 +80,7 @@ class OutputSpec:
 
     kind: Kind
     classes: int
-    layout: Layout
+    layout: OutputLayout
     alignment: Alignment | None = None
     """Set where the last Resize was cut; the second output is then its target."""
     convert: Callable[[Array], Array] | None = None

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError
-from segserve.geometry import Size
+from segserve.geometry import Margins, Size
 from segserve.imaging.arrays import sigmoid
 from segserve.imaging.classes import Class, Kind
 from segserve.imaging.preprocess.geometry_ops import Stretch
@@ -15,6 +15,7 @@ from segserve.models.loading import parts
 from segserve.models.manifest import Manifest
 from segserve.predictors.dense.predictor import DensePredictor
 from segserve.runtime import footprint
+from segserve.runtime.device_limits import DeviceLimits
 from segserve.runtime.graph import mask_former
 from segserve.runtime.graph.analysis import Analysis, analyse, with_folded_normalize
 from segserve.runtime.image_network import ImageNetwork, Usage
@@ -30,6 +31,8 @@ def examine(
     if (task := manifest.task) != "semantic":
         raise ModelError(f"this works only on semantic models, and this one is for the task {task}")
     postprocess, hints = manifest.config.postprocess, parts.hints_of(manifest, settings)
+    if manifest.serve.output_margins:
+        hints = replace(hints, margins=Margins(*manifest.serve.output_margins))
     graph, trials = parts.open_graph(manifest.onnx, settings, context)
     if postprocess.mask_queries:
         graph = mask_former.class_scores(graph, postprocess.mask_queries.size)
@@ -88,6 +91,7 @@ def load(
         network=ImageNetwork(analysis, footprint.measure(analysis), target, usage),
         ambiguity=manifest.ambiguity or analysis.ambiguity,
         output=analysis.output,
+        device=DeviceLimits.of(target),
         tile=serve.tile,
         stride=serve.stride,
         resolution=serve.resolution,
@@ -95,7 +99,6 @@ def load(
         single_resize=postprocess.single_resize,
         min_max=postprocess.min_max,
         median=postprocess.median,
-        may_be_of_instances=bool(postprocess.mask_queries and not serve.task),
     )
     return predictor, analysis.describe()
 

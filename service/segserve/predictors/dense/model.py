@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from segserve.geometry import Size
 from segserve.predictors.predictor import Predictor
+from segserve.runtime.device_limits import DeviceLimits
 from segserve.runtime.output_spec import OutputSpec
 
 
@@ -12,6 +13,7 @@ class DenseModel(Predictor):
     """The values from a folder's configs that planning and prediction read."""
 
     output: OutputSpec
+    device: DeviceLimits
     tile: Size | None
     stride: Size | None
     resolution: float | None
@@ -19,5 +21,3 @@ class DenseModel(Predictor):
     single_resize: bool
     min_max: bool
     median: int | None
-    may_be_of_instances: bool
-    """Whether its scores are sums over queries, and nothing says that it was trained for those."""

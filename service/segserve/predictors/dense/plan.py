@@ -17,7 +17,6 @@ from segserve.imaging.preprocess.geometry_ops import (
     size_after,
 )
 from segserve.imaging.tiling import Augmentation, Tiling
-from segserve.options import Options
 from segserve.predictors import placement
 from segserve.predictors.dense.model import DenseModel
 from segserve.predictors.planning import check_network, check_size, is_large, result_spec, window_of
@@ -26,7 +25,6 @@ from segserve.results.spec import ResultSpec
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
-AUTO_TILE = 1024
 MAX_RUNS = 20_000
 _LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
 _SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
@@ -66,7 +64,8 @@ class DensePlan:
         )
 
     @property
-    def _fed(self) -> Size:
+    def fed(self) -> Size:
+        """The network's largest input."""
         return max(
             (Size(x.fed, y.fed) for x, y in self.augmentations), key=lambda size: size.pixels
         )
@@ -76,7 +75,7 @@ class DensePlan:
         """The bytes of the network's outputs that wait for the windows that overlap them."""
         return (
             self.model.network.footprint.cells
-            * self._fed.pixels
+            * self.fed.pixels
             * tiling.windows_held(self.augmentations)
         )
 
@@ -84,7 +83,7 @@ class DensePlan:
     def memory(self) -> int:
         """The bytes that preprocessing, the network and postprocessing need."""
         footprint, channels = self.model.network.footprint, self.model.input.preprocessor.channels
-        fed, padded = self._fed, any(x.padded or y.padded for x, y in self.augmentations)
+        fed, padded = self.fed, any(x.padded or y.padded for x, y in self.augmentations)
         floats = (3 + 2 * padded) * fed.pixels
         if self.streamed:  # The rest depends on the width of a strip.
             cells = 3 * footprint.cells * fed.pixels * len(self.augmentations)
@@ -95,15 +94,13 @@ class DensePlan:
         return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
 
 
-def make_plan(model: DenseModel, request: Request) -> DensePlan:
+def make_plan(model: DenseModel, request: Request, grid: Tiling | None) -> DensePlan:
     source, options, settings = request.source, request.options, request.settings
     preprocessor = model.input.preprocessor
     kind = model.output.kind
     may_stream = bool(request.streaming)
     window, selection = window_of(source.size, options), model.input.select(source, options)
-    whole = preprocessor.whole_image_step or (
-        "min_max" if model.min_max else "equalising" * selection.equalized
-    )
+    whole = _whole_image_step(model, selection)
     size = window.size
     may_stream = may_stream and source.on_disk and options.size == "source" and not whole
     if not may_stream:
@@ -118,7 +115,6 @@ def make_plan(model: DenseModel, request: Request) -> DensePlan:
         raise BadOption(f"{'flip or scales' if averaged else 'threshold'} {NO_SCORES}")
     resampling = placement.resampling(source, size, model.resolution, options.pixel_size)
     scaled = size_after(size, resampling)
-    grid = _tiling(model, scaled, options, settings)
     if any(preprocessor.fixed) and options.scales != (1.0,) and not grid:
         raise BadOption(
             "scales changes the input's size, which this graph fixes; add tile, or use flip"
@@ -148,13 +144,22 @@ def make_plan(model: DenseModel, request: Request) -> DensePlan:
     )
     median = _median(model, spec, padding_only(size, ops).before)
     spec = replace(spec, median=median, usual_threshold=model.output.threshold)
-    padded = any(model.input.spec.sizes.trim) or any(isinstance(op, Pad) for op in undo)
+    padded = any(model.input.spec.sizes.margins) or any(isinstance(op, Pad) for op in undo)
     only_resized = not grid and not padded
     single = only_resized and model.single_resize
     inverse: Inverse = "nearest" if kind is Kind.LABELS else "single" if single else "stepwise"
     return DensePlan(
         model, window, selection, ops, augmentations, undo, inverse, bool(grid), streamed, spec
     )
+
+
+def _whole_image_step(model: DenseModel, selection: BandSelection) -> str | None:
+    """The name of a step that needs all of the image at once, if there is one."""
+    if model.input.preprocessor.whole_image_step:
+        return model.input.preprocessor.whole_image_step
+    if model.min_max:
+        return "min_max"
+    return "equalising" if selection.equalized else None
 
 
 def _median(model: DenseModel, spec: ResultSpec, seen: Size) -> int | None:
@@ -169,37 +174,6 @@ def _median(model: DenseModel, spec: ResultSpec, seen: Size) -> int | None:
     if len(spec.classes) > 255:
         raise ModelError("a median filter takes at most 255 classes; remove it from the config")
     return side if side > 1 else None
-
-
-def _tiling(model: DenseModel, source: Size, options: Options, settings: Settings) -> Tiling | None:
-    pad_to, preprocessor = model.input.spec.sizes.preferred, model.input.preprocessor
-    tile = model.tile if options.tile is None else options.tile
-    stride = options.stride or (model.stride if options.tile is None else None)
-    if tile is None and model.resolution:  # A resize of the whole image would undo the resampling.
-        tile = preprocessor.usual_size
-    if isinstance(tile, Size):
-        if any(model.input.spec.sizes.trim) and tile != (fixed := tile.fitted(preprocessor.fixed)):
-            raise BadOption(
-                f"this graph crops its output, so a tile cannot be resized for it; use tile={fixed}"
-            )
-        grid = Tiling.checked(tile, stride, options.blend == "smooth")
-        return replace(grid, keeps_scale=bool(model.resolution))
-    free = not any(preprocessor.fixed)
-    automatic = tile is None and free and not (preprocessor.resizes and not model.resolution)
-    if options.stride or (options.blend == "smooth" and not automatic):
-        raise BadOption(
-            f"{'stride' if options.stride else 'blend'} applies only with tile; add a tile size"
-        )
-    if not automatic:
-        return None
-    limit, smooth = settings.max_network_megapixels * 1e6, options.blend != "mean"
-    fed = model.input.spec.fed(preprocessor.network_size(source).scaled(max(options.scales)))
-    if pad_to and fed not in pad_to:
-        return Tiling.checked(max(pad_to, key=lambda size: size.pixels), None, smooth)
-    if fed.pixels > limit or preprocessor.resizes:
-        side = max(32, min(AUTO_TILE, math.isqrt(int(limit)) // 32 * 32))
-        return Tiling.checked(Size(side, side), None, smooth)
-    return None
 
 
 def _check_network(

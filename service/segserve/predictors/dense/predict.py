@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from segserve.context import RequestContext
-from segserve.errors import AmbiguousModel, UnsupportedSize, quoted
+from segserve.errors import UnsupportedSize
 from segserve.geometry import Size, Window
 from segserve.imaging import arrays, blending, tiling
 from segserve.imaging.arrays import Array
@@ -27,7 +27,6 @@ from segserve.results.blocks import OutputArray, Strip
 from segserve.results.prediction import Prediction, dense_blocks
 from segserve.system.limits import MB
 
-_LEAST_CLAIM, _MOST_UNCLAIMED = 0.01, 0.3
 # Scores that a device resizes to the photo may take this much, which even WebGPU can bind.
 _MOST_RESIZED_BYTES = 120 * MB
 
@@ -94,7 +93,7 @@ def _device_can_decide(plan: DensePlan, wanted: Sequence[OutputArray]) -> bool:
     if not network.gives_labels or tiling.count_runs(plan.augmentations) > 1:
         return False
     ((across, down),) = plan.augmentations
-    plain = not any(x.length != x.canvas or x.trim or x.mirrored for x in (across, down))
+    plain = not any(x.length != x.canvas or x.trim or x.lead or x.mirrored for x in (across, down))
     decided = (
         spec.threshold is None and not spec.has_nodata and not any(array.dense for array in wanted)
     )
@@ -130,23 +129,12 @@ def _labels_from_device(
 def _run(model: DenseModel, tensor: Array, context: RequestContext) -> RawOutput:
     output, rule = model.output.read(model.network.run(tensor, context)), model.input.spec.sizes
     size = model.input.spec.size_of(tensor)
-    if rule.pixel_for_pixel and tuple(map(sub, size, output.size)) != rule.trim:
+    if rule.pixel_for_pixel and tuple(map(sub, size, output.size)) != rule.margins.trim:
         raise UnsupportedSize(
             f"for an input of {size} the network rounds its output to {output.size}, which "
             f"would not line up; use tile={model.network.known_size}, or add a Resize to deploy.yaml"
         )
-    if model.may_be_of_instances:
-        _check_claimed(model, output.values)
     return output
-
-
-def _check_claimed(model: DenseModel, scores: Array) -> None:
-    """A semantic checkpoint's queries cover the photo. Where none does, rounding picks the class."""
-    if (share := float(np.mean(scores.sum(axis=0) < _LEAST_CLAIM))) > _MOST_UNCLAIMED:
-        raise AmbiguousModel(
-            f"model {quoted(model.name)}: its queries leave {share:.0%} of this photo unclaimed, as an "
-            "instance checkpoint's do; write task: instance, panoptic or semantic in serve.yaml"
-        )
 
 
 def network_input(

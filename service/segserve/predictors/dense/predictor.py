@@ -1,15 +1,18 @@
 """The predictor of semantic models."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from segserve.errors import OverLimit
 from segserve.formats import outputs
 from segserve.geometry import Size
 from segserve.imaging.io.reader import ImageReader
 from segserve.options import Output
 from segserve.predictors.dense import predict
+from segserve.predictors.dense.grids import grids_for
 from segserve.predictors.dense.model import DenseModel
-from segserve.predictors.dense.plan import make_plan
+from segserve.predictors.dense.plan import DensePlan, make_plan
 from segserve.predictors.dense.strips import cut_into_strips
 from segserve.predictors.predictor import Plan, Request
 from segserve.results import sieve
@@ -20,6 +23,7 @@ class DensePredictor(DenseModel):
     """Gives every pixel a class, in one run of the network or in many."""
 
     task = "semantic"
+    memory_advice = "send a smaller image, use tile or size=model, or ask for fewer classes"
 
     @property
     def outputs(self) -> tuple[Output, ...]:
@@ -29,7 +33,18 @@ class DensePredictor(DenseModel):
         return {"pixel_size": self.resolution} if self.resolution else {}
 
     def _plan(self, request: Request) -> Plan:
-        plan, source, streaming = make_plan(self, request), request.source, request.streaming
+        """Take the best way to cover the image that could ever fit. Other work plays no part in that."""
+        *preferred, last = grids_for(self, request)
+        for grid in preferred:
+            with suppress(OverLimit):
+                dense = make_plan(self, request, grid)
+                plan = self._for_task(dense, request)
+                if self.device.allow(self.network.footprint, dense.fed) and request.fits(plan):
+                    return plan
+        return self._for_task(make_plan(self, request, last), request)
+
+    def _for_task(self, plan: DensePlan, request: Request) -> Plan:
+        source, streaming = request.source, request.streaming
         spec, headers = plan.spec, {"X-Tiled": "true"} if plan.tiled else {}
         sieving = sieve.BYTES_PER_PIXEL * spec.filtered
         make = partial(Plan, spec, plan.window, plan.selection, headers=headers)

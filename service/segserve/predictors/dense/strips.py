@@ -42,7 +42,8 @@ def cut_into_strips(
     chunk_rows = max(1, round(source_rows / down))
     # The last two rows of windows run side by side, and each scale has its own height.
     rows_in_use = max(
-        (y.window + y.trim + y.stride) * y.canvas / y.length for _, y in plan.augmentations
+        ((y.fed if y.padded else y.window) + y.stride) * y.canvas / y.length
+        for _, y in plan.augmentations
     )
     chunks_kept = math.ceil(rows_in_use / chunk_rows) + 1
 

@@ -11,8 +11,8 @@ from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
 from segserve.runtime.graph import behaviour, lookup, verify
-from segserve.runtime.graph.editor import ending_at
-from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.editor import Editor, ending_at
+from segserve.runtime.graph.image_graph import ImageGraph, with_batch_axis
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.probe import (
     Hints,
@@ -24,8 +24,8 @@ from segserve.runtime.graph.probe import (
 )
 from segserve.runtime.graph.sizes import size_rule
 from segserve.runtime.graph.tail import Tail, before_scaling, ends_in, find_tail, is_logarithm
-from segserve.runtime.input_spec import Layout, fold_normalize
-from segserve.runtime.output_spec import OutputSpec
+from segserve.runtime.input_spec import fold_normalize, lacks_batch_axis
+from segserve.runtime.output_spec import OutputLayout, OutputSpec
 from segserve.runtime.trials import Trials
 
 MAX_CLASSES = 65_535
@@ -51,6 +51,8 @@ class Analysis(ImageGraph):
 
 def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
     lookup.refuse_known_faults(model)
+    if lacks_batch_axis(model):
+        model = with_batch_axis(Editor(model).to_model())
     output, ambiguity = (
         (lookup.output_named(model.graph, hints.output), None)
         if hints.output
@@ -127,10 +129,11 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
             )
     if tail.links:
         verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
-    spec = replace(probe.input, sizes=size_rule(model, probe, tail, layout))
     cut = ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
+    rule, misplaced = size_rule(cut, probe, tail, layout, hints.margins)
+    spec = replace(probe.input, sizes=rule)
     found = Analysis(cut, probe.trials, spec, probe.size, read, tail, first.ndim, len(values))
-    return replace(found, ambiguity=ambiguity)
+    return replace(found, ambiguity=ambiguity or misplaced)
 
 
 def _one_channel(
@@ -174,7 +177,7 @@ def _ask_for_scores(*choices: Scores) -> str:
 
 
 def _many_channels(
-    model: Graph, tail: Tail, values: Array, hint: Scores | None, layout: Layout
+    model: Graph, tail: Tail, values: Array, hint: Scores | None, layout: OutputLayout
 ) -> OutputSpec:
     channels, squashed = len(values), bool(ends_in(model.graph, tail.source, "Sigmoid"))
     independent = (squashed or tail.activation == "Sigmoid") and "ArgMax" not in tail.ops

@@ -19,13 +19,22 @@ _QUANTIZING_ERROR = 0.02
 
 
 def is_picture(result: Size, size: Size) -> bool:
-    """Whether an output has the shape of the input, scaled or trimmed."""
+    """Whether an output has the shape of the input, scaled, trimmed or padded."""
     scale = result.pixels**0.5 / size.pixels**0.5
     scaled = all(
         abs(ours - scale * theirs) <= 1.5 for ours, theirs in zip(result, size, strict=True)
     )
     trimmed = 0 <= size.width - result.width == size.height - result.height < min(size) / 2
-    return (min(result) > 1 or min(size) == 1) and (scaled or trimmed)
+    near = all(abs(ours - theirs) <= theirs / 4 for ours, theirs in zip(result, size, strict=True))
+    return (min(result) > 1 or min(size) == 1) and (scaled or trimmed or near)
+
+
+def has_lists(model: Graph) -> bool:
+    """Whether an output holds boxes, or one number for each of several things, such as instances."""
+    shapes = [value.type.tensor_type.shape.dim for value in model.graph.output]
+    return any(
+        len(sides) == 1 or (len(sides) == 2 and sides[1].dim_value in (4, 5, 6)) for sides in shapes
+    )
 
 
 def has_queries(model: Graph) -> bool:

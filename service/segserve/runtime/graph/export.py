@@ -64,6 +64,10 @@ def reshaped(source: Analysis, shape: Shape) -> Analysis:
         raise ModelError(
             f"--input-shape is N C H W, and this graph's C is {spec.channels}, not {channels}"
         )
+    if _lacks_batch_axis(source):
+        if batch not in (None, 1):
+            raise ModelError("this graph's output has no batch axis; give --input-shape an N of 1")
+        batch = 1
     if all(spec.fixed) and spec.fixed != (width, height) and _pools_to_bins(source.model):
         raise ModelError(
             f"the size {source.probe} is built into this network's adaptive pooling; {lookup.REEXPORT_FIXED}"
@@ -89,6 +93,8 @@ def _pools_to_bins(model: Graph) -> bool:
 
 def _add_tail(editor: Editor, source: Analysis, op: OutputOp) -> str:
     value, read = editor.outputs[0], source.output
+    if _lacks_batch_axis(source):
+        value = _with_axis(editor, value, 0)
     if read.kind is Kind.LABELS or read.kind is Kind.MULTILABEL:
         if op == default_op(source):
             return value
@@ -98,10 +104,10 @@ def _add_tail(editor: Editor, source: Analysis, op: OutputOp) -> str:
         raise ModelError(f"--output-op {op} {reason}")
 
     value = editor.add("Cast", value, to=TensorProto.FLOAT)
-    if read.layout == "NHWC":
+    if read.layout.endswith("C"):
         value = editor.add("Transpose", value, perm=[0, 3, 1, 2])
-    elif source.rank == 3:
-        value = _with_channel_axis(editor, value)
+    elif source.rank < 4 and read.layout == "NCHW":
+        value = _with_axis(editor, value, 1)
     fractions = bool(read.convert) or read.kind is Kind.PROBABILITY
     if op == "none":
         if read.convert:
@@ -120,10 +126,14 @@ def _add_tail(editor: Editor, source: Analysis, op: OutputOp) -> str:
     return editor.add("Cast", value, to=TensorProto.INT32)
 
 
-def _with_channel_axis(editor: Editor, value: str) -> str:
+def _lacks_batch_axis(source: Analysis) -> bool:
+    return source.rank == 2 or source.output.layout in ("CHW", "HWC")
+
+
+def _with_axis(editor: Editor, value: str, axis: int) -> str:
     if editor.opset < 13:
-        return editor.add("Unsqueeze", value, axes=[1])
-    return editor.add("Unsqueeze", value, [1])
+        return editor.add("Unsqueeze", value, axes=[axis])
+    return editor.add("Unsqueeze", value, [axis])
 
 
 def _softmax(editor: Editor, value: str) -> str:

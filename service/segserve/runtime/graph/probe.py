@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from segserve.errors import ModelError, quoted
-from segserve.geometry import Size
+from segserve.geometry import Margins, Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import output_spec
@@ -18,7 +18,8 @@ from segserve.runtime.graph import behaviour, lookup
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.tail import Tail, ends_in
-from segserve.runtime.input_spec import InputSpec, Layout, possible_inputs
+from segserve.runtime.input_spec import InputSpec, possible_inputs
+from segserve.runtime.output_spec import OutputLayout
 from segserve.runtime.trials import Feed, Trials
 
 Scores = Literal["logits", "probabilities", "multilabel", "weights"]
@@ -40,6 +41,8 @@ class Hints:
     threshold: float | None = None
     """Given this, a comparison with it at the end of the graph is cut off too."""
     channels: int | None = None
+    margins: Margins | None = None
+    """These are not measured, where they are given."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ def finest_output(model: Graph, hints: Hints, trials: Trials) -> tuple[str, str 
     return best, None
 
 
-def result_size(outputs: list[Array], tail: Tail, layout: Layout) -> Size:
+def result_size(outputs: list[Array], tail: Tail, layout: OutputLayout) -> Size:
     values = output_spec.planes(outputs[0], layout)
     if not tail.alignment:
         return Size(*values.shape[:0:-1])
@@ -141,11 +144,14 @@ def result_size(outputs: list[Array], tail: Tail, layout: Layout) -> Size:
     )
 
 
-def check_picture(model: Graph, probe: Probe, tail: Tail, layout: Layout) -> None:
+def check_picture(model: Graph, probe: Probe, tail: Tail, layout: OutputLayout) -> None:
     """Refuse an output that is a table or a vector, which would be stretched over the photo."""
     first, size = probe.outputs[0], probe.size
     batched = first.ndim > 2 and len(first) == (probe.input.batch or 1)
-    if (batched or first.ndim in (2, 4)) and first.size and not behaviour.has_queries(model):
+    of_instances = behaviour.has_queries(model) or (
+        layout in ("CHW", "HWC") and behaviour.has_lists(model)
+    )
+    if first.ndim in (2, 3, 4) and first.size and not of_instances:
         result = result_size(probe.outputs, tail, layout)
         # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
         maybe_table = first.ndim < 4 and first.dtype.kind == "f"

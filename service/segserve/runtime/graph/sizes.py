@@ -1,7 +1,8 @@
 """Which input sizes a graph runs, and which part of the input its output covers.
 
-Unpadded convolutions crop a rim off the output, and pooling rounds its size. Stretching such an
-output over the input would misplace it, so the input is padded to suit.
+Unpadded convolutions crop a rim off the output, pooling rounds its size, and some exports leave
+their padding on. Stretching such an output over the input would misplace it, so the input is padded
+to suit.
 """
 
 from bisect import bisect_left
@@ -9,58 +10,94 @@ from collections.abc import Callable
 from functools import cache
 from operator import sub
 
-import numpy as np
-from onnx import NodeProto
-
-from segserve.geometry import Size, SizeRule
-from segserve.imaging.arrays import Array
-from segserve.runtime import output_spec
-from segserve.runtime.graph import lookup
+from segserve.errors import ModelError
+from segserve.geometry import Margins, Size, SizeRule
+from segserve.runtime.graph import margins as marked
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.probe import Probe, result_size
 from segserve.runtime.graph.tail import Tail
-from segserve.runtime.input_spec import Layout
+from segserve.runtime.output_spec import OutputLayout
 
 _PATCH = 14  # Some vision transformers have patches of this size, which is no power of two.
 _MULTIPLES = (1, 2, 4, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
 _STRIDES = (1, 2, 4, 8, 16, 32)
+_COARSE_STRIDES = (4, 8, 14, 16, 32, 64)
 _STEP = 64
+_ASK_FOR_MARGINS = (
+    "write output_margins: [left, top, right, bottom] in serve.yaml, with the input's pixels that "
+    "the output leaves out: negative for padding, and all 0 for a resize"
+)
 
 ResultAt = Callable[[Size], Size | None]
 """Gives the output's size for an input size, unless the graph fails at it."""
 
 
-def size_rule(model: Graph, probe: Probe, tail: Tail, layout: Layout) -> SizeRule:
-    fixed, first = probe.input.fixed, result_size(probe.outputs, tail, layout)
+def size_rule(
+    model: Graph, probe: Probe, tail: Tail, layout: OutputLayout, stated: Margins | None
+) -> tuple[SizeRule, str | None]:
+    """The rule of a graph that ends before its tail, and what is in doubt about it, if anything."""
+    fixed = probe.input.fixed
 
     @cache
     def result_at(size: Size) -> Size | None:
-        if size == probe.size:
-            return first
-        outputs = probe.at(size)
+        outputs = probe.outputs if size == probe.size else probe.at(size)
         return result_size(outputs, tail, layout) if outputs else None
 
-    if not any(fixed):
-        stride, known = _free_stride(result_at, probe.size)
-        covered = (result_at(known) or first).scaled(stride)
-    elif first == probe.size:
-        stride, known, covered = 1, probe.size, first
-    else:
-        cells, known = output_spec.planes(probe.outputs[0], layout), probe.size
-        stride = _fixed_stride(probe, layout)
-        covered = Size(*cells.shape[:0:-1]).scaled(stride)
-        stride = stride and round(covered.width / first.width)
-    trim = _shortfall(known, covered) if stride else (0, 0)
+    follows, known = (True, probe.size) if any(fixed) else _exact_size(result_at, probe.size)
+    result = result_at(known)
+    assert result
+    cropped = follows and not any(fixed)
+    scaled = not cropped and _is_scaled(known, result, (2, *_COARSE_STRIDES))
+    # A graph of one size that gives half of it may have cropped the rest, so that is measured.
+    halved = any(fixed) and _is_scaled(known, result, (2,))
+    margins, doubt = stated, None
+    if margins is None and result != known and (halved or not scaled):
+        margins = marked.measure(model, probe, known, layout)
+        if margins is None and not scaled:
+            doubt = (
+                f"the graph gives {result} for an input of {known}, and a test mark does not show "
+                f"whether that is cropped, padded or resized; {_ASK_FOR_MARGINS}"
+            )
+    margins = margins or Margins()
 
-    def runs(size: Size) -> bool:
+    covered = Size(*map(sub, known, margins.trim))
+    if min(map(sub, known, margins.uncovered)) < 1:
+        raise ModelError(
+            f"output_margins in serve.yaml leaves nothing of an input of {known}; {_ASK_FOR_MARGINS}"
+        )
+    if all(fixed):
+        return SizeRule(margins=margins), doubt
+    cell = covered.width / result.width, covered.height / result.height
+    exact = any(margins) or (follows and result == known)
+
+    def misfit(size: Size) -> float | None:
+        """The pixels by which the output for this size misses the margins, if the graph runs it."""
         size = probe.input.fitted(size)
-        result = result_at(size)
-        return bool(result and (not stride or _shortfall(size, result.scaled(stride)) == trim))
+        cells = result_at(size)
+        if not cells:
+            return None
+        gaps = (size[s] - margins.trim[s] - cells[s] * cell[s] for s in (0, 1))
+        return round(max(map(abs, gaps))) if exact else 0
 
-    centred = not any(fixed) or not _is_rounding(model, covered, trim)
-    rule = SizeRule() if all(fixed) else _multiple(runs, known)
-    lead = (trim[0] // 2, trim[1] // 2) if centred else (0, 0)
-    return rule._replace(trim=trim, lead=lead, pixel_for_pixel=stride == 1 and not any(fixed))
+    rule = _multiple(lambda size: misfit(size) == 0, known)
+    if not rule and (misfit(Size(known.width + _STEP, known.height + _STEP)) or 0) > max(cell):
+        doubt = (
+            f"the graph gives {result} for an input of {known}, so output_margins in serve.yaml "
+            f"cannot be {list(margins)} at every size; {_ASK_FOR_MARGINS}"
+            if stated
+            else "the graph crops or pads its output by an amount that changes with the input's "
+            "size; export it with a fixed size, or without that step"
+        )
+    pixel_for_pixel = exact and covered == result and not any(fixed)
+    return (rule or SizeRule())._replace(margins=margins, pixel_for_pixel=pixel_for_pixel), doubt
+
+
+def _is_scaled(size: Size, result: Size, strides: tuple[int, ...]) -> bool:
+    """Whether the result is the size divided by one of these strides, rounded either way."""
+    return any(
+        all(abs(gap) < stride for gap in _shortfall(size, result.scaled(stride)))
+        for stride in strides
+    )
 
 
 def _shortfall(size: Size, covered: Size) -> tuple[int, int]:
@@ -69,13 +106,13 @@ def _shortfall(size: Size, covered: Size) -> tuple[int, int]:
 
 def _is_crop(shortfall: tuple[int, int], stride: int) -> bool:
     """A coarse output may be a cell short, and is then stretched, as its framework does."""
-    return any(shortfall) if stride == 1 else max(shortfall) >= 2 * stride
+    return any(shortfall) if stride == 1 else max(map(abs, shortfall)) >= 2 * stride
 
 
-def _free_stride(result_at: ResultAt, probe: Size) -> tuple[int, Size]:
-    """The input pixels for each output pixel, and an input size of which nothing is rounded off.
+def _exact_size(result_at: ResultAt, probe: Size) -> tuple[bool, Size]:
+    """Whether a free graph's output follows its input, less a rim; and a size that is not rounded.
 
-    The stride is 0 for an output that is simply stretched over the input.
+    An output that is simply stretched over the input does not count as following it.
     """
 
     def grown(by: int) -> Size | None:
@@ -84,12 +121,12 @@ def _free_stride(result_at: ResultAt, probe: Size) -> tuple[int, Size]:
     first, larger = grown(0), grown(_STEP)
     assert first
     if first == probe:
-        return int(larger != first), probe
+        return larger != first, probe
     growth = set(map(sub, larger, first)) if larger else {0}
     whole = next((stride for stride in _STRIDES if growth == {_STEP // stride}), 0)
     stride = whole or int(all(abs(each - _STEP) < _PATCH for each in growth))
     if not stride or not _is_crop(_shortfall(probe, first.scaled(stride)), stride):
-        return 0, probe
+        return False, probe
 
     def unrounded(side: int) -> tuple[int, int]:
         """The output grows at an exact size if the network rounds down, and just past one if up."""
@@ -100,63 +137,11 @@ def _free_stride(result_at: ResultAt, probe: Size) -> tuple[int, Size]:
 
     (width, across), (height, down) = unrounded(0), unrounded(1)
     known = Size(width, height)
-    return (stride, known) if (whole or across == down) and result_at(known) else (0, probe)
+    return (True, known) if (whole or across == down) and result_at(known) else (False, probe)
 
 
-def _fixed_stride(probe: Probe, layout: Layout) -> int:
-    """As `_free_stride`, for a graph that runs at one size.
-
-    A crop and a reduction can have the same shape. When the input is shifted, though, a crop moves
-    by just as many pixels.
-    """
-
-    def planes(output: Array) -> Array:
-        return output_spec.planes(output, layout)[:8].astype(np.float32)
-
-    before, shift = planes(probe.outputs[0]), 32 if min(probe.size) >= 128 else 8
-    cells = Size(*before.shape[:0:-1])
-    strides = [
-        stride
-        for stride in _STRIDES
-        if _is_crop(_shortfall(probe.size, cells.scaled(stride)), stride)
-        and 2 * stride <= shift < stride * (min(cells) - 2)
-        and probe.size.width / 4 < cells.width * stride < probe.size.width + 2 * _STEP
-    ]
-    if not strides:
-        return 0
-    axes = (2, 3) if probe.input.layout == "NCHW" else (1, 2)
-    after = planes(probe.run({probe.input.name: np.roll(probe.tensor, shift, axes)})[0])
-
-    def error(by: int) -> float:
-        return float(np.abs(after[:, by:, by:] - before[:, :-by, :-by]).mean())
-
-    for stride in strides:
-        by = shift // stride
-        if 2 * error(by) < min(error(by - 1), error(by + 1)):
-            return stride
-    return 0
-
-
-def _is_rounding(model: Graph, covered: Size, trim: tuple[int, int]) -> bool:
-    """Whether a fixed graph's output differs only at its right and bottom, as after pooling."""
-
-    def crops(node: NodeProto) -> bool:
-        weight = node.op_type == "Conv" and shapes.get(node.input[1])
-        kernel = lookup.attribute(node, "kernel_shape", weight[2:] if weight else [1])[0]
-        overhang = kernel - lookup.attribute(node, "strides", [1])[0]
-        padded = any(lookup.attribute(node, "pads", [])) or "SAME" in lookup.attribute(
-            node, "auto_pad", ""
-        )
-        return overhang > 0 and not padded and node.op_type != "ConvTranspose"
-
-    shapes = {tensor.name: list(tensor.dims) for tensor in model.graph.initializer}
-    # Pooling takes off less than the power of two of which it makes the side a multiple.
-    small = all(abs(gap) < side & -side for gap, side in zip(trim, covered, strict=True))
-    return small and not any(map(crops, model.graph.node))
-
-
-def _multiple(runs: Callable[[Size], bool], known: Size) -> SizeRule:
-    """The steps in which the sides may change. `known` is a size that runs."""
+def _multiple(runs: Callable[[Size], bool], known: Size) -> SizeRule | None:
+    """The steps in which the sides may change, if there are any. `known` is a size that runs."""
 
     def runs_at(across: int, down: int) -> bool:
         return runs(Size(known.width + across, known.height + down))
@@ -169,7 +154,7 @@ def _multiple(runs: Callable[[Size], bool], known: Size) -> SizeRule:
         if all(runs_at(*offsets) for offsets in {(low, high), (high, low), (third, between)}):
             break
     else:
-        return SizeRule()
+        return None
 
     def leeway(sign: int) -> int:
         """How many pixels a side may lie above a multiple, or below it, and still run."""

@@ -26,7 +26,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     "command",
     [
-        "segment a.png -o out --model m --output cutout",
+        "segment a.png -o out --model m --output cutout --overwrite",
         "segment a.png -o new/out --model m --output cutout",
         "add m --store store --force",
         "add m --store new/store",
@@ -101,7 +101,8 @@ def test_segment_that_is_stopped_ends_its_work_and_keeps_what_was_done(tmp_path)
     )
     wait_for((tmp_path / "out/a.png").exists)
     process.terminate()
-    assert process.wait(30) == 143 and [p.name for p in (tmp_path / "out").iterdir()] == ["a.png"]
+    assert process.wait(30) == 143
+    assert sorted(p.name for p in (tmp_path / "out").iterdir()) == [".segserve", "a.png"]
 
 
 def test_export_fills_an_empty_working_directory(tmp_path):

@@ -10,10 +10,10 @@ import yaml
 from pycocotools.coco import COCO
 from rasterio import features
 
+from parts.commands import segment
 from parts.graphs import Net
 from parts.pictures import agreement, encode
 from parts.rasters import painted
-from parts.server import cli
 
 NAMES = ["background", 'ring <"&>', "円"]
 WIDTH, HEIGHT = 240, 160
@@ -33,15 +33,15 @@ IDS, IMAGE = scene()
 
 
 @pytest.fixture
-def annotate(tmp_path):
+def annotate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Net().mix().save(tmp_path / "model_store/parts", labels=NAMES)
     (tmp_path / "in/more").mkdir(parents=True)
     (tmp_path / "in/more/a b.png").write_bytes(encode(IMAGE))
     (tmp_path / "in/empty.png").write_bytes(encode(painted(0 * IDS)))
 
     def run(tool, *flags, **options):
-        command = ("segment", "in", "-o", "out", "--annotations", tool, *flags)
-        return cli(*command, cwd=tmp_path, **options).stderr
+        return segment("in", "-o", "out", "--annotations", tool, *flags, **options)
 
     return run
 
@@ -110,7 +110,6 @@ def test_labelmes_own_reader_finds_the_image_and_draws_the_mask(annotate, tmp_pa
     assert (labelme.utils.img_data_to_arr(file.image_data) == IMAGE).all()
 
 
-@pytest.mark.slow
 def test_shards_share_no_id_and_a_resumed_run_lists_every_image(annotate, tmp_path):
     (tmp_path / "in/z.png").write_bytes(encode(IMAGE))
     for index in (0, 1):
@@ -121,7 +120,6 @@ def test_shards_share_no_id_and_a_resumed_run_lists_every_image(annotate, tmp_pa
     assert len(COCO(tmp_path / "out/annotations.json").anns) == 6
 
 
-@pytest.mark.slow
 def test_roi_keeps_the_images_coordinates_and_defaults_give_way(annotate, tmp_path):
     annotate("coco", "--roi", "170,10,70,150", "--min-area", 0, "--simplify", 0)
     coco = COCO(tmp_path / "out/annotations.json")

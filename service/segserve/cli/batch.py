@@ -25,6 +25,14 @@ from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_TILED = (
+    "tiled, since it does not fit one pass of the network, so the result may differ from its "
+    "framework's; see --max-network-megapixels and --max-memory-mb, or choose a --tile"
+)
+
+
+class InputChanged(SetupError):
+    """A file was written while it was being segmented."""
 
 
 def photos_in(paths: Sequence[Path]) -> list[Path]:
@@ -64,7 +72,7 @@ class Batch:
     def __init__(self, model: str | None, options: Options, settings: Settings) -> None:
         provider = provider_for(settings, model)
         self._scheduler = Scheduler.of_process(settings, provider.is_device)
-        self._settings = settings
+        self.settings = settings
         self.model = open_model(model, settings, provider, self._scheduler)
         self.use(options)
         self.failed: set[Path] = set()
@@ -72,17 +80,33 @@ class Batch:
     def use(self, options: Options) -> None:
         """Take these options. A bad one is refused here, and not once for each file."""
         self.options = options
-        self.spec = example_spec(self.model.predictor, options, self._settings)
+        self.spec = example_spec(self.model.predictor, options, self.settings)
 
     def each(
-        self,
-        paths: Sequence[Path],
-        choose_writer: Callable[[Path, ResultSpec], Writer[T]],
-        may_stream: bool = False,
+        self, paths: Sequence[Path], choose_writer: Callable[[Path, ResultSpec], Writer[T]]
     ) -> Iterator[T]:
         """Yield each file's result as it is done. A file that fails is reported, and the rest go on."""
         if not paths:
             raise SetupError("there are no images there")
+
+        def make_task(path: Path, context: RequestContext) -> SegmentTask[T]:
+            request = self.request(path, partial(choose_writer, path))
+            return SegmentTask(lambda: request, self.settings, context)
+
+        return self.run(paths, make_task)
+
+    def request(
+        self, path: Path, choose_writer: Callable[[ResultSpec], Writer[T]], may_stream: bool = False
+    ) -> SegmentRequest[T]:
+        progress = _RasterProgress(path)
+        return SegmentRequest(
+            self.model.predictor, path, self.options, choose_writer, may_stream, progress
+        )
+
+    def run(
+        self, paths: Sequence[Path], make_task: Callable[[Path, RequestContext], SegmentTask[T]]
+    ) -> Iterator[T]:
+        """As `each`, for a caller that makes its own tasks."""
         todo, tries = deque(paths), Counter[Path]()
         under_way: dict[Future[Outcome[T]], tuple[Path, RequestContext]] = {}
         try:
@@ -91,41 +115,43 @@ class Batch:
                     # One file waits, so that a worker that finishes has the next at hand.
                     while todo and len(under_way) <= self._scheduler.slots:
                         path, context = todo.popleft(), RequestContext(self._scheduler)
-                        future = self._submit(
-                            path, partial(choose_writer, path), may_stream, context
-                        )
-                        under_way[future] = path, context
+                        under_way[self._scheduler.submit(make_task(path, context))] = path, context
                     for future in wait(under_way, return_when=FIRST_COMPLETED).done:
                         path, context = under_way.pop(future)
                         try:
                             with context:
-                                yield future.result().value
+                                outcome = future.result()
+                                if self.tiled_unasked(outcome.headers):
+                                    _say(path, _TILED)
+                                yield outcome.value
                         except (SegserveError, OSError) as error:
-                            # An earlier file needed this one's memory, or no thread could start.
-                            if isinstance(error, Busy) and tries[path] < MOST_TRIES:
+                            if tries[path] < _retries_after(error):
                                 tries[path] += 1
                                 todo.appendleft(path)
                                 wait(under_way, return_when=FIRST_COMPLETED)
                                 continue
-                            self._report(path, error)
+                            self.report(path, error)
                         progress.update()
         finally:
             for _, context in under_way.values():
                 context.cancel(Cancelled("the command was stopped"))
 
-    def _submit(
-        self,
-        path: Path,
-        choose_writer: Callable[[ResultSpec], Writer[T]],
-        may_stream: bool,
-        context: RequestContext,
-    ) -> Future[Outcome[T]]:
-        progress = _RasterProgress(path)
-        request = SegmentRequest(
-            self.model.predictor, path, self.options, choose_writer, may_stream, progress
-        )
-        return self._scheduler.submit(SegmentTask(lambda: request, self._settings, context))
+    def tiled_unasked(self, headers: dict[str, str]) -> bool:
+        serve = self.model.manifest.serve
+        return "X-Tiled" in headers and not (self.options.tile or serve.tile or serve.resolution)
 
-    def _report(self, path: Path, error: Exception) -> None:
+    def report(self, path: Path, error: Exception) -> None:
         self.failed.add(path)
-        tqdm.write(printable(f"{path}: {getattr(error, 'strerror', None) or error}"), sys.stderr)
+        _say(path, getattr(error, "strerror", None) or str(error))
+
+
+def _retries_after(error: Exception) -> int:
+    if isinstance(
+        error, Busy
+    ):  # An earlier file needed this one's memory, or no thread could start.
+        return MOST_TRIES
+    return 2 if isinstance(error, InputChanged) else 0
+
+
+def _say(path: Path, text: str) -> None:
+    tqdm.write(printable(f"{path}: {text}"), sys.stderr)

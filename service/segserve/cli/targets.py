@@ -1,24 +1,29 @@
-"""Which files `segserve segment` reads, and where the result of each goes."""
+"""Which files `segserve segment` reads, which shard takes each, and where its result goes."""
 
+import mimetypes
 import os
+import stat
+import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from segserve.cli import ledger
 from segserve.formats.signature import is_result
-from segserve.imaging.io.formats import images_in
-
-_RESULT_SUFFIXES = (".png", ".tif", ".jpg", ".webp")
+from segserve.imaging.io.formats import _IMAGE_SUFFIXES, looks_like_image
+from segserve.system.files import walk
 
 
 @dataclass(frozen=True)
 class Target:
     """An image and its result."""
 
-    number: int
-    """From 1, among all the images."""
+    image: Path
     name: Path
     """The image's path within its input folder."""
+    turn: int
+    """Decides which shard takes the image."""
     result: Path
 
 
@@ -29,43 +34,140 @@ class Shard:
     place: int
     total: int
 
-    def holds(self, target: Target) -> bool:
-        return (target.number - 1) % self.total == self.place
+    def holds(self, turn: int) -> bool:
+        return turn % self.total == self.place
 
 
-def find_targets(paths: list[Path], out: Path, folder: Path, suffix: str) -> dict[Path, Target]:
-    """Each result goes into `folder`, under the shortest of three names that no other image wants.
+@dataclass(frozen=True)
+class Input:
+    """An image, before its result has a name."""
 
-    The same inputs give the same order and names on every machine, whatever has been written since.
+    image: Path
+    name: Path
+    turn: int
+
+
+class Inputs:
+    """The images that a command names. An earlier run's results are not among them.
+
+    Images take turns within their own folder, and those that cannot be read take theirs too. So
+    machines that can read different files still agree on each image's shard and on its name.
     """
-    places = _places(paths, out)
-    shared = os.path.commonpath([image.parent for image in places] or [out.absolute()])
-    names = {
-        image: (str(p.with_suffix(suffix)), f"{p}{suffix}", f"{image.relative_to(shared)}{suffix}")
-        for image, p in places.items()
-    }
-    wanted = Counter(name.lower() for own in names.values() for name in set(own))
-    return {
-        image: Target(
-            number,
-            places[image],
-            folder / next((n for n in own if wanted[n.lower()] == 1), own[-1]),
+
+    def __init__(self, paths: list[Path], out: Path) -> None:
+        self._paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+        self._out = out.resolve()
+        self.folders = [path for path in self._paths if _is_meant_as_folder(path)]
+        self.unlisted: dict[Path, OSError] = {}
+        """The folders that cannot be read."""
+        self.images: dict[Path, Input] = {}
+        for position, path in enumerate(self._paths):
+            for found in self._named_by(path, position):
+                self.images.setdefault(found.image, found)
+        self._identities = {_identity(image) for image in self.images} - {None}
+
+    def targets(self, folder: Path, suffix: str, keep_ending: bool = False) -> list[Target]:
+        """Each result goes into `folder`, under the shortest name that no other image wants."""
+        shared = os.path.commonpath([image.parent for image in self.images] or [self._out])
+
+        def choices(found: Input) -> list[tuple[Path, str]]:
+            longest = found.image.relative_to(shared)
+            whole = [(found.name, f"{found.name}{suffix}"), (longest, f"{longest}{suffix}")]
+            short = (found.name, str(found.name.with_suffix(suffix)))
+            return whole if keep_ending else [short, *whole]
+
+        wanted = Counter[str]()
+        for found in self.images.values():
+            wanted.update({result.lower() for _, result in choices(found)})
+        targets = []
+        for found in self.images.values():
+            own = choices(found)
+            name, result = next((c for c in own if wanted[c[1].lower()] == 1), own[-1])
+            targets.append(Target(found.image, name, found.turn, folder / result))
+        return targets
+
+    def includes(self, path: Path) -> bool:
+        """Whether a file is an image that was named, or a photo anywhere in an input folder."""
+        if _identity(path) in self._identities:
+            return True
+        # An output folder within an input folder is not listed, but it may hold photos too.
+        return (
+            path.is_file()
+            and self.is_in_folder(path.resolve())
+            and looks_like_image(path)
+            and not _is_earlier_result(path)
         )
-        for number, (image, own) in enumerate(names.items(), 1)
-    }
 
+    def is_in_folder(self, real: Path) -> bool:
+        return any(folder.resolve() in real.parents for folder in self.folders)
 
-def _places(paths: list[Path], out: Path) -> dict[Path, Path]:
-    """Each image, with its path within its input folder. An earlier run's results are not images."""
-    places: dict[Path, Path] = {}
-    several, results = sum(path.is_dir() for path in paths) > 1, out.resolve()
-    for path in (Path(os.path.abspath(path)) for path in paths):
-        base, real = path if path.is_dir() and not several else path.parent, path.resolve()
-        inner = path / results.relative_to(real) if real in results.parents else None
-        mixed = results == real or (path.is_dir() and results in real.parents)
-        for image in images_in(path):
-            if inner and inner in image.parents:
+    def _named_by(self, path: Path, position: int) -> Iterator[Input]:
+        if not os.path.isdir(path):
+            yield Input(path, Path(path.name), position)
+            return
+        base = path.parent if len(self.folders) > 1 else path
+        real = path.resolve()
+        inner = path / self._out.relative_to(real) if real in self._out.parents else None
+        mixed = self._out == real or self._out in real.parents
+        for parent, names in walk(path):
+            if inner and parent.is_relative_to(inner):
                 continue
-            if not (mixed and image.suffix in _RESULT_SUFFIXES and is_result(image)):
-                places.setdefault(image, image.relative_to(base))
-    return places
+            if isinstance(names, OSError):
+                self.unlisted[parent] = names
+                continue
+            # Folders start at different turns, or a shard could get the first image of each.
+            turn = position + _scatter("/".join(parent.relative_to(path).parts))
+            for image in (parent / name for name in names):
+                if not _is_meant_as_image(image) or (mixed and _is_earlier_result(image)):
+                    continue
+                if has_image_suffix(image):
+                    yield Input(image, image.relative_to(base), turn)
+                    turn += 1
+                else:  # Only its bytes show that it is an image, and not every machine may see them.
+                    yield Input(image, image.relative_to(base), _scatter(image.name))
+
+
+def has_image_suffix(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGE_SUFFIXES
+
+
+def _scatter(name: str) -> int:
+    """A number that is the same on every machine. That of the empty name is 0."""
+    return zlib.crc32(os.fsencode(name))
+
+
+def _is_meant_as_folder(path: Path) -> bool:
+    """A folder that is missing on this machine must not change the names of the others' results."""
+    return os.path.isdir(path) or not (os.path.exists(path) or has_image_suffix(path))
+
+
+def _is_meant_as_image(path: Path) -> bool:
+    """A file that cannot be read counts, and so fails, unless its name says that it is no image."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            return False
+        if not has_image_suffix(path):
+            path.open("rb").close()
+    except OSError:
+        return has_image_suffix(path) or path.suffix.lower() not in mimetypes.types_map
+    return looks_like_image(path)
+
+
+def _is_earlier_result(path: Path) -> bool:
+    """The mark also covers pictures that have no record, such as those saved from Python."""
+    if is_result(path):
+        return True
+    try:
+        origin = ledger.last_origin(path)
+        # An editor drops the mark. Once its image is gone, though, a new photo may have this name.
+        return bool(origin and (origin.find_image(path) or ledger.entry_of(path)))
+    except OSError:  # The file is then an input, and its fault is reported with it.
+        return False
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        info = path.stat()
+    except OSError:
+        return None
+    return info.st_dev, info.st_ino

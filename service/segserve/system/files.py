@@ -5,11 +5,14 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
+T = TypeVar("T")
 _URL = re.compile(r"([a-z][a-z0-9+.-]+:|/vsi(s3|gs|az|adls|oss|swift|curl|mem))(/|$)", re.I)
 _partial_files: set[Path] = set()
 
@@ -42,6 +45,28 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # The fault is reported when the entry is read as a file.
         return False
+
+
+def path_from(folder: Path, path: Path) -> str:
+    """A relative path where there is one. On Windows, none leads to another drive."""
+    real = folder.resolve()
+    return Path(os.path.relpath(path, real) if path.drive == real.drive else path).as_posix()
+
+
+def when_free(action: Callable[[], T]) -> T:
+    """Read or replace a file that another process may be replacing or reading at this moment.
+
+    NFS then fails the read, and Windows fails either, so it is tried again for about a second.
+    """
+    for _ in range(20):
+        try:
+            return action()
+        except OSError as error:
+            is_locked = os.name == "nt" and isinstance(error, PermissionError)
+            if not is_locked and error.errno != errno.ESTALE:
+                raise
+        time.sleep(0.05)
+    return action()
 
 
 def refuse_url(path: Path) -> None:
@@ -81,7 +106,7 @@ def whole_file(path: Path) -> Iterator[Path]:
                 yield partial
                 with partial.open("rb+") as file:  # Some file systems report a full disk only now.
                     os.fsync(file.fileno())
-                partial.replace(target)
+                when_free(lambda: partial.replace(target))
             finally:
                 partial.unlink(missing_ok=True)
     except OSError as error:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 from xml.sax.saxutils import quoteattr
@@ -21,8 +22,6 @@ from segserve.work import Work
 _UNFIT_FOR_LABEL_STUDIO = re.compile(r"^\$|\A\Z|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 Json = dict[str, Any]
-Parts = Callable[[], Iterable[tuple[int, bytes]]]
-"""Gives each image's own file, with the image's number among those of all shards."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,20 @@ class Project:
 
     spec: ResultSpec
     images: list[str]
-    """Each input folder's path from the output folder."""
+    """The path of each folder of images, from the output folder."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The images of one file, for a tool that imports many at once."""
+
+    spec: ResultSpec
+    parts: Callable[[], Iterable[bytes]]
+    """Gives each image's own file."""
+    models: list[str]
+    """The names of the models that made them."""
+    ids: Callable[[], Iterator[int]]
+    """Counts through the ids that no other shard uses."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +70,10 @@ class Tool:
     project: Callable[[Project], dict[str, bytes]] = lambda project: {}
     """The files that do not depend on the shapes, by name."""
     joined_name: str | None = None
-    join: Callable[[Parts, ResultSpec, Iterator[int]], Iterator[bytes]] | None = None
-    """For a tool that imports one file: makes it from the images' own, with unused ids."""
+    join: Callable[[Joined], Iterator[bytes]] | None = None
+    """For a tool that imports one file: makes it from the images' own."""
+    label_of: Callable[[Path], Path] | None = None
+    """For a tool that cannot be told where an image's annotations are: where it looks for them."""
 
 
 def _coco_image(image: Annotated) -> bytes:
@@ -89,7 +103,11 @@ def _category(of: Class, spec: ResultSpec) -> int:
     return of.id + (0 in spec.ids)
 
 
-def _coco(parts: Parts, spec: ResultSpec, ids: Iterator[int]) -> Iterator[bytes]:
+def _coco(joined: Joined) -> Iterator[bytes]:
+    def parts() -> Iterator[tuple[int, bytes]]:
+        return zip(joined.ids(), joined.parts(), strict=False)
+
+    spec, ids = joined.spec, joined.ids()
     images = ({"id": number, **tensors.loads(part)["image"]} for number, part in parts())
     annotations = (
         {"id": next(ids), "image_id": number, **item}
@@ -98,7 +116,7 @@ def _coco(parts: Parts, spec: ResultSpec, ids: Iterator[int]) -> Iterator[bytes]
     )
     return tensors.document(
         {
-            "info": {"description": f"Labelled by the model {spec.model}"},
+            "info": {"description": f"Labelled by the model {', '.join(joined.models)}"},
             "licenses": [],
             "categories": [
                 {"id": _category(c, spec), "name": c.name, "supercategory": ""}
@@ -148,6 +166,11 @@ def _yolo_data(project: Project) -> dict[str, bytes]:
     return {"data.yaml": yaml.safe_dump(content, allow_unicode=True, sort_keys=False).encode()}
 
 
+def _yolo_label(image: Path) -> Path:
+    """Ultralytics turns the last folder named images into labels, and else looks beside the image."""
+    return Path("/labels/".join(image.as_posix().rsplit("/images/", 1))).with_suffix(".txt")
+
+
 def _label_studio_task(image: Annotated) -> bytes:
     size, scored = image.spec.source, image.spec.has_scores
     results = [
@@ -179,10 +202,11 @@ def _label_studio_task(image: Annotated) -> bytes:
 
 def _label_studio_config(project: Project) -> dict[str, bytes]:
     spec = project.spec
-    for name in (c.name for c in _listed(spec) if _UNFIT_FOR_LABEL_STUDIO.search(c.name)):
+    unfit = [c.name for c in _listed(spec) if _UNFIT_FOR_LABEL_STUDIO.search(c.name)]
+    if unfit:
         raise SetupError(
-            f"Label Studio cannot hold the class name {quoted(name)}: it is empty, starts with $, or "
-            "has a control character; rename it under labels in serve.yaml"
+            f"Label Studio cannot hold the class name {quoted(unfit[0])}: it is empty, starts with "
+            "$, or has a control character; rename it under labels in serve.yaml"
         )
     labels = (
         f'    <Label value={quoteattr(c.name)} background="#{bytes(c.color).hex()}"/>\n'
@@ -202,12 +226,12 @@ def _listed(spec: ResultSpec) -> Sequence[Class]:
 TOOLS = {
     "coco": Tool(".json", _coco_image, joined_name="annotations", join=_coco),
     "labelme": Tool(".json", _labelme),
-    "yolo": Tool(".txt", _yolo, project=_yolo_data),
+    "yolo": Tool(".txt", _yolo, project=_yolo_data, label_of=_yolo_label),
     "label-studio": Tool(
         ".json",
         _label_studio_task,
         project=_label_studio_config,
         joined_name="tasks",
-        join=lambda parts, spec, ids: tensors.records(tensors.loads(part) for _, part in parts()),
+        join=lambda joined: tensors.records(map(tensors.loads, joined.parts())),
     ),
 }

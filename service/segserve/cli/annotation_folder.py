@@ -1,0 +1,311 @@
+"""Keeping the files that speak for a folder of annotations true of every result in it.
+
+Such a file, as annotations.json or data.yaml, is made from the ledger, and not from one run. So it
+also covers what earlier runs made, and the images that fail in this one.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from segserve.cli import ledger
+from segserve.cli.job import IMAGE, Job, Product
+from segserve.cli.ledger import Origin
+from segserve.cli.targets import Shard, Target
+from segserve.errors import SetupError
+from segserve.formats.annotations.tools import TOOLS, Joined, Project
+from segserve.models.fingerprint import sha256_of
+from segserve.results.spec import ResultSpec
+from segserve.system.files import path_from, when_free, whole_file
+
+log = logging.getLogger(__name__)
+
+
+def annotation_recipe(tool_name: str, spec: ResultSpec) -> dict[str, str]:
+    """Annotations can share a folder only if they agree on `classes`."""
+    classes = json.dumps([(index, spec.classes[index].name) for index in sorted(spec.ids)])
+    return {"annotations": tool_name, "classes": hashlib.sha256(classes.encode()).hexdigest()}
+
+
+class _Folder:
+    """What both kinds of folder do: find their results, and guard the files that speak for them."""
+
+    def __init__(self, tool_name: str, job: Job) -> None:
+        self.tool_name, self.tool, self.job = tool_name, TOOLS[tool_name], job
+        self.hidden = job.out / ledger.FOLDER / tool_name
+        self._classes = annotation_recipe(tool_name, job.batch.spec)["classes"]
+
+    def results(self, folder: Path) -> dict[Path, Origin]:
+        return {
+            path: origin
+            for path, origin in ledger.results_in(folder)
+            if origin.recipe.get("annotations") == self.tool_name
+        }
+
+    def own(self, targets: list[Target]) -> list[Target]:
+        return [target for target in targets if self.job.shard.holds(target.turn)]
+
+    def with_other_classes(self, results: dict[Path, Origin]) -> set[Path]:
+        return {path for path, made in results.items() if made.recipe["classes"] != self._classes}
+
+    def refuse_to_mix(self, results: dict[Path, Origin], targets: list[Target]) -> None:
+        """Results with other classes are allowed only if this run makes them all again."""
+        left = self.with_other_classes(results) - {target.result for target in self.own(targets)}
+        if left:
+            raise SetupError(
+                f"{self.job.out} holds annotations with other classes, which this run would not "
+                f"replace, such as those of {results[min(left)].name}; use the same model and "
+                "--classes, or choose another -o"
+            )
+
+    def project_files(self, images: list[str]) -> dict[Path, bytes]:
+        files = self.tool.project(Project(self.job.batch.spec, images))
+        return {self.job.out / name: content for name, content in files.items()}
+
+    def changed_project_files(self, images: list[str]) -> dict[Path, bytes]:
+        """Every shard makes the same files, so one that is already right is left alone."""
+        return {
+            path: content
+            for path, content in self.project_files(images).items()
+            if not path.is_file() or when_free(path.read_bytes) != content
+        }
+
+    def write_project(self, images: list[str]) -> None:
+        for path, content in self.changed_project_files(images).items():
+            ledger.write(path, [content], None, self.job.overwrite)
+
+
+class JoinedFolder(_Folder):
+    """For a tool that imports one file. Each image's part of that file is kept in a hidden folder."""
+
+    def fill(self, product: Callable[[Target], Product]) -> None:
+        job = self.job
+        targets = job.inputs.targets(self.hidden, self.tool.suffix, keep_ending=True)
+        files = self._joined_files()
+        for path in (*files, *self.changed_project_files([])):
+            ledger.check_replaceable(path, job.overwrite)
+        earlier = self.results(self.hidden)
+        outdated = self._outdated(earlier, targets, {t.result for t in self.own(targets)})
+        self.refuse_to_mix({path: earlier[path] for path in earlier.keys() - outdated}, targets)
+        for target in self.own(targets):
+            if target.result in earlier:
+                self._check_same_image(target, earlier[target.result])
+
+        job.run(targets, product)
+
+        parts = self.results(self.hidden)
+        outdated = self._outdated(parts, targets, parts)
+        kept = {path: parts[path] for path in parts.keys() - outdated}
+        if job.batch.failed and (not kept or self.with_other_classes(kept)):
+            log.warning("%s is not written until every image is done", next(iter(files)))
+            return
+        self.refuse_to_mix(kept, [])
+        # The run's images come first and in order. Adding images may have changed their turns.
+        turns = {target.result: target.turn for target in targets if target.result in kept}
+        turns |= {path: kept[path].turn for path in sorted(kept.keys() - turns.keys())}
+        for path, shard in files.items():
+            self._join(path, {p: kept[p] for p, turn in turns.items() if shard.holds(turn)}, shard)
+        self.write_project([])
+        for path in outdated:
+            if job.shard.holds(parts[path].turn):
+                log.info("no input is named %s any more, so its entry is dropped", parts[path].name)
+                ledger.remove(path)
+
+    def _joined_files(self) -> dict[Path, Shard]:
+        """This run's file, and those of other splits, which it must bring up to date as well."""
+        out, own, stem = self.job.out, self.job.shard, self.tool.joined_name
+        part = f"-{own.place}-of-{own.total}" if own.total > 1 else ""
+        files = {out / f"{stem}{part}.json": own}
+        for path in sorted(out.glob(f"{stem}*.json")):
+            found = re.fullmatch(rf"{stem}(?:-([0-9]+)-of-([1-9][0-9]*))?\.json", path.name)
+            if not found or not ledger.entry_of(path):
+                continue
+            shard = Shard(int(found[1] or 0), int(found[2] or 1))
+            if own.total == 1:
+                files[path] = shard
+            elif shard.total != own.total:  # No one shard knows when all the others are done.
+                raise SetupError(
+                    f"{path} is from a run with another --shard, and would go out of date; delete "
+                    "it, since the new files will have its entries, or choose another -o"
+                )
+        return files
+
+    def _outdated(
+        self, parts: dict[Path, Origin], targets: list[Target], done: Container[Path]
+    ) -> set[Path]:
+        """The parts of images that have left this run's folders, or are `done` under another name."""
+        wanted = {target.result for target in targets}
+        redone = {_real(target.image) for target in targets if target.result in done}
+        outdated = set()
+        for path in parts.keys() - wanted:
+            places = parts[path].places(path)
+            place = next(filter(self.job.inputs.is_in_folder, places), None)
+            # After a failure, an image that seems deleted may only be out of reach.
+            is_deleted = place and not os.path.lexists(place) and not self.job.batch.failed
+            if is_deleted or parts[path].find_image(path) in redone:
+                outdated.add(path)
+        return outdated
+
+    def _check_same_image(self, target: Target, earlier: Origin) -> None:
+        """An entry must not give way to that of another photo with the same name."""
+        other = earlier.find_image(target.result)
+        if (
+            self.job.overwrite
+            or not other
+            or not (os.path.isfile(other) and target.image.is_file())
+        ):
+            return
+        if not other.samefile(target.image) and sha256_of(other) != sha256_of(target.image):
+            error = SetupError(
+                f"{self.job.out} has the annotations of {other} under the same name; choose "
+                "another -o, or replace them with --overwrite"
+            )
+            self.job.batch.report(target.image, error)
+
+    def _join(self, path: Path, parts: dict[Path, Origin], shard: Shard) -> None:
+        def contents() -> Iterator[bytes]:
+            for part in parts:
+                if not ledger.entry_of(part):
+                    raise SetupError(f"{part} is damaged; delete it, and run again")
+                yield part.read_bytes()
+
+        assert self.tool.join
+        spec = self.job.batch.spec
+        models = sorted({origin.recipe["model"] for origin in parts.values()} or {spec.model})
+        joined = Joined(spec, contents, models, partial(count, shard.place + 1, shard.total))
+        ledger.write(path, self.tool.join(joined), None, self.job.overwrite)
+
+
+class LabelFolder(_Folder):
+    """For a tool that finds each image's label file by the image's path, as Ultralytics does."""
+
+    def fill(self, product: Callable[[Target], Product]) -> None:
+        job = self.job
+        targets = job.inputs.targets(job.out, self.tool.suffix)
+        earlier = self._labels()
+        for path in self.changed_project_files(self._image_folders(targets, earlier)):
+            ledger.check_replaceable(path, job.overwrite)
+        self.refuse_to_mix(earlier, targets)
+
+        if not self.with_other_classes(earlier):
+            job.run(targets, product)
+        elif not self._renumber(self.own(targets), product):
+            log.warning("%s keeps its earlier classes until every image is done", job.out)
+            return
+
+        self._copy_images([t for t in self.own(targets) if t.image not in job.batch.failed])
+        labels = self._labels()
+        self.refuse_to_mix(labels, [])
+        if labels:
+            self.write_project(self._image_folders(targets, labels))
+
+    def _labels(self) -> dict[Path, Origin]:
+        results = self.results(self.job.out)
+        return {path: made for path, made in results.items() if path.suffix == self.tool.suffix}
+
+    def _renumber(self, targets: list[Target], product: Callable[[Target], Product]) -> bool:
+        """Change the classes of all the label files, or of none. Returns whether they changed."""
+        job = self.job
+        for target in targets:
+            job.check_replaceable(target.result)
+        staged = [replace(t, result=self.hidden / t.result.relative_to(job.out)) for t in targets]
+        job.run(staged, product)
+        if job.batch.failed:
+            return False
+        for path in self.project_files([]):  # No list of classes is true while the files change.
+            ledger.check_replaceable(path, job.overwrite)
+            ledger.remove(path)
+        for target, new in zip(targets, staged, strict=True):
+            origin = ledger.last_origin(new.result)
+            assert origin
+            origin = replace(origin, paths=ledger.paths_to(target.image, target.result))
+            ledger.write(target.result, [new.result.read_bytes()], origin, job.overwrite)
+        shutil.rmtree(self.hidden)
+        return True
+
+    def _is_found(self, target: Target) -> bool:
+        """Whether the tool gets from the image to its label file."""
+        assert self.tool.label_of
+        return self.tool.label_of(_real(target.image)) == _real(target.result)
+
+    def _copy_images(self, done: list[Target]) -> None:
+        """Put images beside the label files that the tool would not find from where they are."""
+        copies, lost = set(), []
+        for target in done:
+            if self._is_found(target):
+                continue
+            copy = _copy_of(target.result, target.image)
+            copies.add(copy)
+            if not self._is_found(replace(target, image=copy)):
+                lost.append(target.result)
+                continue
+            try:
+                self._copy_image(target, copy)
+            except (SetupError, OSError) as error:
+                self.job.batch.report(target.image, error)
+        if lost:
+            log.warning(
+                "Ultralytics will not find %s, since it looks in labels for what belongs to a "
+                "folder named images; for training, keep that name out of the results' paths",
+                lost[0],
+            )
+        # A label file that has passed to another photo must not be paired with the earlier one.
+        labels = {target.result for target in done}
+        for path in self.results(self.job.out).keys() - labels - copies:
+            is_stale = path.with_suffix(self.tool.suffix) in labels and ledger.entry_of(path)
+            if is_stale and not self.job.inputs.includes(path):
+                ledger.remove(path)
+
+    def _copy_image(self, target: Target, copy: Path) -> None:
+        """A link would not survive an upload of the folder, and needs a privilege on Windows."""
+        origin = ledger.last_origin(target.result)
+        assert origin
+        if copy.exists() and copy.samefile(target.image):
+            return
+        entry = self.job.check_replaceable(copy)
+        if entry and entry.sha256 == origin.hashes.get(IMAGE):
+            return
+        with whole_file(copy) as written:
+            shutil.copyfile(target.image, written)
+            if sha256_of(written) != origin.hashes.get(IMAGE):
+                raise SetupError("it has changed since it was segmented; run again")
+            ledger.record(copy, written, origin, self.job.overwrite)
+
+    def _image_folders(self, targets: list[Target], labels: dict[Path, Origin]) -> list[str]:
+        """The folders in which the tool must look for images, as paths from the output folder."""
+        out = self.job.out.resolve()
+        folders: set[Path] = set()
+        # A mistyped or unmounted input has no labels, and says nothing of where the images are.
+        present = [target for target in targets if os.path.lexists(target.image)]
+        for target in (*present, *_earlier_targets(labels, present)):
+            if self._is_found(target):
+                named = (f for f in self.job.inputs.folders if f in target.image.parents)
+                folders.add(next(named, target.image.parent).resolve())
+            else:
+                folders.add(out)
+        outermost = (folder for folder in folders if folders.isdisjoint(folder.parents))
+        return sorted(path_from(out, folder) for folder in outermost)
+
+
+def _real(path: Path) -> Path:
+    return path.parent.resolve() / path.name
+
+
+def _copy_of(label: Path, image: Path) -> Path:
+    return label.with_suffix(image.suffix or ".png")  # The tool goes by a file's bytes.
+
+
+def _earlier_targets(labels: dict[Path, Origin], targets: list[Target]) -> Iterable[Target]:
+    """The images that earlier runs labelled, and that this one does not name."""
+    for label in labels.keys() - {target.result for target in targets}:
+        origin = labels[label]
+        image = origin.find_image(label) or origin.places(label)[0]
+        yield Target(image, Path(origin.name), origin.turn, label)

@@ -1,0 +1,169 @@
+"""One run of `segserve segment`: for each image, keep its result, make it, or refuse to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from segserve.cli import ledger
+from segserve.cli.batch import Batch, InputChanged
+from segserve.cli.ledger import Entry, Origin
+from segserve.cli.targets import Inputs, Shard, Target
+from segserve.context import RequestContext
+from segserve.errors import SetupError
+from segserve.formats.writer import Writer
+from segserve.imaging.geo import sidecars
+from segserve.models.fingerprint import sha256_of
+from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
+from segserve.results.spec import ResultSpec
+
+IMAGE = "image"
+"""The key of the image's own hash, among an origin's hashes."""
+_DECIDING_SETTINGS = {"precision", "preprocess", "optimize"}
+_TILING_SETTINGS = {"max_network_megapixels"}
+
+
+@dataclass(frozen=True)
+class Product:
+    """What to make of one image."""
+
+    choose_writer: Callable[[ResultSpec], Writer[Any]]
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """What the file depends on, beside the image, the model, the options and the settings."""
+
+
+@dataclass
+class Job:
+    """The command's arguments, and a count of what it has done."""
+
+    batch: Batch
+    inputs: Inputs
+    out: Path
+    shard: Shard
+    skip_existing: bool
+    overwrite: bool
+    written: int = 0
+    skipped: int = 0
+
+    def run(
+        self, targets: list[Target], product: Callable[[Target], Product], may_stream: bool = False
+    ) -> None:
+        """Give this shard's images their results. Those that fail are reported to the batch."""
+        own = {
+            target.image: target
+            for target in targets
+            if self.shard.holds(target.turn) and target.image not in self.batch.failed
+        }
+        recipe = _recipe(self.batch)
+
+        def make_task(image: Path, context: RequestContext) -> SegmentTask[Any]:
+            return _ImageTask(self, own[image], product, recipe, may_stream, context)
+
+        for was_kept in self.batch.run(list(own), make_task):
+            if was_kept:
+                self.skipped += 1
+            else:
+                self.written += 1
+
+    def check_replaceable(self, path: Path) -> Entry | None:
+        """As in the ledger, but an input is refused even with --overwrite."""
+        backdrop = self.batch.options.background_image
+        if self.inputs.includes(path) or (backdrop and path.exists() and path.samefile(backdrop)):
+            raise SetupError(
+                f"its result would replace the input {path}, which not even --overwrite allows; "
+                "choose another -o"
+            )
+        return ledger.check_replaceable(path, self.overwrite)
+
+
+def _recipe(batch: Batch) -> dict[str, Any]:
+    """All that decides a result but the image. The number of threads, for one, does not."""
+    model = batch.model
+    return {
+        "segserve": version("segserve"),
+        "model": model.name,
+        "fingerprint": model.fingerprint,
+        "provider": model.predictor.networks[0].provider.name,
+        "options": batch.spec.options.model_dump(mode="json", exclude_defaults=True),
+        "settings": batch.settings.model_dump(include=_DECIDING_SETTINGS),
+    }
+
+
+class _ImageTask(SegmentTask[Any]):
+    """Segments one image into its file. Its value is true if it kept the file that was there.
+
+    Only a plan tells whether an image would be tiled, so even a result that is kept has one.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        target: Target,
+        product: Callable[[Target], Product],
+        recipe: dict[str, Any],
+        may_stream: bool,
+        context: RequestContext,
+    ) -> None:
+        super().__init__(partial(self._request, may_stream), job.batch.settings, context)
+        self._owner, self._target, self._product_of, self._recipe = job, target, product, recipe
+
+    def plan(self) -> int:
+        job, target = self._owner, self._target
+        self._product = self._product_of(target)
+        self._before = self._read_inputs()
+        existing = job.check_replaceable(target.result)
+        peak = super().plan()
+        assert self._planned
+        self._origin = self._origin_with(self._planned.plan.headers)
+        is_same = existing and existing.origin == self._origin and IMAGE in self._before
+        self._keeps = job.skip_existing and bool(is_same)
+        return 0 if self._keeps else peak
+
+    def run(self) -> Outcome[Any]:
+        if self._keeps:
+            self._planned = None
+            return Outcome(True, "", {})
+        return super().run()
+
+    def _request(self, may_stream: bool) -> SegmentRequest[None]:
+        def to_file(spec: ResultSpec) -> Writer[None]:
+            return self._product.choose_writer(spec).to_file(self._target.result, self._record)
+
+        return self._owner.batch.request(self._target.image, to_file, may_stream)
+
+    def _record(self, written: Path) -> None:
+        # The readers open the files themselves, so the hashes hold only if nothing has changed.
+        if self._read_inputs() != self._before:
+            raise InputChanged("it kept changing while it was read; run again once it is written")
+        ledger.record(self._target.result, written, self._origin, self._owner.overwrite)
+
+    def _read_inputs(self) -> dict[str, tuple[str, int]]:
+        """The hash of each file that the result depends on, and when it was last written."""
+        image, backdrop = self._target.image, self._owner.batch.options.background_image
+        image.stat()  # An image that is missing is reported as that, whatever else is wrong.
+        files = {file.name: file for file in sidecars.files_of(image)}
+        if image.is_file():  # A pipe can be read only once, so its result is never kept.
+            files[IMAGE] = image
+        if backdrop and backdrop.is_file():
+            files["backdrop"] = backdrop
+            files |= {f"backdrop/{file.name}": file for file in sidecars.files_of(backdrop)}
+        try:
+            return {key: (sha256_of(file), file.stat().st_mtime_ns) for key, file in files.items()}
+        except OSError as error:
+            raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def _origin_with(self, headers: dict[str, str]) -> Origin:
+        batch, target = self._owner.batch, self._target
+        recipe = self._recipe | self._product.recipe
+        if batch.tiled_unasked(headers):  # These then decide the size of a tile.
+            recipe["tiling"] = batch.settings.model_dump(include=_TILING_SETTINGS)
+        return Origin(
+            name=target.name.as_posix(),
+            hashes={key: sha256 for key, (sha256, _) in self._before.items()},
+            recipe=recipe,
+            tiled="X-Tiled" in headers,
+            paths=ledger.paths_to(target.image, target.result),
+            turn=target.turn,
+        )

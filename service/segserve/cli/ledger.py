@@ -1,0 +1,154 @@
+"""The ledger: which files segserve wrote, and what it made each one from.
+
+Each file has a record of its own, in a hidden folder beside it. So there is no index to load, a
+copy of any folder takes its records along, and shards need no lock. A record is written before its
+file takes its name, and also lists the file that is being replaced. Wherever a run is killed, the
+ledger therefore knows the file that is there.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from segserve.errors import SetupError
+from segserve.models.fingerprint import sha256_of
+from segserve.system.files import path_from, when_free, whole_file
+
+FOLDER = ".segserve"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a result was made from. Equal origins give the same result."""
+
+    name: str
+    """The image's path within its input folder."""
+    hashes: dict[str, str]
+    """Of each file that was read: the image, its sidecars and a backdrop."""
+    recipe: dict[str, Any]
+    """The model, the options and the settings."""
+    tiled: bool
+    paths: list[str] = field(compare=False)
+    """Where the image was: from the result's folder, and from the root. A move may spoil either."""
+    turn: int = field(compare=False)
+    """Decides which shard has the image."""
+
+    def places(self, result: Path) -> list[Path]:
+        """Where the image may be now."""
+        return [Path(os.path.normpath(result.parent.resolve() / path)) for path in self.paths]
+
+    def find_image(self, result: Path) -> Path | None:
+        return next(filter(os.path.lexists, self.places(result)), None)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One content that segserve gave a file."""
+
+    sha256: str
+    origin: Origin | None
+    """None for a file that speaks for the whole folder."""
+
+
+def paths_to(image: Path, result: Path) -> list[str]:
+    """An origin's `paths`."""
+    real = image.parent.resolve() / image.name
+    return [path_from(result.parent, real), real.as_posix()]
+
+
+def entry_of(path: Path) -> Entry | None:
+    """None unless the file is there, segserve wrote it, and nobody has edited it."""
+    if not path.is_file():
+        return None
+    # The file is read first, since another shard writes the record first.
+    try:
+        sha256 = when_free(lambda: sha256_of(path))
+    except FileNotFoundError:
+        return None
+    _, entries = _read(_record_of(path))
+    return next((entry for entry in entries if entry.sha256 == sha256), None)
+
+
+def last_origin(path: Path) -> Origin | None:
+    """What segserve made this file from, even if it has been edited since."""
+    _, entries = _read(_record_of(path))
+    if len(entries) > 1:  # The last run may have been killed before it replaced the file.
+        return (entry_of(path) or entries[0]).origin
+    return entries[0].origin if entries else None
+
+
+def results_in(folder: Path) -> Iterator[tuple[Path, Origin]]:
+    """Every result under a folder, but for its hidden folders, in no order."""
+    for parent, folders, _ in os.walk(folder):
+        if FOLDER in folders:
+            with os.scandir(Path(parent, FOLDER)) as records:
+                for record in records:
+                    if record.name.startswith(".") or not record.is_file():
+                        continue
+                    path = Path(parent, _read(Path(record))[0])
+                    origin = last_origin(path) if path.is_file() else None
+                    if origin:
+                        yield path, origin
+        folders[:] = [name for name in folders if not name.startswith(".")]
+
+
+def check_replaceable(path: Path, overwrite: bool) -> Entry | None:
+    """Refuse to lose somebody's work. Returns the entry of the file that is there, if it has one."""
+    if path.is_dir():
+        raise SetupError(f"{path} is a folder; move it away, or choose another -o")
+    entry = entry_of(path)
+    if entry or overwrite or not path.exists():
+        return entry
+    if _record_of(path).exists():
+        cause = "it has been edited since segserve wrote it"
+    else:
+        cause = "segserve has no record of writing it"
+    raise SetupError(
+        f"{path} may hold somebody's work, since {cause}; move it away, choose another -o, or "
+        "replace it with --overwrite"
+    )
+
+
+def record(path: Path, written: Path, origin: Origin | None, overwrite: bool) -> None:
+    """Call this just before the file `written` takes the name `path`."""
+    entries = [Entry(sha256_of(written), origin)]
+    # Somebody may have saved a file here while the network ran.
+    replaced = check_replaceable(path, overwrite)
+    if replaced and replaced.sha256 != entries[0].sha256:
+        entries.append(replaced)
+    content = {"file": path.name, "entries": [asdict(entry) for entry in entries]}
+    with whole_file(_record_of(path)) as partial:
+        partial.write_text(json.dumps(content), encoding="ascii")
+
+
+def write(path: Path, parts: Iterable[bytes], origin: Origin | None, overwrite: bool) -> None:
+    with whole_file(path) as partial:
+        with partial.open("wb") as file:
+            file.writelines(parts)
+        record(path, partial, origin, overwrite)
+
+
+def remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _record_of(path).unlink(missing_ok=True)
+
+
+def _record_of(path: Path) -> Path:
+    """Its name is a hash, which is never too long, and which no search for results will match."""
+    return path.parent / FOLDER / hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]
+
+
+def _read(record: Path) -> tuple[str, list[Entry]]:
+    """A file's name and its entries, the newest first. A damaged record vouches for nothing."""
+    try:
+        content = json.loads(when_free(record.read_bytes))
+        return content["file"], [
+            Entry(entry["sha256"], Origin(**entry["origin"]) if entry["origin"] else None)
+            for entry in content["entries"]
+        ]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return "", []

@@ -269,11 +269,11 @@ def test_300_instances_that_each_fill_12_megapixels_stay_within_a_gigabyte(serve
 
 def test_claims_of_panoptic_queries_count_in_the_budget(serve, tmp_path):
     """Each of 1,000 queries claims 384x384 cells, which is 590 MB however small the photo is."""
-    classes = np.tile([9, 0, 0, 0], (1, 1000, 1))
+    classes = np.tile([0.9, 0, 0, 0], (1, 1000, 1))  # A score of 0.45 lets the load's request pass.
     folder = copied(QUERIES, tmp_path / "m", "task: panoptic")
     constant_outputs(folder, [classes, np.ones((1, 1000, 8, 8))], {}, side=128)
     server = serve(folder, "--max-memory-mb", 600)
-    reply = server.segment(encode(clouds(64, 64)))
+    reply = server.segment(encode(clouds(64, 64)), min_score=0.4)
     assert reply.status_code == 413 and "max_memory_mb" in reply.text and server.peak_mb < 600
 
 

@@ -57,8 +57,8 @@ def _pair(root: Path, line: str, place: str) -> tuple[Path, Path]:
         raise SetupError(f"{place} is not UTF-8 text; save the list in that encoding")
     names = _SEPARATOR.split(line)
     if len(names) == 2:
-        image, mask = (root / name.strip('"') for name in names)
-        missing = mask if os.path.isfile(image) else image
+        first, second = (root / name.strip('"') for name in names)
+        missing = second if os.path.isfile(first) else first
         raise SetupError(
             f"{place}: there is no file {missing}; "
             "the first argument is the folder from which the list's paths start"

@@ -72,6 +72,8 @@ def test_export_gives_its_frameworks_mask_and_class_names(folder_of, name):
 def test_segserve_export_keeps_the_frameworks_mask(folder_of, tmp_path, name):
     cli("export", folder_of(name), "-o", tmp_path / "exported")
     assert_is_the_frameworks(tmp_path / "exported", name)
+    if name == "hf-mask2former":
+        assert (tmp_path / "exported/serve.yaml").read_text() == "task: semantic\n"
 
 
 @pytest.fixture
@@ -83,9 +85,11 @@ def photo(outside):
 @pytest.mark.parametrize(
     "name", ["hf-segformer", "hf-dpt", "hf-mask2former", "mmdeploy-fcn-static"]
 )
-def test_real_architecture_is_served_untouched(outside, photo, name):
-    folder = outside / "exporters" / name
-    assert_matches(segserve.load(folder), photo, folder / "expected.png")
+def test_real_architecture_is_served_untouched(outside, photo, tmp_path, name):
+    folder = served = outside / "exporters" / name
+    if name == "hf-mask2former":
+        served = added(folder, ["--task", "semantic"], tmp_path)
+    assert_matches(segserve.load(served), photo, folder / "expected.png")
 
 
 @pytest.mark.outside

@@ -1,6 +1,7 @@
 """Other exporters' configs: their rules spelt out by hand, and what is refused."""
 
 import json
+import re
 
 import cv2
 import numpy as np
@@ -16,6 +17,10 @@ from parts.graphs import Net, many_classes
 from parts.inside import loaded
 from parts.pictures import clouds
 from parts.server import cli
+from segserve.errors import AmbiguousModel, ModelError
+from segserve.geometry import Size
+from segserve.imaging.preprocess.preprocessor import Preprocessor
+from segserve.models.manifest import read_manifest
 
 IMAGE = clouds(301, 177, cell=5)
 SEGFORMER = {"image_processor_type": "SegformerImageProcessor", "size": 64}
@@ -282,3 +287,88 @@ def test_mask_queries_of_a_fast_processor_with_a_float64_grid(tmp_path):
     clear = image[..., 0] != image[..., 1]
     assert (result.mask == (image[..., 0] > image[..., 1]))[clear].all()
     np.testing.assert_allclose(result.probabilities.sum(axis=0), 1, atol=1e-6)
+
+
+def first_class(folder):
+    return segserve.load(folder).segment(IMAGE).classes[0].name
+
+
+@pytest.mark.parametrize(
+    "name", ["serve.YAML", "Serve.yaml", "serve.yaml.txt", "serve.yaml.yaml", "SERVE.yml.TXT"]
+)
+def test_name_that_differs_only_as_windows_hides_is_read(tmp_path, name):
+    folder = exported(
+        tmp_path,
+        body(),
+        {"Preprocessor_Config.json.txt": SEGFORMER, "config.JSON": {"id2label": list("abcd")}},
+    )
+    assert first_class(folder) == "a"
+    (folder / name).write_text("labels: [w, x, y, z]")
+    assert first_class(folder) == "w"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(["serve (1).yaml"], ["serve - Copy.yml"], ["server.yaml"], ["serve.ymal"]),
+        *(["serve.json"], ["serve.yaml.rtf"], ["config (2).json"], ["deploy copy.yaml"]),
+        *(["serve.yaml", "serve.yml"], ["serve.yaml", "serve(1).yaml"]),
+        ["preprocessor_config (1).json"],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("version", ["", "2"])
+def test_other_near_miss_loads_and_is_named_to_each_request(tmp_path, names, version):
+    exported(tmp_path / version, body())
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(SEGFORMER))
+    for name in names:
+        (tmp_path / name).write_text(f"description: {name}")
+    model = segserve.load(tmp_path)
+    with pytest.raises(AmbiguousModel, match=re.escape(names[-1])):
+        model.segment(IMAGE)
+
+
+def test_backups_and_other_tools_files_are_no_near_misses(tmp_path):
+    folder = exported(tmp_path, body(), None, YOLO | {"names": NAMES})
+    others = "model.yaml model.xml config.yaml service.yaml deployment.yaml metadata.yaml args.yaml"
+    for name in (*others.split(), "serve.py", "serve.yaml.bak", "serve.yaml~", "._serve.yaml"):
+        (folder / name).write_text("x: 1")
+    assert first_class(folder) == "wall"
+    for name in ("serve.yaml", "serve.yml"):
+        (folder / name).write_text("labels: [w, x, y, z]")
+    (folder / "serve - Copy.yaml").write_text("labels: [a, b, c, d]")
+    assert first_class(folder) == "w"
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["!!bool maybe", "!!float ''", "!!int ''", "!!timestamp x", "{[a]: b}", "[" * 5000, "9" * 5000],
+    ids=lambda value: value[:12],
+)
+@pytest.mark.parametrize("name", ["serve.yaml", "deploy.yaml", "model.yml", "pipeline.json"])
+def test_value_that_trips_a_parser_is_an_error_that_names_the_file(tmp_path, name, value):
+    folder = exported(tmp_path, body(), None, YOLO)
+    (folder / name).write_text(f'{{"tile": {value}}}')
+    with pytest.raises(ModelError, match=name):
+        segserve.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("photo", "fed"),
+    [((1024, 320), (1344, 448)), ((320, 1024), (448, 1344)), ((640, 480), (1088, 800))],
+)
+def test_mask_former_rounds_a_short_side_that_the_long_one_limits(tmp_path, photo, fed):
+    exported(tmp_path, body(), hub({"image_processor_type": "Mask2FormerImageProcessor"}))
+    steps = read_manifest(tmp_path, "m").config.steps
+    assert Preprocessor(steps).network_size(Size(*photo)) == fed
+
+
+def test_rf_detr_processor_resizes_floats_with_no_antialiasing(tmp_path):
+    processor = {"image_processor_type": "RfDetrImageProcessor", "format": "coco_detection"}
+    processor |= {"size": {"height": 48, "width": 64}, "do_pad": True}
+    manifest = read_manifest(exported(tmp_path, body(), hub(processor)), "m")
+    steps = Preprocessor(manifest.config.steps)
+    planes = steps.apply(IMAGE, steps.ops(Size(301, 177)))
+    wanted = cv2.resize(IMAGE.astype(np.float32), (64, 48))
+    assert manifest.task == "instance"
+    np.testing.assert_allclose(planes.transpose(1, 2, 0), wanted, atol=1e-2)

@@ -7,11 +7,12 @@ from unicodedata import category
 from segserve.cli.arguments import add_preprocessing, listed, normalize_from, size_from, utf8
 from segserve.errors import SetupError
 from segserve.models.configs import scale
-from segserve.models.configs.presets import PRESETS, Overrides
+from segserve.models.configs.presets import PRESETS, PROMPTED_PRESETS, Overrides
 from segserve.options import Options
 from segserve.runtime.graph.probe import Scores
 from segserve.settings import Settings
-from segserve.tools.install.add import AddRequest, add
+from segserve.tools.install.add import add
+from segserve.tools.install.flags import AddRequest
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--labels", nargs="+", type=utf8, metavar="NAME", help="class names, by id")
     parser.add_argument(
         "--preset",
-        choices=PRESETS,
+        choices=[*PRESETS, *PROMPTED_PRESETS],
         type=str.lower,
         help="preprocessing for a file that carries none",
     )

@@ -1,69 +1,48 @@
 """Implements `segserve add`."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError, quoted
-from segserve.geometry import Size
 from segserve.models import manifest
-from segserve.models.configs import deploy, huggingface, presets, serve
+from segserve.models.configs import deploy, huggingface, serve
 from segserve.models.configs.config import Config
-from segserve.models.configs.presets import Overrides
+from segserve.models.configs.names import first_file, tidied
 from segserve.models.manifest import (
+    SAM_FILES,
+    SAM_WITHOUT_CONFIG,
     Manifest,
     config_file,
-    first_file,
     has_graph,
     onnx_files,
     paddle_graph,
 )
-from segserve.models.store import LOCAL, is_one_model
+from segserve.models.store import LOCAL, is_one_model, location_at
 from segserve.models.versions import Location, numbered_folders, version_number
 from segserve.runtime.graph import files
-from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
-from segserve.tools.install import hub, paddle, previous, source_folder, sources, staging
+from segserve.tools.install import (
+    flags,
+    hub,
+    paddle,
+    previous,
+    replacing,
+    source_folder,
+    sources,
+    staging,
+)
+from segserve.tools.install.flags import AddRequest
+from segserve.tools.install.previous import Previous
 
 log = logging.getLogger(__name__)
-
-_NO_PREPROCESSING = (
-    "the source does not say how its training images were prepared, and a guess would give wrong "
-    "masks. Give --mean and --std, such as 0.5 and 0.5 for PaddleSeg's default or 0 and 1 for pixels "
-    f"from 0 to 1; or a --preset ({', '.join(presets.PRESETS)}); or the export's folder, with its config"
-)
-
-
-@dataclass(frozen=True)
-class AddRequest:
-    """The arguments of `segserve add`."""
-
-    source: str
-    name: str | None
-    version: str | None
-    sha256: str | None
-    force: bool
-    preset: str | None
-    overrides: Overrides
-    serve: dict[str, Any]
-    """The keys of serve.yaml that flags give."""
-
-    @property
-    def overridden(self) -> bool:
-        return bool(self.preset or self.overrides)
-
-    @property
-    def says_all(self) -> bool:
-        """Whether the flags give the preprocessing by themselves."""
-        return bool(self.preset or self.overrides.gives_mean_and_std)
 
 
 def add(request: AddRequest, settings: Settings) -> Path:
@@ -74,26 +53,41 @@ def add(request: AddRequest, settings: Settings) -> Path:
         )
     if is_one_model(store):
         raise SetupError(f"{store} is itself a model; give --store a folder of models")
-    target = _target(store / name, request)
-    shared = store / name if request.version else None
+    model = store / name
+    target, shared = _target(model, request), model if request.version else None
     scheduler = Scheduler.of_process(settings)
-    with (
-        staging.staged(target, settings, scheduler, shared) as folder,
-        RequestContext(scheduler) as context,
-        _fetched(request, folder.parent) as path,
-    ):
-        trials = Trials({}, context, settings.load_timeout)
-        config = _fill(folder, path, name, request, trials)
-        old = shared if shared and not first_file(target, serve.FILES) else target
-        kept = previous.keep_serve(folder, old)
-        if shared and not config and not request.says_all:
-            config = manifest.read_config(shared, name)
-        config = _configure(folder, config, name, request)
-        if kept and "labels" not in request.serve:
-            location = Location(name, 1, folder, shared)
-            previous.drop_classes_that_do_not_fit(location, old, config, settings, context)
-        if kept and old == shared:
-            previous.share_serve_if_same(folder, old)
+    # A server would list a model's folder that has no version yet as failed.
+    first_version = request.version and not model.exists()
+    with staging.scratch_for(model if first_version else target) as folder:
+        with RequestContext(scheduler) as context, _fetched(request, folder.parent) as path:
+            own = _fill(folder, path, name, request, Trials({}, context, settings.load_timeout))
+            last = previous.find(model, name, version_number(request.version or ""))
+            new = _configure(folder, own, last, name, request)
+            merged = previous.merged_serve(last, new, own, settings, context) if last else new.serve
+            previous.write_serve(folder, merged, last, shared)
+        staging.check_serves(Location(name, 1, folder, shared), settings, scheduler)
+        target = _place(folder, model, target, request)
+    with suppress(ModelError):
+        served = location_at(model, None)
+        if served.folder != target:
+            log.warning("%s still answers with version %d", name, served.version)
+    return target
+
+
+def _place(folder: Path, model: Path, target: Path, request: AddRequest) -> Path:
+    """Another command may have changed the store since `target` was chosen."""
+    if request.version == "next":
+        target = _target(model, request)
+        while not staging.place(folder, target):
+            target = _target(model, request)
+        return target
+    if not staging.place(folder, target):
+        _target(model, request)
+        if not request.force:
+            raise SetupError(f"something else has written {target} meanwhile; run this again")
+        replacing.replace(
+            folder, Location(model.name, 1, target, model if request.version else None)
+        )
     return target
 
 
@@ -101,24 +95,29 @@ def _target(folder: Path, request: AddRequest) -> Path:
     """The folder to write: the model's own, or that of one of its versions."""
     numbered = numbered_folders(folder) if folder.is_dir() else {}
     plain = folder.is_dir() and has_graph(folder)
+    if request.version and not folder.is_dir():
+        staging.refuse_existing(folder, "it is no folder, so choose another --name")
+    if request.version == "next":
+        number = max([*numbered, int(plain)]) + 1
+        while os.path.lexists(folder / str(number)):  # It holds something else than a version.
+            number += 1
+        return folder / str(number)
     if request.version is None:
         if numbered:
             raise SetupError(f"{folder} has numbered versions; give --version next, or a number")
         target, other = folder, "choose another --name, or give --version next"
+    elif version_number(request.version) is None:
+        raise SetupError(f"--version is a number such as 2, or next; not {quoted(request.version)}")
+    elif plain and request.version == "1":
+        raise SetupError(
+            f"the files in {folder} are its version 1; give --version next, or move them into "
+            f"{folder / '1'} first"
+        )
     else:
-        following = max([*numbered, int(plain)]) + 1
-        number = following if request.version == "next" else version_number(request.version)
-        if number is None:
-            raise SetupError(
-                f"--version is a number such as 2, or next; not {quoted(request.version)}"
-            )
-        if plain and number == 1:
-            raise SetupError(
-                f"the files in {folder} are its version 1; give --version next, or move them into "
-                f"{folder / '1'} first"
-            )
-        target, other = folder / str(number), "give --version next"
-    if not request.force:
+        target, other = folder / request.version, "give --version next"
+    if request.force:
+        replacing.refuse_other_than_model(target)
+    else:
         staging.refuse_existing(target, f"replace it with --force, or {other}")
     return target
 
@@ -158,15 +157,12 @@ def _fill(
     """Copy a model's folder, or one ONNX file. Returns the source's own config."""
     source = path if path.is_dir() else _folder_configuring(path)
     config = _source_config(source, name, request, whole_folder=path.is_dir()) if source else None
+    pair = manifest.find_encoder_and_decoder(source, config) if source else None
+    flags.check_preset(request.preset, prompted=bool(pair))
     onnx = folder / "model.onnx"
-    if pair := source and manifest.find_encoder_and_decoder(source, config):
-        if request.overridden:
-            raise SetupError(
-                "a prompted model has its own preprocessing; leave out --preset, --size, --mean and --std"
-            )
-        for graph, file_name in zip(pair, manifest.SAM_FILES, strict=True):
+    if pair:
+        for graph, file_name in zip(pair, SAM_FILES, strict=True):
             files.copy(graph, folder / file_name)
-        config = config or manifest.SAM_WITHOUT_CONFIG
     elif not path.is_dir():
         files.copy(path, onnx)
     elif not onnx_files(path) and (program := paddle_graph(path)):
@@ -176,28 +172,60 @@ def _fill(
     if source:
         configs = manifest.config_files(source, None if request.overridden else config)
         for file in filter(None, (*configs, first_file(source, serve.FILES))):
-            shutil.copyfile(file, folder / file.name)
+            shutil.copyfile(file, folder / tidied(file.name))
             log.info("using the source's %s", file.name)
         staging.copy_credits(source, folder)
-    return config or manifest.read_metadata(onnx, name)
+    return config if config or pair else manifest.read_metadata(onnx, name)
 
 
-def _configure(folder: Path, config: Config | None, name: str, request: AddRequest) -> Config:
-    """Write what the flags say, over the source's config and serve.yaml, or the replaced model's."""
-    settings, onnx = manifest.read_serve(folder, name), folder / "model.onnx"
-    if request.serve:
-        settings = serve.parse_serve(settings.model_dump(exclude_defaults=True) | request.serve)
-        manifest.write_serve(folder, settings)
-    if config and config.postprocess.mask_queries and not settings.task and not request.preset:
-        raise SetupError(
-            "semantic, instance and panoptic checkpoints of this model have the same graph; give "
-            "--task semantic, --task instance or --task panoptic"
-        )
-    if request.overridden or not config:
-        config = _with_flags(config, request, onnx)
-        Manifest(onnx, config, settings).write(folder, {})
-        log.info("wrote a deploy.yaml with the transforms %s", [s.describe() for s in config.steps])
-    return config
+def _configure(
+    folder: Path, own: Config | None, last: Previous | None, name: str, request: AddRequest
+) -> Manifest:
+    """Give the folder its config. The result's `serve` has what the source and the flags state."""
+    prompted = (folder / SAM_FILES[1]).exists()
+    onnx = folder / (SAM_FILES[0] if prompted else "model.onnx")
+    stated = manifest.read_serve(folder, name).model_dump(exclude_unset=True) | request.serve
+    config, inherited = own, None
+    if last and not (own or request.says_all) and last.has_graphs_like(onnx, prompted):
+        if prompted and last.serve.preset:
+            stated.setdefault("preset", last.serve.preset)
+        elif request.version:
+            inherited = last.config_folder
+            config = manifest.read_config(inherited, name)
+
+    if config and config.postprocess.mask_queries and not request.preset:
+        stated["task"] = stated.get("task") or previous.kept_task(last)
+        if not stated["task"]:
+            raise SetupError(
+                "semantic, instance and panoptic checkpoints of this model have the same graph; give "
+                "--task semantic, --task instance or --task panoptic"
+            )
+    if prompted and request.preset:
+        stated["preset"] = request.preset
+
+    shares_config = bool(last and request.version and inherited == last.model_folder)
+    if prompted and request.overrides:
+        preset = stated.pop("preset", None)
+        config = flags.prompted_with_flags(config, preset, request.overrides, onnx)
+        _write_deploy(onnx, config)
+    elif prompted and (request.preset or not config):
+        config = SAM_WITHOUT_CONFIG
+        if last and request.version and config_file(last.model_folder):
+            _write_deploy(onnx, config)  # Otherwise the model's config would stand in.
+    elif request.overridden or not config:
+        config = flags.with_flags(config, request, onnx)
+        stated = serve.parse_serve(stated).over(config.serve).model_dump(exclude_unset=True)
+        _write_deploy(onnx, config)
+    elif inherited and not shares_config:
+        for file in manifest.config_files(inherited, config):
+            shutil.copyfile(file, folder / tidied(file.name))
+    decoder = folder / SAM_FILES[1] if prompted else None
+    return Manifest(onnx, config, serve.parse_serve(stated), decoder=decoder)
+
+
+def _write_deploy(onnx: Path, config: Config) -> None:
+    deploy.write_deploy(onnx.parent, config, {"model": onnx.name})
+    log.info("wrote a deploy.yaml with the transforms %s", [s.describe() for s in config.steps])
 
 
 def _folder_configuring(onnx: Path) -> Path | None:
@@ -206,8 +234,9 @@ def _folder_configuring(onnx: Path) -> Path | None:
     if folder.name == "onnx" and not config_file(folder):
         folder = folder.parent
     if not (file := config_file(folder)):
-        return folder if onnx_files(folder) == [onnx] and first_file(folder, serve.FILES) else None
-    if file.name in huggingface.FILES:  # Every variant of a repository's graph shares it.
+        has_settings = first_file(folder, serve.FILES) or manifest.misnamed(folder, "")
+        return folder if onnx_files(folder) == [onnx] and has_settings else None
+    if tidied(file.name) in huggingface.FILES:  # Every variant of a repository's graph shares it.
         return folder
     try:
         config = manifest.read_config(folder, folder.name)
@@ -222,7 +251,11 @@ def _source_config(
 ) -> Config | None:
     """The source's own config, unless the flags take its place."""
     file = config_file(source)
-    if file and file.name in deploy.FILES and request.overridden:
+    in_use = tidied(file.name) if file else ""
+    doubt = manifest.misnamed(source, None if request.says_all else in_use)
+    if doubt:
+        raise ModelError(f"in the source, {doubt}")
+    if file and in_use in deploy.FILES and request.overridden:
         if whole_folder:
             raise SetupError(
                 f"the source has a {file.name}, so leave out --preset, --size, --mean and --std"
@@ -236,21 +269,3 @@ def _source_config(
             raise
         log.info("the flags alone give the preprocessing, since %s", error)
         return None
-
-
-def _with_flags(own: Config | None, request: AddRequest, onnx: Path) -> Config:
-    overrides, family = request.overrides, own and own.postprocess.family
-    if family == "mask_rcnn" or (family and request.preset):
-        raise SetupError(
-            "this instance model has its own preprocessing; leave out --preset, --size, --mean and --std"
-        )
-    if not request.preset:
-        if not (own or request.says_all):
-            raise SetupError(_NO_PREPROCESSING)
-        return overrides.apply(own or Config("", ()))
-    width, height = possible_inputs(files.read(onnx))[0].fixed
-    if width and height and not overrides.size:  # Otherwise the image would be resized twice.
-        overrides = replace(overrides, size=Size(width, height))
-    return overrides.apply(
-        replace(presets.PRESETS[request.preset], labels=own.labels if own else ())
-    )

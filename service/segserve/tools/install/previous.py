@@ -1,68 +1,177 @@
-"""What `segserve add --force` keeps of the folder that it replaces."""
+"""What a new version, or a model that `--force` replaces, keeps of the one before it."""
 
 import logging
+import re
 import shutil
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.imaging.classes import Kind
 from segserve.models import manifest
-from segserve.models.configs import serve
+from segserve.models.configs import deploy, serve
 from segserve.models.configs.config import Config
+from segserve.models.configs.names import first_file
+from segserve.models.configs.serve import Serve, parse_serve
+from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.models.loading.dense import examine
+from segserve.models.manifest import Manifest
 from segserve.models.versions import Location, find_versions
+from segserve.runtime.graph import files
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
 
-
-def keep_serve(folder: Path, old: Path) -> bool:
-    """Copy the old serve.yaml, unless the source brought one. Returns whether it did."""
-    if manifest.first_file(folder, serve.FILES) or not (
-        file := manifest.first_file(old, serve.FILES)
-    ):
-        return False
-    shutil.copyfile(file, folder / file.name)
-    log.info("keeping the %s of %s", file.name, old)
-    return True
+_FOR_ANY_TASK = {"description", "license", "precision", "provider_options", "bands", "range"}
+_ABOUT_THE_EXPORT = {"channel_order", "scores", "graph_output", "output_margins"}
 
 
-def drop_classes_that_do_not_fit(
-    new: Location, old: Path, config: Config, settings: Settings, context: RequestContext
-) -> None:
-    """The old model's names and colours go, unless the new one has the same classes."""
-    folder = new.folder
-    before, now = (manifest.read_serve(place, old.name) for place in (old, folder))
-    if not (before.labels or before.colors):
+@dataclass(frozen=True)
+class Previous:
+    """The version that the new one follows or replaces."""
+
+    location: Location
+    serve_file: Path | None
+    serve: Serve
+    manifest: Manifest | None
+    """None if the folder is damaged, or holds only configs so far."""
+
+    @property
+    def model_folder(self) -> Path:
+        return self.location.shared or self.location.folder
+
+    @property
+    def config_folder(self) -> Path:
+        own = self.location.folder
+        return own if manifest.config_file(own) else self.model_folder
+
+    def has_graphs_like(self, onnx: Path, prompted: bool) -> bool:
+        """Whether its preprocessing could be for this graph. SAM 2's encoder has more outputs than SAM's."""
+        if not self.manifest:
+            return True
+        if bool(self.manifest.decoder) != prompted:
+            return False
+        return not prompted or is_sam_2(self.manifest.onnx) == is_sam_2(onnx)
+
+
+def is_sam_2(encoder: Path) -> bool:
+    return len(files.interface(encoder)[1]) >= 3
+
+
+def find(model: Path, name: str, number: int | None) -> Previous | None:
+    """The model's highest version, or its highest up to `number`."""
+    if not model.is_dir():
+        return None
+    versions = find_versions(name, model)
+    earlier = [n for n in versions if number is None or n <= number]
+    location = versions[max(earlier, default=min(versions))]
+    doubt = manifest.misnamed(location.folder, None)
+    if doubt:
+        raise ModelError(f"{location.folder}: {doubt}")
+    try:
+        old = location.manifest()
+    except ModelError:
+        old = None
+    home = manifest.serve_folder(location.folder, location.shared)
+    return Previous(location, first_file(home, serve.FILES), manifest.read_serve(home, name), old)
+
+
+def kept_task(last: Previous | None) -> str | None:
+    """The task for a new MaskFormer, of which only another MaskFormer's says anything."""
+    if not last or (last.manifest and not last.manifest.config.postprocess.mask_queries):
+        return None
+    return last.serve.task
+
+
+def merged_serve(
+    last: Previous, new: Manifest, own: Config | None, settings: Settings, context: RequestContext
+) -> Serve:
+    """`new.serve`, over the old keys that still hold. `own` is the config that the source brought."""
+    stated, old = new.serve.model_dump(exclude_unset=True), last.serve
+    kept: dict[str, Any] = old.model_dump(exclude_defaults=True, exclude={"preset", "task"})
+    if old.task == new.task and not new.config.postprocess.mask_queries:
+        kept["task"] = old.task
+    if last.manifest and _task(last.manifest) != new.task:
+        kept = {key: value for key, value in kept.items() if key in _FOR_ANY_TASK}
+    for key in _stated_by(own, last):
+        kept.pop(key, None)
+    if "tile" in stated or "tile" not in kept:
+        kept.pop("stride", None)
+
+    names = new.serve.labels or _real_names(own)
+    old_names = last.manifest.labels if last.manifest else old.labels
+    if names:
+        kept.pop("labels", None)
+        renamed = len(new.serve.labels) == len(old_names) and set(names) != set(old_names)
+        if old_names and names != old_names and not renamed:
+            kept.pop("colors", None)
+    elif "labels" in kept:
+        bare = parse_serve(kept | stated | {"labels": (), "colors": ()}).over(new.config.serve)
+        if not _has_classes(replace(new, serve=bare), len(old.labels), settings, context):
+            kept = {key: value for key, value in kept.items() if key not in ("labels", "colors")}
+
+    lost = old.model_dump(exclude_defaults=True).keys() - kept.keys() - stated.keys()
+    if lost:
+        log.warning("the new model differs, so it does not keep: %s", ", ".join(sorted(lost)))
+    return parse_serve(kept | stated)
+
+
+def _task(old: Manifest) -> str:
+    """A serve.yaml that contradicts its graph must not keep the model from being replaced."""
+    task = old.serve.task if old.config.postprocess.mask_queries else None
+    return replace(old, serve=Serve(task=task)).task
+
+
+def _stated_by(own: Config | None, last: Previous) -> set[str]:
+    """The keys of serve.yaml on which the source's config has a word of its own."""
+    if not own:
+        return set()
+    keys = set(own.serve)
+    if own.bgr:
+        keys.add("channel_order")
+    if own.scores:
+        keys.add("scores")
+    # What the user said of one exporter's graphs does not hold for another's.
+    if last.manifest and own.source not in (*deploy.FILES, last.manifest.config.source):
+        keys |= _ABOUT_THE_EXPORT
+    return keys
+
+
+def _real_names(config: Config | None) -> tuple[str, ...]:
+    """An exporter that was given no names writes LABEL_0, class0 or 0."""
+    labels = config.labels if config else ()
+    unnamed = all(re.fullmatch(f"(LABEL_|class)?{i}", name) for i, name in enumerate(labels))
+    return () if unnamed else labels
+
+
+def _has_classes(new: Manifest, count: int, settings: Settings, context: RequestContext) -> bool:
+    if new.task != "semantic":  # Where the export lists no classes, the load checks their count.
+        return len(new.config.labels) in (0, count)
+    output = examine(new, settings, context)[0].output
+    # One name may be for a foreground. A graph of labels that seems to have 256 does not show how many.
+    return max(2, count) == output.classes or (output.kind, output.classes) == (Kind.LABELS, 256)
+
+
+def write_serve(folder: Path, settings: Serve, last: Previous | None, shared: Path | None) -> None:
+    """`folder` may hold the source's serve.yaml. A file that fits is kept, with its comments."""
+    brought, target = first_file(folder, serve.FILES), folder / serve.FILES[0]
+    # `version` belongs to the model's folder, so only a folder that replaces that one keeps it.
+    pin = _pin(last.serve_file) if last and not shared else None
+    if brought and (manifest.read_serve(folder, folder.name), _pin(brought)) == (settings, pin):
         return
-    bare = now.model_copy(update={"labels": config.labels, "colors": ()})
-    without = replace(new.manifest(), serve=bare.over(config.serve))
-    if without.task == "semantic":
-        output = examine(without, settings, context)[0].output
-        # One name may be for a foreground. A graph of labels that seems to have 256 does not show how many.
-        count = max(2, len(before.labels)) if before.labels else output.classes
-        fits = count == output.classes or (output.kind, output.classes) == (Kind.LABELS, 256)
-    else:  # Where the export names no classes, the load checks their count.
-        fits = not (config.labels and before.labels) or len(config.labels) == len(before.labels)
-    if not fits or _renames_classes(old, config.labels):
-        manifest.write_serve(folder, bare)
-        log.warning("the model has other classes now, so its old labels and colors are gone")
+    if brought:
+        brought.unlink()
+    without_file = manifest.read_serve(shared, shared.name) if shared else Serve()
+    if settings == without_file and not pin:
+        return
+    if last and last.serve_file and (last.serve, _pin(last.serve_file)) == (settings, pin):
+        shutil.copyfile(last.serve_file, folder / last.serve_file.name)
+        return
+    content = settings.model_dump(mode="json", exclude_defaults=True)
+    write_yaml(target, ({serve.VERSION_KEY: pin} if pin else {}) | content)
 
 
-def share_serve_if_same(version: Path, model: Path) -> None:
-    """A version keeps a serve.yaml of its own only if it differs from the model's."""
-    if manifest.read_serve(version, model.name) == manifest.read_serve(model, model.name):
-        for name in serve.FILES:
-            (version / name).unlink(missing_ok=True)
-
-
-def _renames_classes(old: Path, labels: tuple[str, ...]) -> bool:
-    """Whether the new export names its classes, and not as the old one did."""
-    with suppress(ModelError):
-        before = [*find_versions(old.name, old).values()][-1].manifest()
-        reordered = sorted(labels) == sorted(before.labels) and labels != before.labels
-        return bool(labels) and (reordered or before.config.labels not in ((), labels))
-    return False
+def _pin(file: Path | None) -> Any:
+    return file and (read_yaml(file, words=serve.TEXT_KEYS) or {}).get(serve.VERSION_KEY)

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from segserve.errors import SetupError
+from segserve.errors import ModelError, SetupError
 from segserve.models import manifest
 from segserve.models.configs import serve
+from segserve.models.configs.names import first_file, is_like
 from segserve.models.store import is_any_model, location_at
 from segserve.models.versions import version_number
 from segserve.runtime.graph import lookup
@@ -40,13 +41,19 @@ def as_served(path: Path, scratch: Path) -> Path:
     folder, shared = location.folder, location.shared
     if not (shared and manifest.has_graph(folder)):
         return path
-    inherited = [file.name for file in credits_in(shared)]
-    if not manifest.config_file(folder):
-        inherited += manifest.CONFIG_NAMES
+    doubt = manifest.misnamed(shared, None)
+    if doubt:
+        raise ModelError(f"in the source, {doubt}")
+    inherited = credits_in(shared)
+    graphs = manifest.onnx_files(folder) if path.is_dir() else [path]
+    has_metadata = len(graphs) == 1 and manifest.read_metadata(graphs[0], location.name)
+    if not (manifest.config_file(folder) or has_metadata):
+        configs = manifest.CONFIG_NAMES
+        inherited += [p for p in shared.iterdir() if any(is_like(p.name, c) for c in configs)]
+    if not first_file(folder, serve.FILES):
+        inherited += filter(None, [first_file(shared, serve.FILES)])
     scratch.mkdir()
-    for file in (*folder.iterdir(), *(shared / name for name in inherited)):
+    for file in (*folder.iterdir(), *inherited):
         if file.exists() and not (scratch / file.name).exists():
             (scratch / file.name).symlink_to(file.absolute())
-    if not manifest.first_file(folder, serve.FILES):  # Its `version` would not fit the copy.
-        manifest.write_serve(scratch, manifest.read_serve(shared, location.name))
     return scratch if path.is_dir() else scratch / path.name

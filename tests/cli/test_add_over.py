@@ -161,7 +161,7 @@ def test_pin_stays_with_its_own_model(tmp_path, road):
     put(source, road, force=True)
     put(saying(2).save(tmp_path / "next"), road, "next")
     assert red_is(road) == "1" and red_is(f"{road}@2") == "2"
-    assert yaml.safe_load((road / "serve.yaml").read_text()) == {"version": "1", "license": "MIT"}
+    assert yaml.safe_load((road / "serve.yaml").read_text()) == {"version": 1, "license": "MIT"}
 
 
 def test_version_of_a_source_keeps_its_metadata_over_the_shared_config(tmp_path, road):

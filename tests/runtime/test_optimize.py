@@ -335,10 +335,11 @@ def test_faulty_rewrite_is_dropped_with_a_note_and_the_rest_are_kept(monkeypatch
 
 def test_load_that_is_short_of_memory_gets_the_original_and_a_note():
     net = Layers()
-    analysis = analysed(net.model(net.block(net.stem(256, stride=16), 256, 3)), memory=5 * 2**20)
+    analysis = analysed(net.model(net.block(net.stem(256, stride=16), 256, 3)), memory=12 * 2**20)
     result = optimize(analysis, USUAL, provider="cpu")
     assert result.model is analysis.model
     assert "too little memory" in result.notes[0]
+    analysis.trials.context.check_cancelled()  # The load can go on.
 
 
 def test_stopping_the_load_is_not_taken_for_a_faulty_rewrite(monkeypatch):

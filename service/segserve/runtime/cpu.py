@@ -8,6 +8,7 @@ from time import perf_counter
 from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
+from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.providers import OPENVINO, Provider
 from segserve.runtime.session import Feed, Session
 from segserve.runtime.trials import Trials
@@ -28,14 +29,19 @@ class CpuSessions:
         provider: Provider,
         options: dict[str, str],
         threads: int,
+        needs: SessionBytes,
     ) -> None:
         # A session of OpenVINO's that several callers share hands each run to another thread. That
         # costs a small network a tenth of its speed, so each core then gets a session.
         weight_bytes = len(model) + sum(map(len, trials.weights.values()))
         apart = provider is OPENVINO and threads * weight_bytes <= _MOST_COPIED
-        self._open: Callable[[int], Session] = lambda own: session.open_session(
-            model, trials.weights, provider, options, own, 1 if apart else threads // own
-        )
+
+        def opened(own: int) -> Session:
+            with trials.opening(needs):
+                callers = 1 if apart else threads // own
+                return session.open_session(model, trials.weights, provider, options, own, callers)
+
+        self._open, self._needs = opened, needs
         self._threads, self._count = threads, threads if apart else 1
         self._one_thread = self._all_threads = self._open(1)
         self._idle = deque([self._one_thread, *(self._open(1) for _ in range(self._count - 1))])
@@ -51,7 +57,6 @@ class CpuSessions:
         trials: Trials,
         peak: int,
         is_usual: bool,
-        session_bytes: int,
     ) -> int:
         """Open the session for lone requests if it pays and fits. Returns how many there are in all."""
         context = trials.context
@@ -62,7 +67,7 @@ class CpuSessions:
                 session.run(opened, given, context)
                 return perf_counter() - start
 
-            with context.reserving(peak):
+            with trials.reserving(peak):
                 first = context.call_within(trials.timeout, timed)
                 return (
                     first
@@ -71,8 +76,9 @@ class CpuSessions:
                 )
 
         slow = seconds_on(self._one_thread) > _WORTH_THREADS or not is_usual
-        if self._threads > 1 and slow and 2 * session_bytes + peak < context.reservable:
-            context.reserve(session_bytes)
+        # Once it is open, there must be room for a run and for another model of this size.
+        needed = max(self._needs.peak, 2 * self._needs.kept + peak)
+        if self._threads > 1 and slow and needed < context.reservable:
             self._all_threads = self._open(self._threads)
             seconds_on(self._all_threads)
         del self._open  # It holds the graph and its weights.

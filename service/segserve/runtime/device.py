@@ -154,9 +154,8 @@ class DeviceSession:
         if counts and len(self._counted) >= most:
             raise UnsupportedSize(
                 f"{name} compiles and keeps every input size, and this model has its {most}: "
-                f"{', '.join(sorted(map(str, self._counted)))}. For {size}, use tile with one of "
-                "those; or list a few sizes as pad_to in serve.yaml, or fix the size with segserve "
-                "export --input-shape"
+                f"{', '.join(sorted(map(str, self._counted)))}. It has no room for {size}, so "
+                "send one of those"
             )
         log.info("%s compiles input size %s", name, size)
         if counts:
@@ -175,6 +174,7 @@ class DeviceSession:
     ) -> list[Array]:
         """An arena keeps each region that it has had, and a larger tensor fits in none of them."""
         if not self._provider.arena_name:
+            shrink = shrink and self._provider.shares_arena
             return session.run(self._opened[0], feed, context, shrink, outputs=outputs)
         if not self._blank:
             self._blank = {k: np.broadcast_to(v.dtype.type(0), v.shape) for k, v in feed.items()}

@@ -1,28 +1,29 @@
 """How much memory a run of a graph needs, at any input size.
 
-Every tensor is measured at a wider and at a taller size, which tells how it grows with each side:
-not at all, in proportion, or with its square, as attention does. The peak is the largest set alive
-at once.
+Every tensor's size is worked out for a large input, a wider one and a taller one, which tells how it
+grows with each side: not at all, in proportion, or with its square, as attention does. A tensor
+whose shape only a run can tell is measured in small runs. The peak is the largest set alive at once.
 """
 
+import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
-from onnx import GraphProto
 
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime.graph import lookup
+from segserve.runtime.graph import lookup, memory, shapes
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.memory import BLOCK, RUN_OVERHEAD
+from segserve.runtime.graph.shapes import Step, Tensor
 
-# The arena rounds up and fragments, and kernels have scratch buffers of their own.
-_OVERHEAD = 1.6
-_BLOCK = 16  # onnxruntime's convolutions round their channels up to a multiple of at most this.
+_LARGE_SIDE = 2048  # At this size, padding to whole windows no longer hides how a tensor grows.
+_MOST_MEASURED = 256 * 512
 _UNMEASURED = 1000  # A graph that cannot be measured counts this many bytes for each pixel.
 
 
@@ -43,11 +44,11 @@ class Footprint:
 
     def at_any_size(self, measured: Size, pixel_bytes: int, extra: int) -> "Footprint":
         """For a graph that resizes its input to a bounded size, which `measured` reaches."""
-        terms = np.diag([self.peak(measured) + extra, pixel_bytes, 0]) / _OVERHEAD
+        terms = np.diag([self.peak(measured) + extra, pixel_bytes, 0]) / RUN_OVERHEAD
         return Footprint(terms[None], 0, np.diag([self.largest(measured), pixel_bytes / 3, 0]))
 
     def peak(self, size: Size) -> int:
-        return int(_OVERHEAD * (self.terms.reshape(-1, 9) @ _powers(size).ravel()).max())
+        return int(RUN_OVERHEAD * (self.terms.reshape(-1, 9) @ _powers(size).ravel()).max())
 
 
 @lru_cache(64)
@@ -55,48 +56,127 @@ def _powers(size: Size) -> Array:
     return np.outer(*(float(side) ** np.arange(3) for side in size))
 
 
-def _convolved_channels(body: GraphProto) -> dict[str, int]:
-    """The channels of each convolution's output."""
-    weights = {tensor.name: tensor for tensor in body.initializer}
-    return {
-        node.output[0]: weights[node.input[1]].dims[0]
-        for node in body.node
-        if node.op_type == "Conv" and node.input[1] in weights and weights[node.input[1]].dims
-    }
+@dataclass(frozen=True)
+class _Growth:
+    """Some bytes, as a factor of the width and the height to these powers."""
+
+    factor: float
+    powers: tuple[int, int]
+    extra: float = 0
+    """What a small input needs beyond that, since it is padded."""
 
 
-def measure(analysis: ImageGraph) -> Footprint:
-    body, spec, small = analysis.model.graph, analysis.input, analysis.probe
-    nodes = [node for node in body.node if node.op_type != "Constant"]
-    born = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    last_used = {name: index for index, node in enumerate(nodes) for name in lookup.reads(node)}
-
-    def sizes(size: Size) -> Array:
-        tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
-        return 4.0 * np.maximum(1, run({spec.name: tensor}))
-
+def measure(graph: ImageGraph) -> Footprint:
+    steps = _steps(graph, graph.probe)
+    growths = _inferred(graph, steps)
+    unknown = [name for step in steps for name in step.node.output if name and name not in growths]
     try:
-        run = analysis.trials.open(ending_at(analysis.model, born, "Size"))
-        first = sizes(small)
+        growths |= _measured(graph, unknown) if unknown else {}
     except ModelError:  # The Size operator refuses a graph that has sequences.
         guess = np.diag([0, _UNMEASURED, 0])
-        return Footprint(guess[None], _UNMEASURED / 4, guess)
-    powers = np.ones((len(first), 2), int)
-    for side, doubled in enumerate(
-        (small._replace(width=2 * small.width), small._replace(height=2 * small.height))
-    ):
-        large = spec.fitted(spec.sizes.padded(doubled))
-        if large[side] != small[side] and large.pixels <= 256 * 512:
+        terms = _terms(steps, growths) + guess
+        return Footprint(terms, _UNMEASURED / 4, np.maximum(guess, _widest(graph, growths)))
+    first = growths[lookup.output_names(graph.model)[0]]
+    cells = (first.factor * _powers(graph.probe)[first.powers] + first.extra) / graph.probe.pixels
+    return Footprint(_terms(steps, growths), cells, _widest(graph, growths))
+
+
+def _terms(steps: list[Step], growths: dict[str | int, _Growth]) -> Array:
+    terms, early = np.zeros((len(steps) + 1, 3, 3)), memory.made_first(steps)
+    last_read = {name: i for i, step in enumerate(steps) for name in lookup.reads(step.node)}
+
+    def add(growth: _Growth | None, start: int, end: int, share: float = 1) -> None:
+        if growth:
+            terms[(slice(start, end + 1), *growth.powers)] += share * growth.factor
+            terms[start : end + 1, 0, 0] += share * growth.extra
+
+    for index, step in enumerate(steps):
+        add(growths.get(index), index, index)
+        for name in step.node.output:
+            add(growths.get(name), 0 if step in early else index, last_read.get(name, len(steps)))
+        filters = step.inputs[1] if step.node.op_type == "Conv" else None
+        if filters and filters.shape and filters.shape[0] % BLOCK:
+            padded = math.ceil(filters.shape[0] / BLOCK) * BLOCK / filters.shape[0]
+            add(growths.get(step.node.output[0]), index, index, padded / RUN_OVERHEAD)
+    return terms
+
+
+def _widest(graph: ImageGraph, growths: dict[str | int, _Growth]) -> Array:
+    widest = np.diag([0, 4.0 * graph.input.channels * (graph.input.batch or 1), 0])
+    for name, growth in growths.items():
+        if isinstance(name, str):
+            widest[growth.powers] = max(widest[growth.powers], growth.factor)
+    return widest
+
+
+def _steps(graph: ImageGraph, size: Size) -> list[Step]:
+    spec = replace(graph.input, batch=graph.input.batch or 1, fixed=size)
+    given = Tensor.like(np.broadcast_to(np.zeros((), spec.dtype), [n or 1 for n in spec.shape]))
+    return shapes.infer(graph.model, {spec.name: given})
+
+
+def _doubled(graph: ImageGraph, size: Size) -> list[Size]:
+    """A wider size and a taller one, as far as the graph takes them."""
+    sizes = Size(2 * size.width, size.height), Size(size.width, 2 * size.height)
+    return [graph.input.fitted(graph.input.sizes.padded(each)) for each in sizes]
+
+
+def _power(before: float, after: float, stretch: float) -> int:
+    if stretch == 1:  # The side is fixed, so any power would do.
+        return 0
+    growth = math.log(max(1, after) / max(1, before), stretch)
+    return min(2, max(0, round(growth)))
+
+
+def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[str | int, _Growth]:
+    """Tensors go by their names, and a node's scratch space by the node's index."""
+    spec, probe = graph.input, graph.probe
+    times = math.ceil(_LARGE_SIDE / min(probe))
+    large = spec.fitted(spec.sizes.padded(Size(times * probe.width, times * probe.height)))
+    wider, taller = _doubled(graph, large)
+    found = {probe: _bytes_of(steps)}
+    for size in {large, wider, taller} - {probe}:
+        found[size] = _bytes_of(_steps(graph, size))
+    growths = {}
+    for name, small in found[probe].items():
+        if all(name in each for each in found.values()):
+            taken = found[large][name]
+            powers = (
+                _power(taken, found[wider][name], wider.width / large.width),
+                _power(taken, found[taller][name], taller.height / large.height),
+            )
+            factor = taken / _powers(large)[powers]
+            growths[name] = _Growth(factor, powers, max(0, small - factor * _powers(probe)[powers]))
+    return growths
+
+
+def _bytes_of(steps: list[Step]) -> dict[str | int, int]:
+    found: dict[str | int, int] = {}
+    for index, step in enumerate(steps):
+        found[index] = memory.scratch_bytes(step)
+        for name, tensor in zip(step.node.output, step.outputs, strict=False):
+            if tensor:
+                found[name] = 0 if tensor.is_constant else memory.tensor_bytes(tensor)
+    return found
+
+
+def _measured(graph: ImageGraph, names: list[str]) -> dict[str | int, _Growth]:
+    spec, probe = graph.input, graph.probe
+    run = graph.trials.open(ending_at(graph.model, names, "Size"))
+
+    def sizes(size: Size) -> list[float]:
+        tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
+        return [4.0 * max(1, int(count)) for count in run({spec.name: tensor})]
+
+    first, powers = sizes(probe), [[1] * len(names), [1] * len(names)]
+    for side, size in enumerate(_doubled(graph, probe)):
+        stretch = size[side] / probe[side]
+        if stretch != 1 and size.pixels <= _MOST_MEASURED:
             with suppress(ModelError):  # The graph runs at few sizes, so growth hardly matters.
-                growth = np.log(sizes(large) / first) / np.log(large[side] / small[side])
-                powers[:, side] = np.clip(np.rint(growth), 0, 2)
-    terms, convolved = np.zeros((len(nodes), 3, 3)), _convolved_channels(body)
-    widest, units = np.diag([0, 4.0 * spec.channels * (spec.batch or 1), 0]), _powers(small)
-    for (name, start), size, (across, down) in zip(born.items(), first, powers, strict=True):
-        factor = size / units[across, down]
-        widest[across, down] = max(widest[across, down], factor)
-        terms[start : last_used.get(name, len(nodes)) + 1, across, down] += factor
-        if (channels := convolved.get(name, 0)) % _BLOCK:
-            padded = factor / channels * (channels // _BLOCK + 1) * _BLOCK
-            terms[start, across, down] += padded / _OVERHEAD
-    return Footprint(terms, first[list(born).index(body.output[0].name)] / small.pixels, widest)
+                powers[side] = [
+                    _power(*pair, stretch) for pair in zip(first, sizes(size), strict=True)
+                ]
+    return {
+        name: _Growth(size / _powers(probe)[across, down], (across, down))
+        for name, size, across, down in zip(names, first, *powers, strict=True)
+    }

@@ -14,14 +14,15 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array, argmax
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import providers
+from segserve.runtime.failures import RunError
 from segserve.runtime.footprint import Footprint
-from segserve.runtime.graph import files, for_device, lookup
+from segserve.runtime.graph import for_device, lookup, memory
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.network import Example, Network
 from segserve.runtime.opening import Examples, open_network
 from segserve.runtime.providers import CPU, Target
-from segserve.runtime.session import Feed, RunError
+from segserve.runtime.session import Feed
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.system.allocator import trim_heap
 from segserve.system.built_in import SAMPLE_PHOTO
@@ -45,6 +46,8 @@ class Usage:
     argmax_over: int = 0
     """The number of classes, where a plain mask is the argmax of scores at the input's size."""
     ordered: bool = True
+    size_advice: str = ""
+    """What else a user of this kind of model can do about an input size that is refused."""
 
 
 class ImageNetwork:
@@ -60,7 +63,7 @@ class ImageNetwork:
         self._target, self._usage, provider = target, usage, target.provider
         self._largest_tensor = providers.largest_tensor(target.options())
         # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
-        room = graph.trials.context.reservable
+        room = graph.trials.context.reservable - memory.session_as_served(graph.model).kept
         expected = [s for s in usage.expected if footprint.peak(s) <= room and self._addressable(s)]
         self.known_size = self._last_size = expected[0] if expected else graph.probe
         """An input size that has been seen to run."""
@@ -162,7 +165,7 @@ class ImageNetwork:
                 "network_too_large",
                 f"at {size} the network has a tensor of {self.footprint.largest(size) / MB:.0f} MB, "
                 f"and {self._target.provider.name} is exact on this GPU only up to "
-                f"{self._largest_tensor / MB:.0f} MB; use a smaller tile or image",
+                f"{self._largest_tensor / MB:.0f} MB; {context.job.advice or 'use a smaller input'}",
             )
         usual = self._is_usual(size) and tensor.dtype == self._usual_input.dtype
         network, spec = (
@@ -172,11 +175,13 @@ class ImageNetwork:
         try:
             return network.run(feed, size, context, shrink=tidy, others=bool(label_size))
         except RunError as error:
-            raise UnsupportedSize(
-                f"the network cannot run an input of {size} ({error}); it runs {self.known_size}, so "
-                "resize the image. For a semantic model, use tile, or add a Resize with "
-                "size_divisor to deploy.yaml"
-            ) from None
+            refusal = (
+                f"the network cannot run an input of {size}, since {error}; it runs "
+                f"{self.known_size}, so resize the image"
+            )
+        except UnsupportedSize as error:
+            refusal = str(error)
+        raise UnsupportedSize(", or ".join(filter(None, (refusal, self._usage.size_advice))))
 
     def _general(self, context: RequestContext) -> Network:
         if self._unopened:
@@ -186,7 +191,7 @@ class ImageNetwork:
                     load = RequestContext(context.scheduler, waits=False)
                     stop = partial(load.cancel, Cancelled("its request has ended"))
                     with load, context.interruptible(stop), context.timed("infer"):
-                        load.reserve(files.load_bytes(graph.model))
+                        load.reserve(memory.graph_copies(graph.model))
                         graph = replace(graph, trials=replace(graph.trials, context=load))
                         self.opened = [*self.opened, self._open(graph, ())]
                         load.make_resident(self.opened[-1], self.opened[-1].resident_bytes)

@@ -87,9 +87,8 @@ class Network:
             if isinstance(cause, OverLimit) and known:
                 return full
         if isinstance(cause, OverLimit):
-            return OverLimit(
-                "memory_limit", f"{name} ran out of memory at {shape}; use a smaller tile"
-            )
+            fix = context.job.advice or "give it more memory"
+            return OverLimit("memory_limit", f"{name} ran out of memory at {shape}; {fix}")
         if any(call in str(cause) for call in self.provider.vendor_calls):
             return ModelError(
                 f"the {name} device failed at {shape} ({cause}); it may be short of memory"

@@ -11,18 +11,19 @@ from segserve.errors import ModelError, UnsupportedSize
 from segserve.runtime import session
 from segserve.runtime.cpu import CpuSessions
 from segserve.runtime.device import DeviceSession
-from segserve.runtime.graph import for_device, lookup, verify
+from segserve.runtime.failures import OpenError, RunError, ShapeError
+from segserve.runtime.graph import for_device, lookup, memory, verify
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.network import Example, Network
 from segserve.runtime.providers import CANN, CPU, CUDA, OPENVINO, Provider, Target
-from segserve.runtime.session import Feed, RunError
+from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
 _DEVICE_WORKSPACE = 2048 * MB
-_SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.
 
 
 @dataclass(frozen=True)
@@ -51,37 +52,35 @@ def open_network(
         model = for_device.without_constant_outputs(model)
     if provider is CUDA and for_device.has_float16_weights(model):
         target = replace(target, precision="float16")
-    weight_bytes = lookup.weight_bytes(model)
-    session_bytes = int(1.1 * weight_bytes) + _SESSION_BYTES + _NODE_BYTES * len(model.graph.node)
-    session_bytes *= provider.weight_copies
+    on_cpu = memory.session_as_served(model)
+    further = (provider.weight_copies - 1) * on_cpu.kept
+    needs = SessionBytes(on_cpu.kept + further, on_cpu.peak + further)
     # An arena that cannot be shrunk may keep regions for each of its shapes.
-    arena = _DEVICE_WORKSPACE + 2 * weight_bytes + (provider.max_shapes or 2) * largest_peak
+    arena = _DEVICE_WORKSPACE + 2 * on_cpu.kept + (provider.max_shapes or 2) * largest_peak
     options = target.options(arena)
     sessions: CpuSessions | DeviceSession
     try:
         if provider.is_device:
-            sessions, count = _on_device(model, trials, target, options, examples), 1
+            sessions, count = _on_device(model, trials, target, options, examples, needs), 1
         else:
             sessions = CpuSessions(
-                model.SerializeToString(), trials, provider, options, target.threads
+                model.SerializeToString(), trials, provider, options, target.threads, needs
             )
-            count = sessions.warm_up(
-                known.feed, trials, known.peak, examples.are_usual, session_bytes
-            )
-    except ModelError as error:
-        # A graph that is fixed at a size which it cannot run fails as it is opened.
-        if isinstance(error, RunError) or "ShapeInferenceError" in str(error):
-            raise _bad_shape(provider, known, error) from None
-        if provider is CPU or "cannot load the graph" not in str(error):
-            raise
-        raise ModelError(f"{error}; check provider_options, or pass --provider cpu") from None
+            count = sessions.warm_up(known.feed, trials, known.peak, examples.are_usual)
+    except (RunError, ShapeError) as error:
+        raise _bad_shape(provider, known, error) from None
+    except OpenError as error:
+        fix = "check provider_options, or pass --provider cpu"
+        if provider is CPU:
+            fix = "export or convert it again"
+        raise ModelError(f"{error}; {fix}") from None
     names = lookup.output_names(model)
     usual, others = names[:usual_outputs], names[usual_outputs or len(names) :]
-    network = Network(sessions, provider, options, known, usual, others, count * session_bytes)
+    network = Network(sessions, provider, options, known, usual, others, count * needs.kept)
     if provider is not CPU:
-        network.cpu_nodes = len(on_cpu := sessions.cpu_operators)
-        if on_cpu:
-            counts = ", ".join(f"{n} {op}" for op, n in Counter(on_cpu).items())
+        network.cpu_nodes = len(sessions.cpu_operators)
+        if sessions.cpu_operators:
+            counts = ", ".join(f"{n} {op}" for op, n in Counter(sessions.cpu_operators).items())
             log.info("%s leaves these nodes to the CPU: %s", provider.name, counts)
         rounded = for_device.has_float16_weights(model) or lookup.is_quantized(model)
         _compare_with_cpu(network, model, trials, target.is_exact and not rounded, examples.ordered)
@@ -89,7 +88,12 @@ def open_network(
 
 
 def _on_device(
-    model: Graph, trials: Trials, target: Target, options: dict[str, str], examples: Examples
+    model: Graph,
+    trials: Trials,
+    target: Target,
+    options: dict[str, str],
+    examples: Examples,
+    needs: SessionBytes,
 ) -> DeviceSession:
     context, warm_ups = trials.context, examples.warm_ups
     served, weights = _edited_for_device(model, trials, target)
@@ -104,7 +108,8 @@ def _on_device(
 
     example = warm_ups[0]
     try:
-        with context.reserving(max(each.peak for each in warm_ups)):
+        # Other loads may wait for the start, so all its memory is reserved before it.
+        with trials.opening(needs), trials.reserving(max(each.peak for each in warm_ups)):
             with device.starting(context):
                 device.open(served.SerializeToString(), weights, context)
                 warm_up(example)
@@ -127,7 +132,9 @@ def _edited_for_device(model: Graph, trials: Trials, target: Target) -> tuple[Gr
         model.graph.name = digest.hexdigest()[:32]
     halves = target.provider is CUDA and target.precision == "float16"
     if halves and not for_device.has_float16_weights(model):
-        with trials.context.reserving(3 * lookup.weight_bytes(model)):
+        # The converter holds the weights as a message, as arrays and as bytes. Half of one stays.
+        stored = lookup.weight_bytes(model)
+        with trials.keeping(stored // 2), trials.reserving(3 * stored):
             return for_device.in_float16(model, trials.weights)
     return model, trials.weights
 
@@ -137,7 +144,8 @@ def _compare_with_cpu(
 ) -> None:
     """A provider can compute a graph wrongly and report no error."""
     context = trials.context
-    with context.reserving(network.known.peak):
+    needs = memory.session_as_served(model)
+    with trials.reserving(needs.peak + network.known.peak):
         ours = context.call_within(None, partial(network.run_known, context))
         on_cpu = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)
         run = partial(
@@ -169,7 +177,8 @@ def _explain_warm_up(
 
 
 def _bad_shape(provider: Provider, example: Example, error: Exception) -> ModelError:
+    options = "" if provider is CPU else ", and provider_options"
     return ModelError(
         f"the network cannot run its {example.shape} input on {provider.name} ({error}); check "
-        "the sizes in deploy.yaml and serve.yaml, and provider_options"
+        f"the sizes in deploy.yaml and serve.yaml{options}"
     )

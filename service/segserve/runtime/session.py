@@ -1,6 +1,5 @@
-"""Making onnxruntime sessions, running them, and reading their errors."""
+"""Making onnxruntime sessions, and running them."""
 
-import re
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -12,9 +11,9 @@ import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 from segserve.context import RequestContext
-from segserve.errors import ModelError, OverLimit
+from segserve.errors import ModelError
 from segserve.imaging.arrays import Array
-from segserve.runtime import openvino, providers, webgpu
+from segserve.runtime import failures, openvino, providers, webgpu
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import IR_VERSION, OPSET
 from segserve.runtime.providers import CANN, CPU, OPENVINO, Provider
@@ -24,35 +23,7 @@ Session: TypeAlias = ort.InferenceSession
 Feed: TypeAlias = dict[str, Array]
 HOST_ARENA = "cpu:0"
 _FATAL_ONLY = 4  # Errors reach us as exceptions, so onnxruntime need not print them.
-_NO_MEMORY = re.compile("allocate memory|available memory|bad_alloc|out of memory", re.IGNORECASE)
-
-
 _checking = threading.Lock()
-
-
-class RunError(ModelError):
-    """A run failed. The message is onnxruntime's alone, so the caller adds the fix."""
-
-
-def cause(error: Exception) -> str:
-    """onnxruntime's message on one line, without its source paths and C++ signatures."""
-    text = re.sub(r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
-    text = text.rpartition("[OpenVINO-EP] ")[2]
-    text = re.sub(r"Check '.*?' failed at \S+ ", "", text)
-    text = re.sub(r"/\S+\.(cc|h|cu):\d+ (\S+ )?\S*\(.*?\)(::<lambda.*?>| const)? ", "", text)
-    text = re.sub(r"\[with .*?\] | ; (hostname|file|line)=\S*", "", text)
-    return text[:400].rstrip(". ")
-
-
-def failure(
-    error: Exception, message: str, kind: type[ModelError] = ModelError
-) -> ModelError | OverLimit:
-    """A shortage of memory may pass, so it must not be taken for a fault of the graph."""
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
-        return OverLimit(
-            "memory_limit", "onnxruntime ran out of memory; use a smaller tile, or add memory"
-        )
-    return kind(message)
 
 
 def session_options(threads: int, weights: Weights) -> ort.SessionOptions:
@@ -110,7 +81,10 @@ def open_session(
     if provider is OPENVINO:  # It has its own threads.
         provider_options = openvino.provider_options(provider_options, threads, callers)
         options.intra_op_num_threads = 1
-    options.add_session_config_entry("session.use_env_allocators", "1")
+    if provider.shares_arena:
+        options.add_session_config_entry("session.use_env_allocators", "1")
+    else:  # An arena of its own would keep memory that the budget cannot take back.
+        options.enable_cpu_mem_arena = False
     # Weights stay out of the arena, where they would pin regions that could be given back.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if provider is not CPU:
@@ -125,9 +99,7 @@ def open_session(
         # Without enable_fallback=0, a failure now or in any later run rebuilds this on the CPU.
         session = Session(model, options, by_name, enable_fallback=0)
     except Exception as error:  # onnxruntime's errors share no base class.
-        raise failure(
-            error, f"onnxruntime cannot load the graph on {provider.name}: {cause(error)}"
-        ) from None
+        raise failures.of_opening(error, provider.name) from None
     if session.get_providers()[0] != provider.ort_name:
         raise ModelError(f"onnxruntime could not load the libraries of {provider.ort_name}")
     return session
@@ -163,7 +135,7 @@ def run(
             return list(session.run(outputs, feed, options))
         except Exception as error:  # onnxruntime's errors share no base class.
             context.check_cancelled()
-            raise failure(error, cause(error), RunError) from None
+            raise failures.of_run(error) from None
 
 
 def shrink(session: Session, feed: Feed, arenas: str) -> None:
@@ -208,5 +180,5 @@ def _checked(name: str, device_id: str | None) -> Provider:
             if provider is not CANN:
                 session.run(None, feed, _run_options(""))
         except Exception as error:
-            raise providers.cannot_run(provider, cause(error)) from None
+            raise providers.cannot_run(provider, failures.cause(error)) from None
     return provider

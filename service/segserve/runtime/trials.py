@@ -1,21 +1,28 @@
-"""Runs of a graph while it is being examined, within a load's memory and time."""
+"""Sessions and runs of a graph while it loads, within the load's memory and time."""
 
-from collections.abc import Callable
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import onnxruntime as ort
 
 from segserve.context import RequestContext
+from segserve.errors import ModelError, OverLimit
 from segserve.imaging.arrays import Array
-from segserve.runtime import session
+from segserve.runtime import failures, session
+from segserve.runtime.graph import memory
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.providers import CPU
 
 Feed = session.Feed
-_BYTES_PER_VALUE = 400  # Until a graph has been measured, each value of its input counts this much.
-_TENSORS_HELD = 4
+_BYTES_PER_VALUE = 400  # Where shapes are unknown, each value of the input counts this much.
+_CLOSE = 2
 
 
 @dataclass(frozen=True)
@@ -26,32 +33,104 @@ class Trials:
     context: RequestContext
     timeout: float
     growth: float = 0
-    """The values in the graph's largest tensor for each value of its input, once that is known."""
+    is_optional: bool = False
+    """Whether the load can do without this work. An OverLimit then leaves it able to go on."""
 
-    def needed_bytes(self, feed: Feed, growth: float | None = None) -> int:
-        """An operator holds its input and its output, and the caller an earlier run's to compare."""
-        values = sum(array.size for array in feed.values())
-        known = _TENSORS_HELD * 4 * values * (self.growth if growth is None else growth)
+    def reserve(self, size: int) -> None:
+        self._check_room(size)
+        self.context.reserve(size)
+        # Bytes that the load already held may still lie in an arena, from an earlier run.
+        self.context.scheduler.memory.make_room()
+
+    @contextmanager
+    def reserving(self, size: int) -> Iterator[None]:
+        self._check_room(size)
+        with self.context.reserving(size):
+            self.context.scheduler.memory.make_room()
+            yield
+
+    @contextmanager
+    def keeping(self, size: int) -> Iterator[None]:
+        """Reserve bytes for what a block makes. They stay reserved unless it fails."""
+        self.reserve(size)
+        try:
+            yield
+        except BaseException:
+            self.context.mark_unused(size)
+            raise
+
+    @contextmanager
+    def opening(self, needs: SessionBytes) -> Iterator[None]:
+        """For a block that opens a session. What the session keeps stays reserved."""
+        with self.keeping(needs.peak):
+            yield
+        self.context.mark_unused(needs.peak - needs.kept)
+
+    def run_bytes(self, model: Graph, feed: Feed, as_served: bool = False) -> int:
+        needs = memory.run(model, feed, as_served)
+        if needs.is_complete:
+            return needs.peak
+        guess = _BYTES_PER_VALUE * sum(array.size for array in feed.values())
         # A mere guess must not take all the memory, since requests would wait behind it.
-        return int(max(known, min(_BYTES_PER_VALUE * values, self.context.reservable / 2)))
+        return int(max(needs.peak, min(guess, self.context.reservable / 2)))
 
     def open(self, model: Graph) -> Callable[..., list[Array]]:
         """The graph as written, on the CPU. Its memory is freed with the function."""
-        self.context.check_cancelled()
         options = session.session_options(1, self.weights)
         # The session keeps its own arena, since glibc cannot reuse aligned blocks between small ones.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # This keeps the written order.
-        try:
-            opened = session.Session(model.SerializeToString(), options, [CPU.ort_name])
-        except Exception as error:
-            message = f"onnxruntime cannot load the graph: {session.cause(error)}"
-            raise session.failure(error, f"{message}; export or convert it again") from None
+        options.enable_mem_reuse = (
+            False  # A dead tensor would be held for a later one of its shape.
+        )
+        needs = memory.session_as_written(model)
+        with self.opening(needs):
+            try:
+                opened = session.Session(model.SerializeToString(), options, [CPU.ort_name])
+            except Exception as error:  # onnxruntime's errors share no base class.
+                failure = failures.of_opening(error, CPU.name)
+                if isinstance(failure, failures.OpenError):
+                    failure = ModelError(f"{failure}; export or convert it again")
+                raise failure from None
+        weakref.finalize(opened, self.context.mark_unused, needs.kept)
+
+        known: list[tuple[list[int], int]] = []
+
+        def needed(feed: Feed) -> int:
+            """Many of the sizes that a load tries are so close that one bounds the other."""
+            sides = [side for array in feed.values() for side in array.shape]
+            for other, size in known:
+                factor = _most_growth(other, sides)
+                if factor <= _CLOSE:
+                    return int(factor * size)
+            known.append((sides, self.run_bytes(model, feed)))
+            return known[-1][1]
 
         def run(feed: Feed, growth: float | None = None) -> list[Array]:
-            with self.context.reserving(self.needed_bytes(feed, growth)):
+            with self.reserving(needed(feed)):
                 # The arena would otherwise keep the regions of every size that is tried.
                 call = partial(session.run, opened, feed, self.context, shrink=True)
-                return self.context.call_within(self.timeout, call)
+                outputs = self.context.call_within(self.timeout, call)
+            return self.counted(outputs)
 
         return run
+
+    def counted(self, outputs: list[Array]) -> list[Array]:
+        """Each counts while it is alive, and as much again for the work of judging it."""
+        for output in outputs:
+            if isinstance(output, np.ndarray):
+                self.reserve(2 * output.nbytes)
+                weakref.finalize(output, self.context.mark_unused, 2 * output.nbytes)
+        return outputs
+
+    def _check_room(self, size: int) -> None:
+        if self.is_optional and size > self.context.reservable:
+            raise OverLimit("memory_limit", "max_memory_mb leaves too little for this")
+
+
+def _most_growth(before: list[int], after: list[int]) -> float:
+    """No tensor grows faster than the square of a side, or of its inverse where a graph resizes."""
+    if len(before) != len(after):
+        return math.inf
+    pairs = zip(before, after, strict=True)
+    return math.prod(max(pair) / max(1, min(pair)) for pair in pairs) ** 2

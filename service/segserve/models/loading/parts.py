@@ -12,6 +12,7 @@ from segserve.imaging.classes import Class, make_classes
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Resize, Standardize, Transform
 from segserve.imaging.resampler import Alignment
+from segserve.models.configs import ultralytics
 from segserve.models.configs.serve import Serve
 from segserve.models.manifest import Manifest
 from segserve.predictors.image_input import ImageInput
@@ -32,7 +33,16 @@ Loaded = tuple[Predictor, dict[str, Any]]
 """A predictor, and what its graph turned out to be."""
 _ALWAYS_TRIED = 4.2e6  # A low limit on requests must not keep a graph of this size from loading.
 _BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void")
-_DENSE_KEYS = {"tile", "stride", "resolution", "pad_to", "jpeg_decode", "scores", "graph_output"}
+_DENSE_KEYS = {
+    "tile",
+    "stride",
+    "resolution",
+    "pad_to",
+    "jpeg_decode",
+    "scores",
+    "graph_output",
+    "output_margins",
+}
 
 
 def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple[Graph, Trials]:
@@ -77,7 +87,8 @@ def fitted_input(manifest: Manifest, spec: InputSpec) -> ImageInput:
     bgr = manifest.bgr and spec.channels in (1, 3)
     preprocessor = Preprocessor(steps, spec.channels, bgr, spec.fixed, alignment)
     reverses = preprocessor.decoding.reverse_tiff_bands and not serve.channel_order
-    return ImageInput(spec, preprocessor, serve.bands, serve.range, reverses)
+    multiplies_alpha = ultralytics.takes_bgra(files.metadata(manifest.onnx))
+    return ImageInput(spec, preprocessor, serve.bands, serve.range, reverses, multiplies_alpha)
 
 
 def refuse_dense_keys(manifest: Manifest) -> None:
@@ -120,13 +131,6 @@ def optimized(graph: G, usual: Size | None, target: Target | None) -> G:
     if lookup.is_quantized(graph.model):
         return graph
     result = fastest(graph, usual, target) if target else optimize(graph, usual, None)
-    context = graph.trials.context
-    growth = max(0, files.load_bytes(result.model) - files.load_bytes(graph.model))
-    if growth > context.reservable:
-        return replace(
-            graph, notes=(*graph.notes, "max_memory_mb is too low to optimise the graph")
-        )
-    context.reserve(growth)
     return replace(
         graph,
         model=result.model,

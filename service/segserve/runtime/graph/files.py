@@ -2,51 +2,112 @@
 
 import io
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from mmap import ACCESS_READ, mmap
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
-from onnx.external_data_helper import ExternalDataInfo, set_external_data
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, quoted
-from segserve.runtime.graph import lookup
+from segserve.runtime.graph import lookup, memory
 from segserve.runtime.graph.lookup import Graph
+from segserve.system.limits import MB
 
 Weights = dict[str, bytes]
 """A graph's external data, held in memory, by location."""
 _LEAST_APART = 4096  # Smaller tensors stay in the graph, where shape inference can read them.
+_LFS_POINTER = b"version https://git-lfs"
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14
 _INTERFACE_FIELDS = (11, 12)
 _MOST_HEAD, _MOST_METADATA = 20, 1 << 24
-# While onnxruntime loads a graph it holds over two copies of the weights, beside ours.
-_LOAD_COPIES, _LOAD_NODE_BYTES = 3.4, 24 << 10
+# Old exporters and converters write these as lists of numbers, and not as bytes.
+_LISTED = (
+    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE),
+    *(TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64),
+)
 
 
 def read(path: Path) -> Graph:
     """The whole model in memory, external weights included."""
-    model = _parse(path)
-    _load_external(model, path)
+    model = _parse(path, GraphProto.FromString)
+    for tensor in filter(location_of, lookup.every_tensor(model)):
+        _set_data(tensor, _read_external(tensor, path))
     return model
 
 
 def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
     """The graph and its large weights, so that copies of the graph cost little.
 
-    This reserves what it takes to open one session on them.
+    Both stay reserved. So does the room to open a session, as unused bytes: a load that cannot
+    fit is then refused at once, and one that must wait for others does so before its work.
     """
+    weights: Weights = {}
     with _reading(path):
         stored = path.stat().st_size
-    with context.reserving(2 * stored):
-        model = _parse(path)
-    context.reserve(load_bytes(model, stored))
-    _load_external(model, path)
-    return split(model)
+    context.reserve(stored)
+
+    def without_weights(data: bytes) -> GraphProto:
+        with context.reserving(2 * len(data)):
+            part: GraphProto = GraphProto.FromString(data)
+            for tensor in lookup.graph_tensors(part):
+                if location_of(tensor):
+                    _take_from_file(tensor, path, weights, context)
+                else:
+                    # A list becomes an array of 32 bits or more, then one of its type, then bytes.
+                    listed = lookup.stored_bytes(tensor) if _is_listed(tensor) else 0
+                    with context.reserving(6 * listed):
+                        set_apart(tensor, weights)
+        return part
+
+    model = _parse(path, without_weights)
+    # A function cannot read the graph's weights, so its own stay inside it.
+    for tensor in filter(location_of, lookup.function_tensors(model)):
+        context.reserve(lookup.stored_bytes(tensor))
+        with context.reserving(lookup.stored_bytes(tensor)):
+            _set_data(tensor, _read_external(tensor, path))
+    _lift_weights(model.graph)
+    context.reserve(memory.graph_copies(model))
+    opening = memory.session_as_served(model).peak
+    context.reserve(opening)
+    context.mark_unused(opening)
+    return model, weights
+
+
+def _take_from_file(
+    tensor: TensorProto, path: Path, weights: Weights, context: RequestContext
+) -> None:
+    context.reserve(lookup.stored_bytes(tensor))
+    data = _read_external(tensor, path)
+    if len(data) < _LEAST_APART:
+        _set_data(tensor, data)
+    else:
+        _set_location(tensor, data, weights)
+
+
+def _lift_weights(graph: GraphProto) -> None:
+    """onnxruntime takes weights from memory only for the main graph, whose names a body can read."""
+
+    def lifted(tensor: TensorProto, name: str) -> onnx.NodeProto:
+        outer = graph.initializer.add()
+        outer.CopyFrom(tensor)
+        outer.name = f"segserve.{location_of(tensor)}"
+        return helper.make_node("Identity", [outer.name], [name])
+
+    for body in list(lookup.bodies(graph.node)):
+        for node in body.node:
+            if node.op_type == "Constant" and node.attribute and location_of(node.attribute[0].t):
+                node.CopyFrom(lifted(node.attribute[0].t, node.output[0]))
+        for tensor in list(filter(location_of, body.initializer)):
+            body.node.insert(0, lifted(tensor, tensor.name))
+            for value in [value for value in body.input if value.name == tensor.name]:
+                body.input.remove(value)  # Old graphs list their weights among the inputs.
+            body.initializer.remove(tensor)
 
 
 def split(model: Graph) -> tuple[Graph, Weights]:
@@ -58,20 +119,30 @@ def split(model: Graph) -> tuple[Graph, Weights]:
     return ModelProto.FromString(model.SerializeToString()), weights
 
 
-def load_bytes(model: Graph, stored: int = 0) -> int:
-    """The peak of opening one session. The file's size also covers weights inside subgraphs."""
-    weights = max(stored, lookup.weight_bytes(model))
-    return int(_LOAD_COPIES * weights) + _LOAD_NODE_BYTES * len(model.graph.node)
-
-
 def set_apart(tensor: TensorProto, weights: Weights) -> None:
     """Move a large tensor's values into `weights`."""
-    if len(tensor.float_data) >= _LEAST_APART:
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
-    if len(data := tensor.raw_data) >= _LEAST_APART:
-        weights[location := f"weight{len(weights)}"] = data
-        set_external_data(tensor, location)
-        tensor.ClearField("raw_data")
+    data = numpy_helper.to_array(tensor).tobytes() if _is_listed(tensor) else tensor.raw_data
+    if len(data) >= _LEAST_APART:
+        _set_location(tensor, data, weights)
+
+
+def _is_listed(tensor: TensorProto) -> bool:
+    lists = tensor.float_data, tensor.double_data, tensor.int32_data, tensor.int64_data
+    return tensor.data_type in _LISTED and max(map(len, lists)) >= _LEAST_APART
+
+
+def _set_location(tensor: TensorProto, data: bytes, weights: Weights) -> None:
+    location = f"weight{len(weights)}"
+    weights[location] = data
+    tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+
+
+def _set_data(tensor: TensorProto, data: bytes) -> None:
+    tensor.raw_data = data
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
 
 
 def location_of(tensor: TensorProto) -> str | None:
@@ -83,30 +154,20 @@ def embed(model: Graph, weights: Weights) -> None:
     """Put the weights back into the graph."""
     for tensor in lookup.tensors(model.graph):
         if location := location_of(tensor):
-            tensor.raw_data = weights[location]
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+            _set_data(tensor, weights[location])
 
 
 def external_files(path: Path) -> list[str]:
     """The weight files that an ONNX file names."""
-    return _locations(_parse(path))
 
+    def without_values(data: bytes) -> GraphProto:
+        part: GraphProto = GraphProto.FromString(data)
+        for tensor in lookup.graph_tensors(part):
+            tensor.CopyFrom(TensorProto(external_data=tensor.external_data))
+        return part
 
-def _locations(model: Graph) -> list[str]:
-    return sorted(set(filter(None, map(location_of, _every_tensor(model)))))
-
-
-def _every_tensor(model: Graph) -> Iterator[TensorProto]:
-    """The weights inside functions, and inside If and Loop bodies, too."""
-    yield from model.graph.initializer
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    while nodes:
-        for item in nodes.pop().attribute:
-            yield from [item.t] if item.HasField("t") else ()
-            for body in (item.g, *item.graphs):
-                yield from body.initializer
-                nodes += body.node
+    tensors = lookup.every_tensor(_parse(path, without_values))
+    return sorted(set(filter(None, map(location_of, tensors))))
 
 
 def weight_file(path: Path, location: str) -> Path:
@@ -141,7 +202,7 @@ def metadata(path: Path) -> dict[str, str]:
 
 def interface(path: Path) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
     """A graph's inputs and outputs, without reading its weights."""
-    graph = onnx.GraphProto()
+    graph = GraphProto()
     with _reading(path), path.open("rb") as file:
         for number, head, length in _fields_in(file, path.stat().st_size):
             end = file.seek(head, io.SEEK_CUR) + length - head
@@ -161,8 +222,13 @@ def _fields_in(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
 
 
 def mentions(path: Path, *words: str) -> bool:
-    with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
-        return all(data.find(word.encode()) >= 0 for word in words)
+    """The file is not mapped, since the process would die if it were cut short meanwhile."""
+    missing, last = {word.encode() for word in words}, b""
+    with path.open("rb") as file:
+        for block in iter(partial(file.read, MB), b""):
+            joined = last[-max(map(len, words)) :] + block
+            missing, last = {word for word in missing if word not in joined}, block
+    return not missing
 
 
 def copy(path: Path, target: Path) -> None:
@@ -185,50 +251,52 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _load_external(model: Graph, path: Path) -> None:
+def _read_external(tensor: TensorProto, path: Path) -> bytes:
     """onnx's own loader refuses every link, which is what many stores are made of."""
-    for tensor in filter(location_of, _every_tensor(model)):
-        with _reading(path):
-            place = ExternalDataInfo(tensor)
-            with weight_file(path, place.location).open("rb") as file:
-                start, size = place.offset or 0, file.seek(0, io.SEEK_END)
-                if start + (place.length or 0) > size:
-                    raise ValueError(f"{place.location} is cut short")
-                file.seek(start)
-                tensor.raw_data = file.read(place.length or -1)
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
-
-
-def _parse(path: Path) -> Graph:
-    """protobuf holds the GIL as it parses, so it gets one tensor at a time and probes go on."""
-    model = ModelProto()
     with _reading(path):
-        data = path.read_bytes()
-        if not data:
+        place = ExternalDataInfo(tensor)
+        with weight_file(path, place.location).open("rb") as file:
+            _refuse_lfs_pointer(file, quoted(place.location))
+            start, size = place.offset or 0, file.seek(0, io.SEEK_END)
+            length = min(place.length or size - start, lookup.stored_bytes(tensor))
+            if start + (place.length or 0) > size or length <= 0 < lookup.stored_bytes(tensor):
+                raise ValueError(f"{place.location} is cut short")
+            file.seek(start)
+            return file.read(length)
+
+
+def _refuse_lfs_pointer(file: BinaryIO, name: str) -> None:
+    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        raise ModelError(f"{name} is a Git LFS pointer, not the model; run git lfs pull")
+    file.seek(0)
+
+
+def _parse(path: Path, parse_part: Callable[[bytes], GraphProto]) -> Graph:
+    """The graph is read one node or tensor at a time, so the file is never in memory as a whole.
+
+    protobuf holds the GIL as it parses, so this also lets other threads go on.
+    """
+    model = ModelProto()
+    with _reading(path), path.open("rb") as file:
+        size = path.stat().st_size
+        if not size:
             raise ModelError(f"{path.name} is empty; copy or convert it again")
-        if data.startswith(b"version https://git-lfs"):
-            raise ModelError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
-        for number, field, content in _fields(memoryview(data)):
-            if number == _GRAPH_FIELD:
-                for _, part, _ in _fields(content):
-                    model.graph.MergeFromString(bytes(part))
-            else:
-                model.MergeFromString(bytes(field))
+        _refuse_lfs_pointer(file, path.name)
+        for number, head, length in _fields_in(file, size):
+            end = file.tell() + length
+            if end > size:
+                raise ValueError("it is cut short")
+            if number != _GRAPH_FIELD:
+                model.MergeFromString(file.read(length))
+                continue
+            file.seek(head, io.SEEK_CUR)
+            for _, _, part in _fields_in(file, end):
+                if file.tell() + part > end:
+                    raise ValueError("it is cut short")
+                model.graph.MergeFrom(parse_part(file.read(part)))
     if not (model.graph.output and model.opset_import):
         raise ModelError(f"{path.name} is cut short or is not ONNX; copy it again in full")
     return model
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each field's number, its bytes and its content."""
-    start = 0
-    while start < len(message):
-        number, content, end = _field_at(message, start)
-        if end > len(message):
-            raise ValueError("it is cut short")
-        yield number, message[start:end], message[content:end]
-        start = end
 
 
 def _field_at(data: memoryview, start: int) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
 """What a graph's protobuf says: its opset, weights, inputs, outputs and nodes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx
@@ -12,12 +12,6 @@ from segserve.imaging.arrays import Array
 
 Graph = ModelProto
 IR_VERSION, OPSET = 8, 13  # Every supported onnxruntime loads these, unlike onnx's defaults.
-_ITEM_BYTES: dict[int, int] = {
-    TensorProto.INT8: 1,
-    TensorProto.UINT8: 1,
-    TensorProto.INT64: 8,
-    TensorProto.DOUBLE: 8,
-}
 EXPORT = "python tools/export.py --config CONFIG --model_path model.pdparams"
 REEXPORT_FIXED = (
     f"export it again with a fixed size ({EXPORT} --input_shape 1 3 H W), then convert that"
@@ -40,12 +34,45 @@ def is_quantized(model: Graph) -> bool:
     return any(node.op_type.endswith("QuantizeLinear") for node in model.graph.node)
 
 
+def bodies(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
+    """The graphs inside these nodes, such as an If's branches, at any depth."""
+    for node in nodes:
+        for item in node.attribute:
+            for body in [item.g] if item.HasField("g") else item.graphs:
+                yield body
+                yield from bodies(body.node)
+
+
+def graph_tensors(graph: GraphProto) -> list[TensorProto]:
+    """The weights of a graph and of its bodies."""
+    return [tensor for each in (graph, *bodies(graph.node)) for tensor in tensors(each)]
+
+
+def function_tensors(model: Graph) -> list[TensorProto]:
+    nodes = [node for function in model.functions for node in function.node]
+    own = [item.t for node in nodes for item in node.attribute if item.HasField("t")]
+    return [*own, *(tensor for body in bodies(nodes) for tensor in tensors(body))]
+
+
+def every_tensor(model: Graph) -> list[TensorProto]:
+    return [*graph_tensors(model.graph), *function_tensors(model)]
+
+
+def item_bytes(kind: int) -> int:
+    """The size of one value of an element type. onnxruntime refuses a type that onnx lacks."""
+    try:
+        return int(helper.tensor_dtype_to_np_dtype(kind).itemsize)
+    except KeyError:
+        return 1
+
+
+def stored_bytes(tensor: TensorProto) -> int:
+    return math.prod(max(0, side) for side in tensor.dims) * item_bytes(tensor.data_type)
+
+
 def weight_bytes(model: Graph) -> int:
-    """What the weights take in a session, where the CPU widens float16 to float32."""
-    return sum(
-        math.prod(max(0, side) for side in tensor.dims) * _ITEM_BYTES.get(tensor.data_type, 4)
-        for tensor in tensors(model.graph)
-    )
+    """The size of the weights as they are stored."""
+    return sum(map(stored_bytes, every_tensor(model)))
 
 
 def refuse_known_faults(model: Graph) -> None:

@@ -12,7 +12,6 @@ from segserve.imaging.scores import LazyResize
 from segserve.runtime import output_spec
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.tail import QUANTIZERS, Tail
-from segserve.runtime.input_spec import Layout
 from segserve.runtime.trials import Trials
 
 _CHANNELS = 5
@@ -60,7 +59,7 @@ def check_tail(
     model: Graph,
     tail: Tail,
     outputs: list[Array],
-    layout: Layout,
+    layout: output_spec.OutputLayout,
     trials: Trials,
     threshold: float | None,
 ) -> None:
@@ -92,7 +91,7 @@ def check_tail(
         for through, node in tail.links
     )
     piece.graph.output.add(name=tail.output)
-    theirs = trials.open(piece)({tail.source: scores}, growth=1)[0]
+    theirs = trials.open(piece)({tail.source: scores})[0]
 
     ours: Array = output_spec.planes(scores, layout).astype(np.float32)
     if tail.alignment:
@@ -110,8 +109,8 @@ def check_tail(
     if threshold and "Greater" in tail.ops:
         ours = (ours if tail.activation else sigmoid(ours)) > threshold
     ours = argmax(ours)[None] if "ArgMax" in tail.ops else ours
-    first = output_spec.planes(theirs, "NCHW")
-    theirs = first if first.shape == ours.shape else output_spec.planes(theirs, "NHWC")
+    readings = (output_spec.planes(theirs, each) for each in output_spec.LAYOUTS)
+    theirs = next((planes for planes in readings if planes.shape == ours.shape), theirs)
     require_same(ours, theirs, as_labels=tail.decides)
 
 

@@ -23,6 +23,8 @@ class ShapedGraph(Editor):
         self._shapes: dict[str, Shape] = {}
         self.kept_weights: Weights = {}
         """The large weights of the graph that `to_model` gave. Unchanged ones are not copied."""
+        self.reserved_bytes = 0
+        """What has been reserved for new weights, both as arrays and in `kept_weights`."""
 
     def _read_nodes(self) -> list[Node]:
         """Without the Identity and Dropout nodes that would hide a pattern."""
@@ -100,6 +102,15 @@ class ShapedGraph(Editor):
             self._shapes[name] = shape
         return name
 
+    def operand(self, value: Operand) -> str:
+        if isinstance(value, np.ndarray):
+            self._reserve(4 * value.size)
+        return super().operand(value)
+
+    def _reserve(self, size: int) -> None:
+        self._samples.trials.reserve(size)
+        self.reserved_bytes += size
+
     def with_length(self, dims: Operand, rank: int, axis: int, length: int) -> str:
         """A shape that is computed at run time, with the length of one axis changed."""
         return self.add("Where", np.arange(rank) == axis, [length], dims)
@@ -129,6 +140,8 @@ class ShapedGraph(Editor):
             del tensor.external_data[:]
             entry = tensor.external_data.add(key="location", value=f"weight{len(kept)}")
             kept[entry.value] = self._weights[location]
+        else:
+            self._reserve(lookup.stored_bytes(tensor))
         files.set_apart(tensor, kept)
         return tensor
 

@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from segserve.errors import ModelError, OverLimit, SegserveError
 from segserve.geometry import Size
+from segserve.runtime.graph import memory
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.lookup import opset_of
@@ -41,6 +42,8 @@ class Optimized:
     """What was done."""
     notes: tuple[str, ...] = ()
     """What was dropped, and why."""
+    added_bytes: int = 0
+    """What is reserved for the weights that it does not share with the original."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ def optimize(
         notes = []
         for rewrite in rewrites:
             if isinstance(result := attempt([*kept, rewrite]), Optimized):
+                analysis.trials.context.mark_unused(best.added_bytes)
                 best, kept = result, [*kept, rewrite]
             else:
                 notes.append(f'dropped the rewrite "{rewrite.label}": {result}')
@@ -119,7 +123,8 @@ def _attempt(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite])
     try:
         result = _rewrite(original, samples, rewrites)
         if result is not original:
-            samples.check(result.model, result.weights)
+            with samples.trials.keeping(result.added_bytes):
+                samples.check(result.model, result.weights)
     except ModelError as error:
         return str(error)
     except SegserveError:  # A load that is stopped or short of memory is no fault of a rewrite.
@@ -130,9 +135,18 @@ def _attempt(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite])
 
 
 def _rewrite(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
-    graph = ShapedGraph(original.model, original.weights, samples)
-    done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
-    if not done:
-        return original
-    resize.declare_sizes(graph)
-    return Optimized(graph.to_model(), graph.kept_weights, done)
+    graph, trials = ShapedGraph(original.model, original.weights, samples), samples.trials
+    try:
+        # A rewrite works on copies of the weights, and the graph reserves those that it is given.
+        with trials.reserving(memory.editing(original.model)):
+            done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
+            if not done:
+                return original
+            resize.declare_sizes(graph)
+            model = graph.to_model()
+    finally:
+        trials.context.mark_unused(graph.reserved_bytes)
+    shared = set(map(id, original.weights.values()))
+    added = sum(len(data) for data in graph.kept_weights.values() if id(data) not in shared)
+    grown = max(0, memory.graph_copies(model) - memory.graph_copies(original.model))
+    return Optimized(model, graph.kept_weights, done, added_bytes=added + grown)

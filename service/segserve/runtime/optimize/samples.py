@@ -11,7 +11,7 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import session
-from segserve.runtime.graph import lookup
+from segserve.runtime.graph import lookup, memory
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
@@ -70,7 +70,7 @@ class Samples:
 
     def __init__(self, analysis: ImageGraph, usual: Size | None) -> None:
         self._model, self._input, self._probe = analysis.model, analysis.input, analysis.probe
-        self._trials = analysis.trials
+        self.trials = replace(analysis.trials, is_optional=True)
         self._usual = self._input.fitted(usual or ASSUMED_SIZE)
         self.fixed_size = all(self._input.fixed)
         self._samples: list[Sample] = []
@@ -90,7 +90,7 @@ class Samples:
     def check(self, model: ModelProto, weights: Weights) -> None:
         """Raise ModelError unless `model` gives the original's results."""
         feeds = [test_feed(self._input, sample.size) for sample in self._runs]
-        results = _run_as_served(model, replace(self._trials, weights=weights), feeds)
+        results = _run_as_served(model, replace(self.trials, weights=weights), feeds)
         for sample, outputs in zip(self._runs, results, strict=True):
             for ours, theirs in zip(outputs, sample.outputs, strict=True):
                 require_same(ours, theirs, _TOLERANCE)
@@ -107,13 +107,13 @@ class Samples:
         names, count = _float_tensors(self._model), len(self._model.graph.output)
         editor = Editor(self._model)
         shapes = [editor.add("Shape", name) for name in names]
-        run = self._trials.open(editor.to_model([*editor.outputs, *shapes]))
+        run = self.trials.open(editor.to_model([*editor.outputs, *shapes]))
 
         def sample(size: Size) -> Sample:
             results = run(test_feed(self._input, size))
             dims = {name: r.tolist() for name, r in zip(names, results[count:], strict=True)}
             # A view would keep the trial session's whole arena alive.
-            return Sample(size, [output.copy() for output in results[:count]], dims)
+            return Sample(size, self.trials.counted([a.copy() for a in results[:count]]), dims)
 
         runs, (width, height) = [sample(self._probe)], self._probe
         for step in () if self.fixed_size else _INCREMENTS:
@@ -132,14 +132,16 @@ def test_feed(spec: InputSpec, size: Size) -> Feed:
 
 def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:
     """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
-    context, graph = trials.context, model.SerializeToString()
-    # The original's results are held beside these, and comparing the two takes as much again.
-    runs_bytes = int(16 * trials.growth * sum(a.size for feed in feeds for a in feed.values()))
-    with context.reserving(sum(map(len, trials.weights.values())) + runs_bytes):
-        served = session.open_session(graph, trials.weights, CPU, {}, 1)
+    context, needs = trials.context, memory.session_as_served(model)
+    run_bytes = max(trials.run_bytes(model, feed, as_served=True) for feed in feeds)
+    with trials.reserving(max(needs.peak, needs.kept + run_bytes)):
+        served = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)
         # Blocks of these sizes would be of no use to requests, so the arena gives them back.
         runs = [partial(session.run, served, feed, context, shrink=True) for feed in feeds]
-        return [[a.copy() for a in context.call_within(trials.timeout, run)] for run in runs]
+        return [
+            trials.counted([output.copy() for output in context.call_within(trials.timeout, run)])
+            for run in runs
+        ]
 
 
 def _float_tensors(model: ModelProto) -> list[str]:

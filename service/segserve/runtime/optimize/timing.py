@@ -15,7 +15,7 @@ import numpy as np
 from segserve.errors import ModelError, OverLimit
 from segserve.geometry import Size
 from segserve.runtime import session
-from segserve.runtime.graph import files, for_device
+from segserve.runtime.graph import for_device, memory
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.optimize.optimizer import WINOGRAD, Optimized, optimize
 from segserve.runtime.optimize.samples import ASSUMED_SIZE, test_feed
@@ -36,14 +36,16 @@ def fastest(graph: ImageGraph, usual: Size | None, target: Target) -> Optimized:
     with suppress(ModelError, OverLimit):  # What cannot be timed gets the smaller graph.
         gain = speedup(graph, plain, full, usual or ASSUMED_SIZE, target)
     if gain >= _LEAST_GAIN:
+        graph.trials.context.mark_unused(plain.added_bytes)
         return full
+    graph.trials.context.mark_unused(full.added_bytes)
     note = f"left Winograd's algorithm out, since it gave {gain:.2f} times the speed here"
     return replace(plain, notes=(*plain.notes, note))
 
 
 def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, target: Target) -> float:
     """The two take turns. Other work can only add to a run's CPU time, so the least of each counts."""
-    trials, context = graph.trials, graph.trials.context
+    trials, context = replace(graph.trials, is_optional=True), graph.trials.context
     size = graph.input.fed(size.scaled(min(1, math.sqrt(_MOST_PIXELS / size.pixels))))
     feed = test_feed(graph.input, size)
 
@@ -52,7 +54,11 @@ def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, targe
         session.run(opened, feed, context)
         return thread_time() - start
 
-    with context.reserving(files.load_bytes(new.model) + trials.needed_bytes(feed)):
+    first, second = (memory.session_as_served(each.model) for each in (old, new))
+    # The two runs share an arena, but their tensors differ, so each needs regions of its own.
+    runs = sum(trials.run_bytes(each.model, feed, as_served=True) for each in (old, new))
+    further = (target.provider.weight_copies - 1) * (first.kept + second.kept)
+    with trials.reserving(first.kept + max(second.peak, second.kept + runs) + further):
         provider, options = target.provider, target.options()
         models = [for_device.without_constant_outputs(each.model) for each in (old, new)]
         pair = [

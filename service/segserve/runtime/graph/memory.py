@@ -1,0 +1,193 @@
+"""The memory that onnxruntime takes to open a graph and to run it, from its shapes and types."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from segserve.imaging.arrays import Array
+from segserve.runtime.graph import lookup, shapes
+from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.shapes import Step, Tensor
+from segserve.system.limits import MB
+
+RUN_OVERHEAD = 1.6
+"""The arena rounds up and fragments, and kernels have scratch buffers of their own."""
+BLOCK = 16
+"""onnxruntime's convolutions round their channels up to a multiple of at most this."""
+_SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.
+_GRAPH_COPIES, _LOAD_NODE_BYTES = 8, 18 << 10
+# onnxruntime writes the weights of these anew, in its kernels' layout, while it holds the old ones.
+_REORDERING = ("Conv", "FusedConv", "ConvInteger", "QLinearConv", "DequantizeLinear")
+# These pack their weights. Where several share one, the unpacked one stays too.
+_PACKING = ("MatMul", "Gemm", "ConvTranspose", "MatMulInteger", "QLinearMatMul")
+# A tensor that is written anew is also a buffer, a string and a message on its way.
+_REWRITING_COPIES = 3
+_TENSORS_HELD = 4  # An operator holds its inputs and its output, and the graph a shortcut.
+
+
+@dataclass(frozen=True)
+class SessionBytes:
+    """The memory of one session, apart from its runs."""
+
+    kept: int
+    peak: int
+    """The most while it opens, which includes what it keeps."""
+
+
+@dataclass(frozen=True)
+class RunBytes:
+    """The memory of one run."""
+
+    peak: int
+    is_complete: bool
+    """False where the shape of some tensor depends on values, or on an operator that onnx lacks."""
+
+
+def graph_copies(model: Graph) -> int:
+    """A load holds several edited copies of a graph, less its large weights, and their indexes."""
+    return _GRAPH_COPIES * int(model.ByteSize()) + _LOAD_NODE_BYTES * len(model.graph.node)
+
+
+def editing(model: Graph) -> int:
+    """The working space of a rewrite: the copies of one weight, or a few of many small ones."""
+    stored = [lookup.stored_bytes(tensor) for tensor in lookup.every_tensor(model)]
+    return max(_REWRITING_COPIES * max(stored, default=0), sum(stored))
+
+
+def session_as_written(model: Graph) -> SessionBytes:
+    """Without its optimisations, onnxruntime only copies the weights, each by way of a buffer."""
+    stored = [lookup.stored_bytes(tensor) for tensor in lookup.every_tensor(model)]
+    stored += [4 * math.prod(sparse.dims) for sparse in model.graph.sparse_initializer]
+    kept = sum(stored) + _bookkeeping(model)
+    return SessionBytes(kept, kept + max(stored, default=0))
+
+
+def session_as_served(model: Graph) -> SessionBytes:
+    """onnxruntime computes all that is constant, widens float16, and then lays the weights out."""
+    steps = list(_with_bodies(shapes.infer(model, shapes.fixed_inputs(model))))
+    stored = session_as_written(model)
+    # Every constant that it computes stays until the last is done.
+    made = (t for step in steps if step.node.op_type != "Identity" for t in step.outputs)
+    rewritten = {tensor: _nbytes(tensor) for tensor in made if tensor and tensor.is_constant}
+    folding = sum(rewritten.values())
+    kept: dict[Tensor, int] = {}
+    reordered = 0
+    for step in steps:
+        if step.bodies or all(tensor and tensor.is_constant for tensor in step.outputs):
+            continue
+        op = step.node.op_type
+        for tensor in (t for t in step.inputs if t and t.is_constant):
+            size = _filter_bytes(tensor) if op == "Conv" else _nbytes(tensor)
+            kept[tensor] = 2 * size if op in _PACKING and tensor in kept else size
+            if tensor.kind == TensorProto.FLOAT16 and tensor not in rewritten:
+                folding += size
+                rewritten[tensor] = size
+            if op in _REORDERING:
+                reordered += _nbytes(tensor)
+                rewritten[tensor] = size
+    # No step shows the weights inside functions.
+    inner = sum(map(lookup.stored_bytes, lookup.function_tensors(model)))
+    total = sum(kept.values()) + inner + _bookkeeping(model)
+    passing = max(
+        _REWRITING_COPIES * max(rewritten.values(), default=0),
+        stored.peak - stored.kept,
+        _REWRITING_COPIES * inner,
+    )
+    return SessionBytes(total, max(stored.kept + folding, total + reordered) + passing)
+
+
+def run(model: Graph, feed: Mapping[str, Array], as_served: bool = False) -> RunBytes:
+    """As written, a run also computes the graph's constants and widens its float16 weights."""
+    steps = shapes.infer(model, {name: Tensor.like(array) for name, array in feed.items()})
+    peak = _peak(steps, as_served)
+    inner = list(_with_bodies(steps))
+    is_complete = all(step.outputs and step.outputs[0] for step in inner)
+    if not is_complete:
+        made = [tensor_bytes(t) for step in inner for t in step.outputs if t and not t.is_constant]
+        peak = max(peak, int(_TENSORS_HELD * max(made, default=0) / RUN_OVERHEAD))
+    widened = {t for s in inner for t in s.inputs if t and t.is_constant and not as_served}
+    beside = sum(_nbytes(tensor) for tensor in widened if tensor.kind == TensorProto.FLOAT16)
+    beside += sum(array.nbytes for array in feed.values())
+    return RunBytes(int(RUN_OVERHEAD * peak) + beside, is_complete)
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    """The CPU computes float16 as float32, and sums 8 bits in 32."""
+    return tensor.size * max(4, lookup.item_bytes(tensor.kind))
+
+
+def scratch_bytes(step: Step, as_served: bool = True) -> int:
+    """What a node needs only while it runs, where that can be far more than its tensors."""
+    if step.bodies:
+        return max(_peak(body, as_served) for body in step.bodies)
+    op, (first, second, *_) = step.node.op_type, [*step.inputs, None, None]
+    output = step.outputs[0] if step.outputs else None
+    if not (first and second and output and len(first.shape) >= 3):
+        return 0
+    if op == "ConvTranspose":  # It holds each input pixel's product with every filter.
+        return 4 * math.prod(first.shape[2:]) * math.prod(second.shape[1:])
+    if op == "ConvInteger":  # It holds the patch under each output pixel.
+        return math.prod(output.shape[2:]) * math.prod(second.shape[1:])
+    if op in ("Attention", "MultiHeadAttention") and len(second.shape) >= 3:
+        # It holds each head's score for every pair of a query and a key.
+        stated = lookup.attribute(step.node, "q_num_heads", 0)
+        stated = stated or lookup.attribute(step.node, "num_heads", 1)
+        heads = 1 if len(first.shape) == 4 else int(stated)
+        return 4 * heads * math.prod(first.shape[:-1]) * second.shape[-2]
+    return 0
+
+
+def made_first(steps: list[Step]) -> set[Step]:
+    """A served graph with only its weights in int8 widens them all at the start of each run."""
+    if any(step.node.op_type == "QuantizeLinear" for step in steps):
+        return set()
+    return {
+        step
+        for step in steps
+        if step.node.op_type == "DequantizeLinear" and step.inputs[0] and step.inputs[0].is_constant
+    }
+
+
+def _peak(steps: list[Step], as_served: bool) -> int:
+    """The largest set of tensors that is alive at once. One that nothing reads is an output."""
+    last_read: dict[Tensor | None, int] = {}
+    for index, step in enumerate(steps):
+        for tensor in step.inputs:
+            if as_served or step.node.op_type not in ("Shape", "Size"):
+                last_read[tensor] = index
+            else:  # In the written order, onnxruntime still runs these as early as it can.
+                last_read.setdefault(tensor, 0)
+    early = made_first(steps) if as_served else set()
+    alive = np.zeros(len(steps) + 1)
+    for index, step in enumerate(steps):
+        alive[index] += scratch_bytes(step, as_served)
+        for tensor in filter(None, step.outputs):
+            if not (as_served and tensor.is_constant):
+                start = 0 if step in early else index
+                end = max(index, last_read.get(tensor, len(steps)))
+                alive[start : end + 1] += float(tensor_bytes(tensor))
+    return int(alive.max())
+
+
+def _with_bodies(steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for body in step.bodies:
+            yield from _with_bodies(body)
+
+
+def _nbytes(constant: Tensor) -> int:
+    is_half = constant.kind == TensorProto.FLOAT16
+    return constant.size * (4 if is_half else lookup.item_bytes(constant.kind))
+
+
+def _filter_bytes(filters: Tensor) -> int:
+    count = filters.shape[0] if filters.shape else 0
+    return _nbytes(filters) // max(1, count) * math.ceil(count / BLOCK) * BLOCK
+
+
+def _bookkeeping(model: Graph) -> int:
+    return _SESSION_BYTES + _NODE_BYTES * len(model.graph.node)

@@ -34,7 +34,7 @@ class Coordinates:
         if not self._grid:
             return {"units": "pixels, from the top left corner"}
         if self._crs == "wgs84":
-            return {"units": "degree"}
+            return {"units": "degree", "accuracy": self._grid.datum_shift.accuracy}
         crs = {"type": "name", "properties": {"name": self._grid.name}}
         return {"units": self._grid.units, "crs": crs}
 

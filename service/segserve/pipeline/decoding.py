@@ -47,6 +47,7 @@ class Decoding:
         # Alpha, nodata and a deep or grey image's photo are each decoded beside the pixels.
         twice = self._reads_alpha or self._is_deep or self.plan.spec.has_nodata
         beside = self._kept_per_pixel if twice else int(self.with_photo)
+        beside += self.source.bands.stored_bytes if twice and selection.as_picture else 0
         beside += _VIEWING_BYTES if self.with_photo and self._is_deep else 0
         peak = self.source.decoding_bytes(
             samples=self._reads_alpha or self._is_deep or not selection.as_picture
@@ -54,6 +55,7 @@ class Decoding:
         peak += (selection.converting_bytes + beside) * pixels
         if backdrop := self.backdrop:
             viewing = 8 if backdrop.bands.white == 255 else 16 + _VIEWING_BYTES
+            viewing += backdrop.bands.stored_bytes
             own = backdrop.decoding_bytes(samples=True) + viewing * backdrop.size.pixels
             peak = max(peak, self.kept_bytes + own + 4 * self.plan.spec.size.pixels)
         return int(peak) * self._decodes
@@ -117,7 +119,7 @@ def _covering(source: Source, size: Size) -> Photo:
         (source.size.width - width) // 2, (source.size.height - height) // 2, width, height
     )
     reader = ImageReader(source, select_bands(source.bands, 3, False, None, None))
-    return reader.photo(reader.read(window), window, size, with_alpha=True)
+    return reader.photo(reader.read(window), window, size, is_cutout=True)
 
 
 @contextmanager

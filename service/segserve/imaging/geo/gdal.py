@@ -1,6 +1,5 @@
 """GDAL's settings, its share of the memory budget, and the GeoTIFFs that we write with it."""
 
-import os
 import warnings
 from typing import Any
 
@@ -17,8 +16,8 @@ BLOCK = 256
 _CACHE_BYTES, _LIBRARY_BYTES = 32 * MB, 48 * MB
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
-if "GDAL_CACHEMAX" not in os.environ:  # Left alone, it takes a twentieth of the machine's memory.
-    rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
+# Left alone, it takes a twentieth of the machine's memory, or what the environment allows it.
+rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
 
 
 def count_in_budget(context: Work) -> None:
@@ -28,8 +27,13 @@ def count_in_budget(context: Work) -> None:
 def environment(sidecars: bool = False) -> Any:
     """Every call of GDAL is made inside this. Without `sidecars` it looks for no other file."""
     alone = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
-    # Otherwise a JPEG block that is cut short would be filled with grey.
-    return rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING="YES", **{} if sidecars else alone)
+    return rasterio.Env(
+        # Otherwise a JPEG block that is cut short would be filled with grey.
+        GDAL_ERROR_ON_LIBJPEG_WARNING="YES",
+        GDAL_NUM_THREADS="1",  # Each thread would hold blocks of its own.
+        GDAL_GEOREF_SOURCES="PAM,INTERNAL,TABFILE",  # We read world files ourselves.
+        **{} if sidecars else alone,
+    )
 
 
 def window_of(window: Window) -> Any:

@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from affine import Affine
 from rasterio import warp
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
+from rasterio.errors import CRSError
 from rasterio.rpc import RPC
 
 from segserve.errors import BadOption
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.geo import gdal
+from segserve.imaging.geo import gdal, sidecars
+from segserve.imaging.geo.sidecars import Sidecars, UnreadSidecar
+
+if TYPE_CHECKING:
+    from segserve.imaging.geo.datum import DatumShift
 
 _WGS84, _GEOCENTRIC = "EPSG:4326", "EPSG:4978"
+_CORNERS = ((0, 0), (1, 0), (0, 1), (1, 1))
 _TRUE_TO_SCALE = (
     0.01  # UTM and national grids are within this, and a GIS takes their units as true.
 )
@@ -37,18 +42,23 @@ class Georeference:
     """A satellite's model of its camera, likewise."""
 
     @staticmethod
-    def of(dataset: gdal.Dataset, path: Path | None) -> "Georeference | None":
-        """A world file has no CRS, so a local file may have a .prj beside it."""
+    def of(dataset: gdal.Dataset, beside: Sidecars) -> "Georeference | None":
+        """As in a GIS, an image's own grid comes before a world file's, and its CRS before a .prj."""
         size, transform = Size(dataset.width, dataset.height), dataset.transform
+        has_grid = not transform.is_identity and 0 < abs(transform.determinant) < np.inf
+        # The other drivers cannot be told to leave a world file alone, and may misread it.
+        is_own = dataset.driver in ("GTiff", "JP2OpenJPEG") or beside.auxiliary.places
+        if beside.world and not (has_grid and is_own):
+            transform, has_grid = Affine(*sidecars.read_world_file(beside.world)), True
         # Without a usable transform, a CRS does not say where the pixels are.
-        if not transform.is_identity and 0 < abs(transform.determinant) < np.inf:
-            crs = dataset.crs
-            if not crs and path and (prj := path.with_suffix(".prj")).is_file():
-                crs = CRS.from_wkt(prj.read_text("utf-8-sig"))
-            return Georeference(size, transform, crs)
+        if has_grid:
+            return Georeference(size, transform, dataset.crs or _crs_beside(beside))
         if dataset.gcps[0] or dataset.rpcs:
             points = dataset.gcps if dataset.gcps[0] else None
             return Georeference(size, Affine.identity(), None, points, dataset.rpcs)
+        unread = beside.auxiliary.path if beside.auxiliary.places else beside.other_place
+        if unread:
+            raise UnreadSidecar(f"GDAL finds no place in {unread.name}; mend or remove it")
         return None
 
     @property
@@ -108,7 +118,23 @@ class Georeference:
         return placed
 
     def to_wgs84(self, points: Array) -> Array:
-        return self._projected(points, _WGS84)
+        degrees = self.datum_shift.apply(self.to_source(points))
+        if not np.isfinite(degrees).all():
+            raise _off_earth("a point lies outside the projection")
+        return degrees
+
+    @cached_property
+    def datum_shift(self) -> "DatumShift":
+        """This refuses a datum from which no shift to WGS 84 is known."""
+        from segserve.imaging.geo.datum import DatumShift
+
+        assert self.crs
+        ((longitude, latitude),) = self._projected(np.divide([self.size], 2), _WGS84)
+        try:
+            corners = self._projected(np.multiply(_CORNERS, self.size), _WGS84)
+        except BadOption:  # The corners of a map of the world may lie outside it.
+            corners = np.array([[longitude, latitude]])
+        return DatumShift(self.crs.to_wkt(version="WKT2_2019"), (longitude, latitude), corners)
 
     def cut_at_antimeridian(self, geometry: dict[str, Any]) -> dict[str, Any]:
         """A GeoJSON geometry in the CRS, in longitude and latitude."""
@@ -151,7 +177,7 @@ class Georeference:
 
     @cached_property
     def _equal_area(self) -> CRS:
-        ((longitude, latitude),) = self.to_wgs84(np.divide([self.size], 2))
+        ((longitude, latitude),) = self._projected(np.divide([self.size], 2), _WGS84)
         # A map of the whole world would reach the azimuthal projection's antipode.
         wide = self.size.width * self.pixel_metres[0] > 1e7
         kind = "cea" if wide else f"laea +lat_0={latitude}"
@@ -166,8 +192,26 @@ class Georeference:
             if not np.isfinite(result).all():
                 raise ValueError("a point lies outside the projection")
         except Exception as error:  # GDAL's errors share no public base class.
-            raise BadOption(
-                f"the image cannot be placed on the Earth ({str(error)[:200]}); mend its CRS and "
-                "transform, or use crs=pixels"
-            ) from None
+            raise _off_earth(str(error)) from None
         return result
+
+
+def _off_earth(cause: str) -> BadOption:
+    return BadOption(
+        f"the image cannot be placed on the Earth ({cause[:200]}); mend its CRS and transform, or "
+        "use crs=pixels"
+    )
+
+
+def _crs_beside(beside: Sidecars) -> CRS | None:
+    """For an image in which GDAL found no CRS."""
+    if beside.auxiliary.has_crs and beside.auxiliary.path:
+        raise UnreadSidecar(f"GDAL cannot read the CRS in {beside.auxiliary.path.name}; mend it")
+    if not beside.projection:
+        return None
+    try:
+        return CRS.from_wkt(sidecars.read_text(beside.projection).strip())
+    except CRSError:
+        raise UnreadSidecar(
+            f"{beside.projection.name} does not hold a CRS as WKT; mend or remove it"
+        ) from None

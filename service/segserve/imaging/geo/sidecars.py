@@ -1,7 +1,19 @@
-"""Signs that an image has a place on a map, other than a GeoTIFF's tags. This needs no GDAL."""
+"""The files beside an image that place it on a map or say where its data is. This needs no GDAL.
 
+GDAL passes over such a file in silence if it cannot parse it. Here it is read, or refused by name.
+"""
+
+import codecs
+import math
 import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+from xml.etree import ElementTree
+
+from segserve.errors import UnsupportedImage
 
 DRIVERS = {
     "JPEG": "JPEG",
@@ -19,26 +31,65 @@ DERIVED = (".ovr", ".aux.xml", ".msk", ".msk.ovr")
 """A GIS adds these to a file's name for its overviews, its statistics and its mask."""
 
 _GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
-_OTHER_ENDINGS = (".wld", ".tab", ".rpb", "_rpc.txt")
-_PLACES = (b"<GeoTransform", b"<GCPList", b"<GeodataXform", b"<NoDataValue")
+_READ_BY_GDAL = (".tab", ".rpb", "_rpc.txt", ".rpc")
+_PLACES = ("GeoTransform", "GCPList", ".//GeodataXform", "Metadata[@domain='RPC']")
+_SETTLED_NS = 2 * 10**9  # Some file systems keep a folder's time only this finely.
 
 
-def places(image: bytes | Path) -> bool:
-    """Whether a file has a world file beside it, or another that places it or gives its nodata."""
-    if isinstance(image, bytes) or not (ending := image.suffix[1:]):
-        return False
-    endings = (f".{ending[0]}{ending[-1]}w", f".{ending[:2]}w", f".{ending}w", *_OTHER_ENDINGS)
-    # GDAL finds them in any case.
-    cases = (case(end) for end in endings for case in (str.lower, str.upper, str.title))
-    others = (image.with_name(image.stem + end) for end in cases)
-    if any(map(os.path.isfile, others)):
-        return True
-    about = f"{image}.aux.xml"
-    return os.path.isfile(about) and any(map(Path(about).read_bytes().__contains__, _PLACES))
+class UnreadSidecar(Exception):
+    """A file that should place the image does not. Results that need no place can still be made."""
 
 
-def masks(image: bytes | Path) -> bool:
-    return isinstance(image, Path) and os.path.isfile(f"{image}.msk")
+@dataclass(frozen=True)
+class Auxiliary:
+    """What GDAL's .aux.xml says of an image."""
+
+    path: Path | None = None
+    places: bool = False
+    has_crs: bool = False
+    masks: bool = False
+    """Whether it gives a colour, and not one value, as nodata."""
+    nodata: float | None = None
+    roles: dict[int, str] = field(default_factory=dict)
+    """Such as Red or Alpha, for bands counted from 0."""
+
+
+@dataclass(frozen=True)
+class Sidecars:
+    """The files beside one image. An upload has none."""
+
+    world: Path | None = None
+    projection: Path | None = None
+    other_place: Path | None = None
+    """A MapInfo table or a file of RPCs, which only GDAL reads."""
+    mask: Path | None = None
+    auxiliary: Auxiliary = Auxiliary()
+
+    @staticmethod
+    def of(image: bytes | Path) -> "Sidecars":
+        if isinstance(image, bytes):
+            return Sidecars()
+        first = {kind: paths[0] for kind, paths in _found(image).items() if paths}
+        return Sidecars(
+            first.get("world"),
+            first.get("projection"),
+            first.get("other_place"),
+            first.get("mask"),
+            _auxiliary(first["auxiliary"], image) if "auxiliary" in first else Auxiliary(),
+        )
+
+    @property
+    def places(self) -> bool:
+        return bool(self.world or self.other_place or self.auxiliary.places)
+
+    @property
+    def masks(self) -> bool:
+        return bool(self.mask or self.auxiliary.masks)
+
+
+def files_of(image: Path) -> list[Path]:
+    """Every file beside an image on which its result may depend, in a fixed order."""
+    return sorted({path for paths in _found(image).values() for path in paths})
 
 
 def has_geo_box(data: bytes, format: str) -> bool:
@@ -46,10 +97,117 @@ def has_geo_box(data: bytes, format: str) -> bool:
     return format == "JPEG2000" and (b"uuid" + _GEOJP2 in data or b"lbl gml.data" in data)
 
 
-def files_of(image: Path) -> list[Path]:
-    """Every file beside an image on which its result may depend, in a fixed order."""
+def read_text(path: Path) -> str:
+    """Windows programs save text with a byte order mark, and often as UTF-16."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UnreadSidecar(f"{path.name} cannot be read ({error.strerror}); mend it") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+def read_world_file(path: Path) -> tuple[float, ...]:
+    """The affine transform of pixels' corners, in the order of rasterio's coefficients."""
+    # Some locales write a decimal comma, and DOS ends a text with Ctrl-Z.
+    words = read_text(path).replace(",", ".").rstrip("\0\x1a").split()
+    try:
+        a, d, b, e, x, y = map(float, words[:6])
+        if not all(map(math.isfinite, (a, d, b, e, x, y))) or a * e == b * d:
+            raise ValueError
+    except ValueError:
+        raise UnreadSidecar(
+            f"the world file {path.name} does not hold the six numbers of a grid; mend or remove it"
+        ) from None
+    # The file gives the centre of the first pixel.
+    return a, b, x - (a + b) / 2, d, e, y - (d + e) / 2
+
+
+def _found(image: Path) -> dict[str, list[Path]]:
+    """The files of each kind, in any letter case, with the likeliest first."""
     ending = image.suffix[1:]
-    worlds = (f".{ending[:1]}{ending[-1:]}w", f".{ending[:2]}w", f".{ending}w")
-    names = [image.stem + end for end in (*worlds, *_OTHER_ENDINGS, ".prj")]
-    names += [image.name + end for end in (".aux.xml", ".msk")]
-    return [image.with_name(name) for name in sorted(set(names)) if image.with_name(name).is_file()]
+    worlds = [f".{ending[0]}{ending[-1]}w", f".{ending[:2]}w", f".{ending}w"] if ending else []
+    if ending.lower() == "tif":
+        worlds.append(".tiffw")
+
+    def as_typed(*endings: str) -> list[str]:
+        """People keep the image's own ending in the name, and Notepad adds one."""
+        starts, added = (image.stem, image.name), ("", ".txt")
+        return [start + end + more for more in added for start in starts for end in endings]
+
+    names = {
+        "world": as_typed(*worlds, ".wld"),
+        "projection": as_typed(".prj"),
+        "other_place": [image.stem + end for end in _READ_BY_GDAL],
+        "auxiliary": [f"{image.name}.aux.xml"],
+        "mask": [f"{image.name}.msk"],
+    }
+    listing = _listing(image.parent)
+    # Where scan.png lies beside SCAN.png, each has only the files that spell its own name.
+    has_twin = len(listing.get(image.name.lower(), ())) > 1
+
+    def spellings(name: str) -> list[Path]:
+        found = listing.get(name.lower(), [])
+        exact = [other for other in found if other.startswith(image.stem)]
+        return [image.with_name(other) for other in (exact if exact or has_twin else found)]
+
+    return {kind: [path for name in names[kind] for path in spellings(name)] for kind in names}
+
+
+def _listing(folder: Path) -> dict[str, list[str]]:
+    """A folder of many images is listed once, and not for each, unless it is changing."""
+    try:
+        changed = folder.stat().st_ctime_ns
+        settled = time.time_ns() - changed > _SETTLED_NS
+        list_names = _names_by_lower_case if settled else _names_by_lower_case.__wrapped__
+        return list_names(folder.absolute(), changed)
+    except FileNotFoundError:
+        return {}
+
+
+@lru_cache(maxsize=2)
+def _names_by_lower_case(folder: Path, changed: int) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in sorted(os.listdir(folder), reverse=True):  # This puts lower case first.
+        names[name.lower()].append(name)
+    return dict(names)
+
+
+def _auxiliary(path: Path, image: Path) -> Auxiliary:
+    try:
+        found = _parsed_auxiliary(path)
+    except (OSError, ValueError, ElementTree.ParseError) as error:
+        raise UnsupportedImage(
+            f"{path.name}, beside the image, cannot be read ({error}); mend or remove it"
+        ) from None
+    proper = Path(f"{image}.aux.xml")
+    if (found.places or found.has_crs or found.masks) and not proper.is_file():
+        raise UnsupportedImage(
+            f"{path.name}, beside the image, is misnamed for GDAL; rename it to {proper.name}"
+        )
+    return found
+
+
+def _parsed_auxiliary(path: Path) -> Auxiliary:
+    text = path.read_text("utf-8-sig", errors="replace").strip()
+    if not text:
+        return Auxiliary()
+    root = ElementTree.fromstring(text)
+    transform = root.findtext("GeoTransform")
+    if transform is not None and len([float(number) for number in transform.split(",")]) != 6:
+        raise ValueError("its GeoTransform is not six numbers")
+    bands = {int(band.get("band", 1)) - 1: band for band in root.iter("PAMRasterBand")}
+    values = {float(band.findtext("NoDataValue", "nan")) for band in bands.values()}
+    values = {value for value in values if not math.isnan(value)}
+    masks = root.find("Metadata/MDI[@key='NODATA_VALUES']") is not None
+    if len(values) > 1 and not masks:
+        raise ValueError("its bands have different nodata values")
+    roles = {index: band.findtext("ColorInterp") for index, band in bands.items()}
+    return Auxiliary(
+        path,
+        places=any(root.find(place) is not None for place in _PLACES),
+        has_crs=bool(root.findtext("SRS")),
+        masks=masks,
+        nodata=values.pop() if values and not masks else None,
+        roles={index: role for index, role in roles.items() if role},
+    )

@@ -29,8 +29,8 @@ class Bands:
     picture: bool = False
     """Whether the source can also give the bytes that cv2.imread gives."""
     nodata: float | None = None
-    inverted: bool = False
-    """Whether 0 is white."""
+    stored_bytes: int = 0
+    """For each pixel, the bytes of other samples from which these are worked out."""
 
     @staticmethod
     def of_picture(grey: bool, alpha: bool, white: int = 255) -> "Bands":
@@ -74,12 +74,11 @@ class BandSelection:
         if self.as_picture:
             return 0
         each = self.bands.dtype.itemsize + 1 + (6 if self.gives_floats else 0)
-        return len(self.indexes) * each + self.pixel_bytes + _EQUALIZING_BYTES * self.equalized
+        others = self.bands.stored_bytes + (_EQUALIZING_BYTES if self.equalized else 0)
+        return len(self.indexes) * each + self.pixel_bytes + others
 
     def convert(self, samples: Array) -> Array:
         """From (height, width, len(indexes)) to (height, width, channels)."""
-        if self.bands.inverted:
-            samples = self.bands.white - samples
         if self.equalized:
             samples = np.dstack([_equalized(plane) for plane in samples.transpose(2, 0, 1)])
         pixels = self._scaled(samples) if self.gives_floats else samples
@@ -140,11 +139,6 @@ def select_bands(
         indexes = tuple(number - 1 for number in numbers)[:: -1 if bgr else 1]
     else:
         indexes = _usual_indexes(bands, channels)
-    if bands.inverted and bands.white is None:
-        raise UnsupportedImage(
-            "the TIFF says that its lowest sample is white, which floats and signed samples leave "
-            "open to doubt; save it with the lowest as black"
-        )
     if equalize and bands.white != 255 and not sample_range:
         return BandSelection(bands, indexes, channels, None, as_picture=False, equalized=True)
     if bands.white is None and not sample_range:

@@ -5,16 +5,18 @@ import io
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import ExifTags, Image
 
-from segserve.errors import UnsupportedImage
+from segserve.errors import DamagedImage, UnsupportedImage
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.geo.extra import INSTALL
-from segserve.imaging.io import jpeg_scans
+from segserve.imaging.io import jpeg_scans, tiff_meaning
 from segserve.imaging.io.header import Header, open_image
 from segserve.imaging.io.metered import damaged, decoding
+from segserve.imaging.io.tiff_tags import TiffTags, with_tags
 
+_Tag = ExifTags.Base
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code
 _RESTARTS = b"\xff\xdd"  # A JPEG with this marker has restart markers in its scans.
 # Before 4.12, OpenCV writes into other memory when a JPEG 2000's header is damaged (CVE-2025-53644).
@@ -43,26 +45,21 @@ def decode(data: bytes, header: Header, grey: bool, least: Size | None = None) -
     elif header.format in _BY_OPENCV:
         pixels = _bytes_with_opencv(data, header, grey)
     else:
-        by_opencv = header.tiff and not header.tiff.needs_pillow
-        pixels = (
-            _bytes_with_opencv(data, header, False)
-            if by_opencv
-            else _with_pillow(data, header, "RGB")
-        )
+        pixels = _with_pillow(data, header, "RGB")
         pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if grey else pixels
-    return _upright(pixels, header)
+    return _upright(pixels, header.orientation)
 
 
 def decode_samples(data: bytes, header: Header, indexes: tuple[int, ...]) -> Array:
-    """These bands, at the file's own depth, as (height, width, bands)."""
-    bands = header.bands
+    """These stored bands, as (height, width, bands)."""
+    bands = header.meaning.stored
     if bands.white != 255:
         if header.format == "JPEG2000" and not OPENCV_READS_JPEG2000:
             raise UnsupportedImage(
                 "a JPEG 2000 of over 8 bits needs OpenCV 4.12 or later; convert it to a PNG or a TIFF"
             )
         whole = _with_opencv(_without_text(data, header), header, cv2.IMREAD_UNCHANGED)
-        whole = _upright(whole, header)
+        whole = _upright(whole, header.orientation)
         if whole.shape[2] < bands.count or whole.dtype != bands.dtype:
             raise _needs_gdal("a rare layout of samples")
         order = (0, -1) if len(bands.colors) == 1 else (2, 1, 0, -1)
@@ -70,10 +67,57 @@ def decode_samples(data: bytes, header: Header, indexes: tuple[int, ...]) -> Arr
     parts = [decode(data, header, len(bands.colors) == 1)] if indexes != (bands.alpha,) else []
     if bands.alpha in indexes:
         with_alpha = _with_pillow(_without_text(data, header), header, "RGBA")
-        parts.append(_upright(with_alpha[..., 3].copy(), header))
+        parts.append(_upright(with_alpha[..., 3].copy(), header.orientation))
     if indexes == (bands.alpha,):
         return parts[0]
     return np.concatenate(parts, axis=2)[..., list(indexes)]
+
+
+def tiff_decoding_bytes(tags: TiffTags, file_bytes: int) -> int:
+    """The most memory that `decode_tiff` holds at once."""
+    pixel_bytes = 4 * tags.bands.dtype.itemsize  # The libraries may widen a pixel to four bands.
+    return pixel_bytes * (3 * tags.stored.pixels + 3 * tags.block.pixels) + 3 * file_bytes
+
+
+def decode_tiff(data: bytes, tags: TiffTags, indexes: tuple[int, ...]) -> Array:
+    """These stored bands, upright, of a TIFF that has no obstacle."""
+    bands, data = tags.bands, _as_plain_tiff(data, tags)
+    header = Header("TIFF", "", tags.stored, tags.meaning)
+    if tags.needs_pillow:
+        whole = _with_pillow(data, header, ("L", "LA", "RGB", "RGBA")[bands.count - 1])
+    else:
+        try:
+            whole = np.atleast_3d(_with_opencv(data, header, cv2.IMREAD_UNCHANGED))
+        except DamagedImage:
+            if tags.compression:
+                raise _needs_gdal(f"{tags.compression} compression") from None
+            raise
+        if whole.shape[2] != bands.count or whole.dtype != bands.dtype:
+            raise _needs_gdal("a rare layout of samples")
+        if bands.count > 1:
+            swap = cv2.COLOR_BGR2RGB if bands.count == 3 else cv2.COLOR_BGRA2RGBA
+            whole = cv2.cvtColor(whole, swap, whole)
+    if bands.white and bands.white < 255:  # Both libraries widen packed samples to bytes.
+        whole //= 255 // bands.white
+    whole = _upright(whole, tags.orientation)
+    return whole if indexes == tuple(range(bands.count)) else whole.take(indexes, axis=2)
+
+
+def _as_plain_tiff(data: bytes, tags: TiffTags) -> bytes:
+    """The page, labelled as upright grey or RGB, so that no library interprets its samples."""
+    count = tags.bands.count
+    changes: dict[int, int | None] = {
+        _Tag.Orientation: None,
+        _Tag.XMLPacket: None,  # Pillow also finds an orientation here.
+        _Tag.ColorMap: None,
+        _Tag.ExtraSamples: tiff_meaning.STRAIGHT_ALPHA if count in (2, 4) else None,
+    }
+    if tags.photometric not in (tiff_meaning.YCBCR, tiff_meaning.LAB):
+        plain = tiff_meaning.GREY if count < 3 else tiff_meaning.RGB
+        changes[_Tag.PhotometricInterpretation] = plain
+    if tags.block == tags.stored:  # The file may claim far more rows, which would be allocated.
+        changes[_Tag.RowsPerStrip] = None
+    return with_tags(data, tags.offset, changes)
 
 
 def _needs_gdal(cause: str) -> UnsupportedImage:
@@ -84,11 +128,11 @@ def _without_text(data: bytes, header: Header) -> bytes:
     return b"".join(memoryview(data)[span] for span in header.spans) if header.spans else data
 
 
-def _upright(pixels: Array, header: Header) -> Array:
-    if header.orientation > 4:
+def _upright(pixels: Array, orientation: int) -> Array:
+    if orientation > 4:
         pixels = cv2.transpose(pixels)
-    if header.orientation in _FLIPS:
-        pixels = cv2.flip(pixels, _FLIPS[header.orientation], pixels)
+    if orientation in _FLIPS:
+        pixels = cv2.flip(pixels, _FLIPS[orientation], pixels)
     return pixels.reshape(*pixels.shape[:2], -1)
 
 
@@ -136,8 +180,6 @@ def _with_opencv(data: bytes, header: Header, flags: int) -> Array:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error as error:
         raise damaged(header.format, error.err) from None
-    if pixels is None and header.tiff and header.tiff.compression:
-        raise _needs_gdal(f"{header.tiff.compression} compression")
     if pixels is None or pixels.shape[:2] != header.stored.shape:
         raise damaged(header.format, "its pixels cannot be decoded")
     return pixels
@@ -148,5 +190,7 @@ def _with_pillow(data: bytes, header: Header, mode: str) -> Array:
         image = open_image(io.BytesIO(data), header.format)
         if image.mode.startswith("I;16"):  # convert() would clip 16-bit samples.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode.endswith("a"):  # Its colours are premultiplied.
+            image = image.convert(image.mode.upper())
         image = image.convert(mode)  # Rebinding frees the decoder and its copies of the pixels.
         return np.array(image)

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-import pi_heif
+import pillow_heif
 from PIL import Image
 
 from segserve.errors import NotAnImage
@@ -16,7 +16,7 @@ NETPBM = re.compile(rb"P(?:[14]%b\d+%b\d+|[2356]%b\d+%b\d+%b(\d{1,5}))\s" % ((_G
 _START = 4096
 
 Image.init()
-pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 _DOCUMENTS = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF")
 _OTHER_SUFFIXES = ".arw .cr2 .cr3 .dcm .dng .ecw .exr .hdr .jxl .nef .orf .pam .raf .rw2 .sid .vrt"

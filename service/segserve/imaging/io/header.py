@@ -8,14 +8,14 @@ from typing import Any
 
 from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin
 
-from segserve.errors import DamagedImage, UnsupportedImage
+from segserve.errors import UnsupportedImage
 from segserve.geometry import Size
 from segserve.imaging.io import avif_boxes, jpeg_scans, png_chunks, print_size, tiff_tags
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.formats import NETPBM, format_of
+from segserve.imaging.io.meaning import Meaning
 from segserve.imaging.io.metered import MeteredFile, damaged, decoding
 from segserve.imaging.io.print_size import Dpi
-from segserve.imaging.io.tiff_tags import TiffTags
 from segserve.system.limits import MB
 from segserve.work import Work
 
@@ -32,7 +32,7 @@ class Header:
     format: str
     mode: str
     stored: Size
-    bands: Bands
+    meaning: Meaning
     orientation: int = 1
     profile: bytes | None = None
     """The ICC profile."""
@@ -44,7 +44,6 @@ class Header:
     """The pixels in a tile, which may be far larger than its image."""
     spans: tuple[slice, ...] = ()
     """The parts of the file to decode, where others must be left out."""
-    tiff: TiffTags | None = None
     dpi: Dpi | None = None
 
     @property
@@ -101,28 +100,9 @@ def read_header(data: bytes, context: Work) -> Header:
     return header
 
 
-def tiff_header(data: bytes, tags: TiffTags, context: Work) -> Header:
-    """Both of its decoders turn a TIFF upright by themselves."""
-    if tags.needs_pillow:
-        try:
-            open_image(MeteredFile(data, "TIFF", context), "TIFF")
-        except DamagedImage:
-            raise UnsupportedImage("the TIFF has a rare layout of samples") from None
-    return Header(
-        "TIFF",
-        "",
-        tags.size,
-        tags.bands,
-        profile=tags.profile,
-        block_pixels=tags.block_pixels,
-        tiff=tags,
-        dpi=tags.dpi,
-    )
-
-
 def _from_pillow(name: str, image: Image.Image, context: Work) -> Header:
     grey = image.mode.startswith(("1", "L", "I"))
-    bands = Bands.of_picture(grey, image.mode.endswith("A") or "transparency" in image.info)
+    bands = Bands.of_picture(grey, image.mode.endswith(("A", "a")) or "transparency" in image.info)
     exif, profile = _exif(image, context), image.info.get("icc_profile")
     value = exif.get(ExifTags.Base.Orientation)
     orientation = int(value) if value and value in range(1, 9) else 1
@@ -130,24 +110,26 @@ def _from_pillow(name: str, image: Image.Image, context: Work) -> Header:
     stated = name != "JPEG" or image.info.get("jfif_unit") in (1, 2)
     dpi = print_size.checked(image.info.get("dpi"), orientation > 4) if stated else None
     dpi = dpi or print_size.from_tags(exif, orientation > 4)
-    return Header(name, image.mode, Size(*image.size), bands, orientation, profile, dpi=dpi)
+    return Header(
+        name, image.mode, Size(*image.size), Meaning(bands), orientation, profile, dpi=dpi
+    )
 
 
 def _png_header(data: bytes, context: Work) -> Header:
     layout = png_chunks.scan(data, context)
     image = open_image(MeteredFile(layout.metadata, "PNG", context), "PNG")
-    deep, kind = layout.metadata[24] == 16, layout.metadata[25]
+    depth, kind = layout.metadata[24:26]
     clear = data[layout.transparent_color] if layout.transparent_color else b""
-    alpha = kind in (4, 6) or (bool(clear) and not deep)
-    # GDAL writes the nodata of deep samples as their transparent colour.
-    nodata = (
-        int.from_bytes(clear[:2]) if deep and clear and clear[2:] in (b"", 2 * clear[:2]) else None
-    )
+    # The decoders look a palette's colours and alpha up by themselves.
+    alpha = kind in (4, 6) or (kind == 3 and bool(clear))
+    bands = Bands.of_picture(kind in (0, 4), alpha, 65535 if depth == 16 else 255)
+    transparent = None
+    if not alpha and len(clear) == 2 * bands.count:
+        widening = 255 // (2**depth - 1) if depth < 8 else 1
+        transparent = tuple(widening * value for (value,) in struct.iter_unpack(">H", clear))
     return replace(
         _from_pillow("PNG", image, context),
-        bands=replace(
-            Bands.of_picture(kind in (0, 4), alpha, 65535 if deep else 255), nodata=nodata
-        ),
+        meaning=Meaning(bands, transparent=transparent),
         profile=png_chunks.inflated_profile(data[layout.profile]) if layout.profile else None,
         multipass=layout.animated,
         spans=layout.spans,
@@ -168,7 +150,7 @@ def _with_netpbm_depth(header: Header, data: bytes) -> Header:
     white = int(found[1]) if found and found[1] else 255
     if data[1:2] in b"23" and white < 256:
         white = 255  # OpenCV scales such samples by itself, where they are written as text.
-    return replace(header, bands=Bands.of_picture(header.mode != "RGB", False, white))
+    return replace(header, meaning=Meaning(Bands.of_picture(header.mode != "RGB", False, white)))
 
 
 def _with_codestream(header: Header, data: bytes) -> Header:
@@ -190,7 +172,7 @@ def _with_codestream(header: Header, data: bytes) -> Header:
     return replace(
         header,
         stored=Size(right - left, bottom - top),
-        bands=Bands.of_picture(grey, count in (2, 4), white),
+        meaning=Meaning(Bands.of_picture(grey, count in (2, 4), white)),
         block_pixels=_JPEG2000_TILE * tiles,
         spans=(slice(start, None),) if only_bands else (),
     )

@@ -13,7 +13,7 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.io.bands import BandSelection
 from segserve.imaging.io.source import Source
 
-_DIM = 64  # A deep image with no brighter pixel is stretched for people to look at.
+_DIM = 64  # A deep image with no brighter pixel is brightened under an overlay.
 _SURVEYED = 256
 SURVEYED_PIXELS = 1 << 20
 
@@ -69,7 +69,7 @@ class ImageReader:
         return None if valid is None or valid.all() else valid
 
     def levels(self, window: Window) -> Iterator[Array]:
-        """The samples, with black as the lowest and nodata masked. A raster's come a part at a time."""
+        """The samples, with nodata masked. A raster's come a part at a time."""
         rows, columns = window.height, window.width
         if self._source.block_height:
             rows = min(
@@ -83,22 +83,29 @@ class ImageReader:
             samples = self._samples(part)
             valid = self.valid(part, samples)
             counted = self._has_data(samples) & (True if valid is None else valid[..., None])
-            yield np.ma.masked_array(
-                self._bands.white - samples if self._bands.inverted else samples, ~counted
-            )
+            yield np.ma.masked_array(samples, ~counted)
 
-    def photo(self, pixels: Array, window: Window, size: Size, with_alpha: bool) -> Photo:
-        """`pixels` are what `read` gave for this window."""
+    def photo(self, pixels: Array, window: Window, size: Size, is_cutout: bool) -> Photo:
+        """`pixels` are what `read` gave for this window.
+
+        A cut-out is the picture itself, with its own colours and alpha. An overlay only helps to
+        judge a mask, so a dark image is brightened for it.
+        """
         selection, bands = self._selection, self._bands
         in_color = selection.as_picture or selection.indexes == bands.colors
-        if selection.as_picture and self._unscaled and pixels.max() < _DIM:
-            pixels = replace(selection, channels=3, as_picture=False).convert(self._samples(window))
-        elif selection.as_picture and selection.channels == 1:
-            pixels = self._source.picture(grey=False)[window.slices]
-        elif selection.channels == 1 and len(selection.indexes) == 3:
-            pixels = replace(selection, channels=3).convert(self._samples(window))
-        rgb = self._viewable(pixels)
-        alpha = self._alpha(window) if with_alpha else None
+        shown = replace(selection, as_picture=False)
+        if selection.channels == 1:
+            shown = replace(shown, channels=3)
+        if is_cutout and bands.white and (selection.range == "raw" or selection.equalized):
+            shown = replace(shown, range=None, equalized=False)
+        dim = self._unscaled and not is_cutout and pixels.max() < _DIM
+        if selection.as_picture and not dim:
+            if selection.channels == 1:
+                pixels = self._source.picture(grey=False)[window.slices]
+        elif shown != selection:
+            pixels = shown.convert(self._samples(window))
+        rgb = self._viewable(pixels, stretch=dim or shown.range == "raw")
+        alpha = self._alpha(window) if is_cutout else None
         if alpha is not None and bands.white != 255:
             alpha = cv2.convertScaleAbs(alpha.astype(np.float32), alpha=255 / (bands.white or 1))
         if size != window.size:
@@ -110,7 +117,7 @@ class ImageReader:
             rgb, alpha, profile if in_color and profile and profile[16:20] == b"RGB " else None
         )
 
-    def _viewable(self, pixels: Array) -> Array:
+    def _viewable(self, pixels: Array, stretch: bool) -> Array:
         """The red, green and blue bands, or else the first three, as bytes."""
         indexes, colors = self._selection.indexes, self._bands.colors
         if pixels.shape[2] > 3 and len(colors) == 3 and set(colors) <= set(indexes):
@@ -120,7 +127,6 @@ class ImageReader:
         if pixels.dtype == np.uint8:
             return np.ascontiguousarray(pixels)
         pixels, greatest = np.maximum(pixels, 0, order="C"), float(pixels.max())
-        stretch = self._selection.range == "raw" or (self._unscaled and greatest < _DIM)
         return cv2.convertScaleAbs(pixels, alpha=255 / greatest if stretch and greatest > 0 else 1)
 
     def _samples(self, window: Window) -> Array:

@@ -14,15 +14,27 @@ from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.geo import sidecars
 from segserve.imaging.geo.extra import INSTALL, has_geo
+from segserve.imaging.geo.sidecars import Sidecars
+from segserve.imaging.io import tiff_meaning
 from segserve.imaging.io.bands import Bands
-from segserve.imaging.io.decode import decode, decode_samples, decoding_bytes
-from segserve.imaging.io.header import Header, read_header, tiff_header
+from segserve.imaging.io.decode import (
+    decode,
+    decode_samples,
+    decode_tiff,
+    decoding_bytes,
+    tiff_decoding_bytes,
+)
+from segserve.imaging.io.header import Header, read_header
+from segserve.imaging.io.meaning import Meaning
 from segserve.imaging.io.source import Source
-from segserve.imaging.io.tiff_tags import TiffTags, check_page, is_tiff, read_tags, with_page_first
+from segserve.imaging.io.tiff_tags import TiffTags, check_page, is_tiff, read_tags
 from segserve.work import Work
 
 Image = bytes | Path | Array
 """A file's bytes, its path, or upright pixels."""
+
+
+_NO_GEO = f"only the geo extra reads it; install that: {INSTALL}"
 
 
 def open_source(
@@ -39,43 +51,40 @@ def open_source(
         return _open_tiff(image, tags, by_window(tags.size), context)
     check_page(page, 1)
     data = _bytes_of(image, context)
-    photo = _Photo(data, read_header(data, context))
-    if sidecars.places(image) or sidecars.has_geo_box(data, photo.header.format):
-        photo.place(image, context)
+    photo, beside = _Photo(data, read_header(data, context)), Sidecars.of(image)
+    photo.add_nodata(beside)
+    if beside.places or sidecars.has_geo_box(data, photo.header.format):
+        photo.place(image, beside, context)
     return photo
 
 
 def _open_tiff(image: bytes | Path, tags: TiffTags, by_window: bool, context: Work) -> Source:
-    """GDAL reads what only it can, and else gives the pixels that OpenCV and Pillow give."""
-    placed = tags.georeferenced or sidecars.places(image)
-    masked = tags.has_mask or sidecars.masks(image)
+    """Which library gives the samples is a matter of what each can do, and never of their meaning."""
+    beside = Sidecars.of(image)
+    meaning = tiff_meaning.with_roles(tags.meaning, beside.auxiliary.roles)
+    tags = replace(tags, meaning=meaning.with_nodata(beside.auxiliary.nodata))
+    placed = tags.georeferenced or beside.places
+    if placed:  # A georeference is that of the stored rows, so a GIS does not turn them.
+        tags = replace(tags, orientation=1)
+    masked = tags.mask_block or tags.has_nodata_color or beside.masks
     obstacle = tags.obstacle or ("a mask of its own" if masked else None)
-    # Not every build of OpenCV reads WebP in a TIFF, or every layout of 16 bits.
-    suits = placed or by_window or tags.compression == "WebP" or not tags.bands.picture
-    # GDAL does not turn an image upright, and neither does a GIS.
-    alike = tags.in_rgb and (placed or not tags.turned)
-    if not obstacle and not (suits and alike and has_geo()):
-        try:
-            data = with_page_first(_bytes_of(image, context), tags)
-            photo = _Photo(data, tiff_header(data, tags, context))
-        except UnsupportedImage:
-            obstacle = "a rare layout of samples"
-        else:
-            if placed:
-                photo.place(image, context)
-            return photo
-    if not has_geo():
+    if obstacle and not has_geo():
         raise UnsupportedImage(
             f"the TIFF has {obstacle}, which only the geo extra reads; install it: {INSTALL}"
         )
-    if not alike:
+    if obstacle and tags.orientation != 1:
         raise UnsupportedImage(
-            f"the TIFF has {obstacle}, which is read only in an upright image of RGB or grey, with "
-            "no premultiplied alpha; save it so"
+            f"the TIFF has {obstacle}, which is read only in an upright image; save it so"
         )
-    from segserve.imaging.geo.raster import Raster
+    # Not every build of OpenCV reads WebP in a TIFF, or every layout of 16 bits.
+    suits_gdal = placed or by_window or tags.compression == "WebP" or tags.bands.white == 65535
+    if obstacle or (suits_gdal and tags.orientation == 1 and has_geo()):
+        from segserve.imaging.geo.raster import Raster
 
-    return Raster(image, tags, context)
+        return Raster(image, tags, beside, context)
+    tiff = _Tiff(_bytes_of(image, context), tags)
+    tiff.unread_georeference = _NO_GEO if placed else None
+    return tiff
 
 
 def _bytes_of(image: bytes | Path, context: Work) -> bytes:
@@ -102,33 +111,44 @@ def tiff_tags_of(image: bytes | Path, page: int | None, context: Work) -> TiffTa
 
 
 class _Photo(Source):
+    """A file of any format but TIFF."""
+
     def __init__(self, data: bytes, header: Header) -> None:
         self.data, self.header, self.stored_bytes = data, header, len(data)
-        self.size, self.bands, self.profile = header.size, header.bands, header.profile
-        self.dpi, self.is_tiff = header.dpi, bool(header.tiff)
+        self.size, self.meaning = header.size, header.meaning
+        self.profile, self.dpi = header.profile, header.dpi
 
-    def place(self, image: bytes | Path, context: Work) -> None:
+    def add_nodata(self, beside: Sidecars) -> None:
+        auxiliary, has_alpha = beside.auxiliary, self.bands.alpha is not None
+        # The decoders give a palette's colours, and a nodata value is one of its indexes.
+        by_index = auxiliary.nodata is not None and self.header.mode == "P"
+        unread = auxiliary.path if (auxiliary.masks or by_index) and not has_alpha else beside.mask
+        if unread:
+            raise UnsupportedImage(
+                f"{unread.name} says where the image has data in a way that is read only beside a "
+                "TIFF; convert the image, as with gdal_translate"
+            )
+        if not by_index:
+            self.meaning = self.meaning.with_nodata(auxiliary.nodata)
+
+    def place(self, image: bytes | Path, beside: Sidecars, context: Work) -> None:
         """Read the georeference that the file is known to have."""
         if not has_geo():
-            self.unread_georeference = f"only the geo extra reads it; install that: {INSTALL}"
+            self.unread_georeference = _NO_GEO
         elif self.header.orientation != 1 or self.header.format not in sidecars.DRIVERS:
             self.unread_georeference = (
                 "it is not read beside this format, or EXIF's orientation; convert the image "
                 "to a GeoTIFF"
             )
-        elif self.header.tiff:
-            from segserve.imaging.geo.raster import Raster
-
-            self.georeference = Raster(image, self.header.tiff, context).georeference
         elif isinstance(image, bytes):  # GDAL would follow the files and URLs that it names.
             self.unread_georeference = (
                 "that of an upload is read only from a GeoTIFF; convert it, or use segserve segment"
             )
         else:
-            from segserve.imaging.geo.raster import read_sidecars
+            from segserve.imaging.geo.raster import read_place
 
-            self.georeference, nodata = read_sidecars(image, self.header.format, context)
-            self.bands = replace(self.bands, nodata=nodata)
+            place = read_place(image, self.header.format, beside, context)
+            self.georeference, self.unread_georeference = place
 
     def decoding_bytes(self, samples: bool) -> int:
         return decoding_bytes(self.header, len(self.data), samples)
@@ -136,8 +156,27 @@ class _Photo(Source):
     def picture(self, grey: bool, least: Size | None = None) -> Array:
         return decode(self.data, self.header, grey, least)
 
-    def samples(self, indexes: tuple[int, ...], window: Window) -> Array:
+    def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
         return decode_samples(self.data, self.header, indexes)[window.slices]
+
+
+class _Tiff(Source):
+    """A TIFF that OpenCV or Pillow decodes whole."""
+
+    def __init__(self, data: bytes, tags: TiffTags) -> None:
+        self._data, self._tags, self.stored_bytes = data, tags, len(data)
+        self.size, self.meaning, self.is_tiff = tags.size, tags.meaning, True
+        self.profile, self.dpi = tags.profile, tags.dpi
+
+    def decoding_bytes(self, samples: bool) -> int:
+        return tiff_decoding_bytes(self._tags, len(self._data))
+
+    def picture(self, grey: bool, least: Size | None = None) -> Array:
+        raise TypeError("a TIFF gives only samples")
+
+    def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
+        whole = decode_tiff(self._data, self._tags, indexes)
+        return whole if window.size == self.size else whole[window.slices].copy()
 
 
 class ArraySource(Source):
@@ -154,7 +193,8 @@ class ArraySource(Source):
         colors = {1: (0,), 3: (0, 1, 2), 4: (0, 1, 2)}.get(count, ())
         white = np.iinfo(dtype).max if dtype.kind == "u" else None
         alpha = 3 if count == 4 and white else None
-        self.bands = Bands(count, dtype, white, colors, alpha, bool(colors) and white == 255)
+        is_picture = bool(colors) and white == 255
+        self.meaning = Meaning(Bands(count, dtype, white, colors, alpha, is_picture))
 
     def decoding_bytes(self, samples: bool) -> int:
         return 4 * self.size.pixels
@@ -166,5 +206,5 @@ class ArraySource(Source):
             rgb = np.ascontiguousarray(self._array[..., :3])
         return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None] if grey else rgb
 
-    def samples(self, indexes: tuple[int, ...], window: Window) -> Array:
+    def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
         return self._array[window.slices][..., list(indexes)]

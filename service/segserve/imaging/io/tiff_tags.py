@@ -4,7 +4,7 @@ import io
 import re
 import struct
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from mmap import mmap
 from operator import add
 from typing import Any, Literal, NamedTuple
@@ -14,10 +14,12 @@ from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from segserve.errors import BadOption, UnsupportedImage
 from segserve.geometry import Size
-from segserve.imaging.io import print_size
+from segserve.imaging.io import print_size, tiff_meaning
 from segserve.imaging.io.bands import Bands
+from segserve.imaging.io.meaning import Meaning
 from segserve.imaging.io.metered import decoding
 from segserve.imaging.io.print_size import Dpi
+from segserve.imaging.io.tiff_meaning import GDAL_METADATA, numbers
 from segserve.system.limits import MB
 from segserve.work import Work
 
@@ -25,13 +27,16 @@ _Tag = ExifTags.Base
 _NUMBER_BYTES = {3: 2, 4: 4, 5: 8, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8}
 _BYTES_PER_NUMBER = 200  # Pillow makes Python objects of each number, and a tile of each offset.
 _MOST_TAGS = 65_535
-_GEO_TEXT, _NODATA = 34737, 42113
-_GEO_TAGS = {33922, 34264, 34735, 50844}  # These are tie points, a transform, a CRS and RPCs.
-_SIZING = (_Tag.ImageWidth, _Tag.ImageLength, _Tag.TileWidth, _Tag.TileLength, _Tag.SamplesPerPixel)
+_GEO_TEXT = 34737
+_GEO_TAGS = {33922, 34264, 50844}  # These are tie points, a transform and RPCs.
+_SIZING = (
+    *(_Tag.ImageWidth, _Tag.ImageLength, _Tag.TileWidth, _Tag.TileLength, _Tag.RowsPerStrip),
+    *(_Tag.SamplesPerPixel, _Tag.BitsPerSample),
+)
 _REDUCED, _MASK = 1, 4
 _MOST_DIRECTORIES = 100_000
 _BLOCKS = ((_Tag.StripOffsets, _Tag.StripByteCounts), (_Tag.TileOffsets, _Tag.TileByteCounts))
-_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
+_LONG = 4
 _USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
 _COMPRESSIONS = {
     34712: "JPEG 2000",
@@ -48,31 +53,44 @@ _COMPRESSIONS = {
 class TiffTags:
     """What a TIFF says of one of its pages."""
 
-    size: Size
-    """The size once it is turned upright."""
-    turned: bool
-    bands: Bands
-    """As a decoder of photos sees them."""
+    stored: Size
+    orientation: int
+    meaning: Meaning
+    photometric: int
     obstacle: str | None
     """What keeps OpenCV and Pillow from reading it."""
     compression: str | None
     """Its name, unless every build of libtiff has it."""
     needs_pillow: bool
-    block_pixels: int
+    block: Size
+    """A strip or a tile. A tile may be far larger than its image."""
+    block_bytes: int
+    """The most that one block takes in the file."""
+    mask_block: Size | None
+    """The same of the directory that says where there is data, if there is one."""
     georeferenced: bool
     profile: bytes | None
     dpi: Dpi | None
-    in_rgb: bool
-    """Whether its colours are grey, RGB or a palette, which GDAL reads as OpenCV does."""
-    has_mask: bool = False
-    """Whether a directory of its own says where there is data."""
-    offset: int | None = None
+    offset: int | None
     """Where the page's directory lies, unless it is the file's first."""
+    has_nodata_color: bool
+    """Whether GDAL's metadata gives a nodata value for each band."""
+
+    @property
+    def size(self) -> Size:
+        """The size once it is turned upright."""
+        return Size(*self.stored.shape) if self.orientation > 4 else self.stored
+
+    @property
+    def bands(self) -> Bands:
+        """As they are stored."""
+        return self.meaning.stored
 
 
 class _Directory(NamedTuple):
     offset: int
     size: Size
+    block: Size
     flags: int
 
 
@@ -128,7 +146,9 @@ def _directories(data: bytes | mmap, context: Work) -> list[_Directory]:
         values = {tag: value for tag, _, _, value in entries}
         size = Size(values.get(_Tag.ImageWidth, 0), values.get(_Tag.ImageLength, 0))
         flags = values.get(_Tag.NewSubfileType, 0) | _REDUCED * (values.get(_Tag.SubfileType) == 2)
-        found[offset] = _Directory(offset, size, flags)
+        rows = min(values.get(_Tag.RowsPerStrip) or size.height, size.height)
+        block = Size(values.get(_Tag.TileWidth, size.width), values.get(_Tag.TileLength, rows))
+        found[offset] = _Directory(offset, size, block, flags)
         end = offset + counter.size + len(entries) * entry.size
         offset = pointer.unpack_from(data, end)[0] if end + pointer.size <= len(data) else 0
     return list(found.values())
@@ -148,14 +168,20 @@ def _pages(directories: list[_Directory]) -> list[_Directory]:
     return [d for d in images if not is_copy(d.size)]
 
 
-def with_page_first(data: bytes, tags: TiffTags) -> bytes:
-    """OpenCV and Pillow read the directory that the file's header points to."""
-    if not tags.offset:
-        return data
-    pointer = _formats(data)[0]
-    return b"".join(
-        [data[: pointer.size], pointer.pack(tags.offset), memoryview(data)[2 * pointer.size :]]
-    )
+def with_tags(data: bytes, start: int | None, changes: dict[int, int | None]) -> bytes:
+    """A file of only this directory's page, with these tags set, or removed if they are None."""
+    pointer, counter, entry = _formats(data)
+    start = start or _first_offset(data)
+    first, count = start + counter.size, len(_entries(data, start))
+    rows = entry.iter_unpack(data[first : first + count * entry.size])
+    kept = [row for row in rows if row[0] not in changes]
+    for tag, value in changes.items():
+        if value is not None:
+            kept.append((tag, _LONG, 1, struct.pack(pointer.format[0] + "I", value)))
+    kept.sort(key=lambda row: row[0])
+    head = [data[: pointer.size], pointer.pack(len(data)), memoryview(data)[2 * pointer.size :]]
+    added = [counter.pack(len(kept)), *(entry.pack(*row) for row in kept), pointer.pack(0)]
+    return b"".join(head + added)
 
 
 def crs_text(data: bytes, start: int | None) -> str:
@@ -171,8 +197,8 @@ def reserve_directory(data: bytes | mmap, context: Work, start: int | None = Non
     total = 0
     for _, kind, count, _ in _entries(data, start):
         size = count * _NUMBER_BYTES.get(kind, 1)
-        numbers = count if kind in _NUMBER_BYTES and size <= len(data) else 0
-        total += 2 * min(size, len(data)) + _BYTES_PER_NUMBER * numbers
+        objects = count if kind in _NUMBER_BYTES and size <= len(data) else 0
+        total += 2 * min(size, len(data)) + _BYTES_PER_NUMBER * objects
     if total > 4 * len(data) + 256 * MB:
         raise ValueError("its tags claim far more than it holds")
     if total > MB // 4:
@@ -205,10 +231,32 @@ def read_tags(data: bytes | mmap, page: int | None, context: Work) -> TiffTags:
             end = max(map(add, tags.get(offsets, ()), tags.get(counts, ())), default=0)
             if end > len(data):
                 raise ValueError(f"it has {len(data)} of {end} bytes")
-        return replace(
-            _described(tags),
-            has_mask=any(d.flags == _MASK and d.size == chosen.size for d in directories),
+        masks = [d.block for d in directories if d.flags == _MASK and d.size == chosen.size]
+        orientation, profile = tags.get(_Tag.Orientation), tags.get(_Tag.InterColorProfile)
+        orientation = int(orientation) if orientation in range(1, 9) else 1
+        meaning, number = tiff_meaning.meaning_of(tags), tags.get(_Tag.Compression, 1)
+        usual = number in _USUAL_COMPRESSIONS
+        compression = None if usual else _COMPRESSIONS.get(number, f"no. {number}")
+        needs_pillow = _needs_pillow(tags, meaning.stored, compression)
+        obstacle = _obstacle(tags, meaning.stored, compression)
+        if needs_pillow and data[:4] == b"MM\0+":  # Pillow reads no big-endian BigTIFF.
+            obstacle = obstacle or "a rare layout of samples"
+        return TiffTags(
+            chosen.size,
+            orientation,
+            meaning,
+            tiff_meaning.photometric(tags),
+            obstacle,
+            compression,
+            needs_pillow,
+            chosen.block,
+            block_bytes=max(max(numbers(tags, counts, 0)) for _, counts in _BLOCKS),
+            mask_block=max(masks, key=lambda block: block.pixels, default=None),
+            georeferenced=not _GEO_TAGS.isdisjoint(tags),
+            profile=profile if isinstance(profile, bytes) else None,
+            dpi=print_size.from_tags(tags, turned=orientation > 4),
             offset=None if chosen is directories[0] else chosen.offset,
+            has_nodata_color='"NODATA_VALUES"' in str(tags.get(GDAL_METADATA, "")),
         )
 
 
@@ -232,62 +280,31 @@ def _check_stack(description: str, page: int | None, count: int) -> None:
         )
 
 
-def _described(tags: ImageFileDirectory_v2) -> TiffTags:
-    def values(tag: int, default: int) -> set[int]:
-        return set(value) if isinstance(value := tags.get(tag, default), tuple) else {value}
-
-    count, colors = int(tags.get(_Tag.SamplesPerPixel, 1)), tags.get(_Tag.PhotometricInterpretation)
-    bits, formats = values(_Tag.BitsPerSample, 1), values(_Tag.SampleFormat, 1)
-    grey = colors in (_WHITE_IS_ZERO, _GREY) or (colors is None and count < 3)
-    color_count = 1 if grey or colors == _PALETTE else 4 if colors == _CMYK else 3
-    # OpenCV writes RGBA without saying that the last band is alpha.
-    alpha = count > color_count and values(_Tag.ExtraSamples, 2) <= {1, 2}
-    number = tags.get(_Tag.Compression, 1)
-    compression = (
-        None if number in _USUAL_COMPRESSIONS else _COMPRESSIONS.get(number, f"no. {number}")
-    )
-
-    by_band = count > 1 and tags.get(_Tag.PlanarConfiguration) == 2
-    premultiplied = values(_Tag.ExtraSamples, 2) == {1}
+def _needs_pillow(tags: ImageFileDirectory_v2, bands: Bands, compression: str | None) -> bool:
+    """OpenCV multiplies bytes by a fourth band, and lacks the rarer depths and compressions."""
+    if bands.white == 65535:
+        return False
     tile_pixels = int(tags.get(_Tag.TileWidth, 0)) * int(tags.get(_Tag.TileLength, 0))
+    odd_raw_tiles = tags.get(_Tag.Compression, 1) == 1 and tile_pixels % 1024 > 0
+    rare = bands.white in (3, 15) or compression in ("LZMA", "Zstandard")
+    return bands.count in (2, 4) or rare or odd_raw_tiles
 
-    obstacle = None
-    if formats != {1} or not bits <= {1, 2, 4, 8, 16}:
-        kind = "floating-point" if 3 in formats else "signed" if 2 in formats else "unsigned"
-        obstacle = f"{max(bits)}-bit {kind} samples"
-    elif count > color_count + alpha and (grey or count > 4):
-        obstacle = f"{count} bands that are not RGB or grey"
-    elif by_band and (bits == {16} or grey or premultiplied):  # OpenCV and Pillow misread these.
-        obstacle = "samples that are stored band by band"
-    elif compression not in (None, "LZMA", "Zstandard", "WebP"):
-        obstacle = f"{compression} compression"
-    elif colors not in (None, _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB):
-        obstacle = f"colours of photometric kind {colors}"
 
-    deep = bits == {16} and (grey or colors == _RGB)
-    bands = Bands.of_picture(grey, alpha, 65535 if deep else 255)
-    # OpenCV multiplies colours by their alpha, and lacks the rarer depths and compressions.
-    needs_pillow = alpha or colors is None or compression in ("LZMA", "Zstandard")
-    needs_pillow |= bits <= {2, 4} or (bits == {16} and not deep)
-    needs_pillow |= number == 1 and tile_pixels % 1024 > 0  # OpenCV fails on such raw tiles.
-    size = Size(int(tags[_Tag.ImageWidth]), int(tags[_Tag.ImageLength]))
-    orientation, profile = tags.get(_Tag.Orientation, 1), tags.get(_Tag.InterColorProfile)
-    return TiffTags(
-        Size(*size.shape) if orientation in (5, 6, 7, 8) else size,
-        orientation in range(2, 9),
-        # The two readers would round deep samples to bytes in different ways, so neither does.
-        replace(
-            bands,
-            inverted=colors == _WHITE_IS_ZERO and (deep or bool(obstacle)),
-            picture=not deep,
-            nodata=float(tags[_NODATA]) if _NODATA in tags else None,
-        ),
-        obstacle,
-        compression,
-        needs_pillow,
-        tile_pixels,
-        not _GEO_TAGS.isdisjoint(tags),
-        profile if isinstance(profile, bytes) else None,
-        print_size.from_tags(tags, turned=orientation in (5, 6, 7, 8)),
-        colors not in (_CMYK, _LAB) and not premultiplied,
-    )
+def _obstacle(tags: ImageFileDirectory_v2, bands: Bands, compression: str | None) -> str | None:
+    """What keeps OpenCV and Pillow from giving the stored samples."""
+    bits = set(numbers(tags, _Tag.BitsPerSample, 1))
+    by_band = bands.count > 1 and tags.get(_Tag.PlanarConfiguration) == 2
+    if bands.white is None or bits not in ({1}, {2}, {4}, {8}, {16}):
+        kind = {"f": "floating-point", "i": "signed", "u": "unsigned"}[bands.dtype.kind]
+        return f"{max(bits)}-bit {kind} samples"
+    if bands.count > 4 or not bands.colors:
+        return f"{bands.count} bands that are not RGB or grey"
+    if by_band and (bits == {16} or bands.count == 2):  # OpenCV and Pillow misread these.
+        return "samples that are stored band by band"
+    if compression not in (None, "LZMA", "Zstandard", "WebP"):
+        return f"{compression} compression"
+    if bands.count > 1 and (max(bits) < 8 or tags.get(_Tag.FillOrder) == 2):
+        return "a rare layout of samples"
+    if bands.count == 2 and bits == {16}:
+        return "16-bit grey with alpha"
+    return None

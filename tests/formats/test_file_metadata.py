@@ -134,7 +134,8 @@ def test_every_way_of_declaring_nodata_is_followed_or_refused(model, tmp_path):
             lambda out: out.update_tags(NODATA_VALUES="0 0 0"),
             **UTM,
         ),
-        by_gdal(tmp_path / "b.png", "PNG", pixels.astype(np.uint16) * 257, nodata=0),
+        by_gdal(tmp_path / "b.png", "PNG", pixels.astype(np.uint16) * 257, nodata=0, **UTM),
+        by_gdal(tmp_path / "b8.png", "PNG", pixels, nodata=0, **UTM),
     ):
         assert (model.segment(file).mask == np.where(pixels[..., 0], PAGES[0], 255)).all()
     file = by_gdal(

@@ -260,9 +260,14 @@ def test_colours_that_a_codec_converts_come_out_as_rgb(mode, compression, by_win
 @pytest.mark.parametrize("geo", [True, False])
 def test_bands_have_the_colours_that_gdal_gave_them(geo):
     image = clouds(40, 24)
-    file = geotiff(image[..., ::-1], colorinterp=["blue", "green", "red"], photometric="rgb")
+    items = "".join(
+        f'<Item name="COLORINTERP" sample="{index}" role="colorinterp">{name}</Item>'
+        for index, name in enumerate(["Blue", "Green", "Red"])
+    )
+    tags = [(42112, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"), *GEO_TAGS]
+    tifffile.imwrite(file := io.BytesIO(), image[..., ::-1], extratags=tags)
     with nullcontext() if geo else without_geo():
-        assert (pixels_of(file) == image).all()
+        assert (pixels_of(file.getvalue()) == image).all()
 
 
 @pytest.mark.parametrize("bits", [8, 16])

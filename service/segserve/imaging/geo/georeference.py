@@ -46,8 +46,9 @@ class Georeference:
         """As in a GIS, an image's own grid comes before a world file's, and its CRS before a .prj."""
         size, transform = Size(dataset.width, dataset.height), dataset.transform
         has_grid = not transform.is_identity and 0 < abs(transform.determinant) < np.inf
-        # The other drivers cannot be told to leave a world file alone, and may misread it.
-        is_own = dataset.driver in ("GTiff", "JP2OpenJPEG") or beside.auxiliary.places
+        # Only the first two drivers can be told to leave a world file alone, and not misread it.
+        prefers_auxiliary = dataset.driver in ("JPEG", "WEBP") and beside.auxiliary.places
+        is_own = dataset.driver in ("GTiff", "JP2OpenJPEG") or prefers_auxiliary
         if beside.world and not (has_grid and is_own):
             transform, has_grid = Affine(*sidecars.read_world_file(beside.world)), True
         # Without a usable transform, a CRS does not say where the pixels are.

@@ -125,6 +125,11 @@ def read_place(
         gdal.environment(sidecars=True),
         rasterio.open(path.absolute(), driver=sidecars.DRIVERS[format]) as dataset,
     ):
+        if _has_mask(dataset) and dataset.nodata is None:
+            raise UnsupportedImage(
+                f"the {format} file has a mask of where its data is, which is read only in a TIFF; "
+                "convert it, as with gdal_translate"
+            )
         return _place(dataset, beside)
 
 

@@ -148,6 +148,8 @@ def _found(image: Path) -> dict[str, list[Path]]:
 
     def spellings(name: str) -> list[Path]:
         found = listing.get(name.lower(), [])
+        if not listing and os.path.lexists(image.parent / name):
+            found = [name]
         exact = [other for other in found if other.startswith(image.stem)]
         return [image.with_name(other) for other in (exact if exact or has_twin else found)]
 
@@ -161,7 +163,7 @@ def _listing(folder: Path) -> dict[str, list[str]]:
         settled = time.time_ns() - changed > _SETTLED_NS
         list_names = _names_by_lower_case if settled else _names_by_lower_case.__wrapped__
         return list_names(folder.absolute(), changed)
-    except FileNotFoundError:
+    except OSError:  # A folder may let its files be opened by name, and not be listed.
         return {}
 
 

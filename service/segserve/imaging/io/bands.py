@@ -11,7 +11,7 @@ from segserve.imaging.arrays import Array
 
 SampleRange = tuple[float, float] | Literal["raw"]
 """The samples that become 0 and 255. With `raw`, samples are neither scaled nor clipped."""
-_EQUALIZING_BYTES = 32
+_EQUALIZING_BYTES, _MULTIPLYING_BYTES = 32, 13
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -31,6 +31,8 @@ class Bands:
     nodata: float | None = None
     stored_bytes: int = 0
     """For each pixel, the bytes of other samples from which these are worked out."""
+    unassociated_alpha: bool = False
+    """Whether it is a TIFF of four bytes whose colours OpenCV would multiply by the fourth."""
 
     @staticmethod
     def of_picture(grey: bool, alpha: bool, white: int = 255) -> "Bands":
@@ -56,6 +58,8 @@ class BandSelection:
     """Whether the source's own bytes are used, so that a photo is read as PaddleSeg reads it."""
     equalized: bool = False
     """Whether each band's histogram is equalised to bytes, in place of a range."""
+    multiplies_alpha: bool = False
+    """Whether the first three bands are multiplied by the fourth, for a model that was trained so."""
 
     @property
     def gives_floats(self) -> bool:
@@ -75,10 +79,15 @@ class BandSelection:
             return 0
         each = self.bands.dtype.itemsize + 1 + (6 if self.gives_floats else 0)
         others = self.bands.stored_bytes + (_EQUALIZING_BYTES if self.equalized else 0)
+        others += _MULTIPLYING_BYTES if self.multiplies_alpha else 0
         return len(self.indexes) * each + self.pixel_bytes + others
 
     def convert(self, samples: Array) -> Array:
         """From (height, width, len(indexes)) to (height, width, channels)."""
+        if self.multiplies_alpha:
+            alpha = samples[..., 3:]
+            colors = cv2.multiply(samples[..., :3], alpha.repeat(3, axis=2), scale=1 / 255)
+            samples = np.dstack([colors, alpha])
         if self.equalized:
             samples = np.dstack([_equalized(plane) for plane in samples.transpose(2, 0, 1)])
         pixels = self._scaled(samples) if self.gives_floats else samples

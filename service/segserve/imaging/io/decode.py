@@ -25,7 +25,6 @@ _BY_OPENCV = ("JPEG", "PNG", "BMP", "PPM", *["JPEG2000"] * OPENCV_READS_JPEG2000
 # These are the bytes for each pixel, in one pass and in several, in each format's worst case.
 _DECODING_BYTES = {"JPEG": (7, 15), "PNG": (8, 36), "BMP": (7, 7), "JPEG2000": (44, 44)}
 _OTHER_FORMATS = 26
-_TILE_BYTES = 16
 _SAMPLE_BYTES = 16  # Reading the samples takes this much more for each pixel.
 
 
@@ -33,8 +32,9 @@ def decoding_bytes(header: Header, file_bytes: int, samples: bool) -> int:
     """The most memory that decoding holds at once, which may include two copies of the file."""
     per_pixel = _DECODING_BYTES.get(header.format, (_OTHER_FORMATS,) * 2)[header.multipass]
     copies = 0 if header.format == "JPEG" else 2 * file_bytes
-    blocks = _TILE_BYTES * header.block_pixels
-    return (per_pixel + _SAMPLE_BYTES * samples) * header.stored.pixels + blocks + copies
+    return (
+        (per_pixel + _SAMPLE_BYTES * samples) * header.stored.pixels + header.extra_bytes + copies
+    )
 
 
 def decode(data: bytes, header: Header, grey: bool, least: Size | None = None) -> Array:
@@ -75,8 +75,10 @@ def decode_samples(data: bytes, header: Header, indexes: tuple[int, ...]) -> Arr
 
 def tiff_decoding_bytes(tags: TiffTags, file_bytes: int) -> int:
     """The most memory that `decode_tiff` holds at once."""
-    pixel_bytes = 4 * tags.bands.dtype.itemsize  # The libraries may widen a pixel to four bands.
-    return pixel_bytes * (3 * tags.stored.pixels + 3 * tags.block.pixels) + 3 * file_bytes
+    count, size = tags.bands.count, tags.bands.dtype.itemsize
+    # Pillow holds two images of four bytes a pixel, and OpenCV widens a block to four bands.
+    per_pixel = 8 + 3 * count if tags.needs_pillow else 2 * count * size
+    return per_pixel * tags.stored.pixels + 9 * size * tags.block.pixels + 2 * file_bytes
 
 
 def decode_tiff(data: bytes, tags: TiffTags, indexes: tuple[int, ...]) -> Array:

@@ -1,6 +1,5 @@
 """Which format a file is in, and which files in a folder are meant as images."""
 
-import os
 import re
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pillow_heif
 from PIL import Image
 
 from segserve.errors import NotAnImage
+from segserve.system.files import walk
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 _GAP = rb"(?:\s|#[^\r\n]*+)++"
@@ -59,12 +59,11 @@ def images_in(path: Path) -> list[Path]:
     """A file itself; or, under a folder, what is an image by its name or by its bytes."""
     if not path.is_dir():
         return [path]
-    found, seen = [], set()
-    for parent, folders, files in os.walk(path, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in seen:  # A link has led back to a folder that was already read.
-            files, folders[:] = [], []
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(parent, name) for name in sorted(files) if not name.startswith(".")]
-    return [file for file in found if file.is_file() and looks_like_image(file)]
+    found = []
+    for parent, names in walk(path):
+        if isinstance(names, OSError):
+            raise names
+        # A dangling link is kept, so that reading it fails.
+        files = (parent / name for name in names)
+        found += [f for f in files if (f.is_file() or not f.exists()) and looks_like_image(f)]
+    return found

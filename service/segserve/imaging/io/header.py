@@ -10,7 +10,7 @@ from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin
 
 from segserve.errors import UnsupportedImage
 from segserve.geometry import Size
-from segserve.imaging.io import avif_boxes, jpeg_scans, png_chunks, print_size, tiff_tags
+from segserve.imaging.io import heif_boxes, jpeg2000, jpeg_scans, png_chunks, print_size, tiff_tags
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.formats import NETPBM, format_of
 from segserve.imaging.io.meaning import Meaning
@@ -22,7 +22,8 @@ from segserve.work import Work
 _WEBP_CANVASES = 32 * MB  # libwebp allocates two as it opens a file; larger ones stay untouched.
 _AVIF_TILE = 1024 * 1024
 _JPEG2000_GREY = b"colr\1\0\0\0\0\0\x11"
-_JPEG2000_TILE = 1024  # OpenJPEG's record of a tile takes as much memory as this many pixels.
+_FRAME_BYTES = 26  # For each pixel that is decoded, and is not in the image.
+_AV1_BLOCK = 128  # A frame is allocated in whole blocks.
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Header:
     """Whether the decoder keeps more than one copy: for a JPEG's scans, or a PNG's animation."""
     all_scans: bool = True
     """Whether a JPEG's last scan has at least begun."""
-    block_pixels: int = 0
-    """The pixels in a tile, which may be far larger than its image."""
+    extra_bytes: int = 0
+    """What the decoder holds for tiles, frames and records, which the image's size does not tell."""
     spans: tuple[slice, ...] = ()
     """The parts of the file to decode, where others must be left out."""
     dpi: Dpi | None = None
@@ -82,14 +83,20 @@ def read_header(data: bytes, context: Work) -> Header:
         context.reserve(_WEBP_CANVASES)
     elif name == "AVIF":
         with decoding(name):
-            frame = avif_boxes.largest_frame(data, context)
+            frame = heif_boxes.largest_frame(data, context)
     image = open_image(file := MeteredFile(data, name, context), name)
     header = _from_pillow(name, image, context)
     if name == "AVIF":
         # A tile of a grid may be larger than a small image.
         if frame.pixels > 2 * header.stored.pixels + _AVIF_TILE:
             raise damaged(name, f"it says that it is {header.stored}, and holds a frame of {frame}")
-        return replace(header, block_pixels=frame.pixels * (frame.pixels > header.stored.pixels))
+        padded = Size(frame.width + _AV1_BLOCK, frame.height + _AV1_BLOCK)
+        hidden = max(0, padded.pixels - header.stored.pixels)
+        return replace(header, extra_bytes=_FRAME_BYTES * hidden)
+    if name == "HEIF":
+        with decoding(name):
+            hidden = heif_boxes.heic_hidden_pixels(data, header.stored)
+        return replace(header, extra_bytes=_FRAME_BYTES * hidden)
     if name == "JPEG":
         return _with_scans(header, data, file.tell(), image)
     if name == "PPM":
@@ -155,25 +162,25 @@ def _with_netpbm_depth(header: Header, data: bytes) -> Header:
 
 def _with_codestream(header: Header, data: bytes) -> Header:
     """The decoder goes by a JPEG 2000's codestream, and Pillow by the box around it."""
-    start = data.index(b"\xff\x4f\xff\x51")
-    right, bottom, left, top, *tile, _, _, count, depth = struct.unpack_from(
-        ">8IHB", data, start + 8
-    )
+    stream = jpeg2000.read_codestream(data)
+    start, count = stream.start, stream.components
     # GDAL calls any bands grey unless it knows them for colours, and OpenCV then reads only the first.
     only_bands = count > 1 and _JPEG2000_GREY in data[:start] and b"cdef" not in data[:start]
-    if not 7 <= depth <= 15 or count > 4 or (only_bands and count != 3):
+    most_bands = max(count, jpeg2000.palette_columns(data, start))
+    if not 8 <= stream.depth <= 16 or most_bands > 4 or (only_bands and count != 3):
         raise UnsupportedImage(
             "the JPEG 2000 has bands that are not RGB or grey, or samples that are signed or not "
             "of 8 to 16 bits; convert it to a TIFF"
         )
-    white = 255 if header.mode.startswith("P") else 2 ** (depth + 1) - 1
+    if header.mode == "CMYK":
+        raise UnsupportedImage("the JPEG 2000 is in CMYK; convert it to RGB, or to a TIFF")
+    white = 255 if header.mode.startswith("P") else 2**stream.depth - 1
     grey = count < 3 and not header.mode.startswith("P")
-    tiles = -(-right // tile[0]) * -(-bottom // tile[1])
     return replace(
         header,
-        stored=Size(right - left, bottom - top),
+        stored=stream.size,
         meaning=Meaning(Bands.of_picture(grey, count in (2, 4), white)),
-        block_pixels=_JPEG2000_TILE * tiles,
+        extra_bytes=stream.record_bytes,
         spans=(slice(start, None),) if only_bands else (),
     )
 

@@ -63,6 +63,7 @@ def meaning_of(tags: Tags) -> Meaning:
     alphas = [i for i in range(count) if extras.get(i) in (PREMULTIPLIED_ALPHA, STRAIGHT_ALPHA)]
     alpha = alphas[0] if alphas else None
     nodata = float(tags.get(_GDAL_NODATA, math.nan))
+    is_straight = numbers(tags, _Tag.ExtraSamples, 0) == (STRAIGHT_ALPHA,)
     stored = Bands(
         count,
         dtype,
@@ -70,6 +71,7 @@ def meaning_of(tags: Tags) -> Meaning:
         (0, 1, 2) if color_count >= 3 else _grey_band(count, alpha),
         alpha,
         nodata=None if math.isnan(nodata) else nodata,
+        unassociated_alpha=is_straight and (kind, count, white) == (RGB, 4, 255),
     )
     meaning = Meaning(
         stored,

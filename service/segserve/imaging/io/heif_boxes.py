@@ -1,10 +1,12 @@
-"""The size of the frames that an AVIF file really holds.
+"""The size of the frames that an AVIF or HEIC file really holds.
 
-Its header states a size, but the decoder allocates what each AV1 stream's own sequence header says.
+Its header states a size, but the decoder allocates what each AV1 stream's own sequence header says,
+or what a HEIC is cropped from.
 The layouts are those of ISO 14496-12, and of section 5.5 of the AV1 specification.
 """
 
 import re
+import struct
 from collections.abc import Iterator
 from itertools import chain
 
@@ -14,6 +16,8 @@ from segserve.imaging.io.metered import MOST_READS
 from segserve.work import Work
 
 _SEQUENCE_HEADER = 1
+_CANVAS_AT = {b"grid": 4, b"iovl": 10}  # Where these items give the size that they fill.
+_TILES_AT_ONCE = 4  # libheif decodes on this many threads.
 
 
 class _Bits:
@@ -40,6 +44,23 @@ def largest_frame(data: bytes, context: Work) -> Size:
         elif kind == b"av01":
             largest = max([largest, *_frame_sizes(content)], key=lambda size: size.pixels)
     return largest
+
+
+def heic_hidden_pixels(data: bytes, shown: Size) -> int:
+    """The most pixels that libheif decodes at once and then crops away.
+
+    It refuses by itself a stream that is larger than its `ispe` property says.
+    """
+    file, pixels, at_once = memoryview(data), [shown.pixels], 1
+    for meta in _boxes(file, b"meta"):
+        for extent in _boxes(meta[4:], b"iprp", b"ipco", b"ispe"):
+            pixels.append(Size(*struct.unpack_from(">II", extent, 4)).pixels)
+    for kind, content in _items(file):
+        if kind in _CANVAS_AT:
+            sides = ">II" if content[1] & 1 else ">HH"
+            pixels.append(Size(*struct.unpack_from(sides, content, _CANVAS_AT[kind])).pixels)
+            at_once = _TILES_AT_ONCE
+    return at_once * (max(pixels) - shown.pixels)
 
 
 def _boxes(data: memoryview, *path: bytes) -> Iterator[memoryview]:

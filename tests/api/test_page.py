@@ -8,7 +8,7 @@ import subprocess
 from urllib.parse import parse_qs
 
 import numpy as np
-import pi_heif
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image
 
@@ -113,7 +113,7 @@ def test_photo_on_screen_is_what_the_server_decoded(page, server, tmp_path, save
 @pytest.mark.outside
 def test_heic_photo_is_on_screen(page, server, outside):
     path = outside / "images/heic/hopper.heif"
-    check_photo_on_screen(page, server, path, np.array(pi_heif.open_heif(path).to_pillow()))
+    check_photo_on_screen(page, server, path, np.array(pillow_heif.open_heif(path).to_pillow()))
 
 
 def test_large_photo_is_shown_too(page, server, tmp_path):

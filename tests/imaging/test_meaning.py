@@ -229,6 +229,39 @@ def test_a_png_means_what_its_chunks_say(tmp_path_factory, kind, bits, hole, pat
     check(file, tmp_path_factory.getbasetemp(), path, image, hole, orientation, placed=False)
 
 
+GREY, GREY_ALPHA = ("minisblack", 8, None), ("minisblack", 8, "unassalpha")
+RGB, RGBA = ("rgb", 8, None), ("rgb", 8, "unassalpha")
+DEEP_GREY, CLEAR_INDEX = ("minisblack", 16, None), ("palette", 8, "transparent")
+LOSSLESS = [
+    ("JPEG2000", {}, (GREY, GREY_ALPHA, DEEP_GREY, RGB, RGBA)),
+    ("JPEG2000", {"no_jp2": True}, (GREY, GREY_ALPHA, DEEP_GREY, RGB, RGBA)),
+    ("WEBP", {"lossless": True, "exact": True}, (RGB, RGBA)),
+    ("HEIF", {"quality": -1, "chroma": 444, "matrix_coefficients": 0}, (GREY, RGB, RGBA)),
+    ("AVIF", {"quality": 100}, (GREY,)),
+    ("BMP", {}, (GREY, RGB, ("palette", 8, None))),
+    ("GIF", {"optimize": False}, (GREY, CLEAR_INDEX)),
+    ("PPM", {}, (GREY, DEEP_GREY, RGB)),
+]
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "layout"),
+    [(form, options, layout) for form, options, layouts in LOSSLESS for layout in layouts],
+    ids=str,
+)
+@settings(max_examples=6)
+@given(path=PATHS)
+def test_the_other_formats_mean_the_same(tmp_path_factory, form, options, layout, path):
+    image = picture(*layout)
+    saved = Image.fromarray(image.samples.squeeze())
+    if image.palette is not None:
+        saved.putpalette(image.palette.astype(np.uint8).tobytes())
+    if layout == CLEAR_INDEX:
+        saved.info["transparency"] = image.marker
+    file = encode(saved, form, **options)
+    check(file, tmp_path_factory.getbasetemp(), path, image, layout[2], 1, placed=False)
+
+
 @pytest.mark.parametrize("kind", ["minisblack", "miniswhite", "palette"])
 @pytest.mark.parametrize("bits", [1, 2, 4])
 @pytest.mark.parametrize("geo", [True, False])

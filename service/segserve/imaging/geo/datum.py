@@ -4,9 +4,8 @@ import warnings
 
 import numpy as np
 from pyproj import CRS, Transformer
-from pyproj.aoi import AreaOfInterest
 from pyproj.exceptions import ProjError
-from pyproj.transformer import TransformerGroup
+from pyproj.transformer import AreaOfInterest, TransformerGroup
 
 from segserve.errors import BadOption
 from segserve.imaging.arrays import Array

@@ -172,6 +172,9 @@ def _completed(data: bytes, header: Header, error: ValueError) -> bytes:
 
 
 def _bytes_with_opencv(data: bytes, header: Header, grey: bool) -> Array:
+    if header.format == "JPEG2000" and len(header.meaning.stored.colors) == 1 and not grey:
+        # OpenCV cannot make colours of a grey codestream that has no boxes around it.
+        return cv2.cvtColor(_bytes_with_opencv(data, header, grey=True), cv2.COLOR_GRAY2RGB)
     flags = (cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = _with_opencv(data, header, flags)
     return pixels if grey else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)

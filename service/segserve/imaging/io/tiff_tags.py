@@ -179,9 +179,9 @@ def with_tags(data: bytes, start: int | None, changes: dict[int, int | None]) ->
         if value is not None:
             kept.append((tag, _LONG, 1, struct.pack(pointer.format[0] + "I", value)))
     kept.sort(key=lambda row: row[0])
-    head = [data[: pointer.size], pointer.pack(len(data)), memoryview(data)[2 * pointer.size :]]
+    body = memoryview(data)[2 * pointer.size :]
     added = [counter.pack(len(kept)), *(entry.pack(*row) for row in kept), pointer.pack(0)]
-    return b"".join(head + added)
+    return b"".join([data[: pointer.size], pointer.pack(len(data)), body, *added])
 
 
 def crs_text(data: bytes, start: int | None) -> str:
@@ -232,7 +232,7 @@ def read_tags(data: bytes | mmap, page: int | None, context: Work) -> TiffTags:
             if end > len(data):
                 raise ValueError(f"it has {len(data)} of {end} bytes")
         masks = [d.block for d in directories if d.flags == _MASK and d.size == chosen.size]
-        orientation, profile = tags.get(_Tag.Orientation), tags.get(_Tag.InterColorProfile)
+        orientation, profile = tags.get(_Tag.Orientation, 1), tags.get(_Tag.InterColorProfile)
         orientation = int(orientation) if orientation in range(1, 9) else 1
         meaning, number = tiff_meaning.meaning_of(tags), tags.get(_Tag.Compression, 1)
         usual = number in _USUAL_COMPRESSIONS

@@ -8,21 +8,16 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 import pytest
 
 from parts import graphs
 from parts.graphs import NORMALIZE, Net, resize
 from parts.pictures import RED, encode, flat
+from parts.registry import saying
 from parts.server import PROVIDER, cli, refused, wait_for
 
 FILE = encode(flat(RED))
-
-
-def saying(answer):
-    """A model that gives this class for red."""
-    return Net().mix(np.roll(np.eye(3), answer, axis=0))
 
 
 def test_with_no_store_the_built_in_model_serves(tmp_path, serve):

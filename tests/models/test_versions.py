@@ -15,7 +15,9 @@ import segserve
 from parts import graphs
 from parts.graphs import Net
 from parts.pictures import RED, b64, encode, flat
+from parts.registry import saying
 from parts.server import cli, refused, wait_for
+from segserve.api.compat.open_inference_schemas import InferReply, ModelMetadata, RepositoryEntry
 
 FILE = encode(flat(RED))
 TENSOR = {"name": "image", "shape": [1], "datatype": "BYTES", "data": [b64(FILE)]}
@@ -26,11 +28,6 @@ PROTOCOLS = {
     "/hf/{}": {"inputs": b64(FILE)},
     "/semantic-segmentation": {"image": b64(FILE)},
 }
-
-
-def saying(answer):
-    """A model that gives this class for red."""
-    return Net().mix(np.roll(np.eye(3), answer, axis=0))
 
 
 @pytest.fixture
@@ -62,7 +59,15 @@ def test_highest_version_serves_and_any_other_by_number_over_every_protocol(serv
         assert reply.status_code == 404 and "the versions are: 1, 2" in reply.text
     reply = server.post("/v2/models/road/versions/1/infer", json={"inputs": [TENSOR]}).json()
     assert (reply["model_version"], reply["outputs"][0]["data"][0]) == ("1", 1)
-    assert server.get("/v2/models/road").json()["versions"] == ["1", "2"]
+    assert (
+        InferReply.model_validate(
+            server.post("/v2/models/road/infer", json={"inputs": [TENSOR]}).json()
+        ).model_version
+        == "2"
+    )
+    assert ModelMetadata.model_validate(server.get("/v2/models/road").json()).versions == ["1", "2"]
+    rows = map(RepositoryEntry.model_validate, server.post("/v2/repository/index").json())
+    assert [row.version for row in rows] == ["1", "2"]
     assert server.metric("segserve_model_info", model="road", version="1", fingerprint=first) == 1
     assert f"model=road version=1 fingerprint={first}" in server.log
 

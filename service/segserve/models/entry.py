@@ -167,7 +167,9 @@ class Entry:
                 version.detached = False
             elif not settled and not version.detached:
                 version.detached = True
-                version.tried, version.error = version.snapshot().read, None
+                version.error = None
+                # Changes to its own files that came with this edit do not reload it either.
+                version.tried = version.snapshot().read if version.model else None
                 log.info(
                     "model %s@%d keeps the configs that it was loaded with, until the server "
                     "stops; to keep them for good, put them in its own folder",

@@ -106,8 +106,7 @@ class Registry:
                 loaded.set_result(None)
             else:
                 version.waiting.append(loaded)
-                if not (version.seen and version.seen.arriving):
-                    self._loader.start(entry, version)
+                self._loader.start(entry, version)
         try:
             yield loaded
         finally:
@@ -204,9 +203,11 @@ class Registry:
         # Where not all of them fit, the memory goes to the required models.
         required = {split_name(name, self.entries)[0] for name in self.required}
         for entry in sorted(self.entries.values(), key=lambda entry: entry.name not in required):
-            with _logging_errors(f"cannot follow model {entry.name} now"):
-                for version in entry.versions.values():
+            for version in entry.versions.values():
+                try:
                     self._follow_version(entry, version, is_first)
+                except Exception as error:
+                    self._loader.fail(version, frozenset(), error)
         for network in self.networks:
             with _logging_errors("cannot check a device now"):
                 network.recheck_device(self._scheduler)

@@ -73,10 +73,22 @@ class Loader:
             self._loading.add(version)
             return thread
 
+    def fail(self, version: Version, files: watch.Stats, error: Exception) -> None:
+        out_of_memory = isinstance(error, MemoryError)
+        message = "the system is out of memory" if out_of_memory else printable(str(error))
+        if (version.error, version.tried) != (message, files):
+            known = out_of_memory or isinstance(error, SegserveError | OSError)
+            trace = None if known else error
+            log.error("model %s failed to load: %s", _label(version), message, exc_info=trace)
+        with self.lock:
+            version.fail(message or repr(error), files)
+
     def _load(self, entry: Entry, version: Version, context: RequestContext) -> None:
         first = not (version.model or entry.model)
         try:
             self._take_turns(entry, version, context)
+        except Exception as error:
+            self.fail(version, frozenset(), error)
         finally:
             with self.lock:
                 self._loading.discard(version)
@@ -117,7 +129,10 @@ class Loader:
             layout = entry.layout if watched else None
             kept = version.origin if version.detached or not watched else None
         layout = layout or read_layout(entry.name, list_folder(entry.name, folder))
-        own = version.snapshot().read
+        snapshot = version.snapshot()
+        version.seen, own = version.seen or snapshot, snapshot.read
+        if snapshot.arriving:
+            return False
         try:
             context.check_cancelled()
             origin, weights = _unchanged(kept, version, context) or _read(version, layout, context)
@@ -133,7 +148,7 @@ class Loader:
             with self.lock:
                 is_current = watch.config_stats(folder) == layout.listing.configs
                 if is_current and not isinstance(context.job.error, Cancelled):
-                    _fail(version, entry.files_of(version, own), error)
+                    self.fail(version, entry.files_of(version, own), error)
             return False
         values = read_layout(entry.name, list_folder(entry.name, folder)).values
         if version.snapshot().read != own or values != layout.values:
@@ -223,17 +238,6 @@ def _was_crowded(context: RequestContext, error: Exception) -> bool:
     if context.job.waits:
         return isinstance(refusal, Busy)
     return isinstance(refusal or error, Busy | OverLimit)
-
-
-def _fail(version: Version, files: watch.Stats, error: Exception) -> None:
-    out_of_memory = isinstance(error, MemoryError)
-    message = "the system is out of memory" if out_of_memory else printable(str(error))
-    if (version.error, version.tried) != (message, files):
-        known = out_of_memory or isinstance(error, SegserveError | OSError)
-        log.error(
-            "model %s failed to load: %s", _label(version), message, exc_info=not known and error
-        )
-    version.fail(message, files)
 
 
 def _refuse_cut_config(old: Model, new: Model) -> None:

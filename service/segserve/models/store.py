@@ -12,7 +12,8 @@ from segserve.models import triton, watch
 from segserve.models.configs import deploy, serve
 from segserve.models.fingerprint import Contents, weight_names
 from segserve.models.loading.load import as_load, load_model
-from segserve.models.manifest import Manifest, config_file, first_file, has_graph, onnx_files
+from segserve.models.configs.names import first_file
+from segserve.models.manifest import Manifest, config_file, has_graph, onnx_files
 from segserve.models.model import Model
 from segserve.models.versions import (
     Location,

@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from time import time
 
 from segserve.models import triton
 from segserve.models.configs import serve
+from segserve.models.configs.names import is_like, tidied
 from segserve.models.fingerprint import WeightNames, sha256_of
 from segserve.models.manifest import CONFIG_NAMES, read_serve
 from segserve.models.versions import Location
@@ -41,7 +43,8 @@ def snapshot(location: Location, weights: WeightNames = ()) -> Snapshot:
     folder = location.folder
     beside = _listed(folder)
     for name in _GRAPH_FOLDERS:
-        beside += _listed(folder / name)
+        if os.path.isdir(folder / name):
+            beside += _listed(folder / name)
     large = {path for path in beside if _is_graph(path)} | _weight_paths(weights)
     configs = set(_config_files(folder))
     names = {path.name for path in large | configs}
@@ -69,7 +72,7 @@ def config_stats(folder: Path) -> Stats:
 def config_values(name: str, folder: Path) -> ConfigValues:
     values = {}
     for path in _config_files(folder):
-        if _plain_name(path) not in (*serve.FILES, triton.FILE):
+        if tidied(path.name) in CONFIG_NAMES:
             values[path.name] = sha256_of(path)
     values["serve"] = read_serve(folder, name).model_dump_json(exclude_defaults=True)
     return frozenset(values.items())
@@ -85,12 +88,14 @@ def _weight_paths(weights: WeightNames) -> set[Path]:
     return beside_links | {Path(os.path.realpath(graph)).parent / name for graph, name in weights}
 
 
-def _plain_name(path: Path) -> str:
-    return path.name.lower().removesuffix(".txt")
+@lru_cache(4096)
+def _may_be_config(name: str) -> bool:
+    """A file that is nearly named as a config is read, or makes its model ambiguous."""
+    return any(is_like(name, config) for config in _CONFIGS)
 
 
 def _config_files(folder: Path) -> list[Path]:
-    return [p for p in _listed(folder) if _plain_name(p) in _CONFIGS and os.path.isfile(p)]
+    return [path for path in _listed(folder) if _may_be_config(path.name) and os.path.isfile(path)]
 
 
 def _listed(folder: Path) -> list[Path]:

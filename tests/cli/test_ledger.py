@@ -93,6 +93,22 @@ def test_corrected_mask_beside_its_photo_is_neither_an_input_nor_replaced():
     assert "edited" in segment("set", "-o", "set", ok=False) and visible("set") == before
 
 
+def test_work_in_a_results_sidecar_is_kept_and_mere_statistics_are_not():
+    segment(*RUN)
+    band = '<PAMDataset><PAMRasterBand band="1">{}</PAMRasterBand></PAMDataset>'
+    legend, statistics = Path("out/a.png.aux.xml"), Path("out/b.png.aux.xml")
+    legend.write_text(band.format("<CategoryNames><Category>road</Category></CategoryNames>"))
+    statistics.write_text(band.format('<Metadata><MDI key="STATISTICS_MEAN">2</MDI></Metadata>'))
+    segment(*RUN)
+    assert legend.exists() and statistics.exists()
+    for name in "ab":
+        save(f"in/{name}.png", RED)
+    assert "a.png.aux.xml may hold somebody's work" in segment(*RUN, ok=False)
+    assert legend.exists() and class_in("out/a.png") == 1 and not statistics.exists()
+    segment(*RUN, "--overwrite")
+    assert not legend.exists()
+
+
 def during_the_first_result(monkeypatch, action):
     """Act once the network has run, and before its result takes its name."""
     record, actions = job._ImageTask._record, [action]
@@ -122,6 +138,7 @@ def test_photo_that_changes_while_the_network_runs_is_read_again(monkeypatch):
     [
         ("a.pgw", "1\n0\n0\n-1\n10\n10\n", "1\n0\n0\n-1\n99\n10\n"),
         ("a.pgw", None, "1\n0\n0\n-1\n10\n10\n"),
+        ("a.PGW", None, "1\n0\n0\n-1\n10\n10\n"),
         ("a.wld", "1\n0\n0\n-1\n10\n10\n", None),
         ("a.png.aux.xml", None, "<PAMDataset></PAMDataset>"),
     ],

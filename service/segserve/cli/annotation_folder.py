@@ -96,8 +96,11 @@ class JoinedFolder(_Folder):
         outdated = self._outdated(earlier, targets, {t.result for t in self.own(targets)})
         self.refuse_to_mix({path: earlier[path] for path in earlier.keys() - outdated}, targets)
         for target in self.own(targets):
-            if target.result in earlier:
-                self._check_same_image(target, earlier[target.result])
+            if target.result in earlier and not job.overwrite:
+                try:
+                    self._check_same_image(target, earlier[target.result])
+                except (SetupError, OSError) as error:
+                    job.batch.report(target.image, error)
 
         job.run(targets, product)
 
@@ -157,18 +160,13 @@ class JoinedFolder(_Folder):
     def _check_same_image(self, target: Target, earlier: Origin) -> None:
         """An entry must not give way to that of another photo with the same name."""
         other = earlier.find_image(target.result)
-        if (
-            self.job.overwrite
-            or not other
-            or not (os.path.isfile(other) and target.image.is_file())
-        ):
+        if not other or not os.path.isfile(other) or other == _real(target.image):
             return
-        if not other.samefile(target.image) and sha256_of(other) != sha256_of(target.image):
-            error = SetupError(
+        if sha256_of(other) != sha256_of(target.image):
+            raise SetupError(
                 f"{self.job.out} has the annotations of {other} under the same name; choose "
                 "another -o, or replace them with --overwrite"
             )
-            self.job.batch.report(target.image, error)
 
     def _join(self, path: Path, parts: dict[Path, Origin], shard: Shard) -> None:
         def contents() -> Iterator[bytes]:
@@ -296,7 +294,7 @@ class LabelFolder(_Folder):
 
 
 def _real(path: Path) -> Path:
-    return path.parent.resolve() / path.name
+    return Path(os.path.realpath(path.parent), path.name)
 
 
 def _copy_of(label: Path, image: Path) -> Path:

@@ -1,5 +1,6 @@
 """One run of `segserve segment`: for each image, keep its result, make it, or refuse to."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ from segserve.cli.ledger import Entry, Origin
 from segserve.cli.targets import Inputs, Shard, Target
 from segserve.context import RequestContext
 from segserve.errors import SetupError
-from segserve.formats.writer import Writer
+from segserve.formats.writer import Writer, outdated_sidecars
 from segserve.imaging.geo import sidecars
 from segserve.models.fingerprint import sha256_of
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
@@ -22,7 +23,9 @@ from segserve.results.spec import ResultSpec
 IMAGE = "image"
 """The key of the image's own hash, among an origin's hashes."""
 _DECIDING_SETTINGS = {"precision", "preprocess", "optimize"}
-_TILING_SETTINGS = {"max_network_megapixels"}
+_TILING_SETTINGS = {"max_network_megapixels", "max_memory_mb"}
+# A GIS writes only these tags into an .aux.xml when it merely shows a raster.
+_STATISTICS = re.compile(r"PAM\w+|Metadata|MDI|Hist\w+|BucketCount|IncludeOutOfRange|Approximate")
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,14 @@ def _recipe(batch: Batch) -> dict[str, Any]:
     }
 
 
+def _is_derived(sidecar: Path) -> bool:
+    """Whether a GIS can make it again, as it cannot a mask, a legend or a place set by hand."""
+    if sidecar.suffix != ".xml":
+        return sidecar.suffix == ".ovr"
+    tags = re.findall(r"<(\w+)", sidecar.read_text("latin-1"))
+    return bool(tags) and all(map(_STATISTICS.fullmatch, tags))
+
+
 class _ImageTask(SegmentTask[Any]):
     """Segments one image into its file. Its value is true if it kept the file that was there.
 
@@ -137,6 +148,9 @@ class _ImageTask(SegmentTask[Any]):
         # The readers open the files themselves, so the hashes hold only if nothing has changed.
         if self._read_inputs() != self._before:
             raise InputChanged("it kept changing while it was read; run again once it is written")
+        for sidecar in outdated_sidecars(self._target.result, written):
+            if not _is_derived(sidecar):
+                self._owner.check_replaceable(sidecar)
         ledger.record(self._target.result, written, self._origin, self._owner.overwrite)
 
     def _read_inputs(self) -> dict[str, tuple[str, int]]:

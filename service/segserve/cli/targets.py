@@ -58,6 +58,7 @@ class Inputs:
         self._paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
         self._out = out.resolve()
         self.folders = [path for path in self._paths if _is_meant_as_folder(path)]
+        self._real_folders = {Path(os.path.realpath(folder)) for folder in self.folders}
         self.unlisted: dict[Path, OSError] = {}
         """The folders that cannot be read."""
         self.images: dict[Path, Input] = {}
@@ -99,7 +100,7 @@ class Inputs:
         )
 
     def is_in_folder(self, real: Path) -> bool:
-        return any(folder.resolve() in real.parents for folder in self.folders)
+        return not self._real_folders.isdisjoint(real.parents)
 
     def _named_by(self, path: Path, position: int) -> Iterator[Input]:
         if not os.path.isdir(path):

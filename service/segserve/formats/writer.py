@@ -1,5 +1,6 @@
 """A way to deliver a prediction, with what it costs, so that limits apply before any work."""
 
+import filecmp
 import io
 import os
 from collections.abc import Callable, Iterable
@@ -59,10 +60,8 @@ class Writer(Generic[T_co]):
             with whole_file(target) as partial:
                 self.save(prediction, partial)
                 finish(partial)
-                # A GIS would show what it derived from an earlier result as though it were this one.
-                for place, ending in product({target, target.resolve()}, sidecars.DERIVED):
-                    if os.path.isfile(derived := f"{place}{ending}"):
-                        os.unlink(derived)
+                for sidecar in outdated_sidecars(target, partial):
+                    sidecar.unlink(missing_ok=True)
 
         return Writer(self.arrays, write, self.media_type, 0, self.scratch_bytes, self.needs_photo)
 
@@ -73,6 +72,15 @@ class Writer(Generic[T_co]):
         )
         with prediction.context.timed("encode"):
             return self.write(prediction)
+
+
+def outdated_sidecars(target: Path, new: Path) -> list[Path]:
+    """The files about an earlier result that a GIS would show as though they were about `new`."""
+    places = product({target, target.resolve()}, sidecars.DERIVED)
+    found = [Path(name) for name in (f"{p}{end}" for p, end in places) if os.path.isfile(name)]
+    if found and target.is_file() and filecmp.cmp(target, new, shallow=False):
+        return []
+    return found
 
 
 def encoder(

@@ -1,15 +1,13 @@
-"""Listing a tree of folders, and writing files and folders that appear whole or not at all."""
+"""Listing a tree of folders, and writing files that appear whole or not at all."""
 
 import errno
 import os
 import re
 import secrets
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -80,7 +78,7 @@ def refuse_url(path: Path) -> None:
 
 
 @contextmanager
-def _parents_of(path: Path) -> Iterator[None]:
+def parents_of(path: Path) -> Iterator[None]:
     """Make the missing folders above a path, and remove them again if the block fails."""
     missing = [folder for folder in path.absolute().parents if not folder.exists()]
     try:
@@ -101,7 +99,7 @@ def whole_file(path: Path) -> Iterator[Path]:
     partial = target.with_name(f".{secrets.token_hex(8)}.part")
     _partial_files.add(partial)
     try:
-        with _parents_of(target):
+        with parents_of(target):
             try:
                 yield partial
                 with partial.open("rb+") as file:  # Some file systems report a full disk only now.
@@ -122,34 +120,3 @@ def remove_partial_files() -> None:
     for partial in _partial_files.copy():
         with suppress(OSError):
             partial.unlink()
-
-
-@contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """An empty folder to fill. If the block succeeds, it replaces `path`."""
-    refuse_url(path)
-    # An empty folder may be a mount point or a working directory, so it is filled in place.
-    in_place = path.is_dir() and not any(path.iterdir())
-    # A rename stays within a file system, and a server ignores names that start with a dot.
-    with (
-        _parents_of(path),
-        TemporaryDirectory(prefix=".new-", dir=path if in_place else path.parent) as scratch,
-    ):
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new
-        if in_place:
-            _rename_all([(entry, path / entry.name) for entry in new.iterdir()])
-        else:
-            _rename_all([(path, old), (new, path)] if path.exists() else [(new, path)])
-
-
-def _rename_all(renames: list[tuple[Path, Path]]) -> None:
-    try:
-        for source, target in renames:
-            source.rename(target)
-    except BaseException:
-        for source, target in reversed(renames):
-            if target.exists() and not source.exists():
-                shutil.move(target, source)
-        raise

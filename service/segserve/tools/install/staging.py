@@ -17,7 +17,7 @@ from segserve.models.versions import Location
 from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
-from segserve.system.files import _parents_of, refuse_url
+from segserve.system.files import parents_of, refuse_url
 
 _CREDITS = ("license", "licence", "notice", "readme", "copying")
 _SCRATCH = ".new-"  # A server ignores names that start with a dot.
@@ -51,7 +51,7 @@ def scratch_for(target: Path) -> Iterator[Path]:
     refuse_url(target)
     # An empty folder may be a mount point or a working directory, so it is filled in place.
     home = target if target.is_dir() and not is_taken(target) else target.parent
-    with _parents_of(target), TemporaryDirectory(prefix=_SCRATCH, dir=home) as scratch:
+    with parents_of(target), TemporaryDirectory(prefix=_SCRATCH, dir=home) as scratch:
         folder = Path(scratch, "new")
         folder.mkdir()
         yield folder

@@ -138,7 +138,7 @@ def test_one_channel_model_gets_the_grey_that_ultralytics_reads_from_a_file(tmp_
     assert_fed_alike(ours, segserve.load(FIXTURES / YOLO).segment(grey, min_score=1e-6))
 
 
-@pytest.mark.parametrize("form", ["PNG"])
+@pytest.mark.parametrize("form", ["PNG", "TIFF"])
 def test_four_channel_model_gets_what_opencv_reads(tmp_path, form):
     photo = decode(photo_of(YOLO))
     file = encode(np.dstack([photo, np.full(photo.shape[:2], 220, np.uint8)]), form)

@@ -1,6 +1,6 @@
 """How an image becomes a network's input: its bands, its scale and its transforms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from segserve.errors import BadOption
@@ -9,6 +9,8 @@ from segserve.imaging.io.source import Source
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.options import Options
 from segserve.runtime.input_spec import InputSpec
+
+_BGRA = (2, 1, 0, 3)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class ImageInput:
             raise BadOption(
                 "the network is fed bytes, which cannot hold raw samples; give range=LOW,HIGH"
             )
+        as_in_training = self.multiplies_alpha and selection.indexes == _BGRA
+        if as_in_training and source.bands.unassociated_alpha:
+            return replace(selection, multiplies_alpha=True)
         return selection
 
     def describe(self) -> dict[str, Any]:

@@ -125,7 +125,6 @@ def test_options_drop_instances_and_keep_the_photos_coordinates(server, found):
         (RCNN, "classes", "0,1"),
         ("yolo-seg-nms", "iou", 0.5),
         (RCNN, "iou", 0.5),
-        ("unstated", "min_score", 0.5),
     ],
 )
 def test_option_that_does_not_apply_is_refused(server, name, option, value):

@@ -217,3 +217,18 @@ def test_misnamed_config_of_a_source_is_read_or_named(tmp_path, road):
     put(source / "model.onnx", road)
     assert red_is(road) == "a"
     assert sorted(p.name for p in road.iterdir()) == ["deploy.yaml", "model.onnx", "serve.yaml"]
+
+
+def test_damaged_old_serve_yaml_is_named_unless_the_source_has_its_own(tmp_path, road):
+    (saying(0).save(road) / "serve.yaml").write_text("lables: [a, b, c]")
+    with pytest.raises(SegserveError, match="lables"):
+        put(saying(1).save(tmp_path / "plain"), road, force=True)
+    put(saying(1).save(tmp_path / "named", labels=list("xyz")), road, force=True)
+    assert red_is(road) == "y" and "lables" in (road / "serve.yaml.old").read_text()
+
+
+def test_graph_of_floats_does_not_take_the_config_of_one_that_normalises_itself(tmp_path, road):
+    source = saying(0).save(tmp_path / "m")
+    export.export(location_at(source, None), road, export.Changes(fold_normalize=True), Settings())
+    with pytest.raises(SegserveError, match="--mean and --std"):
+        put(shutil.copy(source / "model.onnx", tmp_path / "bare.onnx"), road, "next")

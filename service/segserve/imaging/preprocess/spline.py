@@ -17,7 +17,7 @@ def resize(image: Array, size: Size, on_bytes: bool) -> Array:
     across, down = _kernel(width, size.width), _kernel(height, size.height)
     result = np.empty((*size.shape, channels), np.float32)
     for channel in range(channels):
-        plane = image[..., channel].astype(np.float32)
+        plane: Array = image[..., channel].astype(np.float32)
         plane = cv2.sepFilter2D(plane, -1, across, down, borderType=cv2.BORDER_REFLECT_101)
         result[..., channel] = _sampled(_sampled(plane, size.width).T, size.height).T
     np.clip(result, image.min(), image.max(), out=result)

@@ -6,6 +6,10 @@ from pathlib import Path
 
 _NUMBERED_COPY = re.compile(r" ?\(\d+\)|\.\d+$")  # A browser's "serve (1).yaml"; wget's ".1".
 _OTHER_COPY = re.compile(r"^copy of |( - [^.]+| copy[ \d]*|[ _-]\d+)(?=\.)|\.(rtf|docx?|html?|md)$")
+# A folder may also hold thousands of photos, and this quick test spares them the others.
+_MAY_BE_CONFIG = re.compile(
+    "ya?ml|json|serve|deploy|inference|config|pipeline|model", re.IGNORECASE
+)
 _OTHER_ENDINGS = {
     "serve.yaml": ("serve", "serve.txt", "serve.json", "serve.toml", "serve.ini"),
     "deploy.yaml": ("deploy", "deploy.txt"),
@@ -20,9 +24,9 @@ def tidied(name: str) -> str:
 
 def first_file(folder: Path, names: Iterable[str]) -> Path | None:
     """The file for the first of these names that the folder has."""
-    listed = sorted(folder.glob("*"))
+    listed = {path: tidied(path.name) for path in _candidates(folder)}
     for name in names:
-        for path in (folder / name, *(path for path in listed if tidied(path.name) == name)):
+        for path in (folder / name, *(path for path in listed if listed[path] == name)):
             if path.is_file():
                 return path
     return None
@@ -41,7 +45,7 @@ def is_like(name: str, config: str) -> bool:
 def near_miss(folder: Path, config: str) -> str | None:
     """What is wrong, if a file that may be meant as this config is not the one that is read."""
     read = first_file(folder, _spellings(config))
-    for path in sorted(folder.glob("*")):
+    for path in _candidates(folder):
         if path == read or not is_like(path.name, config):
             continue
         if not read and tidied(path.name) == config:
@@ -55,6 +59,10 @@ def near_miss(folder: Path, config: str) -> str | None:
         if read and rival and path.is_file() and path.read_bytes() != read.read_bytes():
             return f"{read.name} and {path.name} differ; keep one, under the name {config}"
     return None
+
+
+def _candidates(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if _MAY_BE_CONFIG.search(path.name))
 
 
 def _spellings(config: str) -> list[str]:

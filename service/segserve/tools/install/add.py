@@ -61,7 +61,8 @@ def add(request: AddRequest, settings: Settings) -> Path:
     with staging.scratch_for(model if first_version else target) as folder:
         with RequestContext(scheduler) as context, _fetched(request, folder.parent) as path:
             own = _fill(folder, path, name, request, Trials({}, context, settings.load_timeout))
-            last = previous.find(model, name, version_number(request.version or ""))
+            number = version_number(request.version or "")
+            last = previous.find(model, name, number, not first_file(folder, serve.FILES))
             new = _configure(folder, own, last, name, request)
             merged = previous.merged_serve(last, new, own, settings, context) if last else new.serve
             previous.write_serve(folder, merged, last, shared)
@@ -203,14 +204,14 @@ def _configure(
     if prompted and request.preset:
         stated["preset"] = request.preset
 
-    shares_config = bool(last and request.version and inherited == last.model_folder)
+    shares_config = bool(last and request.version and inherited == last.location.model_folder)
     if prompted and request.overrides:
         preset = stated.pop("preset", None)
         config = flags.prompted_with_flags(config, preset, request.overrides, onnx)
         _write_deploy(onnx, config)
     elif prompted and (request.preset or not config):
         config = SAM_WITHOUT_CONFIG
-        if last and request.version and config_file(last.model_folder):
+        if last and request.version and config_file(last.location.model_folder):
             _write_deploy(onnx, config)  # Otherwise the model's config would stand in.
     elif request.overridden or not config:
         config = flags.with_flags(config, request, onnx)

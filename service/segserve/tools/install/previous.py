@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,12 @@ from segserve.models.configs.yaml_file import read_yaml, write_yaml
 from segserve.models.loading.dense import examine
 from segserve.models.manifest import Manifest
 from segserve.models.versions import Location, find_versions
-from segserve.runtime.graph import files
+from segserve.runtime.graph import files, sam
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_UINT8 = 2  # This is ONNX's number for that type.
 _FOR_ANY_TASK = {"description", "license", "precision", "provider_options", "bands", "range"}
 _ABOUT_THE_EXPORT = {"channel_order", "scores", "graph_output", "output_margins"}
 
@@ -39,29 +41,39 @@ class Previous:
     """None if the folder is damaged, or holds only configs so far."""
 
     @property
-    def model_folder(self) -> Path:
-        return self.location.shared or self.location.folder
-
-    @property
     def config_folder(self) -> Path:
         own = self.location.folder
-        return own if manifest.config_file(own) else self.model_folder
+        return own if manifest.config_file(own) else self.location.model_folder
 
     def has_graphs_like(self, onnx: Path, prompted: bool) -> bool:
-        """Whether its preprocessing could be for this graph. SAM 2's encoder has more outputs than SAM's."""
-        if not self.manifest:
+        """Whether its preprocessing could be for this graph."""
+        old = self.manifest
+        if not old:
             return True
-        if bool(self.manifest.decoder) != prompted:
+        if bool(old.decoder) != prompted:
             return False
-        return not prompted or is_sam_2(self.manifest.onnx) == is_sam_2(onnx)
+        with suppress(ModelError):  # A damaged graph shows nothing.
+            if prompted:
+                return is_sam_2(old.onnx) == is_sam_2(onnx)
+            return _takes_bytes(old.onnx) == _takes_bytes(onnx)
+        return True
 
 
 def is_sam_2(encoder: Path) -> bool:
-    return len(files.interface(encoder)[1]) >= 3
+    return sam.is_sam_2([output.name for output in files.interface(encoder)[1]])
 
 
-def find(model: Path, name: str, number: int | None) -> Previous | None:
-    """The model's highest version, or its highest up to `number`."""
+def _takes_bytes(onnx: Path) -> bool:
+    """Such a graph normalises by itself, so its config has no Normalize."""
+    inputs = files.interface(onnx)[0]
+    return any(value.type.tensor_type.elem_type == _UINT8 for value in inputs)
+
+
+def find(model: Path, name: str, number: int | None, needs_serve: bool) -> Previous | None:
+    """The model's highest version, or its highest up to `number`.
+
+    Unless the new one `needs_serve`, having none of its own, a damaged serve.yaml is passed over.
+    """
     if not model.is_dir():
         return None
     versions = find_versions(name, model)
@@ -75,7 +87,14 @@ def find(model: Path, name: str, number: int | None) -> Previous | None:
     except ModelError:
         old = None
     home = manifest.serve_folder(location.folder, location.shared)
-    return Previous(location, first_file(home, serve.FILES), manifest.read_serve(home, name), old)
+    try:
+        settings = manifest.read_serve(home, name)
+    except ModelError as error:
+        if needs_serve:
+            raise
+        log.warning("no old settings are kept, since %s", error)
+        return Previous(location, None, Serve(), old)
+    return Previous(location, first_file(home, serve.FILES), settings, old)
 
 
 def kept_task(last: Previous | None) -> str | None:

@@ -104,6 +104,18 @@ def test_plain_folder_keeps_its_labels_when_a_second_version_comes_with_others(t
         assert (polled.ask("road"), polled.ask("road@1")) == ((2, 2, "car"), (1, 1, "car"))
 
 
+def test_labels_that_rsync_sends_ahead_of_a_new_version_wait_for_it(road, polled):
+    (road / "3").mkdir()
+    (partial := road / "3/.model.onnx.Xy12Zq").write_bytes(saying(2).model().SerializeToString())
+    shutil.rmtree(road / "2")
+    write_serve(road, labels=NEW)
+    polled.settle()
+    assert polled.ask("road") == (1, 1, "car")
+    partial.replace(road / "3/model.onnx")
+    polled.settle()
+    assert (polled.ask("road"), polled.ask("road@1")) == ((3, 2, "car"), (1, 1, "car"))
+
+
 def test_kubernetes_swaps_the_version_and_its_labels_at_once(road):
     volume = road.with_name("volume")
     shutil.copytree(road, volume / "..old")

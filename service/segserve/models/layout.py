@@ -17,6 +17,8 @@ class Listing:
     versions: dict[int, Location] = field(default_factory=dict)
     configs: watch.Stats = frozenset()
     """Of the configs in the folder itself, which its versions share."""
+    arriving: bool = False
+    """Whether a version is on its way in, for which those configs may be meant."""
     error: str | None = None
 
 
@@ -34,7 +36,8 @@ class Layout:
 def list_folder(name: str, folder: Path) -> Listing:
     try:
         check_name(name, folder)
-        return Listing(folder, find_versions(name, folder), watch.config_stats(folder))
+        versions, configs = find_versions(name, folder), watch.config_stats(folder)
+        return Listing(folder, versions, configs, watch.version_is_arriving(folder))
     except Exception as error:
         return Listing(folder, error=printable(str(error) or repr(error)))
 

@@ -232,6 +232,8 @@ class Registry:
         if old and old.listing == listing and not old.error:
             return
         layout = read_layout(entry.name, listing)
+        if listing.arriving and old and old.values != layout.values:
+            return
         if layout == old or list_folder(entry.name, listing.folder) != listing:
             return
         if layout.error and layout.error != entry.folder_error:

@@ -10,9 +10,9 @@ from segserve.context import RequestContext, run_inline
 from segserve.errors import ModelError, SegserveError, SetupError, UnknownModel, quoted
 from segserve.models import triton, watch
 from segserve.models.configs import deploy, serve
+from segserve.models.configs.names import first_file
 from segserve.models.fingerprint import Contents, weight_names
 from segserve.models.loading.load import as_load, load_model
-from segserve.models.configs.names import first_file
 from segserve.models.manifest import Manifest, config_file, has_graph, onnx_files
 from segserve.models.model import Model
 from segserve.models.versions import (

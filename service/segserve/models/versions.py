@@ -8,8 +8,8 @@ from pathlib import Path
 from segserve.errors import ModelError, UnknownModel, quoted
 from segserve.models import triton
 from segserve.models.configs import serve
-from segserve.models.configs.yaml_file import read_yaml
 from segserve.models.configs.names import first_file
+from segserve.models.configs.yaml_file import read_yaml
 from segserve.models.manifest import Manifest, about, has_graph, read_manifest
 
 

@@ -54,11 +54,13 @@ def snapshot(location: Location, weights: WeightNames = ()) -> Snapshot:
         if path.name.startswith(".") or any(name in path.name for name in names)
     )
     prefixes = tuple(f".{path.name}." for path in large)
-    arriving = any(
-        path.name.startswith(prefixes) and abs(time() - changed / 1e9) < _STALLED_SECONDS
-        for path, *_, changed in partial
-    )
+    arriving = _any_fresh(stat[0] for stat in partial if stat[0].name.startswith(prefixes))
     return Snapshot(_stats(large | configs if location.shared else large), partial, arriving)
+
+
+def version_is_arriving(folder: Path) -> bool:
+    """Whether rsync is writing a graph into a numbered folder, as it does after the shared configs."""
+    return _any_fresh(folder.glob("[0-9]*/.*.onnx.*"))
 
 
 def weight_stats(weights: WeightNames) -> Stats:
@@ -76,6 +78,10 @@ def config_values(name: str, folder: Path) -> ConfigValues:
             values[path.name] = sha256_of(path)
     values["serve"] = read_serve(folder, name).model_dump_json(exclude_defaults=True)
     return frozenset(values.items())
+
+
+def _any_fresh(paths: Iterable[Path]) -> bool:
+    return any(abs(time() - changed / 1e9) < _STALLED_SECONDS for *_, changed in _stats(paths))
 
 
 def _is_graph(path: Path) -> bool:

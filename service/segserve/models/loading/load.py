@@ -45,6 +45,7 @@ def load_model(
     with mapping_large_blocks(), as_load(name, context):
         check_precision(provider, precision)
         predictor, findings = _LOADERS[manifest.task](manifest, name, settings, target, context)
+        context.check_cancelled()  # A refusal must not have passed for a finding about the graph.
     release_idle_memory()
     context.make_resident(predictor.network, predictor.resident_bytes)
     notes = [*manifest.config.notes, *findings["notes"]]

@@ -174,6 +174,7 @@ WITHOUT_BATCH = {
     "CHW": lambda net: net.mix().then("Squeeze", [0]),
     "HWC": lambda net: channels_last(net.mix().then("Squeeze", [0])),
     "HW": lambda net: net.mix().then("Gather", 0).argmax(axis=0),
+    "HW1": lambda net: channels_last(net.mix().then("Squeeze", [0])).argmax(axis=2, keepdims=1),
     "softmax": lambda net: net.mix().then("Squeeze", [0]).then("Softmax", axis=0),
     "resized": lambda net: net.mix().shrink(1).enlarge().then("Squeeze", [0]),
 }

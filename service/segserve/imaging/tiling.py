@@ -4,7 +4,6 @@ An augmentation is a scaled or mirrored copy of the network's input, covered by 
 windows. The ordinary request has one, with one window.
 """
 
-import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -66,6 +65,12 @@ class AxisWindows:
     """How much shorter than `fed` the network's output is, in the input's pixels."""
     lead: int = 0
     """Where the output begins in the input. A padded output begins before it."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each window is a mere crop of the canvas."""
+        moved = self.mirrored or self.trim or self.lead
+        return self.length == self.canvas and self.fed == self.window and not moved
 
     @property
     def starts(self) -> list[int]:
@@ -167,11 +172,23 @@ def count_runs(augmentations: tuple[Augmentation, ...]) -> int:
     return sum(len(across.starts) * len(down.starts) for across, down in augmentations)
 
 
-def windows_held(augmentations: tuple[Augmentation, ...]) -> float:
-    """About how many runs' outputs are held at once, waiting for the windows that overlap them."""
-    held = 0.0
+def pixels_held(augmentations: tuple[Augmentation, ...]) -> float:
+    """The input pixels whose outputs are held at once, waiting for the windows that overlap them."""
+
+    def waiting(own: AxisWindows, first: AxisWindows) -> float:
+        """How many windows' worth wait along one axis."""
+        overlap = sum(range(own.window - own.stride, 0, -own.stride)) / own.window
+        if len(augmentations) == 1:
+            return overlap
+        # A part of the result is finished only as a whole, and is as large as a window of the first
+        # augmentation. At a larger scale, several windows lie in that.
+        part = max(own.window, first.window * own.length / first.length)
+        return overlap + 1 + (part - own.window) / own.stride
+
+    held, (first_across, first_down) = 0.0, augmentations[0]
     for across, down in augmentations:
-        overlap = sum(range(down.window - down.stride, 0, -down.stride)) / down.window
-        rows = 0 if len(down.starts) == 1 else overlap + (len(augmentations) > 1)
-        held += len(across.starts) * rows + min(3, math.prod(len(t.starts) for t in (across, down)))
+        columns, rows = len(across.starts), len(down.starts)
+        whole_rows = 0 if rows == 1 else waiting(down, first_down)
+        windows = columns * whole_rows + max(3, 1 + waiting(across, first_across))
+        held += min(windows, columns * rows) * across.fed * down.fed
     return held

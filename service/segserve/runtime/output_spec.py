@@ -71,7 +71,7 @@ def finite(values: Array) -> Array:
             "the network gave NaN for this image, so it has no mask; a blank image can do that to "
             "a graph that divides by the image's range, and so can float16 weights"
         )
-    return np.clip(values.astype(np.float32), -1e30, 1e30)
+    return np.clip(values.astype(np.float32, copy=False), -1e30, 1e30)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,10 @@ class OutputSpec:
         if self.convert:
             values = self.convert(values)
         if len(values) != self.classes and (len(values), self.classes) != (1, 2):
-            raise ModelError(f"the graph gave {len(values)} channels, after {self.classes} at load")
+            raise ModelError(
+                f"the graph gave {len(values)} channels, after {self.classes} at load, so they are "
+                "not classes; an instance model needs the config that its exporter wrote"
+            )
         if self.kind is Kind.BINARY_LOGIT and len(values) == 2:
             values = values[1:] - values[:1]  # A softmax over two is the sigmoid of this.
         if not self.alignment:
@@ -131,7 +134,12 @@ class OutputSpec:
 
     def checked_labels(self, values: Array) -> Array:
         low, high = int(values.min()), int(values.max())
-        if low < 0 or high >= self.classes:
+        if low < 0:
+            raise ModelError(
+                f"the graph gave the id {low}, and classes count from 0; export it again with its "
+                "scores as the output"
+            )
+        if high >= self.classes:
             raise ModelError(
                 f"the graph gave ids from {low} to {high}, but the model has {self.classes} "
                 "classes; list every class under labels in serve.yaml"

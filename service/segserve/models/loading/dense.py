@@ -81,6 +81,8 @@ def load(
         parts.largest_input(spec, settings),
         keeps_bytes=all(op.on_bytes for op in stretches)
         and not (serve.range or serve.resolution or preprocessor.whole_image_step),
+        size_advice="use tile with such a size; in the model's folder, pad_to in serve.yaml or a "
+        "Resize in deploy.yaml does so for every request",
         argmax_over=analysis.channels if _has_argmax(analysis) and not needs_scores else 0,
     )
     predictor = DensePredictor(

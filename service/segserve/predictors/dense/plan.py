@@ -16,17 +16,18 @@ from segserve.imaging.preprocess.geometry_ops import (
     padding_only,
     size_after,
 )
-from segserve.imaging.tiling import Augmentation, Tiling
+from segserve.imaging.tiling import Augmentation, AxisWindows, Tiling
+from segserve.options import Options
 from segserve.predictors import placement
 from segserve.predictors.dense.model import DenseModel
 from segserve.predictors.planning import check_network, check_size, is_large, result_spec, window_of
 from segserve.predictors.predictor import Request
 from segserve.results.spec import ResultSpec
-from segserve.settings import Settings
 from segserve.system.limits import MB
 
 MAX_RUNS = 20_000
 _LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
+_CONVERTING_COPIES = 3  # Turning probabilities into logits holds this many arrays of their size.
 _SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
 _BY_WINDOW = (
     "send a smaller one. With the geo extra, segserve segment takes a TIFF of any size, given a "
@@ -73,23 +74,36 @@ class DensePlan:
     @property
     def held_bytes(self) -> float:
         """The bytes of the network's outputs that wait for the windows that overlap them."""
-        return (
-            self.model.network.footprint.cells
-            * self.fed.pixels
-            * tiling.windows_held(self.augmentations)
-        )
+        return self.model.network.footprint.cells * tiling.pixels_held(self.augmentations)
+
+    def _floats_for_a_run(self, across: AxisWindows, down: AxisWindows) -> float:
+        """For each channel, the floats that are held while one input of the network is made."""
+        spec = self.model.input.spec
+        # Normalising makes one copy, and the tensor is another, for each image of a fixed batch.
+        copies = 1 + (spec.batch or 1) * max(1, spec.dtype.itemsize // 4)
+        if (
+            not (across.is_plain and down.is_plain)
+            or self.model.input.preprocessor.whole_image_step
+        ):
+            copies += 2
+        # Columns are resampled first, so a window that shrinks still has all of its rows by then.
+        extra_rows = max(0, down.window * down.canvas / down.length - down.fed)
+        return across.fed * (copies * down.fed + 3 * extra_rows)
 
     @property
     def memory(self) -> int:
         """The bytes that preprocessing, the network and postprocessing need."""
-        footprint, channels = self.model.network.footprint, self.model.input.preprocessor.channels
-        fed, padded = self.fed, any(x.padded or y.padded for x, y in self.augmentations)
-        floats = (3 + 2 * padded) * fed.pixels
+        footprint, fed = self.model.network.footprint, self.fed
+        floats = max(self._floats_for_a_run(*augmentation) for augmentation in self.augmentations)
+        cells = (
+            _CONVERTING_COPIES * footprint.cells * fed.pixels if self.model.output.convert else 0
+        )
         if self.streamed:  # The rest depends on the width of a strip.
-            cells = 3 * footprint.cells * fed.pixels * len(self.augmentations)
+            cells += 3 * footprint.cells * fed.pixels * len(self.augmentations)
         else:
             floats += 2 * max((op.floats_held for op in self.ops), default=0)
-            cells = self.held_bytes
+            cells += self.held_bytes
+        channels = self.model.input.preprocessor.channels
         scratch = min(_SCRATCH, 16 * len(self.spec.classes) * self.spec.size.pixels)
         return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
 
@@ -127,8 +141,10 @@ def make_plan(model: DenseModel, request: Request, grid: Tiling | None) -> Dense
     )
     large = is_large(size, settings) or is_large(canvas, settings)
     streamed = bool(may_stream and grid and (large or tiling.count_runs(augmentations) > MAX_RUNS))
-    _check_network(augmentations, bool(grid), streamed, settings)
+    for across, down in augmentations:
+        check_network(Size(across.fed, down.fed), settings, _smaller_input(model, options, grid))
     if not streamed:
+        _check_runs(augmentations)
         check_size("the image is", size, settings, _BY_WINDOW)
         for op in ops:
             cause = "resolution makes" if op in resampling else "transforms make"
@@ -176,14 +192,18 @@ def _median(model: DenseModel, spec: ResultSpec, seen: Size) -> int | None:
     return side if side > 1 else None
 
 
-def _check_network(
-    augmentations: tuple[Augmentation, ...], tiled: bool, streamed: bool, settings: Settings
-) -> None:
-    for across, down in augmentations:
-        check_network(
-            Size(across.fed, down.fed), settings, "use a smaller tile" if tiled else "use tile=512"
-        )
-    if (runs := tiling.count_runs(augmentations)) > MAX_RUNS and not streamed:
+def _smaller_input(model: DenseModel, options: Options, grid: Tiling | None) -> str:
+    """How a request can bring the network's input within the limit."""
+    if all(model.input.preprocessor.fixed):
+        return "this graph takes no other size, so raise that limit"
+    if grid:
+        return "use a smaller tile"
+    return "use smaller scales, or tile=512" if max(options.scales) > 1 else "use tile=512"
+
+
+def _check_runs(augmentations: tuple[Augmentation, ...]) -> None:
+    runs = tiling.count_runs(augmentations)
+    if runs > MAX_RUNS:
         raise BadOption(
             f"this tile and stride mean {runs} runs of the network, and the most is {MAX_RUNS}; "
             "use larger ones"

@@ -18,6 +18,7 @@ from segserve.runtime.graph.probe import (
     Hints,
     Probe,
     Scores,
+    ask_for_other_output,
     check_picture,
     finest_output,
     first_run,
@@ -99,7 +100,7 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
         if not single:
             raise ModelError(
                 f"the graph's output is {values.dtype} {list(first.shape)}, which is neither "
-                "labels nor float scores; name another with graph_output in serve.yaml"
+                f"labels nor float scores; {ask_for_other_output(model)}"
             )
         count = _label_count(model, tail.source, values, hints, trials)
         read = OutputSpec(Kind.LABELS, count, layout)

@@ -23,7 +23,6 @@ from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.marks import Marker, Picture
 from segserve.runtime.graph.probe import Probe
 from segserve.runtime.output_spec import OutputLayout
-from segserve.runtime.trials import Feed
 
 _CUTS = ("Slice", "Pad", "Gather", "Split", "Concat", "CenterCropPad")
 _RESIZES = ("Resize", "Upsample")
@@ -179,11 +178,9 @@ def _margins_of(
 
     def run(tensor: Array) -> Array:
         given = {probe.input.name: image, marked: tensor}
-        feed: Feed = {name: given[name] for name in needed}
-        values = sum(array.size for array in feed.values())
-        return session(feed, max(largest, probe.trials.growth * image.size) / values)[0]
+        return session({name: given[name] for name in needed})[0]
 
-    with probe.trials.context.reserving(3 * 4 * largest):
+    with probe.trials.reserving(3 * 4 * largest):
         return Marker(before, after, np.zeros(before.shape, dtype), run).margins()
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -25,6 +24,7 @@ from segserve.runtime.trials import Feed, Trials
 Scores = Literal["logits", "probabilities", "multilabel", "weights"]
 _SMALL, _TINY = Size(192, 128), Size(128, 64)
 _COMMON = (Size(512, 512), Size(1024, 512), Size(224, 224), Size(513, 513), Size(572, 572))
+_LAST_RESORT_PIXELS = 1 << 22  # A larger size from a config is tried only if no other runs.
 _MOST_VALUES = 1 << 23  # A graph with a larger tensor at the small size is tried smaller still.
 
 
@@ -69,25 +69,26 @@ def first_run(model: Graph, hints: Hints, trials: Trials) -> Probe:
     """Run on the first input that the graph takes, small where it may be."""
     run, failures = trials.open(model), []
     for spec in possible_inputs(model, hints.channels):
-        largest = cache(partial(_largest_tensor, model, spec))
-        small = [_SMALL] if largest(spec.fitted(_SMALL)) <= _MOST_VALUES else [_TINY, _SMALL]
-        for size in dict.fromkeys(map(spec.fitted, (*small, *hints.sizes, *_COMMON))):
+        is_light = _largest_tensor(model, spec, spec.fitted(_SMALL)) <= _MOST_VALUES
+        small = [_SMALL] if is_light else [_TINY, _SMALL]
+        sizes = dict.fromkeys(map(spec.fitted, (*small, *hints.sizes, *_COMMON)))
+        for size in sorted(sizes, key=lambda each: each.pixels > _LAST_RESORT_PIXELS):
             if size.pixels > hints.most_pixels:
-                failures.append(f"{size}: it is over max_network_megapixels")
                 continue
             tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
             try:
-                outputs = run({spec.name: tensor}, largest(size) / tensor.size)
+                return Probe(run, spec, size, tensor, run({spec.name: tensor}), trials)
             except ModelError as error:
                 failures.append(f"{size}: {error}")
-                continue
-            growth = max(largest(size), outputs[0].size) / tensor.size
-            sized = partial(run, growth=growth)
-            return Probe(sized, spec, size, tensor, outputs, replace(trials, growth=growth))
-    raise ModelError(
-        f"the graph fails on a test image of {failures[0]}; check that the export runs in its own "
-        "framework, and if it takes only one size, give that with segserve add --size or a Resize"
-    )
+    if not failures:
+        raise ModelError(
+            f"the graph's input of {spec.fitted(_SMALL)} is over max_network_megapixels; raise "
+            "that limit, or export the graph with a smaller input"
+        )
+    fix = "check that the export runs in its own framework"
+    if not all(spec.fixed):
+        fix += ", and if it takes only one size, give that with segserve add --size or a Resize"
+    raise ModelError(f"the graph fails on a test image of {failures[0]}; {fix}")
 
 
 def _largest_tensor(model: Graph, spec: InputSpec, size: Size) -> int:
@@ -167,5 +168,11 @@ def check_picture(model: Graph, probe: Probe, tail: Tail, layout: OutputLayout) 
         f"the graph's output has shape {list(first.shape)} for an input of {size}, which is not an "
         "image of that input. An instance model needs the config or the metadata that its exporter "
         "wrote, and those of MMDetection, PaddleDetection, DETR and YOLOv5 are not served. For a "
-        "semantic model, name another output with graph_output in serve.yaml"
+        f"semantic model, {ask_for_other_output(model)}"
     )
+
+
+def ask_for_other_output(model: Graph) -> str:
+    if len(model.graph.output) > 1:
+        return "name another output with graph_output in serve.yaml"
+    return "export it again with each pixel's scores or label as its output"

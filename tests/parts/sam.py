@@ -54,12 +54,13 @@ def _like_clicked(net, colours, points, frame, readable=True):
     return net.node("Sub", 0.4, net.node("ReduceL2", net.node("Sub", colours, clicked), axes=[1]))
 
 
-def colour_decoder(folder, frame=SIDE, readable=True):
-    """The official interface. The object is all that has the clicked colour."""
+def colour_decoder(folder, frame=SIDE, readable=True, output="low_res_masks", rows=CELLS):
+    """The official interface. The object is all that has the clicked colour, in the first `rows`."""
     net, maps = Net(), _maps(["image_embeddings"])
     masks = _like_clicked(net, "image_embeddings", "point_coords", frame, readable)
     inputs = {"point_coords": (FLOAT, [1, "n", 2]), "point_labels": (FLOAT, [1, "n"])}
-    outputs = {"low_res_masks": masks, "iou_predictions": net.tensor([[0.9]])}
+    masks = net.node("Slice", masks, [0], [rows], [2])
+    outputs = {output: masks, "iou_predictions": net.tensor([[0.9]])}
     save(folder / "decoder.onnx", net, inputs | maps, outputs)
 
 

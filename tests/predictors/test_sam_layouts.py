@@ -7,7 +7,7 @@ import pytest
 import segserve
 from parts import sam
 from parts.instances import iou
-from segserve.errors import AmbiguousModel, BadOption
+from segserve.errors import AmbiguousModel, BadOption, ModelError
 
 PHOTO, RED = sam.two_discs()
 CLICK, BOX = {"points": [[300, 200]]}, {"boxes": [[290, 190, 60, 60]]}
@@ -100,3 +100,13 @@ def test_decoder_for_one_number_of_points_says_so(tmp_path):
     assert found(model, **CLICK)["pixels"] == found(model, **BOX)["pixels"] > 0
     with pytest.raises(BadOption, match="exactly 2 points"):
         found(model, **CLICK, **BOX)
+
+
+def test_output_named_masks_is_served_unless_it_is_cropped(tmp_path):
+    sam.encoder(tmp_path)
+    configure(tmp_path)
+    sam.colour_decoder(tmp_path, output="masks")
+    assert iou(found(segserve.load(tmp_path))["mask"], RED) > 0.75
+    sam.colour_decoder(tmp_path, output="masks", rows=20)
+    with pytest.raises(ModelError, match="cropped for a photo"):
+        segserve.load(tmp_path)

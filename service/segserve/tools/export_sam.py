@@ -73,7 +73,11 @@ def _load(source: str) -> tuple[Any, str]:
             "transformers' format, such as facebook/sam2.1-hiera-tiny or facebook/sam-vit-base"
         )
     loader, generation = (SamModel, "sam") if kind == "sam" else (Sam2Model, "sam2")
-    model, report = loader.from_pretrained(source, dtype="float32", output_loading_info=True)
+    # PyTorch's exporter fails on the strides of the first SAM's fused attention.
+    attention = "eager" if kind == "sam" else "sdpa"
+    model, report = loader.from_pretrained(
+        source, dtype="float32", attn_implementation=attention, output_loading_info=True
+    )
     if report["missing_keys"]:  # transformers fills these with random numbers.
         raise ExportError(
             f"{source} has no weights for {min(report['missing_keys'])}; give a whole checkpoint"

@@ -72,6 +72,7 @@ def load(
     image_input = parts.fitted_input(manifest, graph.input)
     usual, scaling = image_input.preprocessor.usual_size, image_input.preprocessor.normalize
     _check_size(usual, steps)
+    fed = usual or graph.probe
 
     second, trials = parts.open_graph(decoder_file, settings, context)
     second, spec = sam.read_decoder(second, encoded)
@@ -83,11 +84,11 @@ def load(
         decoder, second = with_optional_box(
             Decoder(spec, is_sam_2, is_medsam), second, noise, trials
         )
-        check_candidates(*trials.open(second)(decoder.feed(noise, decoder.example(30, 20))))
+        scores, masks = trials.open(second)(decoder.feed(noise, decoder.example(30, 20)))
+        check_candidates(scores, masks, fed)
         frame = prompt_frame.read(decoder, second, noise, trials)
         del noise
         if not frame:
-            fed = usual or graph.probe
             found = prompt_frame.measure(decoder, second, trials, graph, fed, scaling)
             if len(found) == 1:
                 frame = found[0]
@@ -96,7 +97,7 @@ def load(
             elif not has_config:
                 ambiguity = ambiguity or _UNKNOWN_FRAME
 
-    usage = Usage(scaling, [usual] if usual else [], usual or graph.probe)
+    usage = Usage(scaling, [usual] if usual else [], fed)
     encoder = ImageNetwork(graph, footprint.measure(graph), target, usage)
     cached = min(_MOST_CACHED, _CACHE_SHARE * settings.max_memory_mb * MB)
     embeddings = Embeddings(max(1, min(64, int(cached // each_bytes))), each_bytes)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from segserve.errors import BadOption, ModelError
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.predictors.prompted.prompts import Prompt
 from segserve.runtime.graph import sam
@@ -136,9 +137,15 @@ def with_optional_box(
     return replace(decoder, spec=spec), sam.with_optional_prompts(model)
 
 
-def check_candidates(scores: Array, masks: Array) -> None:
+def check_candidates(scores: Array, masks: Array, fed: Size) -> None:
     if masks.ndim < 4 or masks.shape[:-2] != scores.shape:
         raise ModelError(
             f"the decoder's scores have the shape {list(scores.shape)} and its masks "
             f"{list(masks.shape)}; export it without return_extra_metrics, or name each of its outputs"
+        )
+    height, width = masks.shape[-2:]
+    if width != height and width * fed.height != height * fed.width:
+        raise ModelError(
+            f"the decoder's masks are cropped for a photo of {width}x{height}; export one that "
+            "gives low_res_masks"
         )

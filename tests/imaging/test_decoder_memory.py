@@ -13,6 +13,7 @@ from parts.pictures import RED, encode, flat
 from parts.rasters import geotiff
 from scheduling.test_memory import SLACK_MB, measure_requests
 from segserve.errors import UnsupportedImage
+from segserve.imaging.io.tiff_tags import with_tags
 
 
 def segment(marker, body):
@@ -48,6 +49,15 @@ def cropped_heic():
     return file[:start] + struct.pack(">8i", 64, 1, 64, 1, 0, 1, 0, 1) + file[start + 32 :]
 
 
+def tall_last_strip():
+    """A TIFF of 16 rows, whose one strip is a progressive JPEG of 6000."""
+    jpeg = encode(flat(RED, 2000, 6000), "JPEG", progressive=True, subsampling=0)
+    file = io.BytesIO()
+    tifffile.imwrite(file, flat(RED, 2000, 16), photometric="ycbcr", subsampling=(1, 1))
+    tiff = file.getvalue()
+    return with_tags(tiff + jpeg, None, {259: 7, 273: len(tiff), 279: len(jpeg)})
+
+
 @pytest.mark.slow
 def test_each_takes_no_more_than_it_reserves(tmp_path):
     tile = {"tiled": True, "blockxsize": 4096, "blockysize": 4096}
@@ -63,6 +73,7 @@ def test_each_takes_no_more_than_it_reserves(tmp_path):
         "HEIC grid": heic(2048, tile_size=512),
         "thin AVIF": encode(Image.new("RGBA", (32_000, 1)), "AVIF", speed=10, subsampling="4:4:4"),
         "TIFF tile": tiled.getvalue(),
+        "TIFF strip": tall_last_strip(),
         "LERC tile": geotiff(flat(RED), compress="lerc", **tile),
         "mask's tile": geotiff(flat(RED), mask=flat(RED)[..., 0], compress="deflate", **tile),
     }

@@ -323,3 +323,10 @@ def test_dark_deep_pictures_keep_their_colours_in_a_cutout(tmp_path, suffix, opt
         more = {"classes": kept, "threshold": 0.34, "background_image": deep(brown)}
         model.save(deep(navy), tmp_path / f"{kept}.png", output="cutout", **more, **options)
         assert Image.open(tmp_path / f"{kept}.png").getpixel((4, 4)) == wanted
+
+
+def test_a_cutout_keeps_its_colours_in_whatever_order_the_model_takes_them(tmp_path):
+    model, red = segserve.load(brightest_band(tmp_path, 3)), np.full((8, 8, 3), (200, 90, 10), "u1")
+    options = {"bands": "3,2,1", "classes": "2", "threshold": 0.34, "background": "white"}
+    model.save(encode(red), tmp_path / "out.png", output="cutout", **options)
+    assert Image.open(tmp_path / "out.png").getpixel((4, 4)) == (200, 90, 10)

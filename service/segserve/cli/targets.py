@@ -11,7 +11,7 @@ from pathlib import Path
 
 from segserve.cli import ledger
 from segserve.formats.signature import is_result
-from segserve.imaging.io.formats import _IMAGE_SUFFIXES, looks_like_image
+from segserve.imaging.io.formats import has_image_suffix, looks_like_image
 from segserve.system.files import walk
 
 
@@ -126,10 +126,6 @@ class Inputs:
                     turn += 1
                 else:  # Only its bytes show that it is an image, and not every machine may see them.
                     yield Input(image, image.relative_to(base), _scatter(image.name))
-
-
-def has_image_suffix(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def _scatter(name: str) -> int:

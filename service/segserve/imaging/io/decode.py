@@ -78,7 +78,8 @@ def tiff_decoding_bytes(tags: TiffTags, file_bytes: int) -> int:
     count, size = tags.bands.count, tags.bands.dtype.itemsize
     # Pillow holds two images of four bytes a pixel, and OpenCV widens a block to four bands.
     per_pixel = 8 + 3 * count if tags.needs_pillow else 2 * count * size
-    return per_pixel * tags.stored.pixels + 9 * size * tags.block.pixels + 2 * file_bytes
+    block = 9 * size * tags.block.pixels + tags.block_bytes
+    return per_pixel * tags.stored.pixels + block + 2 * file_bytes
 
 
 def decode_tiff(data: bytes, tags: TiffTags, indexes: tuple[int, ...]) -> Array:

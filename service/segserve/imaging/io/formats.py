@@ -44,13 +44,17 @@ def format_of(data: bytes) -> str:
     )
 
 
+def has_image_suffix(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGE_SUFFIXES
+
+
 def looks_like_image(path: Path) -> bool:
     """An image that is damaged, or in a format that we lack, must be reported and not skipped."""
-    if (suffix := path.suffix.lower()) in _IMAGE_SUFFIXES:
+    if has_image_suffix(path):
         return True
     try:
         with path.open("rb") as file:
-            return suffix not in _GDAL_SIDECARS and bool(format_of(file.read(_START)))
+            return path.suffix.lower() not in _GDAL_SIDECARS and bool(format_of(file.read(_START)))
     except (NotAnImage, OSError):
         return False
 

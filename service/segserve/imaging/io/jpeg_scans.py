@@ -1,7 +1,9 @@
 """A JPEG's scans: how many there are, and whether a file with no end marker has them all."""
 
 import re
+import struct
 from collections.abc import Iterator
+from mmap import mmap
 
 from segserve.errors import UnsupportedImage
 
@@ -9,6 +11,7 @@ END = b"\xff\xd9"
 _MOST_SEGMENTS = 250  # Each scan visits every pixel, however short it is. Encoders write about 20.
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # The other markers have no length.
 _COEFFICIENTS = 64
+_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
 def scan_headers(data: bytes, first_scan: int) -> Iterator[bytes]:
@@ -24,6 +27,19 @@ def scan_headers(data: bytes, first_scan: int) -> Iterator[bytes]:
     raise UnsupportedImage(
         f"the JPEG has over {_MOST_SEGMENTS} scans and tables, which no encoder writes; save it again"
     )
+
+
+def coefficient_bytes(data: bytes | mmap, start: int, end: int) -> int:
+    """What libjpeg holds of the JPEG in this part of a file, if it comes in several scans."""
+    for _ in range(_MOST_SEGMENTS):
+        found = _SEGMENT.search(data, start, end)
+        if not found:
+            return 0
+        if found[0][1] in _FRAME_MARKERS:
+            height, width, components = struct.unpack_from(">HHB", data, found.end() + 3)
+            return int(2 * height * width * components)
+        start = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
+    raise ValueError("a JPEG in it has too many tables")
 
 
 def cover_everything(headers: list[bytes], components: int) -> bool:

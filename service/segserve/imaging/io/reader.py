@@ -92,9 +92,9 @@ class ImageReader:
         judge a mask, so a dark image is brightened for it.
         """
         selection, bands = self._selection, self._bands
-        in_color = selection.as_picture or selection.indexes == bands.colors
-        shown = replace(selection, as_picture=False)
-        if selection.channels == 1:
+        in_color = bool(bands.colors) and set(bands.colors) <= set(selection.indexes)
+        shown = replace(selection, as_picture=False, multiplies_alpha=False)
+        if selection.channels == 1 and len(selection.indexes) == 3:
             shown = replace(shown, channels=3)
         if is_cutout and bands.white and (selection.range == "raw" or selection.equalized):
             shown = replace(shown, range=None, equalized=False)
@@ -120,7 +120,7 @@ class ImageReader:
     def _viewable(self, pixels: Array, stretch: bool) -> Array:
         """The red, green and blue bands, or else the first three, as bytes."""
         indexes, colors = self._selection.indexes, self._bands.colors
-        if pixels.shape[2] > 3 and len(colors) == 3 and set(colors) <= set(indexes):
+        if len(colors) == 3 and set(colors) <= set(indexes) and indexes != colors:
             pixels = pixels[..., [indexes.index(color) for color in colors]]
         elif pixels.shape[2] != 3:
             pixels = pixels[..., [0, 1, 2] if pixels.shape[2] > 3 else [0, 0, 0]]

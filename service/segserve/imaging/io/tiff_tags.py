@@ -14,7 +14,7 @@ from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from segserve.errors import BadOption, UnsupportedImage
 from segserve.geometry import Size
-from segserve.imaging.io import print_size, tiff_meaning
+from segserve.imaging.io import jpeg_scans, print_size, tiff_meaning
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.meaning import Meaning
 from segserve.imaging.io.metered import decoding
@@ -37,6 +37,7 @@ _REDUCED, _MASK = 1, 4
 _MOST_DIRECTORIES = 100_000
 _BLOCKS = ((_Tag.StripOffsets, _Tag.StripByteCounts), (_Tag.TileOffsets, _Tag.TileByteCounts))
 _LONG = 4
+_JPEG = 7
 _USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
 _COMPRESSIONS = {
     34712: "JPEG 2000",
@@ -65,9 +66,9 @@ class TiffTags:
     block: Size
     """A strip or a tile. A tile may be far larger than its image."""
     block_bytes: int
-    """The most that one block takes in the file."""
+    """The most that a codec holds of one block, beside its pixels."""
     mask_block: Size | None
-    """The same of the directory that says where there is data, if there is one."""
+    """The block of the directory that says where there is data, if there is one."""
     georeferenced: bool
     profile: bytes | None
     dpi: Dpi | None
@@ -250,7 +251,7 @@ def read_tags(data: bytes | mmap, page: int | None, context: Work) -> TiffTags:
             compression,
             needs_pillow,
             chosen.block,
-            block_bytes=max(max(numbers(tags, counts, 0)) for _, counts in _BLOCKS),
+            block_bytes=_block_bytes(data, tags),
             mask_block=max(masks, key=lambda block: block.pixels, default=None),
             georeferenced=not _GEO_TAGS.isdisjoint(tags),
             profile=profile if isinstance(profile, bytes) else None,
@@ -278,6 +279,17 @@ def _check_stack(description: str, page: int | None, count: int) -> None:
             f"the TIFF is an ImageJ stack of {stated[1]} slices, and only page=1 can be read; save "
             "the slices as files"
         )
+
+
+def _block_bytes(data: bytes | mmap, tags: ImageFileDirectory_v2) -> int:
+    stored = max(max(numbers(tags, counts, 0)) for _, counts in _BLOCKS)
+    if tags.get(_Tag.Compression) != _JPEG:
+        return stored
+    # libtiff lets the last strip of each band hold a JPEG of any height.
+    starts, sizes = numbers(tags, _Tag.StripOffsets, 0), numbers(tags, _Tag.StripByteCounts, 0)
+    planes = tags.get(_Tag.SamplesPerPixel, 1) if tags.get(_Tag.PlanarConfiguration) == 2 else 1
+    last = list(zip(starts, sizes, strict=False))[:: -max(1, len(starts) // planes)]
+    return stored + max(jpeg_scans.coefficient_bytes(data, at, at + size) for at, size in last)
 
 
 def _needs_pillow(tags: ImageFileDirectory_v2, bands: Bands, compression: str | None) -> bool:

@@ -146,8 +146,8 @@ def _any_image(path: Path, decode: bool = True) -> Image.Image:
             raise UnsupportedImage(
                 f"the mask {path} has {tags.obstacle}; save one band of class ids"
             )
-        numbers = source.samples((0,), Window.whole(source.size))[..., 0]
-        nodata = source.bands.nodata
+        numbers = source.stored_samples((0,), Window.whole(source.size))[..., 0]
+        nodata = source.meaning.stored.nodata
     blank = np.isnan(numbers) | ((numbers == nodata) & (declared_nodata(path) == BLANK))
     numbers = np.where(blank, 0, numbers)
     if np.abs(numbers).max() >= 2**31 or (numbers.dtype.kind == "f" and (numbers % 1).any()):

@@ -52,7 +52,8 @@ def measure(
     decoder: Decoder, model: Graph, trials: Trials, encoder: ImageGraph, fed: Size, scaling: Affine
 ) -> list[Size]:
     """The likely frames in which clicks on a drawn disc find it."""
-    planes = np.where(_disc(fed), *np.uint8([_DISC, _GROUND])[..., None, None])
+    colours = np.array([_DISC, _GROUND], np.uint8)[..., None, None]
+    planes = np.where(_disc(fed), colours[0], colours[1])
     tensor = encoder.input.tensor(planes[: encoder.input.channels], scaling)
     embeddings = encoder.trials.open(encoder.model)({encoder.input.name: tensor})
     decode = trials.open(model)

@@ -8,6 +8,7 @@ import pytest
 
 from parts import GOLDEN, PORTRAIT, ascend, graphs
 from parts.graphs import NORMALIZE, Net, resize
+from parts.instances import copied
 from parts.pictures import RED, agreement, clouds, decode, encode, flag, flat
 from parts.server import cli, refused, wait_for
 
@@ -111,6 +112,14 @@ def test_requests_get_all_16_shapes_and_then_advice(on_npu, npu, tmp_path, trans
     refused(reply, 422, "unsupported_size", "its 16: 40x30", "55x30", "pad_to")
     assert server.segment(encode(flat(RED, 80, 60)), tile="40x30").status_code == 200
     assert npu.compiled()[at_load:] == [(width, 30) for width in range(40, 56)]
+
+
+def test_prompt_beyond_the_16_shapes_gets_advice_that_a_prompted_model_takes(on_npu, tmp_path):
+    server = on_npu(copied("hf-sam", tmp_path / "sam"))
+    replies = [server.segment(FILE, points=["5,5"] * n) for n in range(1, 18)]
+    assert {reply.status_code for reply in replies[:16]} == {200}
+    refused(replies[16], 422, "unsupported_size", "17-point", "send one of those")
+    assert "tile" not in replies[16].text and "pad_to" not in replies[16].text
 
 
 def test_photos_of_many_sizes_use_only_the_sizes_of_pad_to(on_npu, npu, tmp_path):

@@ -1,6 +1,7 @@
 """The optimiser's graphs, against the untouched graph in plain onnxruntime."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, chain, cycle
 
 import numpy as np
@@ -10,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from parts import GOLDEN, PORTRAIT
 from parts.decoders import ALIGNMENTS, Layers, Map, fusing_head, random_decoder, segformer_head
+from parts.graphs import Net
 from parts.near_misses import NEAR_MISSES
 from parts.optimizing import (
     SIZES,
@@ -25,10 +27,13 @@ from parts.optimizing import (
     slightly_wrong,
     whole,
 )
+from parts.server import wait_for
+from segserve.context import RequestContext
 from segserve.errors import Cancelled
 from segserve.geometry import Size
 from segserve.runtime.graph import lookup
 from segserve.runtime.optimize import kernels, optimize, optimizer, samples, timing
+from segserve.runtime.optimize.samples import Samples
 from segserve.runtime.providers import CPU, OPENVINO, Target
 
 
@@ -340,6 +345,19 @@ def test_load_that_is_short_of_memory_gets_the_original_and_a_note():
     assert result.model is analysis.model
     assert "too little memory" in result.notes[0]
     analysis.trials.context.check_cancelled()  # The load can go on.
+
+
+def test_load_that_waits_for_memory_in_the_optimiser_does_not_stop_another():
+    waiting, other = (analysed(Net().mix().model(), memory=2**30) for _ in range(2))
+    scheduler = waiting.trials.context.scheduler
+    waiting.trials.context.keep_only(0)
+    with ThreadPoolExecutor(2) as pool, RequestContext(scheduler) as request:
+        request.reserve(2**30)
+        first = pool.submit(Samples(waiting, USUAL).shape, "x")
+        wait_for(lambda: scheduler.waiting)
+        assert pool.submit(Samples(other, USUAL).shape, "x").result(60).channels == 3
+        assert not first.done()
+    assert first.result().channels == 3
 
 
 def test_stopping_the_load_is_not_taken_for_a_faulty_rewrite(monkeypatch):

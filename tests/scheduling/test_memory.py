@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 import tifffile
 from PIL import Image
 
-from parts import PORTRAIT, ROOT, graphs
+from parts import PORTRAIT, ROOT, graphs, weighty
 from parts.graphs import NORMALIZE, Net, many_classes, resize
 from parts.pictures import RED, clouds, encode, flat, noise, png_chunk
 from parts.rasters import brightest_band, geotiff
@@ -229,6 +230,61 @@ def test_load_reserves_its_peak_and_a_model_counts_for_what_it_keeps(tmp_path):
     for result in results.values():
         kept = max(0, result["kept"])  # A load may also free what an earlier one left.
         assert kept - SLACK_MB <= result["resident"] <= 1.5 * kept + 4, results
+
+
+@pytest.mark.slow
+def test_load_reserves_its_peak_wherever_the_weights_are_and_whatever_they_become(tmp_path):
+    nets = {
+        "the first, which also starts onnxruntime": Net().mix(),
+        "one tensor": weighty.one_tensor(),
+        "small tensors": weighty.small_tensors(),
+        "Constant node": weighty.constant_node(),
+        "list of float32": weighty.listed(np.float32),
+        "list of float16": weighty.listed(np.float16),
+        "branches": weighty.in_branches(),
+        "float16": weighty.float16(),
+        "int8, folded": weighty.int8_folded(),
+        "int8, widened in each run": weighty.int8_widened_in_each_run(),
+        "ConstantOfShape": weighty.constant_of_shape(),
+        "Expand": weighty.expanded(),
+        "packed matrix": weighty.shared_matrix(),
+        "Winograd": weighty.wide_convolutions(),
+        "attention": weighty.attention((1, 3, 128, 128)),
+    }
+    cases = {name: {"model": net.save(tmp_path / name)} for name, net in nets.items()}
+    external = weighty.with_external_weights(weighty.in_branches().save(tmp_path / "external"))
+    cases["external file"] = {"model": external}
+    cases["two sessions"] = cases["one tensor"] | {"threads": 2}
+    results = dict(list(zip(cases, gauge(*cases.values()), strict=True))[1:])
+    assert not any(result["error"] for result in results.values())
+    # What is counted too high keeps a model that fits from loading.
+    assert not {
+        name: result
+        for name, result in results.items()
+        if not result["used"] - SLACK_MB <= result["reserved"] <= 1.5 * result["used"] + 50
+    }
+
+
+@pytest.mark.slow
+def test_request_to_a_graph_with_attention_takes_no_more_than_it_reserves(tmp_path):
+    model = weighty.attention(stride=8).save(tmp_path / "m")
+    cases = {side: (model, encode(noise(side, 400), "BMP"), {}, "http") for side in (300, 900)}
+    results = measure_requests(tmp_path, cases)
+    assert results[900]["used"] > 100 and not over_budget(results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clients", [1, 5], ids=["one by one", "together"])
+def test_pinned_versions_that_fill_the_budget_load_within_it(tmp_path, serve, clients):
+    graph = weighty.one_tensor().model()
+    for version in range(1, 7):
+        folder = Net().save(tmp_path / "m" / str(version))
+        onnx.save(graph, folder / "model.onnx")
+    server = serve(tmp_path, "--threads", 2, "--max-memory-mb", 340)
+    with ThreadPoolExecutor(clients) as pool:
+        replies = pool.map(lambda n: server.segment(encode(flat(RED)), f"m@{n}"), range(1, 6))
+        assert [reply.status_code for reply in replies] == [200] * 5
+    assert server.peak_mb < 340
 
 
 def test_python_keeps_to_its_limit_with_many_threads(tmp_path):

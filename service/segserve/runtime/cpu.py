@@ -67,7 +67,7 @@ class CpuSessions:
                 session.run(opened, given, context)
                 return perf_counter() - start
 
-            with trials.reserving(peak):
+            with trials.running(peak):
                 first = context.call_within(trials.timeout, timed)
                 return (
                     first

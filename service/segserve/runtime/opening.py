@@ -109,7 +109,7 @@ def _on_device(
     example = warm_ups[0]
     try:
         # Other loads may wait for the start, so all its memory is reserved before it.
-        with trials.opening(needs), trials.reserving(max(each.peak for each in warm_ups)):
+        with trials.opening(needs), trials.running(max(each.peak for each in warm_ups)):
             with device.starting(context):
                 device.open(served.SerializeToString(), weights, context)
                 warm_up(example)
@@ -145,7 +145,7 @@ def _compare_with_cpu(
     """A provider can compute a graph wrongly and report no error."""
     context = trials.context
     needs = memory.session_as_served(model)
-    with trials.reserving(needs.peak + network.known.peak):
+    with trials.running(needs.peak + network.known.peak):
         ours = context.call_within(None, partial(network.run_known, context))
         on_cpu = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)
         run = partial(

@@ -19,6 +19,7 @@ from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.providers import CPU
+from segserve.system.allocator import release_idle_memory
 
 Feed = session.Feed
 _BYTES_PER_VALUE = 400  # Where shapes are unknown, each value of the input counts this much.
@@ -39,15 +40,21 @@ class Trials:
     def reserve(self, size: int) -> None:
         self._check_room(size)
         self.context.reserve(size)
-        # Bytes that the load already held may still lie in an arena, from an earlier run.
-        self.context.scheduler.memory.make_room()
 
     @contextmanager
     def reserving(self, size: int) -> Iterator[None]:
         self._check_room(size)
         with self.context.reserving(size):
-            self.context.scheduler.memory.make_room()
             yield
+
+    @contextmanager
+    def running(self, size: int) -> Iterator[None]:
+        """Reserve bytes for runs in the shared arena, which must then give them back."""
+        with self.reserving(size):
+            try:
+                yield
+            finally:
+                release_idle_memory()
 
     @contextmanager
     def keeping(self, size: int) -> Iterator[None]:
@@ -108,9 +115,14 @@ class Trials:
 
         def run(feed: Feed, growth: float | None = None) -> list[Array]:
             with self.reserving(needed(feed)):
-                # The arena would otherwise keep the regions of every size that is tried.
-                call = partial(session.run, opened, feed, self.context, shrink=True)
-                outputs = self.context.call_within(self.timeout, call)
+                call = partial(session.run, opened, feed, self.context)
+                try:
+                    # An output that stayed in the arena would keep a whole region of it.
+                    outputs = [each.copy() for each in self.context.call_within(self.timeout, call)]
+                except ModelError:
+                    session.shrink(opened, feed, session.HOST_ARENA)
+                    raise
+                session.shrink(opened, feed, session.HOST_ARENA)
             return self.counted(outputs)
 
         return run

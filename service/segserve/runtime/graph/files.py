@@ -17,6 +17,7 @@ from segserve.context import RequestContext
 from segserve.errors import ModelError, quoted
 from segserve.runtime.graph import lookup, memory
 from segserve.runtime.graph.lookup import Graph
+from segserve.system.allocator import mapping_large_blocks
 from segserve.system.limits import MB
 
 Weights = dict[str, bytes]
@@ -277,7 +278,7 @@ def _parse(path: Path, parse_part: Callable[[bytes], GraphProto]) -> Graph:
     protobuf holds the GIL as it parses, so this also lets other threads go on.
     """
     model = ModelProto()
-    with _reading(path), path.open("rb") as file:
+    with mapping_large_blocks(), _reading(path), path.open("rb") as file:
         size = path.stat().st_size
         if not size:
             raise ModelError(f"{path.name} is empty; copy or convert it again")

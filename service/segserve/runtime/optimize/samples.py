@@ -112,8 +112,7 @@ class Samples:
         def sample(size: Size) -> Sample:
             results = run(test_feed(self._input, size))
             dims = {name: r.tolist() for name, r in zip(names, results[count:], strict=True)}
-            # A view would keep the trial session's whole arena alive.
-            return Sample(size, self.trials.counted([a.copy() for a in results[:count]]), dims)
+            return Sample(size, results[:count], dims)
 
         runs, (width, height) = [sample(self._probe)], self._probe
         for step in () if self.fixed_size else _INCREMENTS:

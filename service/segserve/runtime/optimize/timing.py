@@ -58,7 +58,7 @@ def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, targe
     # The two runs share an arena, but their tensors differ, so each needs regions of its own.
     runs = sum(trials.run_bytes(each.model, feed, as_served=True) for each in (old, new))
     further = (target.provider.weight_copies - 1) * (first.kept + second.kept)
-    with trials.reserving(first.kept + max(second.peak, second.kept + runs) + further):
+    with trials.running(first.kept + max(second.peak, second.kept + runs) + further):
         provider, options = target.provider, target.options()
         models = [for_device.without_constant_outputs(each.model) for each in (old, new)]
         pair = [

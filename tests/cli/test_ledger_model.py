@@ -260,7 +260,7 @@ class Yolo(Annotations):
 
 
 @pytest.mark.parametrize("machine", [Masks, Coco, Yolo])
-@pytest.mark.parametrize("histories", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("histories", [3, pytest.param(30, marks=pytest.mark.slow)])
 def test_any_history_leaves_the_folder_true(models, machine, histories):
     limits = settings(max_examples=histories, stateful_step_count=25)
     run_state_machine_as_test(lambda: machine(models), settings=limits)

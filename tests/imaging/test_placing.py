@@ -114,6 +114,14 @@ def test_images_whose_names_differ_in_case_keep_their_own_sidecars(tmp_path):
     assert files_of(tmp_path / "A.png") == []
 
 
+def test_a_large_folder_shows_a_new_or_removed_world_file_at_once(tmp_path):
+    for name in ("a.png", "a.Wld", *map(str, range(1100))):
+        (tmp_path / name).touch()
+    assert files_of(tmp_path / "a.png") == [tmp_path / "a.Wld"]
+    (tmp_path / "a.Wld").rename(tmp_path / "a.PGW")
+    assert files_of(tmp_path / "a.png") == [tmp_path / "a.PGW"]
+
+
 AIRY = "+proj=tmerc +lat_0=49 +lon_0=-2 +k=0.9996012717 +x_0=400000 +y_0=-100000 +ellps=airy"
 # The Ordnance Survey's worked example, on the National Grid and in degrees.
 CAISTER = (651409.804, 313177.450)

@@ -33,7 +33,7 @@ DERIVED = (".ovr", ".aux.xml", ".msk", ".msk.ovr")
 _GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
 _READ_BY_GDAL = (".tab", ".rpb", "_rpc.txt", ".rpc")
 _PLACES = ("GeoTransform", "GCPList", ".//GeodataXform", "Metadata[@domain='RPC']")
-_SETTLED_NS = 2 * 10**9  # Some file systems keep a folder's time only this finely.
+_LARGE_FOLDER, _LISTING_SECONDS = 1000, 10
 
 
 class UnreadSidecar(Exception):
@@ -142,14 +142,16 @@ def _found(image: Path) -> dict[str, list[Path]]:
         "auxiliary": [f"{image.name}.aux.xml"],
         "mask": [f"{image.name}.msk"],
     }
-    listing = _listing(image.parent)
+    folder = image.parent.absolute()
+    listing = _listing(folder)
     # Where scan.png lies beside SCAN.png, each has only the files that spell its own name.
     has_twin = len(listing.get(image.name.lower(), ())) > 1
 
     def spellings(name: str) -> list[Path]:
-        found = listing.get(name.lower(), [])
-        if not listing and os.path.lexists(image.parent / name):
-            found = [name]
+        # A large folder's listing may be a few seconds old, so the usual spellings are tried too.
+        usual = [name, image.stem + name.removeprefix(image.stem).upper()]
+        found = listing.get(name.lower(), usual)
+        found = [other for other in found if os.path.lexists(os.path.join(folder, other))]
         exact = [other for other in found if other.startswith(image.stem)]
         return [image.with_name(other) for other in (exact if exact or has_twin else found)]
 
@@ -157,18 +159,20 @@ def _found(image: Path) -> dict[str, list[Path]]:
 
 
 def _listing(folder: Path) -> dict[str, list[str]]:
-    """A folder of many images is listed once, and not for each, unless it is changing."""
+    """Listing a large folder for each of its images would take longer than segmenting them."""
     try:
-        changed = folder.stat().st_ctime_ns
-        settled = time.time_ns() - changed > _SETTLED_NS
-        list_names = _names_by_lower_case if settled else _names_by_lower_case.__wrapped__
-        return list_names(folder.absolute(), changed)
+        recent = _recent_names(folder, time.monotonic() // _LISTING_SECONDS)
+        return recent if len(recent) > _LARGE_FOLDER else _names_by_lower_case(folder)
     except OSError:  # A folder may let its files be opened by name, and not be listed.
         return {}
 
 
 @lru_cache(maxsize=2)
-def _names_by_lower_case(folder: Path, changed: int) -> dict[str, list[str]]:
+def _recent_names(folder: Path, period: float) -> dict[str, list[str]]:
+    return _names_by_lower_case(folder)
+
+
+def _names_by_lower_case(folder: Path) -> dict[str, list[str]]:
     names = defaultdict(list)
     for name in sorted(os.listdir(folder), reverse=True):  # This puts lower case first.
         names[name.lower()].append(name)

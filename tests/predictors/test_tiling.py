@@ -11,7 +11,7 @@ import segserve
 from parts import dense
 from parts.graphs import NORMALIZE, Net, many_classes, resize
 from parts.inside import loaded
-from parts.pictures import RED, clouds, encode, flag, flat
+from parts.pictures import RED, b64, clouds, encode, flag, flat
 from parts.server import refused
 from segserve.context import RequestContext
 from segserve.formats import outputs
@@ -158,3 +158,18 @@ def test_photo_that_the_device_cannot_hold_is_tiled(tmp_path, limit):
     predictor = replace(predictor, device=DeviceLimits(**{limit: 300 * MB}))
     assert is_tiled(predictor, MemoryBudget(2**40, 0))
     assert not is_tiled(predictor, MemoryBudget(2**40, 0), (1200, 900))
+
+
+def test_every_protocol_says_that_a_photo_was_tiled_unasked(tmp_path, serve):
+    server = serve(Net().mix().save(tmp_path / "m"), "--max-network-megapixels", 0.1)
+    for size, wanted in (((600, 300), "true"), ((300, 300), None)):
+        file = encode(flat(RED, *size))
+        tensor = {"name": "image", "shape": [1], "datatype": "BYTES", "data": [b64(file)]}
+        replies = [
+            server.segment(file),
+            server.post("/fd/m", json={"data": {"image": b64(file)}}),
+            server.post("/hf/m", content=file),
+            server.post("/semantic-segmentation", json={"image": b64(file)}),
+            server.post("/v2/models/m/infer", json={"inputs": [tensor]}),
+        ]
+        assert [(r.status_code, r.headers.get("x-tiled")) for r in replies] == [(200, wanted)] * 5

@@ -145,6 +145,19 @@ def test_margins_are_measured_through_other_layers(tmp_path, shape, build, wante
     assert margins_of(build(Net(shape)).save(tmp_path)) == wanted
 
 
+def test_coarse_output_that_keeps_the_padding_to_a_multiple_is_not_stretched(tmp_path):
+    net = Net()
+    missing = net.node("Mod", net.node("Neg", net.node("Shape", "x")), [1, 1, 32, 32])
+    net.then("Pad", net.node("Concat", [0, 0, 0, 0], missing, axis=0)).shrink(2).save(tmp_path)
+    image, ids = blocks(208, 144)
+    assert (segserve.load(tmp_path).segment(image).mask == ids).mean() > 0.99
+
+
+def test_padding_that_gives_the_size_of_another_stride_is_measured(tmp_path):
+    net = with_margins(Net((1, 3, 224, 224)), 0, 0, -32, -32).shrink(16)
+    assert margins_of(net.save(tmp_path)) == (0, 0, -32, -32)
+
+
 def u_net(shape):
     """Two levels of unpadded convolutions with random weights, which leave a rim of 8."""
     rng, net = np.random.default_rng(0), Net(shape)

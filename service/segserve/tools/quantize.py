@@ -15,6 +15,7 @@ from segserve.models.store import Store, open_model
 from segserve.options import Options
 from segserve.pipeline.task import open_for
 from segserve.predictors.dense.canvas import WholeCanvas
+from segserve.predictors.dense.grids import grids_for
 from segserve.predictors.dense.model import DenseModel
 from segserve.predictors.dense.plan import make_plan
 from segserve.predictors.dense.predict import network_input
@@ -29,6 +30,8 @@ from segserve.tools.install import export, staging
 
 log = logging.getLogger(__name__)
 _MOST_PHOTOS = 48
+# Calibration holds every tensor at once, so a photo of more pixels gives it only one tile.
+_MOST_CALIBRATED = 1 << 22
 _LEAST_SPEEDUP = 1.05  # A smaller gain is within the noise of a timing.
 _CLASS_LOSS = 25  # Each class may lose this many times the share that all pixels together may.
 _WEIGHT_COPIES, _KEPT_COPIES = 6, 3  # The quantiser holds these as it calibrates, and afterwards.
@@ -131,7 +134,10 @@ def _feeds(
     for photo in photos:
         try:
             source = open_for(photo, Options(), settings, context)
-            plan = make_plan(predictor, Request(source, Options(), settings))
+            request = Request(source, Options(), settings)
+            grids = grids_for(predictor, request)
+            in_tiles = len(grids) > 1 and not grids[0] and source.size.pixels > _MOST_CALIBRATED
+            plan = make_plan(predictor, request, grids[1] if in_tiles else grids[0])
             converting = plan.selection.converting_bytes * source.size.pixels
             with context.reserving(source.decoding_bytes(samples=True) + converting + plan.memory):
                 pixels = ImageReader(source, plan.selection).read(plan.window)

@@ -5,8 +5,10 @@ their padding on. Stretching such an output over the input would misplace it, so
 to suit.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from operator import sub
 
@@ -21,15 +23,38 @@ from segserve.runtime.output_spec import OutputLayout
 _PATCH = 14  # Some vision transformers have patches of this size, which is no power of two.
 _MULTIPLES = (1, 2, 4, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
 _STRIDES = (1, 2, 4, 8, 16, 32)
-_COARSE_STRIDES = (4, 8, 14, 16, 32, 64)
+_USUAL_STRIDES = (2, 4, 8, 16, 32, 64, _PATCH)
+_STRETCHED_CELLS = 2  # A coarse output that is fewer cells out is stretched, as its framework does.
 _STEP = 64
 _ASK_FOR_MARGINS = (
     "write output_margins: [left, top, right, bottom] in serve.yaml, with the input's pixels that "
     "the output leaves out: negative for padding, and all 0 for a resize"
 )
+_WRONG_MARGINS = (
+    f"output_margins in serve.yaml does not fit the sizes of the graph's output; {_ASK_FOR_MARGINS}"
+)
+_CHANGING_MARGINS = (
+    "the graph crops or pads its output by an amount that changes with the input's size; export it "
+    "with a fixed size, or without that step"
+)
 
 ResultAt = Callable[[Size], Size | None]
 """Gives the output's size for an input size, unless the graph fails at it."""
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """How an output's size must follow from the input's, for the two to line up."""
+
+    margins: Margins
+    cell: tuple[float, float]
+    """The input's pixels for each of the output's, across and down."""
+    tolerance: float
+
+    def error(self, size: Size, result: Size) -> float:
+        """In the input's pixels."""
+        trim = self.margins.trim
+        return max(abs(size[s] - trim[s] - result[s] * self.cell[s]) for s in (0, 1))
 
 
 def size_rule(
@@ -46,58 +71,53 @@ def size_rule(
     follows, known = (True, probe.size) if any(fixed) else _exact_size(result_at, probe.size)
     result = result_at(known)
     assert result
-    cropped = follows and not any(fixed)
-    scaled = not cropped and _is_scaled(known, result, (2, *_COARSE_STRIDES))
-    # A graph of one size that gives half of it may have cropped the rest, so that is measured.
-    halved = any(fixed) and _is_scaled(known, result, (2,))
-    margins, doubt = stated, None
-    if margins is None and result != known and (halved or not scaled):
-        margins = marked.measure(model, probe, known, layout)
-        if margins is None and not scaled:
-            doubt = (
-                f"the graph gives {result} for an input of {known}, and a test mark does not show "
-                f"whether that is cropped, padded or resized; {_ASK_FOR_MARGINS}"
-            )
-    margins = margins or Margins()
-
-    covered = Size(*map(sub, known, margins.trim))
+    stride = None if follows and not any(fixed) else _stride(known, result)
+    # An output of half the size may be a crop, and one of 16 cells for 224 pixels may be padded.
+    settled = result == known or (stride and not (any(fixed) and stride in (2, _PATCH)))
+    found = stated if stated or settled else marked.measure(model, probe, known, layout)
+    margins, doubt = found or Margins(), None
+    if not (found or stride or settled):
+        doubt = (
+            f"the graph gives {result} for an input of {known}, and a test mark does not show "
+            f"whether that is cropped, padded or resized; {_ASK_FOR_MARGINS}"
+        )
     if min(map(sub, known, margins.uncovered)) < 1:
         raise ModelError(
             f"output_margins in serve.yaml leaves nothing of an input of {known}; {_ASK_FOR_MARGINS}"
         )
     if all(fixed):
         return SizeRule(margins=margins), doubt
-    cell = covered.width / result.width, covered.height / result.height
-    exact = any(margins) or (follows and result == known)
 
-    def misfit(size: Size) -> float | None:
-        """The pixels by which the output for this size misses the margins, if the graph runs it."""
+    covered = Size(*map(sub, known, margins.trim))
+    exact = any(margins) or (follows and result == known)
+    if exact:
+        fit = _Fit(margins, (covered.width / result.width, covered.height / result.height), 0.5)
+    elif stride:
+        fit = _Fit(margins, (stride, stride), _STRETCHED_CELLS * stride)
+    else:
+        fit = _Fit(margins, (0, 0), math.inf)
+
+    def runs(size: Size) -> bool:
         size = probe.input.fitted(size)
         cells = result_at(size)
-        if not cells:
-            return None
-        gaps = (size[s] - margins.trim[s] - cells[s] * cell[s] for s in (0, 1))
-        return round(max(map(abs, gaps))) if exact else 0
+        return bool(cells and fit.error(size, cells) < fit.tolerance)
 
-    rule = _multiple(lambda size: misfit(size) == 0, known)
-    if not rule and (misfit(Size(known.width + _STEP, known.height + _STEP)) or 0) > max(cell):
-        doubt = (
-            f"the graph gives {result} for an input of {known}, so output_margins in serve.yaml "
-            f"cannot be {list(margins)} at every size; {_ASK_FOR_MARGINS}"
-            if stated
-            else "the graph crops or pads its output by an amount that changes with the input's "
-            "size; export it with a fixed size, or without that step"
-        )
+    rule = _multiple(runs, known)
+    if any(margins) and not rule:
+        larger = probe.input.fitted(Size(known.width + _STEP, known.height + _STEP))
+        cells = result_at(larger)
+        if cells and fit.error(larger, cells) > max(fit.cell):
+            doubt = _WRONG_MARGINS if stated else _CHANGING_MARGINS
     pixel_for_pixel = exact and covered == result and not any(fixed)
     return (rule or SizeRule())._replace(margins=margins, pixel_for_pixel=pixel_for_pixel), doubt
 
 
-def _is_scaled(size: Size, result: Size, strides: tuple[int, ...]) -> bool:
-    """Whether the result is the size divided by one of these strides, rounded either way."""
-    return any(
-        all(abs(gap) < stride for gap in _shortfall(size, result.scaled(stride)))
-        for stride in strides
-    )
+def _stride(size: Size, result: Size) -> int | None:
+    """The usual stride by which the size is divided to give the result, rounded either way."""
+    for stride in _USUAL_STRIDES:
+        if all(abs(gap) < stride for gap in _shortfall(size, result.scaled(stride))):
+            return stride
+    return None
 
 
 def _shortfall(size: Size, covered: Size) -> tuple[int, int]:
@@ -105,8 +125,7 @@ def _shortfall(size: Size, covered: Size) -> tuple[int, int]:
 
 
 def _is_crop(shortfall: tuple[int, int], stride: int) -> bool:
-    """A coarse output may be a cell short, and is then stretched, as its framework does."""
-    return any(shortfall) if stride == 1 else max(map(abs, shortfall)) >= 2 * stride
+    return any(shortfall) if stride == 1 else max(map(abs, shortfall)) >= _STRETCHED_CELLS * stride
 
 
 def _exact_size(result_at: ResultAt, probe: Size) -> tuple[bool, Size]:

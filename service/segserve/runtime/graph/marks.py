@@ -84,7 +84,7 @@ class Marker:
                 return None
             leads.append(start + step - landing * stride)
         # A padded convolution of stride 2 begins half a pixel early, which every network ignores.
-        lead = np.mean(leads, axis=0)
+        lead: Array = np.array(leads).mean(axis=0)
         return np.where(stride > 1, np.ceil(lead), lead)
 
     def _landing(self, start: Array, side: Array) -> Array | None:

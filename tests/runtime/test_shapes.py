@@ -63,6 +63,13 @@ def test_padding_of_a_small_input_does_not_hide_growth():
     assert 0.9 * widest <= largest <= 1.2 * widest
 
 
+def test_tensor_made_from_the_inputs_shape_alone_counts_in_each_run():
+    net = Net().mix()
+    grid = net.node("Expand", 1.0, net.node("Mul", net.node("Shape", "x"), [1, 10, 1, 1]))
+    net.then("Add", net.node("ReduceMean", grid, axes=[1]))
+    assert largest_and_peak(net, Size(1000, 1000))[0] == 4 * 30 * 1000 * 1000
+
+
 def test_attention_inside_one_operator_counts_its_scores():
     net = Net(opset=23).shrink(8).mix(np.ones((8, 3)))
     sides = net.node("Shape", net.last)

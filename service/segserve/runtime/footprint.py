@@ -118,7 +118,12 @@ def _steps(graph: ImageGraph, size: Size) -> list[Step]:
 def _doubled(graph: ImageGraph, size: Size) -> list[Size]:
     """A wider size and a taller one, as far as the graph takes them."""
     sizes = Size(2 * size.width, size.height), Size(size.width, 2 * size.height)
-    return [graph.input.fitted(graph.input.sizes.padded(each)) for each in sizes]
+    return [_runnable(graph, each) for each in sizes]
+
+
+def _runnable(graph: ImageGraph, size: Size) -> Size:
+    """The sizes of pad_to are left out, since several sizes could be padded to the same one."""
+    return graph.input.fitted(graph.input.sizes._replace(preferred=()).padded(size))
 
 
 def _power(before: float, after: float, stretch: float) -> int:
@@ -130,9 +135,9 @@ def _power(before: float, after: float, stretch: float) -> int:
 
 def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[str | int, _Growth]:
     """Tensors go by their names, and a node's scratch space by the node's index."""
-    spec, probe = graph.input, graph.probe
+    probe = graph.probe
     times = math.ceil(_LARGE_SIDE / min(probe))
-    large = spec.fitted(spec.sizes.padded(Size(times * probe.width, times * probe.height)))
+    large = _runnable(graph, Size(times * probe.width, times * probe.height))
     wider, taller = _doubled(graph, large)
     found = {probe: _bytes_of(steps)}
     for size in {large, wider, taller} - {probe}:

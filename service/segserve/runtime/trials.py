@@ -33,7 +33,6 @@ class Trials:
     weights: Weights
     context: RequestContext
     timeout: float
-    growth: float = 0
     is_optional: bool = False
     """Whether the load can do without this work. An OverLimit then leaves it able to go on."""
 
@@ -81,7 +80,7 @@ class Trials:
         # A mere guess must not take all the memory, since requests would wait behind it.
         return int(max(needs.peak, min(guess, self.context.reservable / 2)))
 
-    def open(self, model: Graph) -> Callable[..., list[Array]]:
+    def open(self, model: Graph) -> Callable[[Feed], list[Array]]:
         """The graph as written, on the CPU. Its memory is freed with the function."""
         options = session.session_options(1, self.weights)
         # The session keeps its own arena, since glibc cannot reuse aligned blocks between small ones.
@@ -113,7 +112,7 @@ class Trials:
             known.append((sides, self.run_bytes(model, feed)))
             return known[-1][1]
 
-        def run(feed: Feed, growth: float | None = None) -> list[Array]:
+        def run(feed: Feed) -> list[Array]:
             with self.reserving(needed(feed)):
                 call = partial(session.run, opened, feed, self.context)
                 try:

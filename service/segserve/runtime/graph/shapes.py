@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -65,10 +65,16 @@ class Step:
     """For an If, the branches that may run, and for a Loop, one round."""
 
 
+class _Rules(NamedTuple):
+    opset: int
+    is_fixed: bool
+    """Whether the graph states the inputs' shapes, so that what follows from those is constant."""
+
+
 def infer(model: Graph, inputs: Mapping[str, Tensor]) -> list[Step]:
     """Each node in the written order, for these inputs."""
-    opset = lookup.opset_of(model)
-    return _steps(model.graph, dict(inputs), opset)
+    rules = _Rules(lookup.opset_of(model), inputs.keys() <= fixed_inputs(model).keys())
+    return _steps(model.graph, dict(inputs), rules)
 
 
 def fixed_inputs(model: Graph) -> dict[str, Tensor]:
@@ -91,7 +97,7 @@ def _declared(declared: onnx.TypeProto) -> Tensor | None:
     return None
 
 
-def _steps(graph: GraphProto, known: dict[str, Tensor | None], opset: int) -> list[Step]:
+def _steps(graph: GraphProto, known: dict[str, Tensor | None], rules: _Rules) -> list[Step]:
     """This adds the graph's tensors to `known`."""
     for stored in graph.initializer:
         known[stored.name] = _stored(stored)
@@ -104,9 +110,9 @@ def _steps(graph: GraphProto, known: dict[str, Tensor | None], opset: int) -> li
             known[node.output[0]] = _stored(node.attribute[0].t)
             continue
         if node.op_type in ("If", "Loop"):
-            step = _with_bodies(node, inputs, known, opset)
+            step = _with_bodies(node, inputs, known, rules)
         else:
-            step = Step(node, inputs, _outputs(node, inputs, opset))
+            step = Step(node, inputs, _outputs(node, inputs, rules))
         known.update(zip(node.output, step.outputs, strict=False))
         known.pop("", None)
         steps.append(step)
@@ -124,7 +130,7 @@ def _stored(tensor: TensorProto) -> Tensor:
 
 
 def _with_bodies(
-    node: NodeProto, inputs: list[Tensor | None], known: dict[str, Tensor | None], opset: int
+    node: NodeProto, inputs: list[Tensor | None], known: dict[str, Tensor | None], rules: _Rules
 ) -> Step:
     graphs = {item.name: item.g for item in node.attribute if item.HasField("g")}
     condition = inputs[0].value if inputs and inputs[0] else None
@@ -137,7 +143,7 @@ def _with_bodies(
         carried = [tensor and Tensor(tensor.kind, tensor.shape) for tensor in inputs[2:]]
         names = [value.name for value in graph.input]
         inner = known | dict(zip(names, [*given, *carried], strict=False))
-        bodies.append(_steps(graph, inner, opset))
+        bodies.append(_steps(graph, inner, rules))
         results.append([inner.get(value.name) for value in graph.output])
     outputs: list[Tensor | None] = [None] * len(node.output)
     if node.op_type == "If" and len(results) == 1:
@@ -154,20 +160,20 @@ def _common(tensors: Iterable[Tensor | None]) -> Tensor | None:
     return Tensor(*form) if form and not forms else None
 
 
-def _outputs(node: NodeProto, inputs: list[Tensor | None], opset: int) -> list[Tensor | None]:
+def _outputs(node: NodeProto, inputs: list[Tensor | None], rules: _Rules) -> list[Tensor | None]:
     unknown: list[Tensor | None] = [None] * len(node.output)
     op, given = node.op_type, [tensor for tensor in inputs if tensor]
     if len(given) < sum(map(bool, node.input)):
         return unknown
-    if node.domain not in ("", "ai.onnx") or not onnx.defs.has(op, opset):
+    if node.domain not in ("", "ai.onnx") or not onnx.defs.has(op, rules.opset):
         if op in _LIKE_FIRST_INPUT and given:
             return [Tensor(given[0].kind, given[0].shape), *unknown[1:]]
         return unknown
     unnamed = _unnamed(node)
     inferred = _inferred if len(unnamed) < _MOST_CACHED_BYTES else _inferred.__wrapped__
-    forms = inferred(unnamed, opset, tuple(map(_form, inputs)))
+    forms = inferred(unnamed, rules.opset, tuple(map(_form, inputs)))
     # onnxruntime leaves DequantizeLinear for the run, so that it can fuse it.
-    is_constant = op in ("Shape", "Size") or (
+    is_constant = (rules.is_fixed and op in ("Shape", "Size")) or (
         all(tensor.is_constant for tensor in given)
         and op != "DequantizeLinear"
         and not op.startswith("Random")
@@ -209,7 +215,7 @@ def _unnamed(node: NodeProto) -> bytes:
 
 @lru_cache(1024)
 def _inferred(unnamed: bytes, opset: int, forms: tuple[_Form | None, ...]) -> list[Tensor | None]:
-    node, types, values = NodeProto.FromString(unnamed), {"": onnx.TypeProto()}, {}
+    node, types, values = NodeProto.FromString(unnamed), {}, {}
     for name, form in zip(node.input, forms, strict=True):
         if form:
             kind, shape, data = form

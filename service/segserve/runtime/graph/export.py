@@ -46,8 +46,9 @@ def write(
     model.producer_name = "segserve"
     results = _compare(model, spec, body.trials, source, op, normalize)
     _declare_output(model, spec, results)
+    # The graph takes one copy of the weights, and the checker makes two more.
+    source.trials.context.reserve(3 * lookup.weight_bytes(model))
     files.embed(model, body.trials.weights)
-    source.trials.context.reserve(lookup.weight_bytes(model))  # The checker makes two more copies.
     try:
         onnx.checker.check_model(model)
     except onnx.checker.ValidationError as error:

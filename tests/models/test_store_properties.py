@@ -42,7 +42,9 @@ class History(RuleBasedStateMachine):
         return self.pinned or max(self.versions)
 
     def pick(self, index):
-        return sorted(self.versions)[index % len(self.versions)]
+        """Hypothesis favours small numbers, so those are the versions that do not serve."""
+        ordered = sorted(self.versions, key=lambda number: (number == self.wanted, -number))
+        return ordered[index % len(ordered)]
 
     def write(self):
         write_serve(self.road, version=self.pinned, labels=[f"{self.edit}-{i}" for i in range(3)])
@@ -75,6 +77,10 @@ class History(RuleBasedStateMachine):
         self.pinned = number
         self.edit += 1
         self.write()
+        if self.serving in self.versions:
+            self.store.settle()
+            with self.store.asking(f"road@{self.serving}") as model:
+                self.expect(self.serving, model)
 
     @rule(index=PICK)
     def break_or_repair(self, index):

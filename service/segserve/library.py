@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from segserve.errors import BadOption, UnsupportedImage, quoted
-from segserve.formats import outputs
-from segserve.formats.writer import Writer
+from segserve.formats import masks, outputs
+from segserve.formats.writer import Writer, for_any_result, together
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.io.sources import Image
@@ -19,13 +19,13 @@ from segserve.models.model import Model
 from segserve.models.store import open_model, provider_for
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
-from segserve.results import output_arrays
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import Prediction
+from segserve.results.spec import Spec
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
+from segserve.work import Work
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Segmenter:
         if "model" in (parsed := _options(implied | options)).model_fields_set:
             raise BadOption("model does not apply here, where the model is given")
 
-        def to_file(spec: ResultSpec) -> Writer[None]:
+        def to_file(spec: Spec) -> Writer[None]:
             return outputs.choose(spec).to_file(path)
 
         self._run(
@@ -145,25 +145,18 @@ def _options(given: dict[str, Any]) -> Options:
     return Options.read(plain.items())
 
 
-def _writer(spec: ResultSpec) -> Writer[Result]:
+def _writer(spec: Spec) -> Writer[Result]:
     output = spec.options.output
-    outputs.check(spec, output)
-    ids = output_arrays.mask(replace(spec, chosen=None))
-    if output == "mask":
-        return Writer((ids,), lambda prediction: Result(prediction.arrays[0], spec.classes))
+    value_of = outputs.writers_for(spec, output).value
+    fields = {"mask": for_any_result(masks.as_array, replace(spec, chosen=None))}
+    if output != "mask":
+        fields[output] = value_of(spec)
+    both = together(*fields.values())
 
-    own = outputs.OUTPUTS[output].value(spec)
-    has_ids = bool(own.arrays) and own.arrays[0].is_mask
-    # A multilabel model's own mask has planes only for the chosen classes.
-    if has_ids and not (ids.depth and spec.chosen):
-        arrays, index = own.arrays, 0
-    else:
-        arrays, index = (*own.arrays, ids), -1
+    def write(prediction: Prediction, work: Work) -> Result:
+        values = dict(zip(fields, both.write(prediction, work), strict=True))
+        return Result(classes=spec.classes, **values)
 
-    def write(prediction: Prediction) -> Result:
-        (block,) = prediction.blocks
-        own_block = replace(block, arrays=block.arrays[: len(own.arrays)])
-        value = own.write(replace(prediction, blocks=[own_block]))
-        return Result(block.arrays[index], spec.classes, **{output: value})
-
-    return Writer(arrays, write, scratch_bytes=own.scratch_bytes, needs_photo=own.needs_photo)
+    return Writer(
+        both.layers, write, scratch_bytes=both.scratch_bytes, needs_photo=both.needs_photo
+    )

@@ -278,6 +278,36 @@ class Options(BaseModel):
             if not _is_default(getattr(self, name), Options.model_fields[name].default)
         ]
 
+    def check_output(self, output: Output, with_mask: bool = False) -> None:
+        """Refuse the options that would change nothing in this output, nor in a mask beside it."""
+        if output in ("probabilities", "confidence") and not with_mask:
+            for name in ("threshold", "min_area"):
+                if getattr(self, name) is not None:
+                    raise BadOption(
+                        f"{name} decides a mask, and output={output} has none; leave it out"
+                    )
+        has_regions = output in ("polygons", "regions") or self.min_area is not None
+        if self.connectivity != 4 and not has_regions:
+            raise BadOption(
+                "connectivity applies only to polygons, regions and min_area; leave it out"
+            )
+        crs_is_implied = self.crs == "pixels" or (self.crs == "source" and self.format == "tiff")
+        for name in self.changed:
+            own = USES[name].outputs
+            if output not in own and not (name == "crs" and crs_is_implied):
+                raise BadOption(f"{name} applies only to output={' or '.join(own)}; leave it out")
+
+    def check_format(self, honoured: tuple[str, ...]) -> None:
+        """Refuse the options that only other formats have."""
+        if not self.palette and "palette" not in honoured:
+            raise BadOption(
+                "palette applies only to output=mask with format=png or tiff; leave it out"
+            )
+        if self.encoding == "array" and "encoding" not in honoured:
+            raise BadOption(
+                "encoding applies only to masks, probabilities and confidence with format=json"
+            )
+
     def require_arrays(self) -> None:
         """Refuse the options that choose a model or a file format, for callers that take arrays."""
         for name in self.model_fields_set & {"model", "format", "encoding", "palette"}:

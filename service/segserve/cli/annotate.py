@@ -14,11 +14,12 @@ from segserve.formats.annotations.tools import TOOLS, Annotated
 from segserve.formats.writer import Writer, encoder
 from segserve.models.model import Model
 from segserve.options import Options
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import Prediction
+from segserve.results.spec import Spec
 from segserve.results.vectors import contours, finding
 from segserve.settings import flag
 from segserve.system.files import path_from
+from segserve.work import Work
 
 _DEFAULTS = {"simplify": 1.5, "min_area": 100}
 
@@ -26,7 +27,7 @@ _DEFAULTS = {"simplify": 1.5, "min_area": 100}
 def annotate(tool_name: str, job: Job) -> None:
     batch, tool = job.batch, TOOLS[tool_name]
     batch.use(_with_defaults(batch.options, batch.model))
-    outputs.check(batch.spec, "polygons")
+    outputs.writers_for(batch.spec, "polygons")
     product = partial(_product, tool_name, annotation_recipe(tool_name, batch.spec))
     if tool.join:
         JoinedFolder(tool_name, job).fill(product)
@@ -41,14 +42,14 @@ def _product(tool_name: str, recipe: dict[str, str], target: Target) -> Product:
     name = _as_text(target.name.as_posix())
     from_result = _as_text(path_from(target.result.resolve().parent, target.image))
 
-    def choose_writer(spec: ResultSpec) -> Writer[bytes]:
-        def parts(prediction: Prediction) -> Iterator[bytes]:
-            shapes = shapes_of(prediction)
-            image = Annotated(folder, name, from_result, spec, shapes, prediction.context)
+    def choose_writer(spec: Spec) -> Writer[bytes]:
+        def parts(prediction: Prediction, work: Work) -> Iterator[bytes]:
+            shapes = shapes_of(prediction, work)
+            image = Annotated(folder, name, from_result, spec, shapes, work)
             yield TOOLS[tool_name].image(image)
 
-        arrays = finding.arrays_for(spec, scored=tool_name == "label-studio")
-        return encoder(arrays, parts, scratch_bytes=contours.BYTES_PER_PIXEL)
+        layers = finding.layers_for(spec, scored=tool_name == "label-studio")
+        return encoder(layers, parts, scratch_bytes=contours.BYTES_PER_PIXEL)
 
     # These two tools' files say where the image is, so a move makes them stale.
     place = {"labelme": from_result, "label-studio": folder}.get(tool_name)

@@ -19,7 +19,7 @@ from segserve.models.store import open_model, provider_for
 from segserve.options import Options
 from segserve.pipeline.example import example_spec
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
-from segserve.results.spec import ResultSpec
+from segserve.results.spec import Spec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
@@ -83,7 +83,7 @@ class Batch:
         self.spec = example_spec(self.model.predictor, options, self.settings)
 
     def each(
-        self, paths: Sequence[Path], choose_writer: Callable[[Path, ResultSpec], Writer[T]]
+        self, paths: Sequence[Path], choose_writer: Callable[[Path, Spec], Writer[T]]
     ) -> Iterator[T]:
         """Yield each file's result as it is done. A file that fails is reported, and the rest go on."""
         if not paths:
@@ -96,7 +96,7 @@ class Batch:
         return self.run(paths, make_task)
 
     def request(
-        self, path: Path, choose_writer: Callable[[ResultSpec], Writer[T]], may_stream: bool = False
+        self, path: Path, choose_writer: Callable[[Spec], Writer[T]], may_stream: bool = False
     ) -> SegmentRequest[T]:
         progress = _RasterProgress(path)
         return SegmentRequest(

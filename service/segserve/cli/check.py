@@ -14,11 +14,9 @@ from segserve.cli.mask_flags import add_mask_flags, truth_from
 from segserve.errors import SetupError, printable
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.imaging.classes import Kind
 from segserve.models.manifest import Manifest
 from segserve.models.model import Model
 from segserve.models.store import open_model, provider_for
-from segserve.predictors.dense.model import DenseModel
 from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
@@ -112,7 +110,7 @@ def _photos(arguments: Namespace, model: Model) -> tuple[list[Path], Expected | 
         return photos_in(arguments.photos or [SAMPLE_PHOTO]), None
     if len(arguments.photos) != 1:
         raise SetupError("with --expected, give one folder of photos, or one photo")
-    if isinstance(model.predictor, DenseModel) and model.predictor.output.kind is Kind.MULTILABEL:
+    if model.predictor.multilabel:
         raise SetupError(
             "this model's classes overlap, which a mask cannot hold; leave --expected out"
         )

@@ -17,15 +17,16 @@ from segserve.errors import SetupError, printable
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.options import DECIDING, USES
-from segserve.results import output_arrays
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import semantic
+from segserve.results.semantic import SemanticResult
+from segserve.results.spec import SemanticSpec, Spec
 from segserve.settings import Settings
 from segserve.system.files import whole_file
 from segserve.tools import metrics
 from segserve.tools.dataset import advice, per_image
 from segserve.tools.dataset.label_map import IGNORED
 from segserve.tools.dataset.truth import Truth
+from segserve.work import Work
 
 _SCORING_BYTES = 20  # A true mask and its comparison take this much for each pixel.
 # The truth has the whole image's size, and holds no prompts.
@@ -56,7 +57,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if batch.model.predictor.task != "semantic":
         return evaluate_instances.run(arguments, batch)
     classes = batch.model.classes
-    output_arrays.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
+    assert isinstance(batch.spec, SemanticSpec)
+    semantic.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
     with ExitStack() as stack:
         if arguments.per_image:
             per_image.check_target(arguments.per_image)
@@ -76,16 +78,19 @@ def _compare(batch: Batch, truth: Truth) -> dict[Path, Array]:
     """The `metrics.areas` of each image."""
     count, areas, pairs = len(batch.model.classes), {}, Counter[tuple[int, int]]()
 
-    def scorer(image: Path, spec: ResultSpec) -> Writer[tuple[Path, Array, Counter[Any]]]:
-        def compare(prediction: Prediction) -> tuple[Path, Array, Counter[Any]]:
-            true, (found,) = truth.read(image), prediction.arrays
+    def scorer(image: Path, spec: Spec) -> Writer[tuple[Path, Array, Counter[Any]]]:
+        assert isinstance(spec, SemanticSpec)
+        layer = semantic.label_map(spec)
+
+        def compare(result: SemanticResult, work: Work) -> tuple[Path, Array, Counter[Any]]:
+            true, found = truth.read(image), result.whole(layer)
             if spec.has_nodata:
                 true[found == spec.nodata_id] = IGNORED
             given = found, true, count, IGNORED
             return image, metrics.areas(*given), metrics.confusion(*given)
 
         truth.check_size(image, spec.size)
-        return Writer((output_arrays.label_map(spec),), compare, scratch_bytes=_SCORING_BYTES)
+        return Writer((layer,), compare, scratch_bytes=_SCORING_BYTES)
 
     for image, own, confusion in batch.each(list(truth.pairs), scorer):
         areas[image] = own

@@ -7,11 +7,12 @@ from typing import Any
 
 from segserve.cli.batch import Batch
 from segserve.errors import SetupError, printable
-from segserve.formats import documents, tensors
+from segserve.formats import instances, tensors
 from segserve.formats.writer import Writer
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results.instances import Instances
+from segserve.results.spec import Spec
 from segserve.tools.coco import CocoSet
+from segserve.work import Work
 
 _LEAST_SCORE = 0.001
 
@@ -39,11 +40,9 @@ def run(arguments: Namespace, batch: Batch) -> int:
     by_id = is_mask_rcnn and not manifest.labels
     truth = CocoSet.read(arguments.masks, arguments.images, classes, by_id)
 
-    def listing(image: Path, spec: ResultSpec) -> Writer[tuple[Path, list[dict[str, Any]]]]:
-        def write(prediction: Prediction) -> tuple[Path, list[dict[str, Any]]]:
-            return image, tensors.loads(b"".join(documents.instances_document(prediction)))[
-                "instances"
-            ]
+    def listing(image: Path, spec: Spec) -> Writer[tuple[Path, list[dict[str, Any]]]]:
+        def write(result: Instances, work: Work) -> tuple[Path, list[dict[str, Any]]]:
+            return image, tensors.loads(b"".join(instances.document(result, work)))["instances"]
 
         truth.check_size(image, spec.size)
         return Writer((), write, scratch_bytes=3)

@@ -18,7 +18,7 @@ from segserve.formats.writer import Writer, outdated_sidecars
 from segserve.imaging.geo import sidecars
 from segserve.models.fingerprint import sha256_of
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
-from segserve.results.spec import ResultSpec
+from segserve.results.spec import Spec
 
 IMAGE = "image"
 """The key of the image's own hash, among an origin's hashes."""
@@ -32,7 +32,7 @@ _STATISTICS = re.compile(r"PAM\w+|Metadata|MDI|Hist\w+|BucketCount|IncludeOutOfR
 class Product:
     """What to make of one image."""
 
-    choose_writer: Callable[[ResultSpec], Writer[Any]]
+    choose_writer: Callable[[Spec], Writer[Any]]
     recipe: dict[str, Any] = field(default_factory=dict)
     """What the file depends on, beside the image, the model, the options and the settings."""
 
@@ -139,7 +139,7 @@ class _ImageTask(SegmentTask[Any]):
         return super().run()
 
     def _request(self, may_stream: bool) -> SegmentRequest[None]:
-        def to_file(spec: ResultSpec) -> Writer[None]:
+        def to_file(spec: Spec) -> Writer[None]:
             return self._product.choose_writer(spec).to_file(self._target.result, self._record)
 
         return self._owner.batch.request(self._target.image, to_file, may_stream)

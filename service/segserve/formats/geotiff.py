@@ -16,12 +16,16 @@ from rasterio.errors import RasterioIOError
 from segserve.errors import printable
 from segserve.formats.signature import SIGNATURE
 from segserve.geometry import Window
+from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Color
 from segserve.imaging.geo import gdal
-from segserve.results.blocks import Block
+from segserve.results.semantic import Block
 from segserve.results.spec import ResultSpec
 from segserve.system.limits import MB
 from segserve.work import Work
+
+Blocks = Iterable[tuple[Block, Array]]
+"""Each block of a result, with the pixels to write for it."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,12 @@ class GeoTiff:
     """One for each band."""
     colors: Sequence[Color] = ()
 
-    def encode(self, blocks: Iterable[Block], context: Work) -> bytes:
+    def encode(self, blocks: Blocks, context: Work) -> bytes:
         with rasterio.MemoryFile() as file:
             self._write(file.name, blocks, context)
             return bytes(file.getbuffer())
 
-    def save(self, path: Path, blocks: Iterable[Block], context: Work) -> None:
+    def save(self, path: Path, blocks: Blocks, context: Work) -> None:
         """GDAL only logs the writes that fail as it closes a file, so all is read back."""
         name = os.fsencode(path).decode(errors="replace")
         if name != str(path):
@@ -59,7 +63,7 @@ class GeoTiff:
             file.write(bytes(MB))
         raise OSError(errno.EIO, "GDAL could not write all of it; check that the disk has room")
 
-    def _write(self, path: str, blocks: Iterable[Block], context: Work) -> dict[Window, int]:
+    def _write(self, path: str, blocks: Blocks, context: Work) -> dict[Window, int]:
         """Returns a checksum of each part."""
         gdal.count_in_budget(context)
         spec, written = self.spec, {}
@@ -81,8 +85,8 @@ class GeoTiff:
             file.descriptions = tuple(map(printable, self.names))
             if self.colors:
                 file.write_colormap(1, dict(enumerate(self.colors)))
-            for block in blocks:
-                (array,), window = block.arrays, block.window
+            for block, array in blocks:
+                window = block.window
                 planes = array.reshape(-1, *window.size.shape)
                 for top in range(0, window.height, gdal.BLOCK):
                     context.check_cancelled()

@@ -1,23 +1,97 @@
 """Overlays and cut-outs as PNG, JPEG or WebP, with the photo's colour profile and print size."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
 
 from PIL import ExifTags, Image
 
+from segserve.errors import BadOption
 from segserve.formats import png
 from segserve.formats.signature import SIGNATURE
-from segserve.formats.writer import Part
+from segserve.formats.writer import Part, Writer, encoder
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.print_size import Dpi
 from segserve.options import Format
+from segserve.results import Prediction, paint, semantic
+from segserve.results.instances import NUMBER_DTYPE, Instances
+from segserve.results.semantic import SemanticResult
+from segserve.results.spec import InstanceSpec, ResultSpec, SemanticSpec
+from segserve.work import Work
 
-LONGEST_SIDES: dict[Format, int] = {"jpeg": 65_500, "webp": 16_383}
-ENCODING_BYTES: dict[Format, int] = {"png": 0, "jpeg": 5, "webp": 40}
+S = TypeVar("S", bound=ResultSpec)
+
+FORMATS: tuple[Format, ...] = ("png", "jpeg", "webp")
+_LONGEST_SIDES: dict[Format, int] = {"jpeg": 65_500, "webp": 16_383}
+_ENCODING_BYTES: dict[Format, int] = {"png": 0, "jpeg": 5, "webp": 40}
 """What the encoder holds for each pixel."""
 _QUALITY = 90
 _Tag = ExifTags.Base
 _XMP = f'<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{SIGNATURE}"/>'.encode()
+
+
+def overlay(spec: SemanticSpec) -> Writer[Array]:
+    layer = semantic.labels(spec)
+
+    def draw(result: SemanticResult, work: Work) -> Array:
+        assert result.photo
+        return paint.overlay(result.photo, result.whole(layer), spec)
+
+    return Writer((layer,), draw, scratch_bytes=paint.bytes_per_pixel(spec), needs_photo=True)
+
+
+def instance_overlay(spec: InstanceSpec) -> Writer[Array]:
+    def draw(result: Instances, work: Work) -> Array:
+        assert result.photo
+        return paint.instance_overlay(result.photo.rgb, result.numbers(), spec.options.opacity)
+
+    scratch_bytes = paint.bytes_per_pixel(spec) + NUMBER_DTYPE.itemsize
+    return Writer((), draw, scratch_bytes=scratch_bytes, needs_photo=True)
+
+
+def cutout(spec: SemanticSpec) -> Writer[Array]:
+    """Its alpha is the chosen classes' probability; with a threshold or no scores, their mask."""
+    options = spec.options
+    is_soft = spec.has_scores and options.threshold is None
+    if is_soft and spec.sieved:
+        raise BadOption("min_area needs labels, and a soft cut-out has none; add threshold=0.5")
+    if options.background and options.background_image is not None:
+        raise BadOption("give background or background_image, not both")
+    layer = semantic.alpha(spec) if is_soft else semantic.labels(spec)
+
+    def draw(result: SemanticResult, work: Work) -> Array:
+        assert result.photo
+        alpha = result.whole(layer) if is_soft else semantic.union(result.whole(layer), spec)
+        return paint.cutout(result.photo, alpha, spec)
+
+    scratch_bytes = paint.bytes_per_pixel(spec) + (0 if is_soft else 1)
+    return Writer((layer,), draw, scratch_bytes=scratch_bytes, needs_photo=True)
+
+
+def as_file(draw: Callable[[S], Writer[Array]], form: Format, spec: S) -> Writer[bytes]:
+    picture, options = draw(spec), spec.options
+    has_background = options.background or options.background_image is not None
+    is_transparent = options.output == "cutout" and not has_background
+    if is_transparent and form == "jpeg":
+        raise BadOption(
+            "a JPEG cannot be transparent; add background=white, or use format=png or webp"
+        )
+    longest = _LONGEST_SIDES.get(form)
+    if longest and max(spec.size) > longest:
+        raise BadOption(
+            f"format={form} holds at most {longest} pixels a side, not {spec.size}; use png"
+        )
+
+    def parts(prediction: Prediction, work: Work) -> Iterator[Part]:
+        assert prediction.photo
+        return encode(picture.write(prediction, work), form, prediction.photo.profile, spec.dpi)
+
+    channels = 4 if is_transparent else 3
+    # Deflate leaves about half of a photograph, and the others far less.
+    reply_bytes = channels / (2 if form == "png" else 8)
+    scratch_bytes = picture.scratch_bytes + _ENCODING_BYTES[form]
+    return replace(encoder(picture.layers, parts, reply_bytes, scratch_bytes), needs_photo=True)
 
 
 def encode(image: Array, form: Format, profile: bytes | None, dpi: Dpi | None) -> Iterator[Part]:

@@ -10,11 +10,11 @@ from segserve.imaging.io.bands import check_count
 from segserve.imaging.io.sources import ArraySource
 from segserve.options import Options
 from segserve.predictors.predictor import Predictor, Request
-from segserve.results.spec import ResultSpec
+from segserve.results.spec import Spec
 from segserve.settings import Settings
 
 
-def example_spec(predictor: Predictor, options: Options, settings: Settings) -> ResultSpec:
+def example_spec(predictor: Predictor, options: Options, settings: Settings) -> Spec:
     """With these options, though those that depend on the image were not checked."""
     channels, size = predictor.input.spec.channels, Size(64, 64)
     if options.bands:

@@ -19,7 +19,7 @@ from segserve.pipeline import decoding
 from segserve.pipeline.decoding import Decoding
 from segserve.predictors.planning import is_large, over_limit
 from segserve.predictors.predictor import Plan, Predictor, Progress, Request, Streaming
-from segserve.results.spec import ResultSpec
+from segserve.results.spec import Spec
 from segserve.scheduling.scheduler import Job, Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
@@ -34,7 +34,7 @@ class SegmentRequest(Generic[T]):
     predictor: Predictor
     image: Image
     options: Options
-    choose_writer: Callable[[ResultSpec], Writer[T]]
+    choose_writer: Callable[[Spec], Writer[T]]
     may_stream: bool = False
     """Whether the writer saves blocks to a file, so that a raster may be larger than memory."""
     progress: Progress = lambda done, total: None
@@ -128,8 +128,8 @@ class SegmentTask(Generic[T]):
         with context.timed("decode"):
             image, photo = planned.decoding.run(context)
         del planned  # This frees a large file before the network runs.
-        prediction = plan.predict(image, writer.arrays, context)
-        value = writer(replace(prediction, photo=photo))
+        prediction = plan.predict(image, writer.layers, context)
+        value = writer(replace(prediction, photo=photo), context)
 
         if not plan.streamed:
             progress(plan.spec.size.pixels, plan.spec.size.pixels)
@@ -139,7 +139,7 @@ class SegmentTask(Generic[T]):
         return Outcome(value, writer.media_type, plan.headers | writer.headers())
 
     def _streaming(self, request: SegmentRequest[T]) -> Streaming:
-        def writer_bytes(spec: ResultSpec) -> tuple[float, float]:
+        def writer_bytes(spec: Spec) -> tuple[float, float]:
             writer = request.choose_writer(spec)
             return writer.array_bytes, writer.scratch_bytes
 

@@ -3,7 +3,7 @@
 from segserve.errors import BadOption, OverLimit
 from segserve.formats.outputs import OUTPUTS
 from segserve.geometry import MAX_SIDE, Size, Window
-from segserve.imaging.classes import Class, Kind, select
+from segserve.imaging.classes import Class, select
 from segserve.options import Options
 from segserve.predictors import placement
 from segserve.predictors.predictor import Request
@@ -59,7 +59,6 @@ def result_spec(
     request: Request,
     window: Window,
     size: Size,
-    kind: Kind,
     classes: tuple[Class, ...],
     foreground: range,
 ) -> ResultSpec:
@@ -70,14 +69,13 @@ def result_spec(
         chosen = tuple(foreground)
     across, down = size.width / window.width, size.height / window.height
     return ResultSpec(
-        name,
-        size,
-        kind,
-        classes,
-        chosen,
-        options,
-        source.size,
-        source.georeference and source.georeference.part(window, size),
-        placement.has_nodata(source, options),
-        source.dpi and (source.dpi[0] * across, source.dpi[1] * down),
+        model=name,
+        size=size,
+        classes=classes,
+        chosen=chosen,
+        options=options,
+        source=source.size,
+        georeference=source.georeference and source.georeference.part(window, size),
+        has_nodata=placement.has_nodata(source, options),
+        dpi=source.dpi and (source.dpi[0] * across, source.dpi[1] * down),
     )

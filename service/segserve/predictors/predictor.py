@@ -16,9 +16,9 @@ from segserve.imaging.io.source import Source
 from segserve.options import Options, Output, Task, options_of
 from segserve.predictors import placement
 from segserve.predictors.image_input import ImageInput
-from segserve.results.blocks import OutputArray
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import Prediction
+from segserve.results.semantic import Layer
+from segserve.results.spec import Spec
 from segserve.runtime.image_network import ImageNetwork
 from segserve.runtime.network import Network
 from segserve.settings import Settings
@@ -31,7 +31,7 @@ Progress = Callable[[int, int], None]
 class Streaming:
     """The terms on which a result may be written a block at a time."""
 
-    writer_bytes: Callable[[ResultSpec], tuple[float, float]]
+    writer_bytes: Callable[[Spec], tuple[float, float]]
     """For each pixel of a block: the bytes of its arrays, and of the writer's scratch space."""
     capacity: float
     progress: Progress
@@ -69,13 +69,13 @@ class Decoded:
 class Plan:
     """All that the task needs to know of a request's work, before any pixel is decoded."""
 
-    spec: ResultSpec
+    spec: Spec
     window: Window
     """The part of the image that is segmented."""
     selection: BandSelection
     peak_bytes: int
     """Of `predict`."""
-    predict: Callable[[Decoded, Sequence[OutputArray], RequestContext], Prediction]
+    predict: Callable[[Decoded, Sequence[Layer], RequestContext], Prediction]
     needs_pixels: bool = True
     streamed: bool = False
     """Whether it reads the image itself, by window. Its peak then covers the whole request."""
@@ -111,7 +111,17 @@ class Predictor(ABC):
     @property
     def outputs(self) -> tuple[Output, ...]:
         """With the default first."""
-        return outputs.on_offer(self.task)
+        return outputs.OF_INSTANCES
+
+    @property
+    def multilabel(self) -> bool:
+        """Whether its mask has a plane for each class."""
+        return False
+
+    @property
+    def thresholds_each_class(self) -> bool:
+        """Whether its mask comes from a threshold on each score, and not from an argmax."""
+        return False
 
     @property
     def options(self) -> frozenset[str]:

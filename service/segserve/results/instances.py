@@ -1,4 +1,4 @@
-"""Instances, whose masks are cropped and packed so that memory follows their sizes."""
+"""A result of instances, whose masks are cropped and packed so that memory follows their sizes."""
 
 import colorsys
 from collections.abc import Sequence
@@ -11,9 +11,14 @@ import numpy as np
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Color
+from segserve.imaging.io.reader import Photo
+from segserve.results import semantic
+from segserve.results.semantic import Block, SemanticResult
+from segserve.results.spec import InstanceSpec
 
 Box = tuple[float, float, float, float]
 """x, y, width and height."""
+NUMBER_DTYPE = np.dtype(np.uint16)
 
 
 @dataclass(frozen=True)
@@ -58,19 +63,42 @@ class Instance:
     """For a prompted model, the index of the box that it answers."""
 
 
-def painted(
-    instances: Sequence[Instance],
-    values: Sequence[int],
-    size: Size,
-    dtype: np.dtype[Any],
-    rest: int,
-) -> Array:
-    """Each instance's value, with the better score on top."""
-    result = np.full(size.shape, rest, dtype)
-    for index in np.argsort([-instance.score for instance in instances], kind="stable")[::-1]:
-        mask = instances[index].mask
-        np.copyto(result[mask.bounds.slices], values[index], "unsafe", mask.crop().view(bool))
-    return result
+@dataclass(frozen=True)
+class Instances:
+    """The objects that a model found."""
+
+    spec: InstanceSpec
+    items: Sequence[Instance]
+    valid: Array | None = None
+    """Where the image has data, unless that is everywhere."""
+    photo: Photo | None = None
+    """At the result's size, for the outputs that show it."""
+
+    def numbers(self) -> Array:
+        """0 for no instance, and else 1 more than the index of the best one there."""
+        numbers = range(1, len(self.items) + 1)
+        return self._painted(numbers, NUMBER_DTYPE, 0, np.iinfo(NUMBER_DTYPE).max)
+
+    def as_semantic(self) -> SemanticResult:
+        """Each pixel with the class of the best instance there."""
+        spec = self.spec.as_semantic()
+        ids = [instance.class_id for instance in self.items]
+        labels = self._painted(ids, spec.id_dtype, self.spec.background_id, spec.nodata_id)
+        block = Block(Window.whole(spec.size), {semantic.labels(spec): labels}, self.valid)
+        return SemanticResult(spec, [block], self.photo)
+
+    def _painted(
+        self, values: Sequence[int], dtype: np.dtype[Any], rest: int, nodata: int
+    ) -> Array:
+        """Each instance's value, with the better score on top."""
+        image = np.full(self.spec.size.shape, rest, dtype)
+        best_first = np.argsort([-instance.score for instance in self.items], kind="stable")
+        for index in best_first[::-1]:
+            mask = self.items[index].mask
+            np.copyto(image[mask.bounds.slices], values[index], "unsafe", mask.crop().view(bool))
+        if self.valid is not None:
+            np.copyto(image, nodata, "unsafe", ~self.valid)
+        return image
 
 
 def colors(count: int) -> list[Color]:

@@ -11,8 +11,8 @@ from segserve.imaging.classes import Color
 from segserve.imaging.io.reader import Photo
 from segserve.results import instances
 from segserve.results.defringe import foreground_colors
-from segserve.results.output_arrays import union
-from segserve.results.spec import ResultSpec
+from segserve.results.semantic import union
+from segserve.results.spec import ResultSpec, SemanticSpec
 
 _BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
 _BLUR_SIGMA = 4
@@ -28,10 +28,8 @@ def colored(ids: Array, spec: ResultSpec) -> Array:
     return colors.take(ids, axis=0, mode="clip")
 
 
-def overlay(photo: Photo, mask: Array, spec: ResultSpec) -> Array:
+def overlay(photo: Photo, mask: Array, spec: SemanticSpec) -> Array:
     """Nodata and classes that were not chosen leave the photo as it is."""
-    if spec.per_instance:
-        return _instance_overlay(photo.rgb, mask, spec.options.opacity)
     rgb, result, share = photo.rgb, np.empty_like(photo.rgb), spec.options.opacity
     for rows in row_bands(rgb):
         part = ids = mask[..., rows, :]
@@ -43,7 +41,7 @@ def overlay(photo: Photo, mask: Array, spec: ResultSpec) -> Array:
     return result
 
 
-def _instance_overlay(rgb: Array, ids: Array, share: float) -> Array:
+def instance_overlay(rgb: Array, ids: Array, share: float) -> Array:
     result = rgb.copy()
     for rows in row_bands(rgb):
         part = ids[rows]

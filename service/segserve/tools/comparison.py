@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -10,7 +11,7 @@ import numpy as np
 
 from segserve.context import RequestContext
 from segserve.errors import SegserveError, SetupError
-from segserve.formats.writer import Writer
+from segserve.formats.writer import Writer, for_any_result
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
@@ -18,8 +19,8 @@ from segserve.models.model import Model
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
 from segserve.predictors.instances.predictor import with_background
-from segserve.results import output_arrays
-from segserve.results.spec import ResultSpec
+from segserve.results import semantic
+from segserve.results.spec import SemanticSpec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.tools import metrics
@@ -108,13 +109,13 @@ class Comparison:
         return (perf_counter() - began) / len(photos)
 
     def _mask(self, model: Model, photo: Path) -> Array:
-        def writer(spec: ResultSpec) -> Writer[Array]:
+        def labels(spec: SemanticSpec) -> Writer[Array]:
+            layer = semantic.labels(spec)
             return Writer(
-                (output_arrays.mask(spec),),
-                lambda prediction: prediction.arrays[0],
-                scratch_bytes=_COMPARING_BYTES,
+                (layer,), lambda result, _: result.whole(layer), scratch_bytes=_COMPARING_BYTES
             )
 
+        writer = partial(for_any_result, labels)
         try:
             request = SegmentRequest(model.predictor, photo, self.options, writer)
             return run_request(request, self.settings, self.scheduler).value

@@ -20,9 +20,10 @@ from segserve.errors import BadOption, UnknownModel
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
 from segserve.pipeline.task import SegmentRequest
-from segserve.results import output_arrays
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import semantic
+from segserve.results.semantic import SemanticResult
+from segserve.results.spec import SemanticSpec, Spec
+from segserve.work import Work
 
 router = APIRouter(tags=["FastDeploy"])
 
@@ -75,20 +76,23 @@ async def predict(request: Request, name: openapi.ModelName) -> Response:
     return await answer(request, read)
 
 
-def _writer(spec: ResultSpec) -> Writer[bytes]:
-    outputs.check(spec, "mask")
+def _writer(spec: Spec) -> Writer[bytes]:
+    outputs.writers_for(spec, "mask")
     if len(spec.classes) > 256:
         raise BadOption("FastDeploy's result holds at most 256 classes; use /segment")
 
-    def write(prediction: Prediction) -> Iterator[bytes]:
-        (mask,) = prediction.arrays
+    assert isinstance(spec, SemanticSpec)
+    layer = semantic.label_map(spec)
+
+    def write(prediction: SemanticResult, work: Work) -> Iterator[bytes]:
+        mask = prediction.whole(layer)
         # The result is JSON inside a JSON string. Only its keys need escaping.
         rest = rb",\"score_map\":[],\"shape\":[%d,%d],\"contain_score_map\":false}" % mask.shape
         start = rb'{"result":"{\"label_map\":'
         return chain([start], tensors.numbers(mask.ravel()), [rest, b'"}'])
 
     digits = tensors.id_characters(len(spec.classes))
-    return encoder((output_arrays.label_map(spec),), write, reply_bytes=digits)
+    return encoder((layer,), write, reply_bytes=digits)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

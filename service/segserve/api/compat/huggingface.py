@@ -16,20 +16,20 @@ from segserve.api.problems import Problem
 from segserve.api.protocol import Protocol
 from segserve.api.service import RequestState
 from segserve.errors import BadOption
-from segserve.formats import documents, outputs, png, tensors
+from segserve.formats import outputs, png, tensors
+from segserve.formats.instances import prompt_entry
 from segserve.formats.writer import Writer, encoder
 from segserve.imaging.arrays import Array
-from segserve.imaging.classes import Kind
 from segserve.options import DECIDING
 from segserve.pipeline.task import SegmentRequest
-from segserve.predictors.dense.model import DenseModel
-from segserve.results import output_arrays
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import semantic
+from segserve.results.instances import Instances
+from segserve.results.semantic import SemanticResult
+from segserve.results.spec import InstanceSpec, Spec
+from segserve.work import Work
 
 router = APIRouter(tags=["Hugging Face"])
 _AS_JSON = 'send {"inputs": BASE64} with Content-Type: application/json'
-_PER_CLASS = (Kind.BINARY_LOGIT, Kind.PROBABILITY, Kind.MULTILABEL)
 _HONOURED = (*DECIDING, "classes", "threshold")
 
 
@@ -89,7 +89,7 @@ async def image_segmentation(request: Request, name: openapi.ModelName) -> Respo
         if parameters.subtask not in (None, own):
             raise BadOption(f"subtask {parameters.subtask} is not on offer; use {own}")
         # mask_threshold makes a binary mask of one score, so it cannot apply to an argmax.
-        binary = isinstance(predictor, DenseModel) and predictor.output.kind in _PER_CLASS
+        binary = predictor.thresholds_each_class
         pairs = options.given_in(request, parameters.model_extra)
         pairs += [("threshold", parameters.mask_threshold if binary else None)]
         pairs += [("min_score", None if dense else parameters.threshold)]
@@ -99,26 +99,27 @@ async def image_segmentation(request: Request, name: openapi.ModelName) -> Respo
     return await answer(request, read, bare)
 
 
-def _writer(spec: ResultSpec) -> Writer[bytes]:
-    outputs.check(spec, "mask")
+def _writer(spec: Spec) -> Writer[bytes]:
+    outputs.writers_for(spec, "mask")
 
     def segment(name: str, plane: Array, score: float | None) -> dict[str, Any]:
         return {"label": name, "mask": tensors.base64(png.encode(plane * 255)), "score": score}
 
-    def by_class(prediction: Prediction) -> Iterator[bytes]:
-        planes = output_arrays.planes(prediction.arrays[0], spec, prediction.context)
+    def by_class(result: SemanticResult, work: Work) -> Iterator[bytes]:
+        labels = result.whole(semantic.labels(result.spec))
+        planes = semantic.class_planes(labels, result.spec, work)
         return tensors.items(segment(of.name, plane, None) for of, plane in planes)
 
-    def by_instance(prediction: Prediction) -> Iterator[bytes]:
+    def by_instance(result: Instances, work: Work) -> Iterator[bytes]:
         return tensors.items(
             segment(spec.classes[item.class_id].name, item.mask.whole(spec.size), item.score)
-            | documents.prompt_entry(item.prompt)
-            for item in prediction.instances
+            | prompt_entry(item)
+            for item in result.items
         )
 
-    if spec.per_instance:
+    if isinstance(spec, InstanceSpec):
         return encoder((), by_instance, scratch_bytes=4)
-    return encoder((output_arrays.mask(spec),), by_class, scratch_bytes=3)
+    return encoder((semantic.labels(spec),), by_class, scratch_bytes=3)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

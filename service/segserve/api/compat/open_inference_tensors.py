@@ -12,15 +12,14 @@ from segserve.api.http import bodies
 from segserve.api.openapi import TINY_PNG
 from segserve.errors import BadOption, Malformed, quoted
 from segserve.formats import outputs, tensors
-from segserve.formats.writer import Part, Writer, encoder
+from segserve.formats.writer import Part, Writer, encoder, for_any_result, together
 from segserve.imaging.arrays import id_type
-from segserve.imaging.classes import Kind
 from segserve.models.model import Model
 from segserve.options import DECIDING, Options, Output
 from segserve.pipeline.task import SegmentRequest
-from segserve.predictors.dense.model import DenseModel
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results.semantic import SemanticResult
+from segserve.results.spec import SemanticSpec, Spec
+from segserve.work import Work
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 EXAMPLE = {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [TINY_PNG]}]}
@@ -59,7 +58,7 @@ class InferRequest(BaseModel):
 
 def signature(model: Model) -> tuple[list[Json], list[Json]]:
     predictor, count = model.predictor, len(model.classes)
-    overlapping = isinstance(predictor, DenseModel) and predictor.output.kind is Kind.MULTILABEL
+    overlapping = predictor.multilabel
     ids = count + (predictor.task != "semantic" and not predictor.has_background)
     shapes: dict[str, tuple[str, list[int]]] = {
         "mask": ("UINT8", [-1, -1, -1]) if overlapping else (_TYPES[id_type(ids).name], [-1, -1]),
@@ -143,17 +142,24 @@ def _image(tensor: InferInput, body: bytes, start: int) -> bytes:
 
 
 def _writer(
-    spec: ResultSpec, wanted: dict[Output, bool], version: int, request_id: str | None = None
+    spec: Spec, wanted: dict[Output, bool], version: int, request_id: str | None = None
 ) -> Writer[bytes]:
     """`wanted` says of each output whether it goes as binary."""
     for name in wanted:
-        outputs.check(spec, name, with_mask="mask" in wanted)
-    planned = tuple(outputs.OUTPUTS[name].value(spec).arrays[0] for name in wanted)
+        outputs.writers_for(spec, name, with_mask="mask" in wanted)
+    return for_any_result(lambda spec: _tensors(spec, wanted, version, request_id), spec)
+
+
+def _tensors(
+    spec: SemanticSpec, wanted: dict[Output, bool], version: int, request_id: str | None
+) -> Writer[bytes]:
+    each = [outputs.writers_for(spec, name, with_mask=True).value(spec) for name in wanted]
+    arrays = together(*each)
     headers: dict[str, str] = {}
 
-    def write(prediction: Prediction) -> Iterator[Part]:
+    def write(result: SemanticResult, work: Work) -> Iterator[Part]:
         listed, raw = [], []
-        for (name, binary), array in zip(wanted.items(), prediction.arrays, strict=True):
+        for (name, binary), array in zip(wanted.items(), arrays.write(result, work), strict=True):
             item: Json = {"name": name, "datatype": _TYPES[array.dtype.name], "shape": array.shape}
             if binary:
                 item["parameters"] = {"binary_data_size": array.nbytes}
@@ -171,9 +177,14 @@ def _writer(
         yield from raw
 
     size = 0.0
-    for array, binary in zip(planned, wanted.values(), strict=True):
+    for writer, binary in zip(each, wanted.values(), strict=True):
+        (layer,) = writer.layers
         ids = tensors.id_characters(256 if spec.chosen else len(spec.classes))
-        characters = tensors.FLOAT_CHARACTERS if array.dtype == np.float32 else ids
-        size += array.pixel_bytes if binary else array.planes * characters
+        characters = tensors.FLOAT_CHARACTERS if layer.dtype == np.float32 else ids
+        size += layer.pixel_bytes if binary else layer.planes * characters
     media_type = "application/octet-stream" if any(wanted.values()) else "application/json"
-    return replace(encoder(planned, write, size), media_type=media_type, headers=lambda: headers)
+    return replace(
+        encoder(arrays.layers, write, size, arrays.scratch_bytes),
+        media_type=media_type,
+        headers=lambda: headers,
+    )

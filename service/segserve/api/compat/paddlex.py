@@ -25,9 +25,10 @@ from segserve.geometry import MAX_SIDE
 from segserve.imaging.preprocess.transforms import Resize
 from segserve.pipeline.task import SegmentRequest
 from segserve.predictors.predictor import Predictor
-from segserve.results import output_arrays, paint
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import paint, semantic
+from segserve.results.semantic import SemanticResult
+from segserve.results.spec import SemanticSpec, Spec
+from segserve.work import Work
 
 router = APIRouter(tags=["PaddleX"])
 _LONGEST_JPEG = 65_500
@@ -126,13 +127,16 @@ def _resized(model: Predictor, target: int | tuple[int, int]) -> Predictor:
     return replace(model, input=replace(model.input, preprocessor=preprocessor))
 
 
-def _writer(spec: ResultSpec, visualize: bool, envelope: dict[str, Any]) -> Writer[bytes]:
-    outputs.check(spec, "mask")
+def _writer(spec: Spec, visualize: bool, envelope: dict[str, Any]) -> Writer[bytes]:
+    outputs.writers_for(spec, "mask")
     if visualize and max(spec.size) > _LONGEST_JPEG:
         raise BadOption(f"a JPEG holds {_LONGEST_JPEG} pixels a side; set visualize to false")
 
-    def write(prediction: Prediction) -> Iterator[bytes]:
-        (mask,) = prediction.arrays
+    assert isinstance(spec, SemanticSpec)
+    layer = semantic.label_map(spec)
+
+    def write(prediction: SemanticResult, work: Work) -> Iterator[bytes]:
+        mask = prediction.whole(layer)
         result = {"labelMap": tensors.numbers(mask.ravel()), "size": mask.shape}
         if visualize:
             jpeg = simplejpeg.encode_jpeg(paint.colored(mask, spec), 75, colorsubsampling="420")
@@ -140,9 +144,7 @@ def _writer(spec: ResultSpec, visualize: bool, envelope: dict[str, Any]) -> Writ
         return tensors.document(envelope | {"result": result})
 
     digits = tensors.id_characters(len(spec.classes))
-    return encoder(
-        (output_arrays.label_map(spec),), write, reply_bytes=digits, scratch_bytes=12 * visualize
-    )
+    return encoder((layer,), write, reply_bytes=digits, scratch_bytes=12 * visualize)
 
 
 def _error(problem: Problem, state: RequestState) -> Response:

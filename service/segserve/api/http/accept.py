@@ -34,7 +34,7 @@ def with_accepted_tiff(options: Options, accepted: list[Format]) -> Options:
     A TIFF takes a photo's alpha for nodata, and needs its georeference, so it is chosen before planning.
     The other formats are chosen afterwards, when it is known which of them can hold the result.
     """
-    offered = [form for form in accepted if form in OUTPUTS[options.output].writers]
+    offered = [form for form in accepted if form in OUTPUTS[options.output].formats]
     if options.format or options.encoding == "array" or offered[:1] != ["tiff"]:
         return options
     return options.model_copy(update={"format": "tiff"})

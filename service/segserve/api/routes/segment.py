@@ -21,7 +21,7 @@ from segserve.formats.writer import Writer
 from segserve.models.model import Model
 from segserve.options import Format, Options
 from segserve.pipeline.task import SegmentRequest
-from segserve.results.spec import ResultSpec
+from segserve.results.spec import Spec
 
 router = APIRouter(tags=["segserve"])
 _FORM, _JSON = b"multipart/form-data", b"application/json"
@@ -66,7 +66,7 @@ async def segment(request: Request) -> Response:
     return await answer(request, read, bare)
 
 
-def _writer(spec: ResultSpec, accepted: list[Format]) -> Writer[bytes]:
+def _writer(spec: Spec, accepted: list[Format]) -> Writer[bytes]:
     writer = outputs.choose(spec, accepted)
     if ending := _ATTACHED.get(writer.media_type):
         named = {"Content-Disposition": f'attachment; filename="{spec.options.output}.{ending}"'}

@@ -8,8 +8,7 @@ import numpy as np
 
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-from segserve.results.prediction import Prediction
-from segserve.results.spec import ResultSpec
+from segserve.results import Prediction
 from segserve.results.vectors.finding import find_regions
 from segserve.results.vectors.keyhole import as_one_ring, joined
 from segserve.results.vectors.simplify import simplified
@@ -28,7 +27,8 @@ class Shape:
     rings: list[Array]
     """Every ring, holes included, along pixel edges."""
     pixels: int
-    score: float
+    score: float | None
+    is_instance: bool
 
     @property
     def holes(self) -> int:
@@ -38,9 +38,9 @@ class Shape:
         """Each polygon as one ring, without the closing point."""
         return (as_one_ring(rings, context)[:-1] for rings in self.polygons)
 
-    def entries(self, spec: ResultSpec, context: Work) -> Iterator[Array]:
+    def entries(self, context: Work) -> Iterator[Array]:
         """For a format with one ring in each entry, where an instance must stay one entry."""
-        if not spec.per_instance:
+        if not self.is_instance:
             return self.outlines(context)
         return iter([joined([as_one_ring(rings, context) for rings in self.polygons])[:-1]])
 
@@ -50,14 +50,14 @@ class Shape:
         return [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]
 
 
-def shapes_of(prediction: Prediction) -> list[Shape]:
+def shapes_of(prediction: Prediction, context: Work) -> list[Shape]:
     """What lies in a hole comes after the shape round it, so it is drawn on top."""
-    return sorted(_shapes(prediction), key=lambda shape: -math.prod(shape.bbox[2:]))
+    return sorted(_shapes(prediction, context), key=lambda shape: -math.prod(shape.bbox[2:]))
 
 
-def _shapes(prediction: Prediction) -> Iterator[Shape]:
-    spec, context = prediction.spec, prediction.context
-    for regions in find_regions(prediction):
+def _shapes(prediction: Prediction, context: Work) -> Iterator[Shape]:
+    spec = prediction.spec
+    for regions in find_regions(prediction, context):
         context.reserve(_BYTES_PER_POINT * len(regions.points) + _BYTES_PER_SHAPE * len(regions))
         fewer = (
             simplified(regions, spec.options.simplify, context)
@@ -67,4 +67,5 @@ def _shapes(prediction: Prediction) -> Iterator[Shape]:
         rows = regions.nested(), fewer.nested(), regions.pixels.tolist(), regions.scores.tolist()
         for exact, simple, pixels, total in zip(*rows, strict=True):
             rings = [ring for polygon in exact for ring in polygon]
-            yield Shape(regions.of, simple, rings, pixels, total / pixels)
+            score = total / pixels if regions.has_scores else None
+            yield Shape(regions.of, simple, rings, pixels, score, bool(regions.instance))

@@ -85,17 +85,15 @@ def _coco_image(image: Annotated) -> bytes:
             outline = {"size": size.shape, "counts": rle.runs_inside(shape.rings, size).lengths()}
         else:
             outline = [points.ravel().tolist() for points in shape.outlines(image.context)]
-        about = {"category_id": _category(shape.of, image.spec), "iscrowd": 0} | _score(
-            shape, image.spec
-        )
+        about = {"category_id": _category(shape.of, image.spec), "iscrowd": 0} | _score(shape)
         return about | {"segmentation": outline, "area": shape.pixels, "bbox": shape.bbox}
 
     entry = {"file_name": image.name, "width": size.width, "height": size.height}
     return tensors.dumps({"image": entry, "annotations": list(map(annotation, image.shapes))})
 
 
-def _score(shape: Shape, spec: ResultSpec) -> Json:
-    return {"score": round(shape.score, 6)} if spec.per_instance else {}
+def _score(shape: Shape) -> Json:
+    return {"score": round(shape.score or 0, 6)} if shape.is_instance else {}
 
 
 def _category(of: Class, spec: ResultSpec) -> int:
@@ -138,7 +136,7 @@ def _labelme(image: Annotated) -> bytes:
             "shape_type": "polygon",
             "flags": {},
         }
-        | _score(shape, image.spec)
+        | _score(shape)
         for number, shape in enumerate(image.shapes, 1)
         for points in shape.outlines(image.context)
     ]
@@ -153,7 +151,7 @@ def _yolo(image: Annotated) -> bytes:
     lines = (
         f"{numbers[shape.of.id]} {' '.join(f'{v:.6f}' for v in (points / image.spec.source).ravel())}\n"
         for shape in image.shapes
-        for points in shape.entries(image.spec, image.context)
+        for points in shape.entries(image.context)
     )
     return "".join(lines).encode()
 
@@ -172,7 +170,7 @@ def _yolo_label(image: Path) -> Path:
 
 
 def _label_studio_task(image: Annotated) -> bytes:
-    size, scored = image.spec.source, image.spec.has_scores
+    size = image.spec.source
     results = [
         {
             "id": f"r{number}-{part}",
@@ -188,13 +186,14 @@ def _label_studio_task(image: Annotated) -> bytes:
                 "closed": True,
             },
         }
-        | ({"score": round(shape.score, 4)} if scored else {})
+        | ({} if shape.score is None else {"score": round(shape.score, 4)})
         for number, shape in enumerate(image.shapes, 1)
-        for part, points in enumerate(shape.entries(image.spec, image.context), 1)
+        for part, points in enumerate(shape.entries(image.context), 1)
     ]
     prediction: Json = {"model_version": image.spec.model, "result": results}
-    if scored and results:
-        prediction["score"] = round(float(np.mean([shape.score for shape in image.shapes])), 4)
+    scores = [shape.score for shape in image.shapes if shape.score is not None]
+    if scores:
+        prediction["score"] = round(float(np.mean(scores)), 4)
     # Label Studio serves only the folders inside its document root, and not the root itself.
     url = f"/data/local-files/?d={quote(image.folder)}/{quote(image.name)}"
     return tensors.dumps({"data": {"image": url}, "predictions": [prediction]})

@@ -19,10 +19,11 @@ from segserve.imaging.preprocess.geometry_ops import (
 from segserve.imaging.tiling import Augmentation, AxisWindows, Tiling
 from segserve.options import Options
 from segserve.predictors import placement
+from segserve.predictors.dense.layers import LayerReader
 from segserve.predictors.dense.model import DenseModel
 from segserve.predictors.planning import check_network, check_size, is_large, result_spec, window_of
 from segserve.predictors.predictor import Request
-from segserve.results.spec import ResultSpec
+from segserve.results.spec import SemanticSpec
 from segserve.system.limits import MB
 
 MAX_RUNS = 20_000
@@ -50,11 +51,16 @@ class DensePlan:
     tiled: bool
     streamed: bool
     """Whether the image is read, and the result written, a window at a time."""
-    spec: ResultSpec
+    spec: SemanticSpec
 
     @property
     def canvas(self) -> Size:
         return size_after(self.window.size, self.ops)
+
+    @property
+    def reader(self) -> LayerReader:
+        output = self.model.output
+        return LayerReader(output.kind, self.spec.options.threshold, output.threshold)
 
     @property
     def least_decoded(self) -> Size | None:
@@ -155,11 +161,16 @@ def make_plan(model: DenseModel, request: Request, grid: Tiling | None) -> Dense
     classes = with_unknown(model.classes) if unknown else model.classes
     # Where classes overlap, class 0 is usually one of the things to keep.
     foreground = range(kind is not Kind.MULTILABEL or model.has_background, len(model.classes))
-    spec = result_spec(
-        model.name, request, window, undo[0].before if undo else size, kind, classes, foreground
+    result_size = undo[0].before if undo else size
+    common = result_spec(model.name, request, window, result_size, classes, foreground)
+    spec = SemanticSpec(
+        **common.common_fields(),
+        has_scores=kind is not Kind.LABELS,
+        multilabel=model.multilabel,
+        has_unknown=unknown,
+        min_area=options.min_area or 0,
     )
-    median = _median(model, spec, padding_only(size, ops).before)
-    spec = replace(spec, median=median, usual_threshold=model.output.threshold)
+    spec = replace(spec, median=_median(model, spec, padding_only(size, ops).before))
     padded = any(model.input.spec.sizes.margins) or any(isinstance(op, Pad) for op in undo)
     only_resized = not grid and not padded
     single = only_resized and model.single_resize
@@ -178,7 +189,7 @@ def _whole_image_step(model: DenseModel, selection: BandSelection) -> str | None
     return "equalising" if selection.equalized else None
 
 
-def _median(model: DenseModel, spec: ResultSpec, seen: Size) -> int | None:
+def _median(model: DenseModel, spec: SemanticSpec, seen: Size) -> int | None:
     """The side of the model's median filter, in the result's pixels. The network saw it as `seen`."""
     if not (side := model.median):
         return None

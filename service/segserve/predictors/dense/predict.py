@@ -18,13 +18,14 @@ from segserve.imaging.io.reader import ImageReader
 from segserve.imaging.preprocess.geometry_ops import Stretch
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize, RawOutput, ScoreRegion
+from segserve.predictors.dense.blocks import Strip, finished_blocks
 from segserve.predictors.dense.canvas import Canvas, StripCanvas, WholeCanvas
+from segserve.predictors.dense.layers import needs_probabilities
 from segserve.predictors.dense.model import DenseModel
 from segserve.predictors.dense.plan import DensePlan
 from segserve.predictors.dense.strips import BLOCK_HEIGHT, Strips
 from segserve.predictors.predictor import Decoded, Progress
-from segserve.results.blocks import OutputArray, Strip
-from segserve.results.prediction import Prediction, dense_blocks
+from segserve.results.semantic import Layer, SemanticResult
 from segserve.system.limits import MB
 
 # Scores that a device resizes to the photo may take this much, which even WebGPU can bind.
@@ -32,8 +33,8 @@ _MOST_RESIZED_BYTES = 120 * MB
 
 
 def in_memory(
-    plan: DensePlan, image: Decoded, wanted: Sequence[OutputArray], context: RequestContext
-) -> Prediction:
+    plan: DensePlan, image: Decoded, wanted: Sequence[Layer], context: RequestContext
+) -> SemanticResult:
     spec, valid = plan.spec, image.valid
     if valid is not None and spec.size != plan.window.size:
         valid = (
@@ -46,7 +47,8 @@ def in_memory(
     else:
         regions = _regions(plan, _canvas(plan, image, context), whole, context)
     strip = Strip(whole, whole.height, regions, lambda _: valid)
-    return Prediction(spec, list(dense_blocks(spec, [strip], wanted, False, context)), context)
+    blocks = finished_blocks(spec, [strip], wanted, plan.reader, context)
+    return SemanticResult(spec, list(blocks))
 
 
 def _canvas(plan: DensePlan, image: Decoded, context: RequestContext) -> WholeCanvas:
@@ -63,9 +65,9 @@ def by_window(
     reader: ImageReader,
     strips: Strips,
     progress: Progress,
-    wanted: Sequence[OutputArray],
+    wanted: Sequence[Layer],
     context: RequestContext,
-) -> Prediction:
+) -> SemanticResult:
     spec, size = plan.spec, plan.spec.size
 
     def valid(window: Window) -> Array | None:
@@ -82,12 +84,12 @@ def by_window(
         return Strip(window, BLOCK_HEIGHT, _regions(plan, canvas, window, context), valid, report)
 
     progress(0, size.pixels)
-    return Prediction(
-        spec, dense_blocks(spec, map(strip, strips.windows), wanted, True, context), context
-    )
+    each_strip = map(strip, strips.windows)
+    blocks = finished_blocks(spec, each_strip, wanted, plan.reader, context, spill=True)
+    return SemanticResult(spec, blocks)
 
 
-def _device_can_decide(plan: DensePlan, wanted: Sequence[OutputArray]) -> bool:
+def _device_can_decide(plan: DensePlan, wanted: Sequence[Layer]) -> bool:
     """Whether the labels are the argmax of one run, after at most one plain resize."""
     network, spec = plan.model.network, plan.spec
     if not network.gives_labels or tiling.count_runs(plan.augmentations) > 1:
@@ -95,7 +97,9 @@ def _device_can_decide(plan: DensePlan, wanted: Sequence[OutputArray]) -> bool:
     ((across, down),) = plan.augmentations
     plain = not any(x.length != x.canvas or x.trim or x.lead or x.mirrored for x in (across, down))
     decided = (
-        spec.threshold is None and not spec.has_nodata and not any(array.dense for array in wanted)
+        spec.options.threshold is None
+        and not spec.has_nodata
+        and not any(map(needs_probabilities, wanted))
     )
     if not (plain and decided):
         return False

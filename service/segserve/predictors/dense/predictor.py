@@ -7,15 +7,15 @@ from functools import partial
 from segserve.errors import OverLimit
 from segserve.formats import outputs
 from segserve.geometry import Size
+from segserve.imaging.classes import Kind
 from segserve.imaging.io.reader import ImageReader
 from segserve.options import Output
-from segserve.predictors.dense import predict
+from segserve.predictors.dense import predict, sieve
 from segserve.predictors.dense.grids import grids_for
 from segserve.predictors.dense.model import DenseModel
 from segserve.predictors.dense.plan import DensePlan, make_plan
 from segserve.predictors.dense.strips import cut_into_strips
 from segserve.predictors.predictor import Plan, Request
-from segserve.results import sieve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,15 @@ class DensePredictor(DenseModel):
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        return outputs.on_offer(self.task, self.output.kind)
+        return outputs.of_semantic(self.output.kind is not Kind.LABELS, self.multilabel)
+
+    @property
+    def multilabel(self) -> bool:
+        return self.output.kind is Kind.MULTILABEL
+
+    @property
+    def thresholds_each_class(self) -> bool:
+        return self.output.kind is not Kind.LABELS and not self.output.kind.has_winner
 
     def example_options(self, size: Size) -> dict[str, object]:
         return {"pixel_size": self.resolution} if self.resolution else {}

@@ -6,11 +6,10 @@ import numpy as np
 
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.geometry_ops import GeometryOp, Pad, size_after
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize, ScoreRegion
-from segserve.results import decision
+from segserve.predictors import decision
 from segserve.results.instances import Box, Mask
 
 Tables = tuple[Resampler1D, Resampler1D]
@@ -80,7 +79,7 @@ def positive(logits: Array, tables: Tables, within: Window | None = None) -> Mas
         spans.append(slice(start, stop))
     columns, rows = spans
     region = ScoreRegion((LazyResize(logits[None], tables[1][rows], tables[0][columns]),))
-    return Mask.of(decision.foreground(region, Kind.BINARY_LOGIT, None), columns.start, rows.start)
+    return Mask.of(decision.above(region, 0), columns.start, rows.start)
 
 
 def box_of(corners: Array) -> Box:

@@ -7,12 +7,11 @@ import numpy as np
 
 from segserve.geometry import Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.classes import Kind
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize, ScoreRegion
+from segserve.predictors import decision
 from segserve.predictors.instances.family import Criteria, Family
 from segserve.predictors.instances.frame import Frame, box_of
-from segserve.results import decision
 from segserve.results.instances import Instance, Mask
 from segserve.work import Work
 
@@ -50,6 +49,4 @@ def _pasted(probabilities: Array, corners: Array, photo: Window) -> Mask:
         Resampler1D.linear(side, box.height)[rows],
         Resampler1D.linear(side, box.width)[columns],
     )
-    return Mask.of(
-        decision.foreground(ScoreRegion((resized,)), Kind.PROBABILITY, None), shown.left, shown.top
-    )
+    return Mask.of(decision.above(ScoreRegion((resized,)), 0.5), shown.left, shown.top)

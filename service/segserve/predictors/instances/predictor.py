@@ -10,16 +10,15 @@ from segserve.context import RequestContext
 from segserve.errors import BadOption, ModelError, quoted
 from segserve.geometry import Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.classes import Class, Kind
+from segserve.imaging.classes import Class
 from segserve.imaging.io.bands import BandSelection
 from segserve.predictors import planning
 from segserve.predictors.instances.family import Criteria, Family
 from segserve.predictors.instances.frame import Frame
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
-from segserve.results.blocks import OutputArray
-from segserve.results.instances import Instance
-from segserve.results.prediction import Prediction, instance_block
-from segserve.results.spec import ResultSpec
+from segserve.results.instances import Instance, Instances
+from segserve.results.semantic import Layer
+from segserve.results.spec import InstanceSpec
 from segserve.runtime.output_spec import finite
 from segserve.system.limits import MB
 
@@ -41,7 +40,7 @@ def with_background(model: Predictor) -> tuple[Class, ...]:
 class OneRun:
     """A plan for one run of the network on the whole window."""
 
-    spec: ResultSpec
+    spec: InstanceSpec
     window: Window
     selection: BandSelection
     frame: Frame
@@ -62,13 +61,11 @@ class OneRun:
             planning.check_size("the model's transforms make this image", op.after, settings)
         classes = with_background(model)
         foreground = range(model.has_background, count)
-        spec = planning.result_spec(
-            model.name, request, window, window.size, Kind.LABELS, classes, foreground
-        )
+        common = planning.result_spec(model.name, request, window, window.size, classes, foreground)
         floats = 2 * frame.fed.pixels + 2 * max((op.floats_held for op in frame.ops), default=0)
         peak = 4 * model.input.spec.channels * floats + model.network.footprint.peak(frame.fed)
         rest = 0 if model.has_background else count
-        spec = replace(spec, background_id=rest)
+        spec = InstanceSpec(**common.common_fields(), background_id=rest)
         if request.options.classes and rest in spec.ids:
             raise BadOption(
                 f"classes chooses instances, and {quoted(classes[rest].name)} is what lies in none; "
@@ -104,16 +101,6 @@ class OneRun:
                     context.reserve(mask.bits.nbytes)
                     instances.append(replace(instance, mask=mask))
         return instances
-
-    def prediction(
-        self,
-        instances: list[Instance],
-        valid: Array | None,
-        wanted: Sequence[OutputArray],
-        context: RequestContext,
-    ) -> Prediction:
-        block = instance_block(self.spec, instances, valid, wanted, context)
-        return Prediction(self.spec, [block], context, instances=instances)
 
 
 def as_floats(outputs: list[Array]) -> list[Array]:
@@ -152,8 +139,8 @@ class InstancePredictor(Predictor):
         )
 
     def _predict(
-        self, run: OneRun, image: Decoded, wanted: Sequence[OutputArray], context: RequestContext
-    ) -> Prediction:
+        self, run: OneRun, image: Decoded, wanted: Sequence[Layer], context: RequestContext
+    ) -> Instances:
         outputs, options, family = run.run(self, image, context), run.spec.options, self.family
         criteria = Criteria(
             family.min_score if options.min_score is None else options.min_score,
@@ -166,7 +153,7 @@ class InstancePredictor(Predictor):
             run.kept(map(self._known, found), image.valid, context),
             key=lambda instance: -instance.score,
         )
-        return run.prediction(instances, image.valid, wanted, context)
+        return Instances(run.spec, instances, image.valid)
 
     def _known(self, instance: Instance) -> Instance:
         if not 0 <= instance.class_id < len(self.classes):

@@ -8,11 +8,10 @@ import cv2
 import numpy as np
 
 from segserve.imaging.arrays import Array, softmax
-from segserve.imaging.classes import Kind
 from segserve.imaging.scores import LazyResize, ScoreRegion
+from segserve.predictors import decision
 from segserve.predictors.instances.family import Criteria, Family
 from segserve.predictors.instances.frame import Frame, box_of, positive, size_of
-from segserve.results import decision
 from segserve.results.instances import Instance, Mask
 from segserve.work import Work
 
@@ -76,7 +75,7 @@ def _segments(
         claims[index] = _sigmoid(_resized(masks[query], side)) * scores[query]
     across, down = frame.tables(size_of(claims))
     region = ScoreRegion((LazyResize(claims, down, across),))
-    winners = decision.labels(region, Kind.CLASS_WEIGHTS, None, 0.5)
+    winners = decision.winners(region)
     for index, query in enumerate(kept):
         work.check_cancelled()
         claimed = positive(claims[index] - np.float32(0.5), (across, down)).pixels

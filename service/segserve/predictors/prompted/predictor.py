@@ -17,9 +17,8 @@ from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
 from segserve.predictors.prompted.decoder import Decoder
 from segserve.predictors.prompted.embeddings import Embeddings
 from segserve.predictors.prompted.prompts import Prompt, read_prompts
-from segserve.results.blocks import OutputArray
-from segserve.results.instances import Instance
-from segserve.results.prediction import Prediction
+from segserve.results.instances import Instance, Instances
+from segserve.results.semantic import Layer
 from segserve.runtime.network import Network
 
 _OBJECT = 1
@@ -116,12 +115,12 @@ class PromptedPredictor(Predictor):
         prompts: list[Prompt],
         embed: Callable[[Decoded, RequestContext], list[Array]],
         image: Decoded,
-        wanted: Sequence[OutputArray],
+        wanted: Sequence[Layer],
         context: RequestContext,
-    ) -> Prediction:
+    ) -> Instances:
         found = self._decoded(run, prompts, embed(image, context), context)
         instances = run.kept(found, image.valid, context)
-        return run.prediction(instances, image.valid, wanted, context)
+        return Instances(run.spec, instances, image.valid)
 
     def _decoded(
         self, run: OneRun, prompts: list[Prompt], embeddings: list[Array], context: RequestContext
@@ -139,6 +138,6 @@ class PromptedPredictor(Predictor):
 
 
 def _no_instances(
-    run: OneRun, image: Decoded, wanted: Sequence[OutputArray], context: RequestContext
-) -> Prediction:
-    return run.prediction([], image.valid, wanted, context)
+    run: OneRun, image: Decoded, wanted: Sequence[Layer], context: RequestContext
+) -> Instances:
+    return Instances(run.spec, [], image.valid)

@@ -9,6 +9,7 @@ import shapely
 
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
+from segserve.results.instances import Instance
 
 SHAPELY_BYTES_PER_POINT = 500
 """A small component's five points take this much each, as shapely's objects and their copies."""
@@ -29,8 +30,9 @@ class Regions:
     pixels: Array
     scores: Array
     """Each region's summed probability, or zero where none was asked for."""
-    prompt: int | None = None
-    """For an instance of a prompted model, the index of its box."""
+    has_scores: bool = False
+    instance: Instance | None = None
+    """The instance that the one region is the shape of."""
 
     def __len__(self) -> int:
         return len(self.pixels)

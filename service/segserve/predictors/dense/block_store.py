@@ -10,7 +10,7 @@ from isal import isal_zlib
 
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.results.blocks import Block
+from segserve.results.semantic import Block, Layer
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,17 @@ class BlockStore:
         self._file = TemporaryFile() if spill else None  # noqa: SIM115
         self.windows: list[Window] = []
         self.valid: list[Kept | None] = []
-        self._arrays: list[list[list[Kept]]] = []
-        """For each block and each of its arrays, that array's planes."""
+        self._arrays: list[dict[Layer, list[Kept]]] = []
+        """For each block and each of its layers, that layer's planes."""
         for block in blocks:
             self.windows.append(block.window)
             self.valid.append(None if block.valid is None else self.keep(block.valid))
-            self._shapes = [array.shape[:-2] for array in block.arrays]
-            planes = (array.reshape(-1, *array.shape[-2:]) for array in block.arrays)
-            self._arrays.append([list(map(self.keep, own)) for own in planes])
+            self._arrays.append(
+                {
+                    layer: list(map(self.keep, array.reshape(-1, *block.window.size.shape)))
+                    for layer, array in block.arrays.items()
+                }
+            )
         self._whole = None if spill else block
 
     def close(self) -> None:
@@ -59,10 +62,10 @@ class BlockStore:
         data = isal_zlib.decompress(self._file.read(kept.length))
         return np.frombuffer(data, kept.dtype).reshape(kept.shape).copy()
 
-    def planes(self, chosen: Sequence[bool]) -> Iterator["Plane"]:
-        """Each plane of the chosen arrays."""
-        for index in np.flatnonzero(chosen):
-            lists = [arrays[index] for arrays in self._arrays]
+    def planes(self, layers: Sequence[Layer]) -> Iterator["Plane"]:
+        """Each plane of these layers."""
+        for layer in layers:
+            lists = [arrays[layer] for arrays in self._arrays]
             yield from (Plane(self, lists, depth) for depth in range(len(lists[0])))
 
     def blocks(self) -> Iterator[Block]:
@@ -70,10 +73,10 @@ class BlockStore:
             yield self._whole
             return
         for window, valid, arrays in zip(self.windows, self.valid, self._arrays, strict=True):
-            stacked = [
-                np.stack(list(map(self.load, planes))).reshape(depth + window.size.shape)
-                for planes, depth in zip(arrays, self._shapes, strict=True)
-            ]
+            stacked = {
+                layer: np.stack(list(map(self.load, kept))).reshape(layer.depth + window.size.shape)
+                for layer, kept in arrays.items()
+            }
             yield Block(window, stacked, None if valid is None else self.load(valid))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from segserve.geometry import Window
 from segserve.imaging.arrays import Array
-from segserve.results.block_store import Plane
+from segserve.predictors.dense.block_store import Plane
 from segserve.work import Work
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array, row_bands
-from segserve.results.block_store import Plane
+from segserve.predictors.dense.block_store import Plane
 from segserve.work import Work
 
 BYTES_PER_PIXEL = 14

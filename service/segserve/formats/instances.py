@@ -1,0 +1,96 @@
+"""`output=instances`: a list of objects, or an image of their numbers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from segserve.formats import png, rle, tensors
+from segserve.formats.writer import Part, Writer, encoder, heading, npy_writer, tiff_writer
+from segserve.geometry import Window
+from segserve.imaging.arrays import Array
+from segserve.results.instances import NUMBER_DTYPE, Instance, Instances, colors
+from segserve.results.semantic import Block
+from segserve.results.spec import InstanceSpec
+from segserve.work import Work
+
+_HUGE_PAGE = 2 << 20
+
+
+def prompt_entry(instance: Instance) -> dict[str, int]:
+    """Some prompts give no entry, so each entry says which one it answers."""
+    return {} if instance.prompt is None else {"prompt": instance.prompt}
+
+
+def _entry(instance: Instance, spec: InstanceSpec) -> dict[str, Any]:
+    """All but its mask. The box is in the image's own coordinates."""
+    left, top, width, height = instance.box or instance.mask.bounds
+    bbox = left + spec.origin[0], top + spec.origin[1], width, height
+    return {
+        "class_id": instance.class_id,
+        "name": spec.classes[instance.class_id].name,
+        "score": round(instance.score, 6),
+        "bbox": [round(value, 3) for value in bbox],
+        "pixels": instance.mask.pixels,
+        **prompt_entry(instance),
+    }
+
+
+def document(result: Instances, work: Work) -> Iterator[bytes]:
+    spec = result.spec
+
+    def with_rle(instance: Instance) -> dict[str, Any]:
+        with rle.runs_of(instance.mask, spec.size, work) as runs:
+            encoded = {"size": spec.size.shape, "counts": runs.counts()}
+        return _entry(instance, spec) | {"rle": encoded}
+
+    listed = tensors.records(map(with_rle, result.items))
+    return tensors.document({**heading(spec), "instances": listed})
+
+
+def as_json(spec: InstanceSpec) -> Writer[bytes]:
+    return encoder((), document, scratch_bytes=3)
+
+
+def as_list(spec: InstanceSpec) -> Writer[list[dict[str, Any]]]:
+    """For Python: the entries of the JSON, with a boolean mask in place of each RLE."""
+
+    def write(result: Instances, work: Work) -> list[dict[str, Any]]:
+        listed = []
+        for instance in result.items:
+            # The rows of a new array take memory only once they are written to.
+            written = instance.mask.bounds.height * spec.size.width + 2 * _HUGE_PAGE
+            work.reserve(min(written, spec.size.pixels))
+            mask = instance.mask.whole(spec.size).view(bool)
+            listed.append(_entry(instance, spec) | {"mask": mask})
+        return listed
+
+    return Writer((), write, scratch_bytes=1)
+
+
+def as_npy(spec: InstanceSpec) -> Writer[bytes]:
+    size = NUMBER_DTYPE.itemsize
+    return npy_writer(Writer((), lambda result, _: result.numbers(), scratch_bytes=size), size)
+
+
+def as_png(spec: InstanceSpec) -> Writer[bytes]:
+    def parts(result: Instances, work: Work) -> Iterator[Part]:
+        numbers, count = result.numbers(), len(result.items)
+        if not spec.options.palette or count >= 255:
+            return png.encode(numbers, dpi=spec.dpi)
+        clear = 255 if spec.has_nodata else None
+        palette = [(0, 0, 0), *colors(count)]
+        return png.encode(numbers.astype(np.uint8), palette, None, spec.dpi, clear)
+
+    writer = encoder((), parts, scratch_bytes=NUMBER_DTYPE.itemsize + 1)
+    return replace(writer, honours=("palette",))
+
+
+def as_tiff(spec: InstanceSpec) -> Writer[bytes]:
+    def blocks(result: Instances) -> Iterator[tuple[Block, Array]]:
+        yield Block(Window.whole(spec.size), {}, result.valid), result.numbers()
+
+    writer = tiff_writer(spec, (), blocks, NUMBER_DTYPE, ["instance"])
+    scratch_bytes = writer.scratch_bytes + NUMBER_DTYPE.itemsize
+    return replace(writer, scratch_bytes=scratch_bytes, honours=("palette",))

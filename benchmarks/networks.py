@@ -10,8 +10,8 @@ import onnxruntime as ort
 
 from segserve.context import RequestContext
 from segserve.geometry import Size, parse_size
+from segserve.predictors.semantic.graph.analysis import analyse
 from segserve.runtime.graph import files
-from segserve.runtime.graph.analysis import analyse
 from segserve.runtime.graph.probe import Hints
 from segserve.runtime.optimize import optimize
 from segserve.runtime.trials import Trials

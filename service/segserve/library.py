@@ -14,7 +14,7 @@ from segserve.formats import masks, outputs
 from segserve.formats.writer import Writer, for_any_result, together
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-from segserve.imaging.io.sources import Image
+from segserve.imaging.io.opening import Image
 from segserve.models.model import Model
 from segserve.models.store import open_model, provider_for
 from segserve.options import Options

@@ -13,8 +13,8 @@ from parts.graphs import NORMALIZE, Net, many_classes, resize
 from parts.inside import loaded
 from parts.instances import FIXTURES
 from parts.pictures import RED, flat
+from segserve.configs.presets import Overrides
 from segserve.errors import SegserveError
-from segserve.models.configs.presets import Overrides
 from segserve.models.store import location_at
 from segserve.settings import Settings
 from segserve.tools.install import export, staging

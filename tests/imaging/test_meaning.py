@@ -118,7 +118,7 @@ def as_png(image, kind, bits, hole, orientation):
 
 
 def without_geo():
-    return mock.patch("segserve.imaging.io.sources.has_geo", lambda: False)
+    return mock.patch("segserve.imaging.io.opening.has_geo", lambda: False)
 
 
 PATHS = st.fixed_dictionaries(

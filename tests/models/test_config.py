@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 import segserve
 from parts.graphs import Net
 from parts.pictures import clouds
+from segserve.configs.deploy import parse_deploy
+from segserve.configs.serve import Serve, parse_serve
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import TRANSFORMS
-from segserve.models.configs.deploy import parse_deploy
-from segserve.models.configs.serve import Serve, parse_serve
 
 CLEAN = """Deploy:
   model: model.pdmodel

@@ -18,7 +18,7 @@ from parts.pictures import clouds
 from parts.rasters import UTM, blobs, brightest_band, geotiff, opened, painted, rasterised
 from parts.server import refused
 from segserve.errors import OverLimit
-from segserve.predictors.dense import predict, strips
+from segserve.predictors.semantic import predict, strips
 
 WIDTH, HEIGHT = 700, 330
 VALID = np.add(*np.indices((HEIGHT, WIDTH))) > 200

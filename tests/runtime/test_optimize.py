@@ -34,7 +34,7 @@ from segserve.geometry import Size
 from segserve.runtime.graph import lookup
 from segserve.runtime.optimize import kernels, optimize, optimizer, samples, timing
 from segserve.runtime.optimize.samples import Samples
-from segserve.runtime.providers import CPU, OPENVINO, Target
+from segserve.runtime.providers import CPU, OPENVINO, ProviderConfig
 
 
 @pytest.fixture(autouse=True)
@@ -159,7 +159,7 @@ def test_winograd_stays_only_where_it_is_faster(monkeypatch, seconds, kept):
     """The clock says that the plain graph takes a second, and the other graph `seconds`."""
     readings = accumulate(cycle([0, 1, 0, seconds]))
     monkeypatch.setattr(timing, "thread_time", lambda: next(readings))
-    result = timing.fastest(analysis := wide_network(), USUAL, Target(CPU))
+    result = timing.fastest(analysis := wide_network(), USUAL, ProviderConfig(CPU))
     assert (Label.WINOGRAD in places(result), not result.notes) == (kept, kept)
     assert_same_results(analysis, result)
 
@@ -167,12 +167,12 @@ def test_winograd_stays_only_where_it_is_faster(monkeypatch, seconds, kept):
 def test_slow_spell_does_not_hide_winograds_gain(monkeypatch):
     readings = accumulate(chain([0, 1, 0, 1.3] * 5, cycle([0, 1, 0, 0.8])))
     monkeypatch.setattr(timing, "thread_time", lambda: next(readings))
-    assert Label.WINOGRAD in places(timing.fastest(wide_network(), USUAL, Target(CPU)))
+    assert Label.WINOGRAD in places(timing.fastest(wide_network(), USUAL, ProviderConfig(CPU)))
 
 
 def test_bfloat16_gets_no_winograd():
     assert Label.WINOGRAD in places(optimize(wide_network(), USUAL, "openvino"))
-    result = timing.fastest(wide_network(), USUAL, Target(OPENVINO, precision="bfloat16"))
+    result = timing.fastest(wide_network(), USUAL, ProviderConfig(OPENVINO, precision="bfloat16"))
     assert (Label.WINOGRAD in places(result), result.notes) == (False, ())
 
 

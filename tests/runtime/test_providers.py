@@ -65,8 +65,8 @@ def test_session_that_onnxruntime_moved_to_the_cpu_is_an_error():
 
 
 def test_serve_yaml_overrides_our_exact_defaults():
-    assert providers.Target(providers.CUDA).options(9)["use_tf32"] == "0"
-    options = providers.Target(
+    assert providers.ProviderConfig(providers.CUDA).options(9)["use_tf32"] == "0"
+    options = providers.ProviderConfig(
         providers.CUDA, {"cuda": {"use_tf32": True}, "cann": {"x": 1}}
     ).options(9)
     assert (options["use_tf32"], options["gpu_mem_limit"], "x" in options) == ("1", "9", False)

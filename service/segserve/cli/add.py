@@ -5,9 +5,9 @@ from typing import get_args
 from unicodedata import category
 
 from segserve.cli.arguments import add_preprocessing, listed, normalize_from, size_from, utf8
+from segserve.configs import scale
+from segserve.configs.presets import PRESETS, PROMPTED_PRESETS, Overrides
 from segserve.errors import SetupError
-from segserve.models.configs import scale
-from segserve.models.configs.presets import PRESETS, PROMPTED_PRESETS, Overrides
 from segserve.options import Options
 from segserve.runtime.graph.probe import Scores
 from segserve.settings import Settings

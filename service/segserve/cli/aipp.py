@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from segserve.cli.arguments import MODEL_HELP, add_preprocessing, normalize_from, size_from
+from segserve.configs import scale
+from segserve.configs.config import Config
+from segserve.configs.manifest import about
+from segserve.configs.presets import Overrides
 from segserve.context import RequestContext
 from segserve.errors import SetupError
 from segserve.imaging.preprocess.preprocessor import Preprocessor
-from segserve.models.configs import scale
-from segserve.models.configs.config import Config
-from segserve.models.configs.presets import Overrides
-from segserve.models.loading.dense import examine
-from segserve.models.manifest import about
 from segserve.models.store import Store
+from segserve.predictors.semantic.load import examine
 from segserve.runtime.input_spec import InputSpec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from segserve.cli.annotation_folder import JoinedFolder, LabelFolder, annotation_recipe
-from segserve.cli.job import Job, Product
-from segserve.cli.targets import Target
+from segserve.cli.job import Product, SegmentRun
+from segserve.cli.targets import Destination
 from segserve.errors import SetupError
 from segserve.formats import outputs
+from segserve.formats.annotations.labelling_tools import TOOLS, Annotated
 from segserve.formats.annotations.shapes import shapes_of
-from segserve.formats.annotations.tools import TOOLS, Annotated
 from segserve.formats.writer import Writer, encoder
 from segserve.models.model import Model
 from segserve.options import Options
@@ -24,7 +24,7 @@ from segserve.work import Work
 _DEFAULTS = {"simplify": 1.5, "min_area": 100}
 
 
-def annotate(tool_name: str, job: Job) -> None:
+def annotate(tool_name: str, job: SegmentRun) -> None:
     batch, tool = job.batch, TOOLS[tool_name]
     batch.use(_with_defaults(batch.options, batch.model))
     outputs.writers_for(batch.spec, "polygons")
@@ -37,7 +37,7 @@ def annotate(tool_name: str, job: Job) -> None:
         job.run(job.inputs.targets(job.out, tool.suffix), product)
 
 
-def _product(tool_name: str, recipe: dict[str, str], target: Target) -> Product:
+def _product(tool_name: str, recipe: dict[str, str], target: Destination) -> Product:
     folder = _as_text(target.image.parts[-1 - len(target.name.parts)])
     name = _as_text(target.name.as_posix())
     from_result = _as_text(path_from(target.result.resolve().parent, target.image))

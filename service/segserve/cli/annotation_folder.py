@@ -17,11 +17,11 @@ from itertools import count
 from pathlib import Path
 
 from segserve.cli import ledger
-from segserve.cli.job import IMAGE, Job, Product
+from segserve.cli.job import IMAGE, Product, SegmentRun
 from segserve.cli.ledger import Origin
-from segserve.cli.targets import Shard, Target
+from segserve.cli.targets import Destination, Shard
 from segserve.errors import SetupError
-from segserve.formats.annotations.tools import TOOLS, Joined, Project
+from segserve.formats.annotations.labelling_tools import TOOLS, Joined, Project
 from segserve.models.fingerprint import sha256_of
 from segserve.results.spec import ResultSpec
 from segserve.system.files import path_from, when_free, whole_file
@@ -38,7 +38,7 @@ def annotation_recipe(tool_name: str, spec: ResultSpec) -> dict[str, str]:
 class _Folder:
     """What both kinds of folder do: find their results, and guard the files that speak for them."""
 
-    def __init__(self, tool_name: str, job: Job) -> None:
+    def __init__(self, tool_name: str, job: SegmentRun) -> None:
         self.tool_name, self.tool, self.job = tool_name, TOOLS[tool_name], job
         self.hidden = job.out / ledger.FOLDER / tool_name
         self._classes = annotation_recipe(tool_name, job.batch.spec)["classes"]
@@ -50,13 +50,13 @@ class _Folder:
             if origin.recipe.get("annotations") == self.tool_name
         }
 
-    def own(self, targets: list[Target]) -> list[Target]:
+    def own(self, targets: list[Destination]) -> list[Destination]:
         return [target for target in targets if self.job.shard.holds(target.turn)]
 
     def with_other_classes(self, results: dict[Path, Origin]) -> set[Path]:
         return {path for path, made in results.items() if made.recipe["classes"] != self._classes}
 
-    def refuse_to_mix(self, results: dict[Path, Origin], targets: list[Target]) -> None:
+    def refuse_to_mix(self, results: dict[Path, Origin], targets: list[Destination]) -> None:
         """Results with other classes are allowed only if this run makes them all again."""
         left = self.with_other_classes(results) - {target.result for target in self.own(targets)}
         if left:
@@ -86,7 +86,7 @@ class _Folder:
 class JoinedFolder(_Folder):
     """For a tool that imports one file. Each image's part of that file is kept in a hidden folder."""
 
-    def fill(self, product: Callable[[Target], Product]) -> None:
+    def fill(self, product: Callable[[Destination], Product]) -> None:
         job = self.job
         targets = job.inputs.targets(self.hidden, self.tool.suffix, keep_ending=True)
         files = self._joined_files()
@@ -142,7 +142,7 @@ class JoinedFolder(_Folder):
         return files
 
     def _outdated(
-        self, parts: dict[Path, Origin], targets: list[Target], done: Container[Path]
+        self, parts: dict[Path, Origin], targets: list[Destination], done: Container[Path]
     ) -> set[Path]:
         """The parts of images that have left this run's folders, or are `done` under another name."""
         wanted = {target.result for target in targets}
@@ -157,7 +157,7 @@ class JoinedFolder(_Folder):
                 outdated.add(path)
         return outdated
 
-    def _check_same_image(self, target: Target, earlier: Origin) -> None:
+    def _check_same_image(self, target: Destination, earlier: Origin) -> None:
         """An entry must not give way to that of another photo with the same name."""
         other = earlier.find_image(target.result)
         if not other or not os.path.isfile(other) or other == _real(target.image):
@@ -185,7 +185,7 @@ class JoinedFolder(_Folder):
 class LabelFolder(_Folder):
     """For a tool that finds each image's label file by the image's path, as Ultralytics does."""
 
-    def fill(self, product: Callable[[Target], Product]) -> None:
+    def fill(self, product: Callable[[Destination], Product]) -> None:
         job = self.job
         targets = job.inputs.targets(job.out, self.tool.suffix)
         earlier = self._labels()
@@ -209,7 +209,9 @@ class LabelFolder(_Folder):
         results = self.results(self.job.out)
         return {path: made for path, made in results.items() if path.suffix == self.tool.suffix}
 
-    def _renumber(self, targets: list[Target], product: Callable[[Target], Product]) -> bool:
+    def _renumber(
+        self, targets: list[Destination], product: Callable[[Destination], Product]
+    ) -> bool:
         """Change the classes of all the label files, or of none. Returns whether they changed."""
         job = self.job
         for target in targets:
@@ -229,12 +231,12 @@ class LabelFolder(_Folder):
         shutil.rmtree(self.hidden)
         return True
 
-    def _is_found(self, target: Target) -> bool:
+    def _is_found(self, target: Destination) -> bool:
         """Whether the tool gets from the image to its label file."""
         assert self.tool.label_of
         return self.tool.label_of(_real(target.image)) == _real(target.result)
 
-    def _copy_images(self, done: list[Target]) -> None:
+    def _copy_images(self, done: list[Destination]) -> None:
         """Put images beside the label files that the tool would not find from where they are."""
         copies, lost = set(), []
         for target in done:
@@ -262,7 +264,7 @@ class LabelFolder(_Folder):
             if is_stale and not self.job.inputs.includes(path):
                 ledger.remove(path)
 
-    def _copy_image(self, target: Target, copy: Path) -> None:
+    def _copy_image(self, target: Destination, copy: Path) -> None:
         """A link would not survive an upload of the folder, and needs a privilege on Windows."""
         origin = ledger.last_origin(target.result)
         assert origin
@@ -277,7 +279,7 @@ class LabelFolder(_Folder):
                 raise SetupError("it has changed since it was segmented; run again")
             ledger.record(copy, written, origin, self.job.overwrite)
 
-    def _image_folders(self, targets: list[Target], labels: dict[Path, Origin]) -> list[str]:
+    def _image_folders(self, targets: list[Destination], labels: dict[Path, Origin]) -> list[str]:
         """The folders in which the tool must look for images, as paths from the output folder."""
         out = self.job.out.resolve()
         folders: set[Path] = set()
@@ -301,9 +303,11 @@ def _copy_of(label: Path, image: Path) -> Path:
     return label.with_suffix(image.suffix or ".png")  # The tool goes by a file's bytes.
 
 
-def _earlier_targets(labels: dict[Path, Origin], targets: list[Target]) -> Iterable[Target]:
+def _earlier_targets(
+    labels: dict[Path, Origin], targets: list[Destination]
+) -> Iterable[Destination]:
     """The images that earlier runs labelled, and that this one does not name."""
     for label in labels.keys() - {target.result for target in targets}:
         origin = labels[label]
         image = origin.find_image(label) or origin.places(label)[0]
-        yield Target(image, Path(origin.name), origin.turn, label)
+        yield Destination(image, Path(origin.name), origin.turn, label)

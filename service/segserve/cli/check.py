@@ -11,10 +11,10 @@ from typing import Any
 from segserve.cli.arguments import MODEL_HELP, add_min_agreement, add_options, options_from
 from segserve.cli.batch import photos_in
 from segserve.cli.mask_flags import add_mask_flags, truth_from
+from segserve.configs.manifest import Manifest
 from segserve.errors import SetupError, printable
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
-from segserve.models.manifest import Manifest
 from segserve.models.model import Model
 from segserve.models.store import open_model, provider_for
 from segserve.runtime.providers import CPU

@@ -8,7 +8,7 @@ from segserve.cli.arguments import MODEL_HELP
 from segserve.errors import SetupError
 from segserve.geometry import Size
 from segserve.models.store import Store
-from segserve.runtime.graph.export import OutputOp
+from segserve.predictors.semantic.graph.export import OutputOp
 from segserve.settings import Settings
 from segserve.tools.install.export import Changes, export
 

@@ -11,7 +11,7 @@ from typing import Any
 from segserve.cli import ledger
 from segserve.cli.batch import Batch, InputChanged
 from segserve.cli.ledger import Entry, Origin
-from segserve.cli.targets import Inputs, Shard, Target
+from segserve.cli.targets import Destination, Inputs, Shard
 from segserve.context import RequestContext
 from segserve.errors import SetupError
 from segserve.formats.writer import Writer, outdated_sidecars
@@ -38,7 +38,7 @@ class Product:
 
 
 @dataclass
-class Job:
+class SegmentRun:
     """The command's arguments, and a count of what it has done."""
 
     batch: Batch
@@ -51,7 +51,10 @@ class Job:
     skipped: int = 0
 
     def run(
-        self, targets: list[Target], product: Callable[[Target], Product], may_stream: bool = False
+        self,
+        targets: list[Destination],
+        product: Callable[[Destination], Product],
+        may_stream: bool = False,
     ) -> None:
         """Give this shard's images their results. Those that fail are reported to the batch."""
         own = {
@@ -110,9 +113,9 @@ class _ImageTask(SegmentTask[Any]):
 
     def __init__(
         self,
-        job: Job,
-        target: Target,
-        product: Callable[[Target], Product],
+        job: SegmentRun,
+        target: Destination,
+        product: Callable[[Destination], Product],
         recipe: dict[str, Any],
         may_stream: bool,
         context: RequestContext,

@@ -8,11 +8,11 @@ from pathlib import Path
 from segserve.cli.annotate import annotate
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
-from segserve.cli.job import Job, Product
-from segserve.cli.targets import Inputs, Shard, Target
+from segserve.cli.job import Product, SegmentRun
+from segserve.cli.targets import Destination, Inputs, Shard
 from segserve.errors import SetupError
 from segserve.formats import outputs
-from segserve.formats.annotations.tools import TOOLS
+from segserve.formats.annotations.labelling_tools import TOOLS
 from segserve.options import Options
 from segserve.settings import Settings
 from segserve.system.files import refuse_url
@@ -61,7 +61,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     refuse_url(out)
     batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
     inputs = Inputs(arguments.paths, out)
-    job = Job(batch, inputs, out, shard, arguments.skip_existing, arguments.overwrite)
+    job = SegmentRun(batch, inputs, out, shard, arguments.skip_existing, arguments.overwrite)
     if not inputs.images and not inputs.unlisted:
         raise SetupError("there are no images there")
     for folder, error in inputs.unlisted.items():
@@ -76,5 +76,5 @@ def run(arguments: Namespace, settings: Settings) -> int:
     return 1 if batch.failed else 0
 
 
-def _mask(target: Target) -> Product:
+def _mask(target: Destination) -> Product:
     return Product(outputs.choose)

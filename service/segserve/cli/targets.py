@@ -16,7 +16,7 @@ from segserve.system.files import walk
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     """An image and its result."""
 
     image: Path
@@ -67,7 +67,7 @@ class Inputs:
                 self.images.setdefault(found.image, found)
         self._identities = {_identity(image) for image in self.images} - {None}
 
-    def targets(self, folder: Path, suffix: str, keep_ending: bool = False) -> list[Target]:
+    def targets(self, folder: Path, suffix: str, keep_ending: bool = False) -> list[Destination]:
         """Each result goes into `folder`, under the shortest name that no other image wants."""
         shared = os.path.commonpath([image.parent for image in self.images] or [self._out])
 
@@ -84,7 +84,7 @@ class Inputs:
         for found in self.images.values():
             own = choices(found)
             name, result = next((c for c in own if wanted[c[1].lower()] == 1), own[-1])
-            targets.append(Target(found.image, name, found.turn, folder / result))
+            targets.append(Destination(found.image, name, found.turn, folder / result))
         return targets
 
     def includes(self, path: Path) -> bool:

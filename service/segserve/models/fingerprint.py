@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from segserve.configs.manifest import Manifest
 from segserve.context import RequestContext
-from segserve.models.manifest import Manifest
 from segserve.runtime.graph import files
 
 WeightNames = tuple[tuple[Path, str], ...]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from segserve.configs.manifest import Manifest
 from segserve.imaging.classes import Class
-from segserve.models.manifest import Manifest
 from segserve.predictors.predictor import Predictor
 
 

@@ -16,7 +16,7 @@ from segserve.models import watch
 from segserve.models.entry import Entry, Origin, Version
 from segserve.models.fingerprint import Contents, graph_hashes, weight_names
 from segserve.models.layout import Layout, list_folder, read_layout
-from segserve.models.loading.load import as_load, load_model, prove
+from segserve.models.load import as_load, load_model, prove
 from segserve.models.model import Model
 from segserve.runtime.providers import Provider
 from segserve.scheduling.scheduler import Scheduler

@@ -8,11 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from time import time
 
+from segserve.configs import serve
+from segserve.configs.manifest import CONFIG_NAMES, read_serve
+from segserve.configs.names import is_like, tidied
 from segserve.models import triton
-from segserve.models.configs import serve
-from segserve.models.configs.names import is_like, tidied
 from segserve.models.fingerprint import WeightNames, sha256_of
-from segserve.models.manifest import CONFIG_NAMES, read_serve
 from segserve.models.versions import Location
 
 _CONFIGS = {*CONFIG_NAMES, *serve.FILES, triton.FILE}

@@ -9,9 +9,9 @@ from segserve.errors import BadOption, DamagedImage, NotAnImage, UnsupportedImag
 from segserve.formats.outputs import OUTPUTS
 from segserve.geometry import Size, Window
 from segserve.imaging.io.bands import select_bands
+from segserve.imaging.io.opening import open_source
 from segserve.imaging.io.reader import ImageReader, Photo
 from segserve.imaging.io.source import Source
-from segserve.imaging.io.sources import open_source
 from segserve.options import Options
 from segserve.predictors.image_input import ImageInput
 from segserve.predictors.planning import check_size

@@ -7,7 +7,7 @@ import numpy as np
 from segserve.geometry import Size
 from segserve.imaging.geo.extra import require_geo
 from segserve.imaging.io.bands import check_count
-from segserve.imaging.io.sources import ArraySource
+from segserve.imaging.io.opening import ArraySource
 from segserve.options import Options
 from segserve.predictors.predictor import Predictor, Request
 from segserve.results.spec import Spec

@@ -12,8 +12,8 @@ import numpy as np
 from segserve.context import RequestContext, run_inline
 from segserve.errors import OverLimit
 from segserve.formats.writer import Writer
+from segserve.imaging.io.opening import Image, open_source
 from segserve.imaging.io.source import Source
-from segserve.imaging.io.sources import Image, open_source
 from segserve.options import Options
 from segserve.pipeline import decoding
 from segserve.pipeline.decoding import Decoding

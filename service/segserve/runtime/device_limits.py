@@ -9,7 +9,7 @@ from functools import cache
 from segserve.geometry import Size
 from segserve.runtime import providers
 from segserve.runtime.footprint import Footprint
-from segserve.runtime.providers import CUDA, Target
+from segserve.runtime.providers import CUDA, ProviderConfig
 
 _CUDA_TENSOR_BYTES = 4 << 31  # onnxruntime's CUDA kernels count a tensor's floats in 31 bits.
 
@@ -22,7 +22,7 @@ class DeviceLimits:
     memory: float = math.inf
 
     @staticmethod
-    def of(target: Target) -> "DeviceLimits":
+    def of(target: ProviderConfig) -> "DeviceLimits":
         options = target.options()
         tensor = providers.largest_tensor(options) or math.inf
         stated = options.get(target.provider.arena_option or "", "")

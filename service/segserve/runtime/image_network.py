@@ -21,7 +21,7 @@ from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.network import Example, Network
 from segserve.runtime.opening import Examples, open_network
-from segserve.runtime.providers import CPU, Target
+from segserve.runtime.providers import CPU, ProviderConfig
 from segserve.runtime.session import Feed
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.system.allocator import trim_heap
@@ -33,7 +33,7 @@ _LEAST_AGREEMENT = 0.99
 
 
 @dataclass(frozen=True)
-class Usage:
+class ExpectedInputs:
     """What a model's config says of the images that its network will get."""
 
     normalize: Affine
@@ -57,7 +57,7 @@ class ImageNetwork:
     """
 
     def __init__(
-        self, graph: ImageGraph, footprint: Footprint, target: Target, usage: Usage
+        self, graph: ImageGraph, footprint: Footprint, target: ProviderConfig, usage: ExpectedInputs
     ) -> None:
         self.input, self.footprint = graph.input, footprint
         self._target, self._usage, provider = target, usage, target.provider

@@ -17,7 +17,7 @@ from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.network import Example, Network
-from segserve.runtime.providers import CANN, CPU, CUDA, OPENVINO, Provider, Target
+from segserve.runtime.providers import CANN, CPU, CUDA, OPENVINO, Provider, ProviderConfig
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 from segserve.system.limits import MB
@@ -41,7 +41,7 @@ class Examples:
 def open_network(
     model: Graph,
     trials: Trials,
-    target: Target,
+    target: ProviderConfig,
     examples: Examples,
     largest_peak: int,
     usual_outputs: int | None = None,
@@ -90,7 +90,7 @@ def open_network(
 def _on_device(
     model: Graph,
     trials: Trials,
-    target: Target,
+    target: ProviderConfig,
     options: dict[str, str],
     examples: Examples,
     needs: SessionBytes,
@@ -122,7 +122,9 @@ def _on_device(
     return device
 
 
-def _edited_for_device(model: Graph, trials: Trials, target: Target) -> tuple[Graph, Weights]:
+def _edited_for_device(
+    model: Graph, trials: Trials, target: ProviderConfig
+) -> tuple[Graph, Weights]:
     if target.provider is CANN:
         model = for_device.without_layer_norms(model)
         # Compiled graphs are cached under the graph's name and a hash that ignores weights.

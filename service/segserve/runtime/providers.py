@@ -221,7 +221,7 @@ def largest_tensor(options: dict[str, str]) -> int:
 
 
 @dataclass(frozen=True)
-class Target:
+class ProviderConfig:
     """Where and how a model's networks run."""
 
     provider: Provider
@@ -233,7 +233,7 @@ class Target:
     def is_exact(self) -> bool:
         """Whether it has our defaults, which are the provider's most exact options."""
         options = {key: value for key, value in self.options().items() if key != "device_id"}
-        return options == Target(self.provider).options()
+        return options == ProviderConfig(self.provider).options()
 
     def options(self, arena: int = 0) -> dict[str, str]:
         """Our defaults under a model's own choices. `arena` is the most device memory it should need."""

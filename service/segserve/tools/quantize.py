@@ -14,12 +14,12 @@ from segserve.models.model import Model
 from segserve.models.store import Store, open_model
 from segserve.options import Options
 from segserve.pipeline.task import open_for
-from segserve.predictors.dense.canvas import WholeCanvas
-from segserve.predictors.dense.grids import grids_for
-from segserve.predictors.dense.model import DenseModel
-from segserve.predictors.dense.plan import make_plan
-from segserve.predictors.dense.predict import network_input
 from segserve.predictors.predictor import Request
+from segserve.predictors.semantic.canvas import WholeCanvas
+from segserve.predictors.semantic.grids import grids_for
+from segserve.predictors.semantic.model import SemanticModel
+from segserve.predictors.semantic.plan import make_plan
+from segserve.predictors.semantic.predict import network_input
 from segserve.runtime.providers import CPU
 from segserve.runtime.quantization import Quantizer
 from segserve.runtime.trials import Feed, Trials
@@ -129,7 +129,7 @@ def _feeds(
 ) -> Iterator[Feed]:
     """What the network is fed for each photo: of a tiled one, the middle window."""
     predictor = model.predictor
-    assert isinstance(predictor, DenseModel)
+    assert isinstance(predictor, SemanticModel)
     preprocessor = predictor.input.preprocessor
     for photo in photos:
         try:

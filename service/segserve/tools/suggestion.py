@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from segserve.configs.config import Config
+from segserve.configs.manifest import Manifest
+from segserve.configs.presets import PRESETS, Overrides
 from segserve.errors import SegserveError
 from segserve.geometry import Size
 from segserve.imaging.preprocess.transforms import Normalize
-from segserve.models.configs.config import Config
-from segserve.models.configs.presets import PRESETS, Overrides
-from segserve.models.manifest import Manifest
 from segserve.models.model import Model
 
 _OTHER_SCALINGS = (("0.5", "0.5"), ("0", "1"))

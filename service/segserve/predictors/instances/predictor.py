@@ -16,10 +16,10 @@ from segserve.predictors import planning
 from segserve.predictors.instances.family import Criteria, Family
 from segserve.predictors.instances.frame import Frame
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
+from segserve.predictors.semantic.graph.output_spec import finite
 from segserve.results.instances import Instance, Instances
 from segserve.results.semantic import Layer
 from segserve.results.spec import InstanceSpec
-from segserve.runtime.output_spec import finite
 from segserve.system.limits import MB
 
 _MASK_BYTES = 5  # Making one mask takes this much for each pixel of the photo.

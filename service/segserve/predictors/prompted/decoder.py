@@ -7,10 +7,10 @@ import numpy as np
 from segserve.errors import BadOption, ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
+from segserve.predictors.prompted import sam
 from segserve.predictors.prompted.prompts import Prompt
-from segserve.runtime.graph import sam
+from segserve.predictors.prompted.sam import BOX_TOKENS, POINT_TOKENS, DecoderSpec
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.sam import BOX_TOKENS, POINT_TOKENS, DecoderSpec
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 

@@ -11,8 +11,8 @@ from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.predictors.prompted import sam
 from segserve.predictors.prompted.decoder import Decoder
-from segserve.runtime.graph import sam
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.trials import Trials

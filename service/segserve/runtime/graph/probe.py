@@ -12,13 +12,13 @@ from segserve.errors import ModelError, quoted
 from segserve.geometry import Margins, Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime import output_spec
-from segserve.runtime.graph import behaviour, lookup
+from segserve.predictors.semantic.graph import behaviour, output_spec
+from segserve.predictors.semantic.graph.output_spec import OutputLayout
+from segserve.predictors.semantic.graph.tail import Tail, ends_in
+from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.tail import Tail, ends_in
 from segserve.runtime.input_spec import InputSpec, possible_inputs
-from segserve.runtime.output_spec import OutputLayout
 from segserve.runtime.trials import Feed, Trials
 
 Scores = Literal["logits", "probabilities", "multilabel", "weights"]

@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
+from segserve.predictors.semantic.graph.tail import find_tail
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.tail import find_tail
 
 _WEIGHT_TYPES = (
     TensorProto.FLOAT,

@@ -9,9 +9,9 @@ from segserve.errors import ModelError
 from segserve.imaging.arrays import Array, argmax, clipped_log, sigmoid, softmax
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize
-from segserve.runtime import output_spec
+from segserve.predictors.semantic.graph import output_spec
+from segserve.predictors.semantic.graph.tail import QUANTIZERS, Tail
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.tail import QUANTIZERS, Tail
 from segserve.runtime.trials import Trials
 
 _CHANNELS = 5

@@ -19,14 +19,14 @@ from segserve.runtime.graph import for_device, memory
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.optimize.optimizer import WINOGRAD, Optimized, optimize
 from segserve.runtime.optimize.samples import ASSUMED_SIZE, test_feed
-from segserve.runtime.providers import Target
+from segserve.runtime.providers import ProviderConfig
 
 _LEAST_GAIN = 1.04
 _MOST_PIXELS = 1 << 19  # A larger input is timed at a smaller size, where the graph takes one.
 _LEAST_ROUNDS, _MOST_ROUNDS, _MOST_SECONDS = 3, 12, 8
 
 
-def fastest(graph: ImageGraph, usual: Size | None, target: Target) -> Optimized:
+def fastest(graph: ImageGraph, usual: Size | None, target: ProviderConfig) -> Optimized:
     """The optimised graph, with Winograd's algorithm or without it."""
     # Its transforms magnify rounding, which bfloat16 has too much of.
     full = optimize(graph, usual, target.provider.name, with_winograd=target.is_exact)
@@ -43,7 +43,9 @@ def fastest(graph: ImageGraph, usual: Size | None, target: Target) -> Optimized:
     return replace(plain, notes=(*plain.notes, note))
 
 
-def speedup(graph: ImageGraph, old: Optimized, new: Optimized, size: Size, target: Target) -> float:
+def speedup(
+    graph: ImageGraph, old: Optimized, new: Optimized, size: Size, target: ProviderConfig
+) -> float:
     """The two take turns. Other work can only add to a run's CPU time, so the least of each counts."""
     trials, context = replace(graph.trials, is_optional=True), graph.trials.context
     size = graph.input.fed(size.scaled(min(1, math.sqrt(_MOST_PIXELS / size.pixels))))

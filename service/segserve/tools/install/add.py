@@ -8,13 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from segserve.context import RequestContext
-from segserve.errors import ModelError, SetupError, quoted
-from segserve.models import manifest
-from segserve.models.configs import deploy, huggingface, serve
-from segserve.models.configs.config import Config
-from segserve.models.configs.names import first_file, tidied
-from segserve.models.manifest import (
+from segserve.configs import deploy, huggingface, manifest, serve
+from segserve.configs.config import Config
+from segserve.configs.manifest import (
     SAM_FILES,
     SAM_WITHOUT_CONFIG,
     Manifest,
@@ -23,6 +19,9 @@ from segserve.models.manifest import (
     onnx_files,
     paddle_graph,
 )
+from segserve.configs.names import first_file, tidied
+from segserve.context import RequestContext
+from segserve.errors import ModelError, SetupError, quoted
 from segserve.models.store import LOCAL, is_one_model, location_at
 from segserve.models.versions import Location, numbered_folders, version_number
 from segserve.runtime.graph import files
@@ -30,13 +29,13 @@ from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.tools.install import (
+    fetching,
     flags,
     hub,
     paddle,
     previous,
     replacing,
     source_folder,
-    sources,
     staging,
 )
 from segserve.tools.install.flags import AddRequest
@@ -124,7 +123,7 @@ def _target(folder: Path, request: AddRequest) -> Path:
 
 
 def _name_for(source: str) -> str:
-    return sources.name_for(hub.Address.parse(source).path if hub.is_address(source) else source)
+    return fetching.name_for(hub.Address.parse(source).path if hub.is_address(source) else source)
 
 
 @contextmanager
@@ -134,8 +133,8 @@ def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
         path = Path(request.source)
         if hub.is_address(request.source):
             path = hub.download(hub.Address.parse(request.source), Path(scratch, "hub"))
-        elif sources.is_url(request.source):
-            path = sources.download_url(request.source, Path(scratch, "download"))
+        elif fetching.is_url(request.source):
+            path = fetching.download_url(request.source, Path(scratch, "download"))
         elif not path.exists():
             raise SetupError(
                 f"{quoted(path)} is not a file, a folder, an http(s) URL or hf:OWNER/REPO"
@@ -145,8 +144,8 @@ def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
                 f"{path.name} is one part of an export; give its folder, {path.parent}"
             )
         if request.sha256:
-            sources.check_sha256(path, request.sha256)
-        if path.is_file() and sources.unpack(path, unpacked := Path(scratch, "unpacked")):
+            fetching.check_sha256(path, request.sha256)
+        if path.is_file() and fetching.unpack(path, unpacked := Path(scratch, "unpacked")):
             path = unpacked
         path = source_folder.model_in(path) if path.is_dir() else path
         yield source_folder.as_served(path, Path(scratch, "version"))

@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from segserve.configs import serve
+from segserve.configs.manifest import Manifest, about
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
-from segserve.models.configs import serve
-from segserve.models.loading.dense import examine
-from segserve.models.loading.parts import optimized
-from segserve.models.manifest import Manifest, about
 from segserve.models.versions import Location
-from segserve.runtime.graph import export as graph_export
-from segserve.runtime.graph.analysis import Analysis
-from segserve.runtime.graph.export import OutputOp, Shape
+from segserve.predictors.loading import optimized
+from segserve.predictors.semantic.graph import export as graph_export
+from segserve.predictors.semantic.graph.analysis import Analysis
+from segserve.predictors.semantic.graph.export import OutputOp, Shape
+from segserve.predictors.semantic.load import examine
 from segserve.runtime.graph.probe import Scores
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from segserve.configs import presets
+from segserve.configs.config import Config
+from segserve.configs.manifest import SAM_WITHOUT_CONFIG
+from segserve.configs.presets import PRESETS, PROMPTED_PRESETS, Overrides
 from segserve.errors import SetupError
 from segserve.geometry import Size
-from segserve.models.configs import presets
-from segserve.models.configs.config import Config
-from segserve.models.configs.presets import PRESETS, PROMPTED_PRESETS, Overrides
-from segserve.models.manifest import SAM_WITHOUT_CONFIG
 from segserve.runtime.graph import files
 from segserve.runtime.input_spec import possible_inputs
 from segserve.tools.install.previous import is_sam_2

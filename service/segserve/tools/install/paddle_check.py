@@ -11,9 +11,9 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.imaging.preprocess.transforms import Normalize
+from segserve.predictors.semantic.graph.tail import ends_in
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.tail import ends_in
 from segserve.runtime.graph.verify import Tolerance, require_same
 from segserve.runtime.input_spec import InputSpec, possible_inputs
 from segserve.runtime.trials import Trials

@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from segserve.configs import deploy, manifest, serve
+from segserve.configs.config import Config
+from segserve.configs.manifest import Manifest
+from segserve.configs.names import first_file
+from segserve.configs.serve import Serve, parse_serve
+from segserve.configs.yaml_file import read_yaml, write_yaml
 from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.imaging.classes import Kind
-from segserve.models import manifest
-from segserve.models.configs import deploy, serve
-from segserve.models.configs.config import Config
-from segserve.models.configs.names import first_file
-from segserve.models.configs.serve import Serve, parse_serve
-from segserve.models.configs.yaml_file import read_yaml, write_yaml
-from segserve.models.loading.dense import examine
-from segserve.models.manifest import Manifest
 from segserve.models.versions import Location, find_versions
-from segserve.runtime.graph import files, sam
+from segserve.predictors.prompted import sam
+from segserve.predictors.semantic.load import examine
+from segserve.runtime.graph import files
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)

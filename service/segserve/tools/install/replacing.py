@@ -7,9 +7,8 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from segserve.configs import manifest, names, serve
 from segserve.errors import ModelError
-from segserve.models import manifest
-from segserve.models.configs import names, serve
 from segserve.models.versions import Location
 from segserve.runtime.graph import files
 from segserve.tools.install import staging

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
+from segserve.configs import manifest, serve
+from segserve.configs.names import first_file, is_like
 from segserve.errors import ModelError, SetupError
-from segserve.models import manifest
-from segserve.models.configs import serve
-from segserve.models.configs.names import first_file, is_like
 from segserve.models.store import is_any_model, location_at
 from segserve.models.versions import version_number
 from segserve.runtime.graph import lookup

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from segserve.configs.manifest import Manifest
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError
-from segserve.models.loading.load import load_to_serve
-from segserve.models.manifest import Manifest
+from segserve.models.load import load_to_serve
 from segserve.models.store import name_of
 from segserve.models.versions import Location
 from segserve.runtime.providers import CPU

@@ -1,0 +1,139 @@
+"""A load, from the folder to the warm-up, for the server, the commands and Python alike."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from segserve.configs.manifest import Manifest, about
+from segserve.context import RequestContext
+from segserve.errors import (
+    AmbiguousModel,
+    BadOption,
+    DeadlinePassed,
+    ModelError,
+    OverLimit,
+    UnsupportedSize,
+)
+from segserve.formats import outputs
+from segserve.geometry import Size
+from segserve.models.fingerprint import Contents, weight_names
+from segserve.models.model import Model
+from segserve.models.versions import Location
+from segserve.options import Options
+from segserve.pipeline.task import SegmentRequest, SegmentTask
+from segserve.predictors.instances import load as instances
+from segserve.predictors.predictor import Predictor
+from segserve.predictors.prompted import load as prompted
+from segserve.predictors.semantic import load as semantic
+from segserve.runtime.providers import Provider, ProviderConfig, check_precision
+from segserve.settings import Settings
+from segserve.system.allocator import mapping_large_blocks, release_idle_memory
+
+log = logging.getLogger(__name__)
+_LOADERS = {"semantic": semantic.load, "instance": instances.load, "prompted": prompted.load}
+
+
+@contextmanager
+def as_load(name: str, context: RequestContext) -> Iterator[None]:
+    """For a step of a load: a limit that it meets is the model's failure, and not a request's."""
+    context.job.is_load = True
+    with about(name):
+        try:
+            yield
+        except (OverLimit, DeadlinePassed) as error:
+            raise ModelError(f"it cannot be loaded, since {error}") from None
+
+
+def load_model(
+    location: Location,
+    contents: Contents,
+    settings: Settings,
+    provider: Provider,
+    context: RequestContext,
+) -> Model:
+    """The load reserves its peak through `context`, and the model then counts until it is dropped."""
+    manifest, name = contents.manifest, location.name
+    precision = manifest.serve.precision or settings.precision
+    target = ProviderConfig(provider, manifest.serve.provider_options, settings.threads, precision)
+    with mapping_large_blocks(), as_load(name, context):
+        check_precision(provider, precision)
+        predictor, findings = _LOADERS[manifest.task](manifest, name, settings, target, context)
+        context.check_cancelled()  # A refusal must not have passed for a finding about the graph.
+    release_idle_memory()
+    context.make_resident(predictor.network, predictor.resident_bytes)
+    notes = [*manifest.config.notes, *findings["notes"]]
+    for note in notes:
+        log.info("%s: %s", name, note)
+    findings |= {"precision": precision, "notes": notes}
+    sha256 = contents.graph_hashes[0]
+    return Model(location.version, manifest, sha256, contents.fingerprint, predictor, findings)
+
+
+def prove(model: Model, settings: Settings, context: RequestContext) -> None:
+    """Raises unless a request with no options succeeds."""
+    with as_load(model.name, context):
+        warm_up(model.predictor, settings, context)
+
+
+def load_to_serve(
+    location: Location,
+    settings: Settings,
+    provider: Provider,
+    context: RequestContext,
+    edit_manifest: Callable[[Manifest], Manifest] = lambda manifest: manifest,
+) -> Model:
+    """Load a folder that nothing else writes to, and prove it, as a server would."""
+    manifest = edit_manifest(location.manifest())
+    with as_load(location.name, context):
+        contents = Contents.of(manifest, weight_names(manifest, context))
+    model = load_model(location, contents, settings, provider, context)
+    prove(model, settings, context)
+    return model
+
+
+def warm_up(predictor: Predictor, settings: Settings, context: RequestContext) -> None:
+    """Raises unless a request with no options succeeds, for a photo of some size."""
+    # A device may compile for minutes, and the trials have shown that the graph returns.
+    timeout = None if predictor.networks[0].provider.is_device else settings.load_timeout
+    refusals = []
+    for size in _photo_sizes(predictor):
+        try:
+            return context.call_within(
+                timeout, partial(_request, predictor, size, settings, context)
+            )
+        except AmbiguousModel:  # The network has run, and a real photo may not be refused.
+            return None
+        except (BadOption, OverLimit, UnsupportedSize) as error:
+            context.check_cancelled()  # A lack of memory ends the load, and is its cause.
+            refusals.append(f"a request for a {size} photo fails: {error}")
+    raise ModelError(refusals[0])
+
+
+def _photo_sizes(predictor: Predictor) -> Iterator[Size]:
+    """A usual photo first. The others are for networks, and limits on photos, that refuse its size."""
+    if predictor.input.preprocessor.usual_size and not getattr(predictor, "tile", None):
+        yield Size(1920, 1080)
+    yield predictor.network.known_size
+    yield Size(64, 48)
+
+
+def _request(predictor: Predictor, size: Size, settings: Settings, context: RequestContext) -> None:
+    # Many colours bring out many classes, so that a list of labels that is too short shows.
+    colours = np.random.default_rng(0).integers(0, 256, (9, 16, 3), np.uint8)
+    with context.reserving(4 * size.pixels):
+        photo = simplejpeg.encode_jpeg(cv2.resize(colours, size))
+    # The photo stands in for whatever bands, depth and scale the model is meant for.
+    given = predictor.example_options(size) | {"range": (0, 255)}
+    channels = predictor.input.spec.channels
+    if channels not in (1, 3) or predictor.input.bands:
+        given["bands"] = tuple(1 + i % 3 for i in range(channels))
+    # An ambiguous model is listed all the same, and its requests name the fix.
+    predictor = replace(predictor, ambiguity=None)
+    request = SegmentRequest(predictor, photo, Options.read(given.items()), outputs.choose)
+    context.scheduler.run(SegmentTask(lambda: request, settings, context))

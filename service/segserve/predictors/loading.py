@@ -1,0 +1,152 @@
+"""The steps that the load of every task shares."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from segserve.configs import ultralytics
+from segserve.configs.manifest import Manifest
+from segserve.configs.serve import Serve
+from segserve.context import RequestContext
+from segserve.errors import ModelError
+from segserve.geometry import Size
+from segserve.imaging.classes import Class, make_classes
+from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
+from segserve.imaging.preprocess.transforms import Normalize, Resize, Standardize, Transform
+from segserve.imaging.resampler import Alignment
+from segserve.predictors.image_input import ImageInput
+from segserve.predictors.predictor import Predictor
+from segserve.runtime.graph import files, lookup
+from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.probe import Hints
+from segserve.runtime.input_spec import InputSpec
+from segserve.runtime.optimize import optimize
+from segserve.runtime.optimize.timing import fastest
+from segserve.runtime.providers import ProviderConfig
+from segserve.runtime.trials import Trials
+from segserve.settings import Settings
+
+G = TypeVar("G", bound=ImageGraph)
+Loaded = tuple[Predictor, dict[str, Any]]
+"""A predictor, and what its graph turned out to be."""
+_ALWAYS_TRIED = 4.2e6  # A low limit on requests must not keep a graph of this size from loading.
+_BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void")
+_DENSE_KEYS = {
+    "tile",
+    "stride",
+    "resolution",
+    "pad_to",
+    "jpeg_decode",
+    "scores",
+    "graph_output",
+    "output_margins",
+}
+
+
+def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple[Graph, Trials]:
+    model, weights = files.read_apart(path, context)
+    return model, Trials(weights, context, settings.load_timeout)
+
+
+def hints_of(manifest: Manifest, settings: Settings) -> Hints:
+    config, serve = manifest.config, manifest.serve
+    steps = config.steps
+    listed = [len(serve.bands or ()), *(count for step in steps for count in step.value_counts)]
+    channels = max(listed) if max(listed) > 1 else None
+    usual = Preprocessor(steps, channels or 3).network_size(Size(640, 480))
+    sizes = [usual, config.input_size, serve.tile, *serve.pad_to]
+    return Hints(
+        serve.graph_output,
+        manifest.scores,
+        len(manifest.labels) or None,
+        [size for size in sizes if size],
+        max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
+        lambda channels: Affine.of(steps, channels),
+        config.postprocess.threshold,
+        channels,
+    )
+
+
+def fitted_input(manifest: Manifest, spec: InputSpec) -> ImageInput:
+    """The config's transforms, checked against the graph and fitted to it."""
+    steps, serve = manifest.config.steps, manifest.serve
+    for step in steps if spec.channels == 1 else ():
+        if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
+            raise ModelError("the graph takes one channel; give Normalize one mean and one std")
+    if spec.takes_pixels and Standardize in map(type, steps):
+        raise ModelError(
+            "the graph takes bytes, which cannot hold a z-score; use --preset unscaled"
+        )
+    _check_serve(serve, spec)
+    steps = tuple(_upright(step, spec) for step in steps)
+    alignment: Alignment = (
+        "align_corners" if manifest.config.postprocess.align_corners else "half_pixel"
+    )
+    bgr = manifest.bgr and spec.channels in (1, 3)
+    preprocessor = Preprocessor(steps, spec.channels, bgr, spec.fixed, alignment)
+    reverses = preprocessor.decoding.reverse_tiff_bands and not serve.channel_order
+    multiplies_alpha = ultralytics.takes_bgra(files.metadata(manifest.onnx))
+    return ImageInput(spec, preprocessor, serve.bands, serve.range, reverses, multiplies_alpha)
+
+
+def refuse_dense_keys(manifest: Manifest) -> None:
+    for key in sorted(manifest.serve.model_dump(exclude_defaults=True).keys() & _DENSE_KEYS):
+        raise ModelError(f"{key} in serve.yaml applies only to semantic models; leave it out")
+
+
+def largest_input(spec: InputSpec, settings: Settings) -> Size:
+    side = math.isqrt(int(settings.max_network_megapixels * 1e6))
+    return spec.fitted(Size(side, side))
+
+
+def is_background(name: str) -> bool:
+    return name.strip("_ ").lower() in _BACKGROUNDS
+
+
+def _upright(step: Transform, spec: InputSpec) -> Transform:
+    """Exporters disagree on the order of a size's sides, and a fixed graph shows the right one."""
+    if isinstance(step, Resize) and step.target_size == spec.fixed[::-1] and not step.keep_ratio:
+        return step.model_copy(update={"target_size": spec.fitted(Size(1, 1))})
+    return step
+
+
+def _check_serve(serve: Serve, spec: InputSpec) -> None:
+    if serve.bands and len(serve.bands) != spec.channels:
+        raise ModelError(
+            f"bands in serve.yaml has {len(serve.bands)} numbers, but the graph takes "
+            f"{spec.channels} channels; give one for each"
+        )
+    for size in serve.pad_to:
+        if (runs := spec.fitted(spec.sizes.padded(size))) != size:
+            raise ModelError(
+                f"pad_to in serve.yaml has {size}, which the graph does not take; use {runs}"
+            )
+
+
+def optimized(graph: G, usual: Size | None, target: ProviderConfig | None) -> G:
+    """With no target, the graph gets only the rewrites that suit any runtime."""
+    # In an int8 graph the least change to a sum can round another way, so no rewrite is exact.
+    if lookup.is_quantized(graph.model):
+        return graph
+    result = fastest(graph, usual, target) if target else optimize(graph, usual, None)
+    return replace(
+        graph,
+        model=result.model,
+        trials=replace(graph.trials, weights=result.weights),
+        notes=(*graph.notes, *result.notes),
+        rewrites=result.rewrites,
+    )
+
+
+def classes_of(manifest: Manifest, count: int, labels: tuple[str, ...]) -> tuple[Class, ...]:
+    colors = manifest.serve.colors
+    if (labels and len(labels) != count) or len(colors) > max(count, 256):
+        source = "serve.yaml" if manifest.serve.labels or not labels else manifest.config.source
+        hint = ", background included" if manifest.task == "semantic" else " of the graph"
+        raise ModelError(
+            f"{source}: the graph has {count} classes, but there are {len(labels)} labels "
+            f"and {len(colors)} colors; in serve.yaml give one for each class{hint}"
+        )
+    return make_classes(count, labels, colors)

@@ -1,0 +1,1 @@
+"""What a semantic graph gives and where that lies, and copies of it with another tail."""

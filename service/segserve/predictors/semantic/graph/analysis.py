@@ -1,0 +1,231 @@
+"""What a graph is, learnt by running it: its input, where its logits are, and what they mean."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from segserve.errors import ModelError
+from segserve.imaging.arrays import Array, clipped_log, logit
+from segserve.imaging.classes import Kind
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.predictors.semantic.graph import behaviour, output_spec
+from segserve.predictors.semantic.graph.output_spec import OutputLayout, OutputSpec
+from segserve.predictors.semantic.graph.tail import (
+    Tail,
+    before_scaling,
+    ends_in,
+    find_tail,
+    is_logarithm,
+)
+from segserve.runtime.graph import lookup, verify
+from segserve.runtime.graph.editor import Editor, ending_at
+from segserve.runtime.graph.image_graph import ImageGraph, with_batch_axis
+from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.probe import (
+    Hints,
+    Probe,
+    Scores,
+    ask_for_other_output,
+    check_picture,
+    finest_output,
+    first_run,
+)
+from segserve.runtime.graph.sizes import size_rule
+from segserve.runtime.input_spec import fold_normalize, lacks_batch_axis
+from segserve.runtime.trials import Trials
+
+MAX_CLASSES = 65_535
+_OVERSHOOT = 0.25  # A resize or a linear last layer can take a probability this far past 0 or 1.
+
+
+@dataclass(frozen=True)
+class Analysis(ImageGraph):
+    """A semantic model's graph, as it will be served."""
+
+    output: OutputSpec
+    tail: Tail
+    """The nodes that were cut off the end."""
+    rank: int
+    channels: int
+    """The output has this many channels, and `rank` axes."""
+    ambiguity: str | None = None
+    """What the graph leaves open about its output, and how to settle it."""
+
+    def describe(self) -> dict[str, Any]:
+        return {"scores": self.output.kind.value, "cut": self.tail.ops} | super().describe()
+
+
+def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
+    lookup.refuse_known_faults(model)
+    if lacks_batch_axis(model):
+        model = with_batch_axis(Editor(model).to_model())
+    output, ambiguity = (
+        (lookup.output_named(model.graph, hints.output), None)
+        if hints.output
+        else finest_output(model, hints, trials)
+    )
+    declared = next(value for value in model.graph.output if value.name == output)
+    output = before_scaling(model.graph, output)
+    tail = find_tail(model.graph, output, lookup.opset_of(model), hints.threshold is not None)
+    if not (tail.decides or tail.quantized) and not _is_float(declared.type.tensor_type.elem_type):
+        tail = Tail(output)
+    tails = [tail] if cut_resize and tail.alignment else []
+    tails += [tail.without_resize()] if tail.without_resize().links else []
+
+    notes: list[str] = []
+    for tail in tails:
+        try:
+            found = _examine(model, tail, hints, trials)
+            break
+        except ModelError as error:
+            notes.append(f"kept {tail.ops[0]} in the graph, since a cut before it failed: {error}")
+    else:
+        found = _examine(model, Tail(output), hints, trials)
+    return replace(found, notes=tuple(notes), ambiguity=ambiguity or found.ambiguity)
+
+
+def _is_float(element_type: int) -> bool:
+    return element_type in (0, 1, 10, 11)  # undeclared, float, float16, double
+
+
+def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis:
+    probe = first_run(ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
+    first = probe.outputs[0]
+    layout = output_spec.layout_of(first, probe.input, probe.size)
+    check_picture(model, probe, tail, layout)
+    values = output_spec.planes(first, layout)
+    if np.isnan(values).any():
+        raise ModelError("the graph gives NaN for a test image; check its weights, mean and std")
+    if len(values) > MAX_CLASSES:
+        raise ModelError(f"the graph has {len(values)} classes, and the most is {MAX_CLASSES}")
+
+    single, ambiguity = len(values) == 1, None
+    squashed = ends_in(model.graph, tail.source, "Sigmoid")
+    if not tail.links and (values.dtype.kind != "f" or ends_in(model.graph, tail.source, "ArgMax")):
+        if not single:
+            raise ModelError(
+                f"the graph's output is {values.dtype} {list(first.shape)}, which is neither "
+                f"labels nor float scores; {ask_for_other_output(model)}"
+            )
+        count = _label_count(model, tail.source, values, hints, trials)
+        read = OutputSpec(Kind.LABELS, count, layout)
+    elif (
+        tail.activation == "Sigmoid"
+        and not tail.decides
+        and (hints.scores == "probabilities" or (single and not hints.scores))
+    ):
+        # Probabilities are resized as they are.
+        return _examine(model, tail.after("Sigmoid"), hints, trials)
+    elif single and tail.quantized and not (tail.activation or tail.decides or squashed):
+        # A quantiser drops a Clip and lets its own range do the work, so that range must stay.
+        return _examine(model, Tail(tail.output), hints, trials)
+    elif single:
+        kind, ambiguity = _one_channel(model, tail, probe, values, hints.scores)
+        read = OutputSpec(kind, 2, layout, tail.alignment)
+    else:
+        read = _many_channels(model, tail, values, hints.scores, layout)
+        if read.convert and tail.alignment:  # A logarithm does not commute with the Resize.
+            return _examine(model, tail.without_resize(), hints, trials)
+        shown = hints.scores or tail.activation or tail.decides or read.convert
+        if not shown and not probe.input.takes_pixels and _is_bounded(probe, values):
+            ambiguity = (
+                f"the graph's {len(values)} channels stay within 0 and 1 but do not sum to 1, so "
+                "they may be classes that overlap or that compete; "
+                + _ask_for_scores("multilabel", "weights")
+            )
+    if tail.links:
+        verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
+    cut = ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
+    rule, misplaced = size_rule(cut, probe, tail, layout, hints.margins)
+    spec = replace(probe.input, sizes=rule)
+    found = Analysis(cut, probe.trials, spec, probe.size, read, tail, first.ndim, len(values))
+    return replace(found, ambiguity=ambiguity or misplaced)
+
+
+def _one_channel(
+    model: Graph, tail: Tail, probe: Probe, values: Array, hint: Scores | None
+) -> tuple[Kind, str | None]:
+    """Whether one channel is a probability or a logit, and why that is in doubt, if it is."""
+    seen = f"on a test image the graph's output runs from {values.min():.3g} to {values.max():.3g}"
+    if ends_in(model.graph, tail.source, "Sigmoid"):
+        return Kind.PROBABILITY, None
+    if hint == "probabilities" and not tail.activation:
+        if behaviour.within_0_and_1(values, 2 * _OVERSHOOT):
+            return Kind.PROBABILITY, None
+        return Kind.PROBABILITY, (
+            f"{seen}, so it is not the probability that the config says; export it on the scale of "
+            "0 to 1, or if it is a logit, " + _ask_for_scores("logits")
+        )
+    if not hint and is_logarithm(model.graph, tail.source):
+        return Kind.BINARY_LOGIT, (
+            "the graph gives the logarithm of one class's probability; export the probability "
+            "itself, or every class"
+        )
+    if hint or tail.activation or tail.decides or values.min() < -_OVERSHOOT:
+        return Kind.BINARY_LOGIT, None
+    if _is_bounded(probe, values):
+        return Kind.PROBABILITY, None
+    return Kind.BINARY_LOGIT, (
+        f"{seen}, so it may be a logit or a probability; "
+        + _ask_for_scores("logits", "probabilities")
+    )
+
+
+def _is_bounded(probe: Probe, values: Array) -> bool:
+    return behaviour.within_0_and_1(values) and behaviour.is_bounded(
+        lambda tensor: probe.run({probe.input.name: tensor})[0], probe.tensor
+    )
+
+
+def _ask_for_scores(*choices: Scores) -> str:
+    keys, flags = (" or ".join(f"{name}{c}" for c in choices) for name in ("scores: ", "--scores "))
+    return f"write {keys} in serve.yaml, or give segserve add {flags}"
+
+
+def _many_channels(
+    model: Graph, tail: Tail, values: Array, hint: Scores | None, layout: OutputLayout
+) -> OutputSpec:
+    channels, squashed = len(values), bool(ends_in(model.graph, tail.source, "Sigmoid"))
+    independent = (squashed or tail.activation == "Sigmoid") and "ArgMax" not in tail.ops
+    if hint == "multilabel" or (independent and not hint):
+        return OutputSpec(
+            Kind.MULTILABEL, channels, layout, tail.alignment, logit if squashed else None
+        )
+    if hint == "weights":
+        return OutputSpec(Kind.CLASS_WEIGHTS, channels, layout, tail.alignment)
+    # Each probability of an int8 graph may be half a step out.
+    tolerance = max(5e-3, min(0.25, channels / 500))
+    sums = values.sum(axis=0, dtype=np.float32)
+    # Some exporters give probabilities in per cent, or on the scale of bytes.
+    whole = any(np.abs(sums / total - 1).max() < tolerance for total in (1, 100, 255))
+    fractions = values.min() >= 0 and (hint == "probabilities" or (whole and not hint))
+    convert = clipped_log if fractions and not tail.activation else None
+    kind = Kind.BINARY_LOGIT if channels == 2 else Kind.CLASS_LOGITS
+    return OutputSpec(kind, channels, layout, tail.alignment, convert)
+
+
+def _label_count(model: Graph, output: str, labels: Array, hints: Hints, trials: Trials) -> int:
+    """The class count of a graph whose scores are out of reach."""
+    known = 2 if labels.dtype == bool else 0
+    if not known and (node := ends_in(model.graph, output, "ArgMax")):
+        (shape,) = first_run(ending_at(model, node.input[:1], "Shape"), hints, trials).outputs
+        known = max(2, int(shape[lookup.attribute(node, "axis", 0)]))
+    if hints.classes or known:
+        return max(hints.classes or 0, known)
+    return min(MAX_CLASSES, max(256, 1 << int(labels.max()).bit_length()))
+
+
+def with_folded_normalize(analysis: Analysis, normalize: Affine) -> Analysis:
+    """The same network, taking uint8 NHWC. Raises where its results differ."""
+    if analysis.input.takes_pixels:
+        return analysis
+    model, spec = fold_normalize(analysis.model, analysis.input, normalize)
+    folded = replace(analysis, model=model, input=spec)
+    image = analysis.input.test_image(analysis.probe)
+    ours, theirs = (
+        a.trials.open(a.model)({a.input.name: a.input.tensor(image, normalize)})[0]
+        for a in (folded, analysis)
+    )
+    verify.require_same(ours, theirs, as_labels=analysis.output.kind is Kind.LABELS)
+    return folded

@@ -1,0 +1,221 @@
+"""Every size and cost of a request, from the image's header and the options alone."""
+
+import math
+from dataclasses import dataclass, replace
+
+from segserve.errors import NO_SCORES, BadOption, ModelError
+from segserve.geometry import Size, Window
+from segserve.imaging.classes import Kind, with_unknown
+from segserve.imaging.io.bands import BandSelection
+from segserve.imaging.preprocess.geometry_ops import (
+    GeometryOp,
+    Pad,
+    Stretch,
+    padding_only,
+    size_after,
+)
+from segserve.options import Options
+from segserve.predictors import placement
+from segserve.predictors.planning import check_network, check_size, is_large, result_spec, window_of
+from segserve.predictors.predictor import Request
+from segserve.predictors.semantic import tiling
+from segserve.predictors.semantic.blending import Inverse
+from segserve.predictors.semantic.layers import LayerReader
+from segserve.predictors.semantic.model import SemanticModel
+from segserve.predictors.semantic.tiling import Augmentation, AxisWindows, Tiling
+from segserve.results.spec import SemanticSpec
+from segserve.system.limits import MB
+
+MAX_RUNS = 20_000
+_LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
+_CONVERTING_COPIES = 3  # Turning probabilities into logits holds this many arrays of their size.
+_SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
+_BY_WINDOW = (
+    "send a smaller one. With the geo extra, segserve segment takes a TIFF of any size, given a "
+    "tile and format=tiff, output=polygons or output=regions"
+)
+
+
+@dataclass(frozen=True)
+class SemanticPlan:
+    """The sizes and steps of one request, fixed before any pixel is decoded."""
+
+    model: SemanticModel
+    window: Window
+    """The part of the image that is segmented."""
+    selection: BandSelection
+    ops: tuple[GeometryOp, ...]
+    augmentations: tuple[Augmentation, ...]
+    undo: tuple[GeometryOp, ...]
+    inverse: Inverse
+    tiled: bool
+    streamed: bool
+    """Whether the image is read, and the result written, a window at a time."""
+    spec: SemanticSpec
+
+    @property
+    def canvas(self) -> Size:
+        return size_after(self.window.size, self.ops)
+
+    @property
+    def reader(self) -> LayerReader:
+        output = self.model.output
+        return LayerReader(output.kind, self.spec.options.threshold, output.threshold)
+
+    @property
+    def least_decoded(self) -> Size | None:
+        """The size to which the decoder may shrink the image, if serve.yaml allows that."""
+        allowed = self.model.reduces_jpegs
+        return (
+            self.ops[0].after if allowed and self.ops and isinstance(self.ops[0], Stretch) else None
+        )
+
+    @property
+    def fed(self) -> Size:
+        """The network's largest input."""
+        return max(
+            (Size(x.fed, y.fed) for x, y in self.augmentations), key=lambda size: size.pixels
+        )
+
+    @property
+    def held_bytes(self) -> float:
+        """The bytes of the network's outputs that wait for the windows that overlap them."""
+        return self.model.network.footprint.cells * tiling.pixels_held(self.augmentations)
+
+    def _floats_for_a_run(self, across: AxisWindows, down: AxisWindows) -> float:
+        """For each channel, the floats that are held while one input of the network is made."""
+        spec = self.model.input.spec
+        # Normalising makes one copy, and the tensor is another, for each image of a fixed batch.
+        copies = 1 + (spec.batch or 1) * max(1, spec.dtype.itemsize // 4)
+        if (
+            not (across.is_plain and down.is_plain)
+            or self.model.input.preprocessor.whole_image_step
+        ):
+            copies += 2
+        # Columns are resampled first, so a window that shrinks still has all of its rows by then.
+        extra_rows = max(0, down.window * down.canvas / down.length - down.fed)
+        return across.fed * (copies * down.fed + 3 * extra_rows)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that preprocessing, the network and postprocessing need."""
+        footprint, fed = self.model.network.footprint, self.fed
+        floats = max(self._floats_for_a_run(*augmentation) for augmentation in self.augmentations)
+        cells = (
+            _CONVERTING_COPIES * footprint.cells * fed.pixels if self.model.output.convert else 0
+        )
+        if self.streamed:  # The rest depends on the width of a strip.
+            cells += 3 * footprint.cells * fed.pixels * len(self.augmentations)
+        else:
+            floats += 2 * max((op.floats_held for op in self.ops), default=0)
+            cells += self.held_bytes
+        channels = self.model.input.preprocessor.channels
+        scratch = min(_SCRATCH, 16 * len(self.spec.classes) * self.spec.size.pixels)
+        return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
+
+
+def make_plan(model: SemanticModel, request: Request, grid: Tiling | None) -> SemanticPlan:
+    source, options, settings = request.source, request.options, request.settings
+    preprocessor = model.input.preprocessor
+    kind = model.output.kind
+    may_stream = bool(request.streaming)
+    window, selection = window_of(source.size, options), model.input.select(source, options)
+    whole = _whole_image_step(model, selection)
+    size = window.size
+    may_stream = may_stream and source.on_disk and options.size == "source" and not whole
+    if not may_stream:
+        fix = (
+            f"send a smaller one, since this model's {whole} needs all of it"
+            if whole
+            else _BY_WINDOW
+        )
+        check_size("the image is", size if source.on_disk else source.size, settings, fix)
+    averaged = options.flip != "none" or options.scales != (1.0,)
+    if kind is Kind.LABELS and (averaged or options.threshold is not None):
+        raise BadOption(f"{'flip or scales' if averaged else 'threshold'} {NO_SCORES}")
+    resampling = placement.resampling(source, size, model.resolution, options.pixel_size)
+    scaled = size_after(size, resampling)
+    if any(preprocessor.fixed) and options.scales != (1.0,) and not grid:
+        raise BadOption(
+            "scales changes the input's size, which this graph fixes; add tile, or use flip"
+        )
+    floats = selection.gives_floats or bool(resampling)
+    ops = resampling if grid else (*resampling, *preprocessor.ops(scaled, floats))
+    canvas = size_after(size, ops)
+    augmentations = tiling.make_augmentations(
+        canvas, options.scales, options.flip, grid, preprocessor.fixed, model.input.spec.sizes
+    )
+    large = is_large(size, settings) or is_large(canvas, settings)
+    streamed = bool(may_stream and grid and (large or tiling.count_runs(augmentations) > MAX_RUNS))
+    for across, down in augmentations:
+        check_network(Size(across.fed, down.fed), settings, _smaller_input(model, options, grid))
+    if not streamed:
+        _check_runs(augmentations)
+        check_size("the image is", size, settings, _BY_WINDOW)
+        for op in ops:
+            cause = "resolution makes" if op in resampling else "transforms make"
+            check_size(f"the model's {cause} this image", op.after, settings, "send a smaller one")
+
+    undo = (padding_only(size, ops),) if options.size == "model" else ops
+    unknown = kind.has_winner and options.threshold is not None
+    classes = with_unknown(model.classes) if unknown else model.classes
+    # Where classes overlap, class 0 is usually one of the things to keep.
+    foreground = range(kind is not Kind.MULTILABEL or model.has_background, len(model.classes))
+    result_size = undo[0].before if undo else size
+    common = result_spec(model.name, request, window, result_size, classes, foreground)
+    spec = SemanticSpec(
+        **common.common_fields(),
+        has_scores=kind is not Kind.LABELS,
+        multilabel=model.multilabel,
+        has_unknown=unknown,
+        min_area=options.min_area or 0,
+    )
+    spec = replace(spec, median=_median(model, spec, padding_only(size, ops).before))
+    padded = any(model.input.spec.sizes.margins) or any(isinstance(op, Pad) for op in undo)
+    only_resized = not grid and not padded
+    single = only_resized and model.single_resize
+    inverse: Inverse = "nearest" if kind is Kind.LABELS else "single" if single else "stepwise"
+    return SemanticPlan(
+        model, window, selection, ops, augmentations, undo, inverse, bool(grid), streamed, spec
+    )
+
+
+def _whole_image_step(model: SemanticModel, selection: BandSelection) -> str | None:
+    """The name of a step that needs all of the image at once, if there is one."""
+    if model.input.preprocessor.whole_image_step:
+        return model.input.preprocessor.whole_image_step
+    if model.min_max:
+        return "min_max"
+    return "equalising" if selection.equalized else None
+
+
+def _median(model: SemanticModel, spec: SemanticSpec, seen: Size) -> int | None:
+    """The side of the model's median filter, in the result's pixels. The network saw it as `seen`."""
+    if not (side := model.median):
+        return None
+    side = int(side * math.sqrt(spec.size.pixels / seen.pixels)) | 1
+    if side > _LONGEST_MEDIAN:
+        raise BadOption(
+            f"the model's median filter would be {side} pixels wide here; use size=model"
+        )
+    if len(spec.classes) > 255:
+        raise ModelError("a median filter takes at most 255 classes; remove it from the config")
+    return side if side > 1 else None
+
+
+def _smaller_input(model: SemanticModel, options: Options, grid: Tiling | None) -> str:
+    """How a request can bring the network's input within the limit."""
+    if all(model.input.preprocessor.fixed):
+        return "this graph takes no other size, so raise that limit"
+    if grid:
+        return "use a smaller tile"
+    return "use smaller scales, or tile=512" if max(options.scales) > 1 else "use tile=512"
+
+
+def _check_runs(augmentations: tuple[Augmentation, ...]) -> None:
+    runs = tiling.count_runs(augmentations)
+    if runs > MAX_RUNS:
+        raise BadOption(
+            f"this tile and stride mean {runs} runs of the network, and the most is {MAX_RUNS}; "
+            "use larger ones"
+        )

@@ -1,0 +1,182 @@
+"""`min_area`: a small region takes the class of its largest neighbour.
+
+Regions are numbered block by block and joined across the seams, so the result does not depend on
+how the plane is cut into blocks.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+
+import cv2
+import numpy as np
+
+from segserve.geometry import Size, Window
+from segserve.imaging.arrays import Array, row_bands
+from segserve.predictors.semantic.block_store import Plane
+from segserve.work import Work
+
+BYTES_PER_PIXEL = 14
+_BYTES_PER_REGION, _BYTES_PER_SEAM_PIXEL = 80, 24
+_STEPS = {4: ((0, 1), (1, 0)), 8: ((0, 1), (1, 0), (1, 1), (1, -1))}  # down, across
+
+
+def sieve(plane: Plane, least: int, connectivity: int, context: Work) -> None:
+    """Change the labels until no small region has a neighbour. Nodata is nobody's neighbour."""
+    while True:
+        with ExitStack() as held:
+            if not _Round(plane, connectivity, context, held).merge(least):
+                return
+
+
+class _Round:
+    """Every region of a plane as it now is. Number 0 stands for nodata."""
+
+    def __init__(self, plane: Plane, connectivity: int, context: Work, held: ExitStack) -> None:
+        self._plane, self._connectivity, self._context = plane, connectivity, context
+        self._last: tuple[int, Array] | None = None
+        self._starts = [0]
+        """For each block, the regions that come before its own."""
+        self._seams: dict[tuple[int, int], Array] = {}
+        """For each border between blocks, as an axis and a place: the regions on its two sides."""
+        columns: list[tuple[Array, ...]] = [(np.zeros(1, int),) * 3]
+        for index, window in enumerate(plane.windows):
+            self._last = None
+            regions, counts = _numbered(*plane.read(index), self._starts[-1], connectivity, context)
+            self._last, count = (index, regions), sum(counts.values())
+            seams = _BYTES_PER_SEAM_PIXEL * sum(window.size) * (len(plane.windows) > 1)
+            held.enter_context(context.reserving(_BYTES_PER_REGION * count + seams))
+            measures = _measured(regions, self._starts[-1], count, window, plane.size, context)
+            columns.append((np.repeat(np.array([*counts], int), [*counts.values()]), *measures))
+            self._starts.append(self._starts[-1] + count)
+            self._note_seams(regions, window)
+        self._classes, self._areas, self._firsts = map(np.concatenate, zip(*columns, strict=True))
+
+    def _note_seams(self, regions: Array, window: Window) -> None:
+        for axis, lines in enumerate((regions.T, regions)):
+            start, length = window[axis], self._plane.size[1 - axis]
+            for side, place, line in ((1, start, lines[0]), (0, start + len(lines), lines[-1])):
+                if place not in (0, self._plane.size[axis]):
+                    if (axis, place) not in self._seams:
+                        self._seams[axis, place] = np.zeros((2, length), np.int32)
+                    self._seams[axis, place][side, window.slices[axis]] = line
+
+    def _regions(self, index: int) -> Array:
+        if not self._last or self._last[0] != index:
+            self._last = None
+            labels, valid = self._plane.read(index)
+            start = self._starts[index]
+            self._last = (
+                index,
+                _numbered(labels, valid, start, self._connectivity, self._context)[0],
+            )
+        return self._last[1]
+
+    def _pairs(self, regions: Array) -> Iterator[tuple[Array, Array]]:
+        return _neighbours(regions, self._connectivity, self._context)
+
+    def _joined(self) -> Array:
+        """For each region, the least number among the parts that it has in other blocks."""
+        roots, links = np.arange(len(self._classes)), []
+        for ours, theirs in (pair for seam in self._seams.values() for pair in self._pairs(seam)):
+            same = (self._classes[ours] == self._classes[theirs]) & (ours > 0) & (theirs > 0)
+            links.append(np.unique([ours[same], theirs[same]], axis=1))
+        ours, theirs = np.hstack(links) if links else np.zeros((2, 0), int)
+        while (roots[ours] != roots[theirs]).any():
+            np.minimum.at(roots, roots[ours], roots[theirs])
+            roots = _followed(roots)
+        return roots
+
+    def merge(self, least: int) -> bool:
+        """Returns whether a region is still small, although some have merged."""
+        roots, blocks = self._joined(), range(len(self._plane.windows))
+        areas = np.bincount(roots, self._areas, len(roots))
+        np.minimum.at(self._firsts, roots, self._firsts)
+        # Regions rank by area. Ties go by class and place, which no cut into blocks changes.
+        order = np.lexsort((self._firsts, self._classes, areas))
+        ranks, small = np.argsort(order)[roots], (areas < least)[roots]
+        ranks[0], small[0] = -1, False
+        # Each small region takes the highest rank that it touches, or its own.
+        best = ranks.copy()
+        for regions in chain(map(self._regions, blocks), self._seams.values()):
+            for ours, theirs in self._pairs(regions):
+                np.maximum.at(best, roots[ours[small[ours]]], ranks[theirs[small[ours]]])
+        if (best == ranks).all():
+            return False
+        owners = order[best[roots]]
+        owners[0] = 0
+        owners = _followed(owners)
+        classes = self._classes.astype(self._plane.read(0)[0].dtype)[owners]
+        self._plane.rewrite(self._looked_up(classes, self._regions(index)) for index in blocks)
+        return bool(small[owners].any())
+
+    def _looked_up(self, table: Array, regions: Array) -> Array:
+        labels = np.empty(regions.shape, table.dtype)
+        for rows in _bands(regions, self._context):
+            labels[rows] = table[regions[rows]]
+        return labels
+
+
+def _followed(links: Array) -> Array:
+    """Where each chain of links ends."""
+    while ((further := links[links]) != links).any():
+        links = further
+    return links
+
+
+def _measured(
+    regions: Array, start: int, count: int, window: Window, size: Size, context: Work
+) -> tuple[Array, Array]:
+    """The area of each region of a block, and the place of its first pixel in the whole plane."""
+    areas, firsts = np.zeros(count + 1, int), np.full(count + 1, size.pixels)
+    for rows in _bands(regions, context):
+        band = regions[rows].ravel()
+        runs = np.flatnonzero(np.diff(band, prepend=-1))
+        owners, (y, x) = np.maximum(band[runs] - start, 0), np.divmod(runs, window.width)
+        np.add.at(areas, owners, np.diff(runs, append=len(band)))
+        np.minimum.at(firsts, owners, (y + rows.start + window.top) * size.width + x + window.left)
+    return areas[1:], firsts[1:]
+
+
+def _numbered(
+    labels: Array, valid: Array | None, first: int, connectivity: int, context: Work
+) -> tuple[Array, dict[int, int]]:
+    """A number after `first` for each region, and how many regions each class has."""
+    regions, counts = np.zeros(labels.shape, np.int32), {}
+    present = np.zeros(int(labels.max()) + 1, bool)
+    for rows in _bands(labels, context):
+        present[labels[rows]] = True
+    for class_id in np.flatnonzero(present).tolist():
+        context.check_cancelled()
+        plane = labels == class_id
+        if valid is not None:
+            plane &= valid
+        left, top, width, height = cv2.boundingRect(plane.view(np.uint8))
+        if width:
+            box = np.s_[top : top + height, left : left + width]
+            count, own = cv2.connectedComponents(
+                plane[box].view(np.uint8), connectivity=connectivity
+            )
+            np.add(own, first, out=regions[box], where=plane[box])
+            counts[class_id], first = count - 1, first + count - 1
+            del own
+    return regions, counts
+
+
+def _neighbours(regions: Array, connectivity: int, context: Work) -> Iterator[tuple[Array, Array]]:
+    """The regions on the two sides of each border, both ways round."""
+    width = regions.shape[1]
+    for rows in _bands(regions, context):
+        band = regions[rows.start : rows.stop + 1]
+        for down, across in _STEPS[connectivity]:
+            here = band[: len(band) - down, max(0, -across) : width - max(0, across)]
+            there = band[down:, max(0, across) : width - max(0, -across)]
+            differ = here != there
+            pair = here[differ], there[differ]
+            yield from (pair, pair[::-1])
+
+
+def _bands(image: Array, context: Work) -> Iterator[slice]:
+    for rows in row_bands(image):
+        context.check_cancelled()
+        yield rows

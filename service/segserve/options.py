@@ -25,7 +25,7 @@ _ALIASES = {"jpg": "jpeg", "tif": "tiff", "pixel": "pixels"}
 
 
 @dataclass(frozen=True)
-class Use:
+class Scope:
     """Where an option applies. Every list of options is derived from these."""
 
     tasks: tuple[Task, ...] = get_args(Task)
@@ -35,10 +35,11 @@ class Use:
     is_list: bool = False
 
 
-_DECIDES, _DENSE = Use(decides=True), Use(("semantic",), decides=True)
-_DECIDING_LIST = Use(decides=True, is_list=True)
-_PROMPT = Use(("prompted",), decides=True, is_list=True)
-_CUTOUT = Use(outputs=("cutout",))
+_DECIDES = Scope(decides=True)
+_SEMANTIC = Scope(("semantic",), decides=True)
+_DECIDING_LIST = Scope(decides=True, is_list=True)
+_PROMPT = Scope(("prompted",), decides=True, is_list=True)
+_CUTOUT = Scope(outputs=("cutout",))
 
 
 def _items(value: object) -> list[str]:
@@ -67,7 +68,8 @@ def _rows_of(*columns: str) -> BeforeValidator:
             raise ValueError(f"give {len(columns)} numbers for each, as {form},{form},...")
         if len(numbers) > _MOST_PROMPTS * len(columns):
             raise ValueError(f"give at most {_MOST_PROMPTS}")
-        return tuple(zip(*[iter(numbers)] * len(columns), strict=True))
+        starts = range(0, len(numbers), len(columns))
+        return tuple(tuple(numbers[start : start + len(columns)]) for start in starts)
 
     return BeforeValidator(read)
 
@@ -95,7 +97,8 @@ def _roi(value: object) -> Window:
     items = _items(value)
     if len(items) != 4 or not all(re.fullmatch(r"[0-9]{1,9}(\.0*)?", item) for item in items):
         raise ValueError("give x,y,width,height as whole pixels from the top left corner")
-    if not (window := Window(*(int(float(item)) for item in items))).size.pixels:
+    window = Window(*(int(float(item)) for item in items))
+    if not window.size.pixels:
         raise ValueError("its width and height must be at least 1")
     return window
 
@@ -144,20 +147,20 @@ class Options(BaseModel):
     encoding: Literal["compact", "array"] = Field(
         "compact", description="For JSON: RLE and base64, or nested numbers."
     )
-    classes: Annotated[tuple[str, ...] | None, Use(is_list=True)] = Field(
+    classes: Annotated[tuple[str, ...] | None, Scope(is_list=True)] = Field(
         None, min_length=1, description="Class names or ids, comma-separated. A number is an id."
     )
     palette: bool = Field(True, description="False gives a mask PNG of grey ids.")
-    threshold: Annotated[float | None, Use(("semantic",))] = Field(
+    threshold: Annotated[float | None, Scope(("semantic",))] = Field(
         None, ge=0, le=1, description="The probability that a class must reach."
     )
-    min_score: Annotated[float | None, Use(("instance", "prompted"), decides=True)] = Field(
+    min_score: Annotated[float | None, Scope(("instance", "prompted"), decides=True)] = Field(
         None,
         ge=0,
         le=1,
         description="The score that an instance must pass; else the model's usual.",
     )
-    iou: Annotated[float | None, Use(("instance",), decides=True)] = Field(
+    iou: Annotated[float | None, Scope(("instance",), decides=True)] = Field(
         None, ge=0, le=1, description="The overlap above which the worse of two boxes is dropped."
     )
     points: Annotated[Coordinates | None, _rows_of("x", "y"), _PROMPT] = Field(
@@ -169,22 +172,22 @@ class Options(BaseModel):
     boxes: Annotated[Coordinates | None, _rows_of("x", "y", "width", "height"), _PROMPT] = Field(
         None, description="x,y,width,height,...: one instance for each box."
     )
-    size: Annotated[Literal["source", "model"], _DENSE] = Field(
+    size: Annotated[Literal["source", "model"], _SEMANTIC] = Field(
         "source", description="The image's size, or the network's input size less padding."
     )
-    tile: Annotated[Size | Literal["none"] | None, _DENSE] = Field(
+    tile: Annotated[Size | Literal["none"] | None, _SEMANTIC] = Field(
         None, description="Sliding windows of 512 or WxH pixels; none forbids them."
     )
-    stride: Annotated[Size | None, _DENSE] = Field(
+    stride: Annotated[Size | None, _SEMANTIC] = Field(
         None, description="Step between windows; else 3/4 of the tile."
     )
-    blend: Annotated[Literal["mean", "smooth"] | None, _DENSE] = Field(
+    blend: Annotated[Literal["mean", "smooth"] | None, _SEMANTIC] = Field(
         None, description="How windows mix: mean (PaddleSeg's), or smooth (favours tile centres)."
     )
-    flip: Annotated[Literal["none", "horizontal", "vertical", "both"], _DENSE] = Field(
+    flip: Annotated[Literal["none", "horizontal", "vertical", "both"], _SEMANTIC] = Field(
         "none", description="Average with mirrored copies."
     )
-    scales: Annotated[tuple[Scale, ...], Use(("semantic",), decides=True, is_list=True)] = Field(
+    scales: Annotated[tuple[Scale, ...], Scope(("semantic",), decides=True, is_list=True)] = Field(
         (1.0,),
         min_length=1,
         max_length=5,
@@ -200,7 +203,7 @@ class Options(BaseModel):
     page: Annotated[int | None, _DECIDES] = Field(
         None, ge=1, description="For a TIFF of several pages: which, from 1."
     )
-    pixel_size: Annotated[float | None, _DENSE] = Field(
+    pixel_size: Annotated[float | None, _SEMANTIC] = Field(
         None, ge=1e-9, le=1e6, description="Metres a pixel, for a model with a resolution."
     )
     roi: Annotated[Annotated[Window, BeforeValidator(_roi)] | None, _DECIDING_LIST] = Field(
@@ -215,11 +218,11 @@ class Options(BaseModel):
     connectivity: Annotated[Literal[4, 8], _DECIDES] = Field(
         4, description="With 8, pixels that touch at a corner are one region."
     )
-    simplify: Annotated[float, Use(outputs=("polygons",))] = Field(
+    simplify: Annotated[float, Scope(outputs=("polygons",))] = Field(
         0, ge=0, le=10_000, description="Pixels that a polygon may stray."
     )
     crs: Annotated[
-        Literal["pixels", "pixel", "source", "wgs84"] | None, Use(outputs=("polygons", "regions"))
+        Literal["pixels", "pixel", "source", "wgs84"] | None, Scope(outputs=("polygons", "regions"))
     ] = Field(
         None,
         description="Coordinates of polygons and regions; else source for a raster's polygons.",
@@ -233,7 +236,7 @@ class Options(BaseModel):
     defringe: Annotated[bool, _CUTOUT] = Field(
         False, description="Take the old background's colour out of a cut-out's soft edge."
     )
-    opacity: Annotated[float, Use(outputs=("overlay",))] = Field(
+    opacity: Annotated[float, Scope(outputs=("overlay",))] = Field(
         0.4, ge=0, le=1, description="The colour's share of an overlay."
     )
 
@@ -242,7 +245,8 @@ class Options(BaseModel):
     def _any_case(cls, value: object) -> object:
         if not isinstance(value, str):
             return value
-        return _ALIASES.get(word := value.strip().lower(), word)
+        word = value.strip().lower()
+        return _ALIASES.get(word, word)
 
     @field_validator("connectivity", mode="before")
     @classmethod
@@ -310,9 +314,10 @@ class Options(BaseModel):
 
     def require_arrays(self) -> None:
         """Refuse the options that choose a model or a file format, for callers that take arrays."""
-        for name in self.model_fields_set & {"model", "format", "encoding", "palette"}:
+        given = self.model_fields_set & {"model", "format", "encoding", "palette"}
+        if given:
             raise BadOption(
-                f"{name} does not apply here, where the model is given and results are arrays"
+                f"{min(given)} does not apply here, where the model is given and results are arrays"
             )
 
     @classmethod
@@ -330,7 +335,7 @@ class Options(BaseModel):
 
 
 USES = {
-    name: next((use for use in field.metadata if isinstance(use, Use)), Use())
+    name: next((use for use in field.metadata if isinstance(use, Scope)), Scope())
     for name, field in Options.model_fields.items()
 }
 DECIDING = tuple(name for name, use in USES.items() if use.decides)
@@ -351,7 +356,7 @@ def _is_absent(name: str, value: object) -> bool:
 
 def _joined(name: str, earlier: object, later: object) -> object:
     """The value of an option that is given twice."""
-    use = USES.get(name, Use())
+    use = USES.get(name, Scope())
     if use is _PROMPT:
         return _rows(earlier) + _rows(later)
     if use.is_list:

@@ -42,14 +42,16 @@ def encode(
     row_bytes = image[0].nbytes
     step = max(1, _BAND // row_bytes)
     filtered = np.full((min(step, height), row_bytes + 1), _FILTER_UP, np.uint8)
-    deflate, above = isal_zlib.compressobj(1), np.zeros(row_bytes, np.uint8)
+    deflate = isal_zlib.compressobj(1)
+    above = np.zeros(row_bytes, np.uint8)
     for top in range(0, height, step):
         big_endian = np.ascontiguousarray(image[top : top + step], image.dtype.newbyteorder(">"))
         band = big_endian.reshape(len(big_endian), -1).view(np.uint8)
         np.subtract(band[0], above, out=filtered[0, 1:])
         np.subtract(band[1:], band[:-1], out=filtered[1 : len(band), 1:])
         above = band[-1]
-        if data := deflate.compress(filtered[: len(band)].data):
+        data = deflate.compress(filtered[: len(band)].data)
+        if data:
             yield _chunk(b"IDAT", data)
     yield _chunk(b"IDAT", deflate.flush()) + _chunk(b"IEND", b"")
 

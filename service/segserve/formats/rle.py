@@ -38,7 +38,7 @@ class Runs:
         return [int(n) for n in (first_x[0], top, last_x[-1] - first_x[0] + 1, bottom - top + 1)]
 
     def lengths(self) -> Array:
-        """Of the runs outside and inside in turn, which is the uncompressed form."""
+        """The lengths of the runs outside and inside in turn, which is the uncompressed form."""
         edges = np.stack([self.starts, self.stops], axis=1).ravel()
         lengths: Array = np.diff(edges, prepend=0, append=self.height * self.width)
         return lengths if lengths[-1] else lengths[:-1]
@@ -59,15 +59,19 @@ class Runs:
 
 
 def runs_inside(rings: list[Array], size: Size) -> Runs:
-    """Of a polygon along pixel edges. In each column, its level edges start and stop runs in turn."""
-    starts, ends = (np.concatenate([ring[part] for ring in rings]) for part in np.s_[:-1, 1:])
+    """The runs inside a polygon along pixel edges.
+
+    Going down a column, each horizontal edge starts or stops a run in turn.
+    """
+    starts = np.concatenate([ring[:-1] for ring in rings])
+    ends = np.concatenate([ring[1:] for ring in rings])
     widths = np.abs(ends[:, 0] - starts[:, 0])
     first = np.minimum(starts[:, 0], ends[:, 0]) - (np.cumsum(widths) - widths)
     columns = np.repeat(first, widths) + np.arange(widths.sum())
     edges, counts = np.unique(
         columns * size.height + np.repeat(starts[:, 1], widths), return_counts=True
     )
-    edges = edges[counts == 1]  # A run that ends a column goes on in one that starts the next.
+    edges = edges[counts == 1]  # A run may go on from one column's end into the next column.
     return Runs(edges[::2], edges[1::2], *size.shape)
 
 

@@ -1,4 +1,4 @@
-"""Requests for a made-up image: to warm a model up, and to report a bad option once for a whole batch."""
+"""A plan for a made-up image, so that a bad option is reported once, and not for each file of a batch."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from segserve.settings import Settings
 
 
 def example_spec(predictor: Predictor, options: Options, settings: Settings) -> Spec:
-    """With these options, though those that depend on the image were not checked."""
+    """The spec that these options give. Options that depend on the image are not checked."""
     channels, size = predictor.input.spec.channels, Size(64, 64)
     if options.bands:
         check_count(options.bands, channels)

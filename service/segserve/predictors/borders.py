@@ -23,7 +23,7 @@ _MANY_CLASSES = 32  # With fewer, finding the classes that can win costs more th
 
 
 def worthwhile(blend: LazyResize) -> bool:
-    """Whether the blocks are large enough to save time; those of a pixel or two are not."""
+    """Whether the blocks are large enough to save time. Blocks of a pixel or two are not."""
     return blend.size.pixels >= 4 * int(blend.trimmed().cells[0].size)
 
 
@@ -44,7 +44,10 @@ def winners(blend: LazyResize) -> Array:
 
 
 def _possible_winners(blend: LazyResize) -> Array:
-    """A photo holds few of many classes. One can win only where it matches a nearby cell's winner."""
+    """The classes that could win any pixel, which are usually few.
+
+    A class can win only near a cell where it scores at least as much as some nearby cell's winner.
+    """
     cells = blend.cells
     leads = cells == cells.max(axis=0)
     present = np.flatnonzero(leads.any(axis=(1, 2)))
@@ -69,7 +72,7 @@ def positive(blend: LazyResize, or_zero: bool) -> Array:
 
 
 @dataclass(frozen=True)
-class _Runs:
+class _AxisRuns:
     """An axis cut into runs of pixels that read the same cells.
 
     Short runs repeat their last pixel, so that all have one length and blend as one batch.
@@ -81,7 +84,7 @@ class _Runs:
 
 
 @cached(lambda runs: 2 * (runs.pixels.nbytes + runs.weights.nbytes))  # The key is as large again.
-def _runs(axis: Resampler1D) -> _Runs:
+def _runs(axis: Resampler1D) -> _AxisRuns:
     starts = np.flatnonzero(np.diff(axis.first, prepend=-1))
     lengths = np.diff(starts, append=len(axis))
     # The runs at the two ends are longer than the rest: cut them rather than pad all.
@@ -89,7 +92,7 @@ def _runs(axis: Resampler1D) -> _Runs:
     starts = np.flatnonzero((np.arange(len(axis)) - np.repeat(starts, lengths)) % length == 0)
     last = np.append(starts[1:], len(axis)) - 1
     pixels = np.minimum(starts[:, None] + np.arange(length), last[:, None])
-    return _Runs(axis.first[starts], pixels, axis.weights[pixels])
+    return _AxisRuns(axis.first[starts], pixels, axis.weights[pixels])
 
 
 @dataclass(frozen=True)
@@ -167,7 +170,7 @@ def _contest(batch: _Batch) -> Array:
     counts = contends.sum(axis=0)
     contenders = np.nonzero(contends.T)[1].astype(batch.rivals[0].dtype)
     starts = np.cumsum(counts) - counts
-    # A crowded block is settled alone, since it would cost a round for each contender.
+    # A block with many contenders is computed by itself, since each would cost a round of the loop.
     crowded = np.flatnonzero(counts > _CROWD)
     counts[crowded] = 1
     order = np.argsort(-counts, kind="stable")

@@ -33,7 +33,8 @@ def check_size(
 
 
 def check_network(fed: Size, settings: Settings, fix: str) -> None:
-    if fed.pixels > (limit := settings.max_network_megapixels) * 1e6:
+    limit = settings.max_network_megapixels
+    if fed.pixels > limit * 1e6:
         raise OverLimit(
             "network_too_large",
             f"the network's input would be {fed}, over the limit of {limit:g} megapixels "
@@ -42,7 +43,8 @@ def check_network(fed: Size, settings: Settings, fix: str) -> None:
 
 
 def window_of(size: Size, options: Options) -> Window:
-    if not (roi := options.roi):
+    roi = options.roi
+    if not roi:
         return Window.whole(size)
     if options.size == "model":
         raise BadOption("roi keeps the image's coordinates, and size=model has others; use one")

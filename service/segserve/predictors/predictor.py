@@ -24,12 +24,12 @@ from segserve.runtime.network import Network
 from segserve.settings import Settings
 
 Progress = Callable[[int, int], None]
-"""Is told the pixels that are done, and how many there are."""
+"""Takes the number of pixels that are done, and the total."""
 
 
 @dataclass(frozen=True)
 class Streaming:
-    """The terms on which a result may be written a block at a time."""
+    """What a predictor must know to give its result a block at a time."""
 
     writer_bytes: Callable[[Spec], tuple[float, float]]
     """For each pixel of a block: the bytes of its arrays, and of the writer's scratch space."""
@@ -74,7 +74,7 @@ class Plan:
     """The part of the image that is segmented."""
     selection: BandSelection
     peak_bytes: int
-    """Of `predict`."""
+    """The most memory that `predict` takes."""
     predict: Callable[[Decoded, Sequence[Layer], RequestContext], Prediction]
     needs_pixels: bool = True
     streamed: bool = False
@@ -110,7 +110,7 @@ class Predictor(ABC):
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        """With the default first."""
+        """The outputs that it offers, with the default first."""
         return outputs.OF_INSTANCES
 
     @property

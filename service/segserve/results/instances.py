@@ -33,7 +33,8 @@ class Mask:
     def of(crop: Array, left: int = 0, top: int = 0) -> "Mask":
         """`crop` holds 0 and 1, and has its top left corner at this place in the image."""
         crop = np.ascontiguousarray(crop).view(np.uint8)
-        if not (crop.size and (pixels := cv2.countNonZero(crop))):
+        pixels = cv2.countNonZero(crop) if crop.size else 0
+        if not pixels:
             return Mask(Window(0, 0, 0, 0), np.zeros((0, 0), np.uint8), 0)
         bounds = Window(*cv2.boundingRect(crop))
         return Mask(bounds.moved(left, top), np.packbits(crop[bounds.slices], axis=1), pixels)

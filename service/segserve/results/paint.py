@@ -19,7 +19,13 @@ _BLUR_SIGMA = 4
 
 
 def bytes_per_pixel(spec: ResultSpec) -> int:
-    return 6 + 3 * spec.options.defringe + 14 * (spec.options.background_image is not None)
+    """The memory that drawing a picture takes."""
+    total = 6  # This holds the picture with its alpha, and the alpha's copies.
+    if spec.options.defringe:
+        total += 3
+    if spec.options.background_image is not None:
+        total += 14  # The backdrop is converted to the photo's colour space, and flattened.
+    return total
 
 
 def colored(ids: Array, spec: ResultSpec) -> Array:
@@ -30,7 +36,9 @@ def colored(ids: Array, spec: ResultSpec) -> Array:
 
 def overlay(photo: Photo, mask: Array, spec: SemanticSpec) -> Array:
     """Nodata and classes that were not chosen leave the photo as it is."""
-    rgb, result, share = photo.rgb, np.empty_like(photo.rgb), spec.options.opacity
+    rgb = photo.rgb
+    result = np.empty_like(rgb)
+    share = spec.options.opacity
     for rows in row_bands(rgb):
         part = ids = mask[..., rows, :]
         if mask.ndim == 3:  # Where classes overlap, the last one shows.

@@ -60,7 +60,8 @@ def trace(
         by_region, regions = _grouped(owners)
         sums = np.zeros(len(regions))
         if scores is not None:
-            for rows in row_bands(inner := numbers[1:-1, 1:-1]):
+            inner = numbers[1:-1, 1:-1]
+            for rows in row_bands(inner):
                 np.add.at(sums, inner[rows].ravel(), scores[box][rows].ravel().astype(float))
 
         polygons, listed = gathered(polygons, by_region)
@@ -77,14 +78,14 @@ def trace(
 
 
 def _grouped(keys: Array) -> tuple[Array, Array]:
-    """The order that puts equal keys together, earliest first, and where each group starts in it."""
+    """Groups equal keys, in the order of their first use. Returns the order, and each group's start."""
     _, firsts, owners = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(firsts[owners], kind="stable")
     return order, np.flatnonzero(np.diff(owners[order], prepend=-1, append=-1))
 
 
 def _corners(region: Array, codes: Array, counts: Array) -> tuple[Array, Array, Array]:
-    """Each corner among padded, numbered regions: its x and y, the next on its ring, and its region."""
+    """Returns each corner's x and y, the index of the next corner on its ring, and its region's number."""
     y, x = np.nonzero(counts)
     y, x = np.repeat(y, counts[y, x]), np.repeat(x, counts[y, x])
     code = codes[y, x]
@@ -109,14 +110,18 @@ def _corners(region: Array, codes: Array, counts: Array) -> tuple[Array, Array, 
 
 
 def _rings(following: Array, context: Work) -> tuple[Array, Array]:
-    """The cycles of a permutation, end to end, and where each starts."""
-    after, order, starts = following.copy().data, array("q"), array("q", [0])
+    """Follows each corner to the next. Returns the corners ring by ring, and where each ring starts."""
+    after = following.copy().data  # A corner that has been visited gets -1.
+    order = array("q")
+    starts = array("q", [0])
     for corner in range(len(after)):
         if after[corner] >= 0:
             while after[corner] >= 0:
                 if not len(order) % _STEP:
                     context.check_cancelled()
                 order.append(corner)
-                after[corner], corner = -1, after[corner]
+                next_corner = after[corner]
+                after[corner] = -1
+                corner = next_corner
             starts.append(len(order))
     return np.asarray(order), np.asarray(starts)

@@ -24,7 +24,8 @@ def as_one_ring(rings: list[Array], context: Work) -> Array:
     cuts: dict[int, list[tuple[int, float, Array, int]]] = defaultdict(list)
     for number in range(1, len(rings)):
         context.check_cancelled()
-        (x, y), earlier = rings[number][0], slice(offsets[number])
+        x, y = rings[number][0]
+        earlier = slice(offsets[number])
         edges = np.flatnonzero(
             (low[earlier] <= y) & (y <= high[earlier]) & (low[earlier] < high[earlier])
         )
@@ -45,9 +46,11 @@ def as_one_ring(rings: list[Array], context: Work) -> Array:
         yield rings[number][done:]
 
     # A row of holes makes a chain that is too long for recursion.
-    parts, walks = [], [walk(0)]
+    parts = []
+    walks = [walk(0)]
     while walks:
-        if (part := next(walks[-1], None)) is None:
+        part = next(walks[-1], None)
+        if part is None:
             walks.pop()
         elif isinstance(part, int):
             walks.append(walk(part))

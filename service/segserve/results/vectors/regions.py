@@ -79,7 +79,7 @@ class Regions:
             ]
 
     def from_top_left(self) -> "Regions":
-        """With the rings as they are traced: corners alone, from the first corner in reading order."""
+        """Drops the points that are not corners, and starts each ring at its top left, as tracing does."""
         rings, *others = self.offsets
         points = np.delete(self.points, rings[1:] - 1, axis=0)
         starts = rings - np.arange(len(rings))
@@ -109,11 +109,14 @@ class Regions:
 
 
 def gathered(offsets: Array, chosen: Array) -> tuple[Array, Array]:
-    """Some of the runs that `offsets` bounds, end to end: their own offsets, and their items."""
+    """Picks some lists from a flat array of lists, which start at `offsets`.
+
+    Returns the offsets that the chosen lists have once they are joined, and their items' indexes.
+    """
     return ranges(offsets[chosen], offsets[chosen + 1])
 
 
 def ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
-    """The numbers of many ranges, end to end: where each range starts among them, and the numbers."""
+    """Joins many ranges of numbers. Returns where each range starts in the result, and the result."""
     own = np.append(0, np.cumsum(stops - starts))
     return own, np.repeat(starts - own[:-1], stops - starts) + np.arange(own[-1])

@@ -28,7 +28,8 @@ def simplified(regions: Regions, tolerance: float, context: Work) -> Regions:
             spans = _shortcuts(regions.points, spans, tolerance)
             blocked = corners.block(spans, context)
             kept[ranges(spans[0, ~blocked] + 1, spans[1, ~blocked])[1]] = False
-            spans, tolerance = spans[:, blocked], tolerance / 2
+            spans = spans[:, blocked]
+            tolerance /= 2
     offsets = (np.append(0, np.cumsum(kept))[rings], others[0], others[1])
     return replace(regions, points=regions.points[kept], offsets=offsets)
 
@@ -68,7 +69,8 @@ class _Corners:
         for batch in np.split(np.arange(len(hulls)), np.flatnonzero(np.diff(batches)) + 1):
             context.check_cancelled()
             within, corner = self._tree.query(hulls[batch], "intersects")
-            first, last = spans[:, span := batch[within]]
+            span = batch[within]
+            first, last = spans[:, span]
             own = (first <= corner) & (corner <= last)
             own |= (self._same[corner] == first) | (corner == self._same[last])
             blocked[span[~own & (self._region[corner] == self._region[first])]] = True

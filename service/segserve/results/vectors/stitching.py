@@ -35,7 +35,9 @@ class Stitcher:
     """Takes the regions of blocks that come strip by strip, each strip from the top down."""
 
     def __init__(self, size: Size, connectivity: int, context: Work) -> None:
-        self._size, self._corners_join, self._context = size, connectivity == 8, context
+        self._size = size
+        self._corners_join = connectivity == 8
+        self._context = context
         self._edges: dict[tuple[int, int], list[tuple[int, int, int, _Piece]]] = defaultdict(list)
         """For each border, as an axis and a place: the class, start, end and piece of its edges."""
 
@@ -59,13 +61,15 @@ class Stitcher:
                     self._context.reserve(piece.nbytes)
                 pieces[owner].open_borders += 1
                 self._edges[axis, place].append((regions.of.id, start, stop, pieces[owner]))
-        return (
-            regions.take(np.setdiff1d(np.arange(len(regions)), list(pieces))) if pieces else regions
-        )
+        if not pieces:
+            return regions
+        return regions.take(np.setdiff1d(np.arange(len(regions)), list(pieces)))
 
     def finish(self, block: Window) -> Iterator[Regions]:
         """Call this after a block's last `add`. It yields the regions that are now whole."""
-        closed = [(_Y, block.top)] + [(_X, block.left)] * (block.bottom == self._size.height)
+        closed = [(_Y, block.top)]
+        if block.bottom == self._size.height:  # The strip ends, so its left border is complete.
+            closed.append((_X, block.left))
         edges = [sorted(self._edges.pop(border, []), key=lambda e: e[:3]) for border in closed]
         for on_border in edges:
             self._link(on_border)
@@ -75,7 +79,7 @@ class Stitcher:
                 yield from self._joined(group)
 
     def _link(self, edges: list[tuple[int, int, int, _Piece]]) -> None:
-        """Edges of one class that overlap lie on opposite sides of the border."""
+        """Joins the groups of pieces whose edges on a border overlap and have the same class."""
         last, reach = None, (-1, -1)
         for class_id, start, stop, piece in edges:
             piece.open_borders -= 1
@@ -89,7 +93,8 @@ class Stitcher:
                 last, reach = piece, (class_id, stop)
 
     def _joined(self, group: list[_Piece]) -> Iterator[Regions]:
-        parts, held = [piece.region for piece in group], sum(piece.nbytes for piece in group)
+        parts = [piece.region for piece in group]
+        held = sum(piece.nbytes for piece in group)
         blocks = [piece.block for piece in group]
         group.clear()  # The pieces refer to the list, and would otherwise wait for the collector.
         if len(parts) == 1:

@@ -14,6 +14,7 @@ from segserve.errors import ModelError, printable
 from segserve.models.store import Store, open_model, provider_for
 from segserve.predictors.loading import open_graph
 from segserve.predictors.semantic.graph.analysis import analyse
+from segserve.predictors.semantic.graph.tail import tail_operators
 from segserve.runtime.graph import summary
 from segserve.runtime.graph.probe import Hints
 from segserve.scheduling.scheduler import Scheduler
@@ -30,9 +31,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, settings: Settings) -> int:
     path = Path(arguments.model)
-    bare = path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
+    is_graph_file = path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
     scheduler = Scheduler.of_process(settings)
-    if bare:
+    if is_graph_file:
         report = _file(path, arguments.nodes, settings, scheduler)
     else:
         report = _folder(arguments.model, arguments.nodes, settings, scheduler)
@@ -46,7 +47,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 def _file(path: Path, with_nodes: bool, settings: Settings, scheduler: Scheduler) -> dict[str, Any]:
     with RequestContext(scheduler) as context:
         graph, trials = open_graph(path, settings, context)
-        report = summary.describe(graph, None, with_nodes)
+        report = summary.describe(graph, tail_operators(graph, None), with_nodes)
         try:
             found = analyse(graph, Hints(), trials)
         except ModelError as error:
@@ -65,12 +66,14 @@ def _folder(
         manifest = location.manifest()
     except ModelError as error:
         folder = folder if folder.is_dir() else Store.of(settings).scan()[model]
-        if len(files := onnx_files(folder)) != 1:
+        files = onnx_files(folder)
+        if len(files) != 1:
             raise
         return _file(files[0], with_nodes, settings, scheduler) | {"problem": str(error)}
     with RequestContext(scheduler) as context:
         graph = open_graph(manifest.onnx, settings, context)[0]
-    report = summary.describe(graph, manifest.serve.graph_output, with_nodes)
+    tail = tail_operators(graph, manifest.serve.graph_output)
+    report = summary.describe(graph, tail, with_nodes)
     try:
         loaded = open_model(model, settings, provider_for(settings, model), scheduler)
     except ModelError as error:
@@ -87,7 +90,8 @@ def _lines(report: dict[str, Any], indent: str = "") -> Iterator[str]:
             yield from _lines(value, "  ")
         elif isinstance(value, list) and isinstance(value[0], dict):
             for index, item in enumerate(value):
-                yield f"{indent + ('' if index else key):<14}{_inline(item)}"
+                heading = key if index == 0 else ""
+                yield f"{indent + heading:<14}{_inline(item)}"
         else:
             yield f"{indent + key:<13} {_inline(value)}"
 

@@ -14,7 +14,12 @@ from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategory
 from segserve.predictors import loading
 from segserve.predictors.instances import mask_former
-from segserve.predictors.semantic.graph.analysis import Analysis, analyse, with_folded_normalize
+from segserve.predictors.semantic.graph.analysis import (
+    Analysis,
+    OutputHints,
+    analyse,
+    with_folded_normalize,
+)
 from segserve.predictors.semantic.graph.output_spec import OutputSpec
 from segserve.predictors.semantic.predictor import SemanticPredictor
 from segserve.runtime import footprint
@@ -28,16 +33,25 @@ def examine(
     manifest: Manifest, settings: Settings, context: RequestContext, cut_resize: bool = True
 ) -> tuple[Analysis, Preprocessor]:
     """Read a folder's graph, and fit its transforms to it."""
-    if (task := manifest.task) != "semantic":
-        raise ModelError(f"this works only on semantic models, and this one is for the task {task}")
-    postprocess, hints = manifest.config.postprocess, loading.hints_of(manifest, settings)
-    if manifest.serve.output_margins:
-        hints = replace(hints, margins=Margins(*manifest.serve.output_margins))
+    if manifest.task != "semantic":
+        raise ModelError(
+            f"this works only on semantic models, and this one is for the task {manifest.task}"
+        )
+    serve = manifest.serve
+    postprocess = manifest.config.postprocess
+    hints = loading.hints_of(manifest, settings)
+    stated = OutputHints(
+        name=serve.graph_output,
+        scores=manifest.scores,
+        classes=len(manifest.labels) or None,
+        threshold=postprocess.threshold,
+        margins=Margins(*serve.output_margins) if serve.output_margins else None,
+    )
     graph, trials = loading.open_graph(manifest.onnx, settings, context)
     if postprocess.mask_queries:
         graph = mask_former.class_scores(graph, postprocess.mask_queries.size)
     whole_output = postprocess.min_max or postprocess.least_output
-    analysis = analyse(graph, hints, trials, cut_resize and not whole_output)
+    analysis = analyse(graph, hints, trials, stated, cut_resize and not whole_output)
     if postprocess.min_max and (analysis.channels > 1 or analysis.output.kind is Kind.LABELS):
         raise ModelError(
             "min_max, which the background removers' presets set, needs one channel of scores, "

@@ -9,14 +9,11 @@ from itertools import product
 
 import numpy as np
 
-from segserve.errors import BadOption
 from segserve.geometry import Size, SizeRule
 from segserve.imaging.arrays import Array
 from segserve.imaging.resampler import Resampler1D
+from segserve.imaging.tiles import checked_stride, window_starts
 from segserve.system.cache import cached
-
-_MIN_TILE = 8
-_MAX_OVERLAP = 8  # This many windows may cover one pixel, along one side.
 
 
 @dataclass(frozen=True)
@@ -31,20 +28,7 @@ class Tiling:
 
     @staticmethod
     def checked(tile: Size, stride: Size | None, smooth: bool = False) -> "Tiling":
-        """The rules for a tile and its stride, wherever they are given."""
-        if min(tile) < _MIN_TILE:
-            raise BadOption(
-                f"tile {tile} is too small to be worth a run; use at least {_MIN_TILE} a side"
-            )
-        stride = stride or Size(*(side * 3 // 4 for side in tile))
-        if not stride.fits(tile):
-            raise BadOption(f"stride {stride} is larger than tile {tile}, and would skip pixels")
-        least = Size(*(side // _MAX_OVERLAP for side in tile))
-        if not least.fits(stride):
-            raise BadOption(
-                f"stride {stride} would repeat too much work; for tile {tile} use at least {least}"
-            )
-        return Tiling(tile, stride, smooth)
+        return Tiling(tile, checked_stride(tile, stride), smooth)
 
 
 @dataclass(frozen=True)
@@ -74,7 +58,7 @@ class AxisWindows:
 
     @property
     def starts(self) -> list[int]:
-        return [*range(0, self.length - self.window, self.stride), self.length - self.window]
+        return window_starts(self.length, self.window, self.stride)
 
     @property
     @cached(lambda weights: weights.nbytes)

@@ -1,4 +1,4 @@
-"""A first run of a graph, which of its outputs to use, and whether that is a picture."""
+"""The first trial of a graph that takes an image, which finds an input that it runs on."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import onnx
 
-from segserve.errors import ModelError, quoted
+from segserve.errors import ModelError
 from segserve.geometry import Margins, Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.predictors.semantic.graph import behaviour, output_spec
-from segserve.predictors.semantic.graph.output_spec import OutputLayout
-from segserve.predictors.semantic.graph.tail import Tail, ends_in
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
@@ -92,87 +90,17 @@ def first_run(model: Graph, hints: Hints, trials: Trials) -> Probe:
 
 
 def _largest_tensor(model: Graph, spec: InputSpec, size: Size) -> int:
-    shape = replace(spec, batch=spec.batch or 1, fixed=size).shape
-    return behaviour.largest_tensor(model, tuple(side or 1 for side in shape))
-
-
-def finest_output(model: Graph, hints: Hints, trials: Trials) -> tuple[str, str | None]:
-    """The output to serve where none is named, and why that choice is in doubt, if it is.
-
-    A network that was trained with deep supervision gives its classes at several sizes.
-    """
-    names = lookup.output_names(model)
-    # torch's max over classes gives each pixel's confidence, ahead of its label.
-    names = [name for name in names if not ends_in(model.graph, name, "ReduceMax")] or names
-    if len(names) == 1 or behaviour.has_queries(model):
-        return names[0], None
-    try:
-        probe = first_run(ending_at(model, names, "Shape"), hints, trials)
-    except ModelError:  # The first output may not need what failed, and its own run will show that.
-        return names[0], None
-    pictures = {}
-    for name, shape in zip(names, probe.outputs, strict=True):
-        if len(shape) in (3, 4) and shape.all():
-            blank = np.broadcast_to(0, shape)
-            layout = output_spec.layout_of(blank, probe.input, probe.size)
-            channels, *sides = output_spec.planes(blank, layout).shape
-            if behaviour.is_picture(size := Size(*sides[::-1]), probe.size):
-                pictures[name] = size.pixels, channels, len(shape)
-    if names[0] not in pictures:
-        return names[0], None
-    alike = [name for name, about in pictures.items() if about[1] == pictures[names[0]][1]]
-    best = max(alike, key=lambda name: pictures[name][0])
-    pixels, channels, _ = pictures[best]
-    # A finer plane of rank 3 holds the same result as labels. Other channels are another result.
-    for name, (other, count, rank) in pictures.items():
-        if other > pixels and rank == 4 and hints.classes in (None, count):
-            if hints.classes:
-                return name, None
-            return best, (
-                f"the graph's output {quoted(best)} has {channels} channels, and the finer "
-                f"{quoted(name)} has {count}; name the one that holds the classes as graph_output "
-                "in serve.yaml"
-            )
-    return best, None
-
-
-def result_size(outputs: list[Array], tail: Tail, layout: OutputLayout) -> Size:
-    values = output_spec.planes(outputs[0], layout)
-    if not tail.alignment:
-        return Size(*values.shape[:0:-1])
-    return Size(
-        *(u.pixels for u in output_spec.upsample(values, outputs[1], layout, tail.alignment))
-    )
-
-
-def check_picture(model: Graph, probe: Probe, tail: Tail, layout: OutputLayout) -> None:
-    """Refuse an output that is a table or a vector, which would be stretched over the photo."""
-    first, size = probe.outputs[0], probe.size
-    batched = first.ndim > 2 and len(first) == (probe.input.batch or 1)
-    of_instances = behaviour.has_queries(model) or (
-        layout in ("CHW", "HWC") and behaviour.has_lists(model)
-    )
-    if first.ndim in (2, 3, 4) and first.size and not of_instances:
-        result = result_size(probe.outputs, tail, layout)
-        # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
-        maybe_table = first.ndim < 4 and first.dtype.kind == "f"
-        if batched and not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
-            return
-        taller = probe.input.fitted(Size(size.width, 2 * size.height))
-        other = probe.at(taller) if maybe_table and taller != size else None
-        if behaviour.is_picture(result, size) and not (
-            other and result_size(other, tail, layout) == result
-        ):
-            return
-    raise ModelError(
-        f"the graph's output has shape {list(first.shape)} for an input of {size}, which is not an "
-        "image of that input. An instance model needs the config or the metadata that its exporter "
-        "wrote, and those of MMDetection, PaddleDetection, DETR and YOLOv5 are not served. For a "
-        f"semantic model, {ask_for_other_output(model)}"
-    )
-
-
-def ask_for_other_output(model: Graph) -> str:
-    if len(model.graph.output) > 1:
-        return "name another output with graph_output in serve.yaml"
-    return "export it again with each pixel's scores or label as its output"
+    """The most values in a tensor for an input of this size, as far as is known without a run."""
+    fixed = ending_at(model, lookup.output_names(model))
+    sides = fixed.graph.input[0].type.tensor_type.shape.dim
+    del sides[:]
+    for side in replace(spec, fixed=size).shape:
+        sides.add(dim_value=side or 1)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        fixed = onnx.shape_inference.infer_shapes(fixed, data_prop=True)
+    computed = {fixed.graph.input[0].name}  # Weights do not grow with the input.
+    for node in fixed.graph.node:
+        if not computed.isdisjoint(lookup.reads(node)):
+            computed.update(node.output)
+    shapes = (v.type.tensor_type.shape.dim for v in fixed.graph.value_info if v.name in computed)
+    return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)

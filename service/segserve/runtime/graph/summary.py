@@ -8,7 +8,6 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from segserve.predictors.semantic.graph.tail import find_tail
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.lookup import Graph
 
@@ -21,13 +20,13 @@ _WEIGHT_TYPES = (
 )
 
 
-def describe(model: Graph, output: str | None, with_nodes: bool) -> dict[str, Any]:
+def describe(model: Graph, tail: list[str], with_nodes: bool) -> dict[str, Any]:
+    """The report that `segserve inspect` prints. `tail` names the operators after the logits."""
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     body = model.graph
     shapes = {v.name: _shape(v) for v in (*body.input, *body.value_info, *body.output)}
     shapes |= {tensor.name: list(tensor.dims) for tensor in body.initializer}
-    tail = find_tail(body, lookup.output_named(body, output), lookup.opset_of(model))
     report = {
         "ir_version": model.ir_version,
         "opsets": {entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
@@ -39,7 +38,7 @@ def describe(model: Graph, output: str | None, with_nodes: bool) -> dict[str, An
         "parameters": sum(
             math.prod(t.dims) for t in lookup.tensors(body) if t.data_type in _WEIGHT_TYPES
         ),
-        "tail": tail.ops,
+        "tail": tail,
     }
     if with_nodes:
         report["nodes"] = [
@@ -59,11 +58,9 @@ def describe(model: Graph, output: str | None, with_nodes: bool) -> dict[str, An
 
 def _shape(value: onnx.ValueInfoProto) -> list[int] | None:
     tensor = value.type.tensor_type
-    return (
-        [d.dim_value if d.dim_value > 0 else -1 for d in tensor.shape.dim]
-        if tensor.HasField("shape")
-        else None
-    )
+    if not tensor.HasField("shape"):
+        return None
+    return [side.dim_value if side.dim_value > 0 else -1 for side in tensor.shape.dim]
 
 
 def _type(number: int) -> str:

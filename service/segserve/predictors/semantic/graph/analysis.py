@@ -6,14 +6,22 @@ from typing import Any
 import numpy as np
 
 from segserve.errors import ModelError
+from segserve.geometry import Margins
 from segserve.imaging.arrays import Array, clipped_log, logit
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.predictors.semantic.graph import behaviour, output_spec
+from segserve.predictors.semantic.graph.behaviour import (
+    ask_for_other_output,
+    check_picture,
+    finest_output,
+)
 from segserve.predictors.semantic.graph.output_spec import OutputLayout, OutputSpec
+from segserve.predictors.semantic.graph.sizes import size_rule
 from segserve.predictors.semantic.graph.tail import (
     Tail,
     before_scaling,
+    check_tail,
     ends_in,
     find_tail,
     is_logarithm,
@@ -22,21 +30,25 @@ from segserve.runtime.graph import lookup, verify
 from segserve.runtime.graph.editor import Editor, ending_at
 from segserve.runtime.graph.image_graph import ImageGraph, with_batch_axis
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import (
-    Hints,
-    Probe,
-    Scores,
-    ask_for_other_output,
-    check_picture,
-    finest_output,
-    first_run,
-)
-from segserve.runtime.graph.sizes import size_rule
+from segserve.runtime.graph.probe import Hints, Probe, Scores, first_run
 from segserve.runtime.input_spec import fold_normalize, lacks_batch_axis
 from segserve.runtime.trials import Trials
 
 MAX_CLASSES = 65_535
 _OVERSHOOT = 0.25  # A resize or a linear last layer can take a probability this far past 0 or 1.
+
+
+@dataclass(frozen=True)
+class OutputHints:
+    """What the config files say of a graph's output. Where the graph says otherwise, it wins."""
+
+    name: str | None = None
+    scores: Scores | None = None
+    classes: int | None = None
+    threshold: float | None = None
+    """Given this, a comparison with it at the end of the graph is cut off too."""
+    margins: Margins | None = None
+    """These are not measured, where they are given."""
 
 
 @dataclass(frozen=True)
@@ -56,18 +68,25 @@ class Analysis(ImageGraph):
         return {"scores": self.output.kind.value, "cut": self.tail.ops} | super().describe()
 
 
-def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True) -> Analysis:
+def analyse(
+    model: Graph,
+    hints: Hints,
+    trials: Trials,
+    stated: OutputHints = OutputHints(),
+    cut_resize: bool = True,
+) -> Analysis:
+    """Run trials of a graph, to learn what it gives and how much of its tail can be cut off."""
     lookup.refuse_known_faults(model)
     if lacks_batch_axis(model):
         model = with_batch_axis(Editor(model).to_model())
-    output, ambiguity = (
-        (lookup.output_named(model.graph, hints.output), None)
-        if hints.output
-        else finest_output(model, hints, trials)
-    )
+    ambiguity = None
+    if stated.name:
+        output = lookup.output_named(model.graph, stated.name)
+    else:
+        output, ambiguity = finest_output(model, hints, trials, stated.classes)
     declared = next(value for value in model.graph.output if value.name == output)
     output = before_scaling(model.graph, output)
-    tail = find_tail(model.graph, output, lookup.opset_of(model), hints.threshold is not None)
+    tail = find_tail(model.graph, output, lookup.opset_of(model), stated.threshold is not None)
     if not (tail.decides or tail.quantized) and not _is_float(declared.type.tensor_type.elem_type):
         tail = Tail(output)
     tails = [tail] if cut_resize and tail.alignment else []
@@ -76,12 +95,12 @@ def analyse(model: Graph, hints: Hints, trials: Trials, cut_resize: bool = True)
     notes: list[str] = []
     for tail in tails:
         try:
-            found = _examine(model, tail, hints, trials)
+            found = _examine(model, tail, hints, trials, stated)
             break
         except ModelError as error:
             notes.append(f"kept {tail.ops[0]} in the graph, since a cut before it failed: {error}")
     else:
-        found = _examine(model, Tail(output), hints, trials)
+        found = _examine(model, Tail(output), hints, trials, stated)
     return replace(found, notes=tuple(notes), ambiguity=ambiguity or found.ambiguity)
 
 
@@ -89,7 +108,9 @@ def _is_float(element_type: int) -> bool:
     return element_type in (0, 1, 10, 11)  # undeclared, float, float16, double
 
 
-def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis:
+def _examine(
+    model: Graph, tail: Tail, hints: Hints, trials: Trials, stated: OutputHints
+) -> Analysis:
     probe = first_run(ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
     first = probe.outputs[0]
     layout = output_spec.layout_of(first, probe.input, probe.size)
@@ -108,26 +129,26 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
                 f"the graph's output is {values.dtype} {list(first.shape)}, which is neither "
                 f"labels nor float scores; {ask_for_other_output(model)}"
             )
-        count = _label_count(model, tail.source, values, hints, trials)
+        count = _label_count(model, tail.source, values, hints, trials, stated)
         read = OutputSpec(Kind.LABELS, count, layout)
     elif (
         tail.activation == "Sigmoid"
         and not tail.decides
-        and (hints.scores == "probabilities" or (single and not hints.scores))
+        and (stated.scores == "probabilities" or (single and not stated.scores))
     ):
         # Probabilities are resized as they are.
-        return _examine(model, tail.after("Sigmoid"), hints, trials)
+        return _examine(model, tail.after("Sigmoid"), hints, trials, stated)
     elif single and tail.quantized and not (tail.activation or tail.decides or squashed):
         # A quantiser drops a Clip and lets its own range do the work, so that range must stay.
-        return _examine(model, Tail(tail.output), hints, trials)
+        return _examine(model, Tail(tail.output), hints, trials, stated)
     elif single:
-        kind, ambiguity = _one_channel(model, tail, probe, values, hints.scores)
+        kind, ambiguity = _one_channel(model, tail, probe, values, stated.scores)
         read = OutputSpec(kind, 2, layout, tail.alignment)
     else:
-        read = _many_channels(model, tail, values, hints.scores, layout)
+        read = _many_channels(model, tail, values, stated.scores, layout)
         if read.convert and tail.alignment:  # A logarithm does not commute with the Resize.
-            return _examine(model, tail.without_resize(), hints, trials)
-        shown = hints.scores or tail.activation or tail.decides or read.convert
+            return _examine(model, tail.without_resize(), hints, trials, stated)
+        shown = stated.scores or tail.activation or tail.decides or read.convert
         if not shown and not probe.input.takes_pixels and _is_bounded(probe, values):
             ambiguity = (
                 f"the graph's {len(values)} channels stay within 0 and 1 but do not sum to 1, so "
@@ -135,9 +156,9 @@ def _examine(model: Graph, tail: Tail, hints: Hints, trials: Trials) -> Analysis
                 + _ask_for_scores("multilabel", "weights")
             )
     if tail.links:
-        verify.check_tail(model, tail, probe.outputs, layout, trials, hints.threshold)
+        check_tail(model, tail, probe.outputs, layout, trials, stated.threshold)
     cut = ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
-    rule, misplaced = size_rule(cut, probe, tail, layout, hints.margins)
+    rule, misplaced = size_rule(cut, probe, tail, layout, stated.margins)
     spec = replace(probe.input, sizes=rule)
     found = Analysis(cut, probe.trials, spec, probe.size, read, tail, first.ndim, len(values))
     return replace(found, ambiguity=ambiguity or misplaced)
@@ -205,15 +226,19 @@ def _many_channels(
     return OutputSpec(kind, channels, layout, tail.alignment, convert)
 
 
-def _label_count(model: Graph, output: str, labels: Array, hints: Hints, trials: Trials) -> int:
+def _label_count(
+    model: Graph, output: str, labels: Array, hints: Hints, trials: Trials, stated: OutputHints
+) -> int:
     """The class count of a graph whose scores are out of reach."""
     known = 2 if labels.dtype == bool else 0
     if not known and (node := ends_in(model.graph, output, "ArgMax")):
         (shape,) = first_run(ending_at(model, node.input[:1], "Shape"), hints, trials).outputs
         known = max(2, int(shape[lookup.attribute(node, "axis", 0)]))
-    if hints.classes or known:
-        return max(hints.classes or 0, known)
-    return min(MAX_CLASSES, max(256, 1 << int(labels.max()).bit_length()))
+    if stated.classes or known:
+        return max(stated.classes or 0, known)
+    return min(
+        MAX_CLASSES, max(output_spec.DEFAULT_LABEL_COUNT, 1 << int(labels.max()).bit_length())
+    )
 
 
 def with_folded_normalize(analysis: Analysis, normalize: Affine) -> Analysis:

@@ -1,19 +1,22 @@
-"""What a graph does with other inputs: the shape and the range of its output."""
+"""Which of a graph's outputs to serve, whether that is a picture, and what range it has."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
-import onnx
 from onnx import TensorProto
 
-from segserve.errors import ModelError
+from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
+from segserve.predictors.semantic.graph import output_spec
+from segserve.predictors.semantic.graph.output_spec import OutputLayout
+from segserve.predictors.semantic.graph.tail import Tail, ends_in
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.probe import Hints, Probe, first_run
+from segserve.runtime.trials import Trials
 
 _QUANTIZING_ERROR = 0.02
 
@@ -51,23 +54,6 @@ def has_queries(model: Graph) -> bool:
     return any(t[1] == m[1] and t[1:] not in (m[1:3], m[2:]) for t in tables for m in masks)
 
 
-def largest_tensor(model: Graph, shape: tuple[int, ...]) -> int:
-    """The most values in a tensor for an input of this shape, as far as is known without a run."""
-    fixed = ending_at(model, lookup.output_names(model))
-    sides = fixed.graph.input[0].type.tensor_type.shape.dim
-    del sides[:]
-    for side in shape:
-        sides.add(dim_value=side)
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        fixed = onnx.shape_inference.infer_shapes(fixed, data_prop=True)
-    computed = {fixed.graph.input[0].name}  # Weights do not grow with the input.
-    for node in fixed.graph.node:
-        if not computed.isdisjoint(lookup.reads(node)):
-            computed.update(node.output)
-    shapes = (v.type.tensor_type.shape.dim for v in fixed.graph.value_info if v.name in computed)
-    return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)
-
-
 def within_0_and_1(values: Array, slack: float = _QUANTIZING_ERROR) -> bool:
     return bool(values.min() >= -slack and values.max() <= 1 + slack)
 
@@ -80,3 +66,83 @@ def is_bounded(run: Callable[[Array], Array], tensor: Array) -> bool:
             if not within_0_and_1(np.nan_to_num(run(given), posinf=0, neginf=0)):
                 return False
     return True
+
+
+def finest_output(
+    model: Graph, hints: Hints, trials: Trials, classes: int | None
+) -> tuple[str, str | None]:
+    """The output to serve where none is named, and why that choice is in doubt, if it is.
+
+    A network that was trained with deep supervision gives its classes at several sizes.
+    """
+    names = lookup.output_names(model)
+    # torch's max over classes gives each pixel's confidence, ahead of its label.
+    names = [name for name in names if not ends_in(model.graph, name, "ReduceMax")] or names
+    if len(names) == 1 or has_queries(model):
+        return names[0], None
+    try:
+        probe = first_run(ending_at(model, names, "Shape"), hints, trials)
+    except ModelError:  # The first output may not need what failed, and its own run will show that.
+        return names[0], None
+    pictures = {}
+    for name, shape in zip(names, probe.outputs, strict=True):
+        if len(shape) in (3, 4) and shape.all():
+            blank = np.broadcast_to(0, shape)
+            layout = output_spec.layout_of(blank, probe.input, probe.size)
+            channels, *sides = output_spec.planes(blank, layout).shape
+            if is_picture(size := Size(*sides[::-1]), probe.size):
+                pictures[name] = size.pixels, channels, len(shape)
+    if names[0] not in pictures:
+        return names[0], None
+    alike = [name for name, about in pictures.items() if about[1] == pictures[names[0]][1]]
+    best = max(alike, key=lambda name: pictures[name][0])
+    pixels, channels, _ = pictures[best]
+    # A finer plane of rank 3 holds the same result as labels. Other channels are another result.
+    for name, (other, count, rank) in pictures.items():
+        if other > pixels and rank == 4 and classes in (None, count):
+            if classes:
+                return name, None
+            return best, (
+                f"the graph's output {quoted(best)} has {channels} channels, and the finer "
+                f"{quoted(name)} has {count}; name the one that holds the classes as graph_output "
+                "in serve.yaml"
+            )
+    return best, None
+
+
+def result_size(outputs: list[Array], tail: Tail, layout: OutputLayout) -> Size:
+    values = output_spec.planes(outputs[0], layout)
+    if not tail.alignment:
+        return Size(*values.shape[:0:-1])
+    return Size(
+        *(u.pixels for u in output_spec.upsample(values, outputs[1], layout, tail.alignment))
+    )
+
+
+def check_picture(model: Graph, probe: Probe, tail: Tail, layout: OutputLayout) -> None:
+    """Refuse an output that is a table or a vector, which would be stretched over the photo."""
+    first, size = probe.outputs[0], probe.size
+    batched = first.ndim > 2 and len(first) == (probe.input.batch or 1)
+    of_instances = has_queries(model) or (layout in ("CHW", "HWC") and has_lists(model))
+    if first.ndim in (2, 3, 4) and first.size and not of_instances:
+        result = result_size(probe.outputs, tail, layout)
+        # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
+        maybe_table = first.ndim < 4 and first.dtype.kind == "f"
+        if batched and not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
+            return
+        taller = probe.input.fitted(Size(size.width, 2 * size.height))
+        other = probe.at(taller) if maybe_table and taller != size else None
+        if is_picture(result, size) and not (other and result_size(other, tail, layout) == result):
+            return
+    raise ModelError(
+        f"the graph's output has shape {list(first.shape)} for an input of {size}, which is not an "
+        "image of that input. An instance model needs the config or the metadata that its exporter "
+        "wrote, and those of MMDetection, PaddleDetection, DETR and YOLOv5 are not served. For a "
+        f"semantic model, {ask_for_other_output(model)}"
+    )
+
+
+def ask_for_other_output(model: Graph) -> str:
+    if len(model.graph.output) > 1:
+        return "name another output with graph_output in serve.yaml"
+    return "export it again with each pixel's scores or label as its output"

@@ -13,11 +13,13 @@ from segserve.imaging.arrays import Array, id_type, sigmoid, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.resampler import Alignment
 from segserve.imaging.scores import RawOutput, Upsample
+from segserve.runtime.graph.verify import finite
 from segserve.runtime.input_spec import InputSpec
 
 OutputLayout = Literal["NCHW", "NHWC", "CHW", "HWC"]
 """NCHW also stands for one channel that has no axis of its own: NHW and HW."""
 LAYOUTS: tuple[OutputLayout, ...] = get_args(OutputLayout)
+DEFAULT_LABEL_COUNT = 256
 
 
 def layout_of(output: Array, spec: InputSpec, size: Size) -> OutputLayout:
@@ -62,18 +64,6 @@ def upsample(
     return across, down
 
 
-def finite(values: Array) -> Array:
-    """An infinite score, such as a masked class has, becomes a large one that can be blended."""
-    if np.isfinite(np.vdot(values, values)):  # No other test of every value is as fast.
-        return values
-    if np.isnan(values).any():
-        raise ModelError(
-            "the network gave NaN for this image, so it has no mask; a blank image can do that to "
-            "a graph that divides by the image's range, and so can float16 weights"
-        )
-    return np.clip(values.astype(np.float32, copy=False), -1e30, 1e30)
-
-
 @dataclass(frozen=True)
 class OutputSpec:
     """What a graph's output holds, and how to turn it into a `RawOutput`."""
@@ -87,6 +77,19 @@ class OutputSpec:
     """Turns the graph's values into those that `kind` names."""
     threshold: float = 0.5
     """The probability that the foreground of two classes must pass."""
+
+    @property
+    def has_scores(self) -> bool:
+        return self.kind is not Kind.LABELS
+
+    @property
+    def multilabel(self) -> bool:
+        return self.kind is Kind.MULTILABEL
+
+    @property
+    def hides_class_count(self) -> bool:
+        """Whether `classes` is only the default for a graph that gives ids and no scores."""
+        return not self.has_scores and self.classes == DEFAULT_LABEL_COUNT
 
     def read(self, outputs: list[Array]) -> RawOutput:
         values = planes(outputs[0], self.layout)

@@ -1,20 +1,33 @@
-"""Finding what an exporter put after the logits, by walking back from the output.
+"""A graph's tail: the nodes that an exporter put after the logits, which we cut off and do ourselves.
 
-Networks have Softmax and Resize inside them too, so only an unbroken chain counts.
+The tail is found by walking back from the output. Networks have Softmax and Resize inside them too,
+so only an unbroken chain counts.
 """
 
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from onnx import GraphProto, NodeProto
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from segserve.imaging.resampler import Alignment
+from segserve.imaging.arrays import Array, argmax, clipped_log, sigmoid, softmax
+from segserve.imaging.resampler import Alignment, Resampler1D
+from segserve.imaging.scores import LazyResize
+from segserve.predictors.semantic.graph import output_spec
 from segserve.runtime.graph import lookup
+from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.verify import require_same
+from segserve.runtime.trials import Trials
 
-_ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
+_CHECKED_CHANNELS = 5
+_ACTIVATIONS = {
+    "Softmax": softmax,
+    "LogSoftmax": lambda values: clipped_log(softmax(values)),
+    "Sigmoid": sigmoid,
+}
 _RESHAPES = ("Squeeze", "Unsqueeze", "Reshape")
 _RESIZES = ("Resize", "Upsample")
-QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _DECISIONS = ("ArgMax", "Greater")
 _NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0}
 _ALIGNMENTS: dict[str, Alignment] = {
@@ -53,7 +66,7 @@ class Tail:
 
     @property
     def quantized(self) -> bool:
-        return any(op in QUANTIZERS for op in self.ops)
+        return any(op in _QUANTIZERS for op in self.ops)
 
     @property
     def side_inputs(self) -> list[str]:
@@ -87,9 +100,15 @@ def find_tail(body: GraphProto, output: str, opset: int, with_threshold: bool = 
     return tail if tail.alignment or tail.activation or tail.decides else Tail(output)
 
 
+def tail_operators(model: Graph, output: str | None) -> list[str]:
+    """The operators of the tail that ends in this output, or in the first."""
+    name = lookup.output_named(model.graph, output)
+    return find_tail(model.graph, name, lookup.opset_of(model)).ops
+
+
 def _starting_at_floats(tail: Tail) -> Tail:
     """Leave in the graph the quantising that belongs to the last layer, and all work on integers."""
-    first = next((op for op in tail.ops if op in (*QUANTIZERS, *_ACTIVATIONS, *_DECISIONS)), None)
+    first = next((op for op in tail.ops if op in (*_QUANTIZERS, *_ACTIVATIONS, *_DECISIONS)), None)
     if first == "DequantizeLinear" or (first == "QuantizeLinear" and not tail.alignment):
         return (
             tail.after("DequantizeLinear") if "DequantizeLinear" in tail.ops else Tail(tail.output)
@@ -109,7 +128,7 @@ def _input_to_follow(body: GraphProto, node: NodeProto, seen: set[str]) -> str |
             if value is not None and value.size == 1 and value.item() == _NEUTRAL[op]:
                 return str(node.input[1 - index])
     elif (
-        op in ("Identity", "Cast", "Transpose", *QUANTIZERS)
+        op in ("Identity", "Cast", "Transpose", *_QUANTIZERS)
         or (op in _ACTIVATIONS and not activated)
         or (op in ("ArgMax", *_RESHAPES) and not activated and "ArgMax" not in seen)
     ):
@@ -159,3 +178,64 @@ def ends_in(body: GraphProto, name: str, op: str) -> NodeProto | None:
             return None
         name = source
     return node
+
+
+def check_tail(
+    model: Graph,
+    tail: Tail,
+    outputs: list[Array],
+    layout: output_spec.OutputLayout,
+    trials: Trials,
+    threshold: float | None,
+) -> None:
+    """Run the original's own tail nodes, and compare with what we do in their place.
+
+    The nodes before the cut are untouched, so the tail is all that can differ. It is fed random
+    scores, since a test image may give one class everywhere, and only a few channels, since
+    all of them at full size are the memory that the cut exists to save.
+    """
+    cells, *sides = outputs
+    sides = [side.copy() for side in sides]
+    shape, axis = list(cells.shape), 1 if layout == "NCHW" else 3
+    if len(shape) == 4 and shape[axis] > _CHECKED_CHANNELS:
+        if tail.alignment and sides[0].dtype.kind == "i" and len(sides[0]) == 4:
+            sides[0][axis] += _CHECKED_CHANNELS - shape[axis]
+        shape[axis] = _CHECKED_CHANNELS
+    scores = np.random.default_rng(0).random(shape, np.float32) * 8
+    scores = (scores - 4 if cells.dtype.kind == "f" else scores).astype(cells.dtype)
+
+    piece = ModelProto(ir_version=max(4, model.ir_version))
+    piece.opset_import.extend(model.opset_import)
+    kind = helper.np_dtype_to_tensor_dtype(scores.dtype)
+    piece.graph.name = "tail"
+    piece.graph.input.append(helper.make_tensor_value_info(tail.source, kind, None))
+    piece.graph.initializer.extend(map(numpy_helper.from_array, sides, tail.side_inputs))
+    # Quantising only rounds, and its range was chosen for real scores, not for these.
+    piece.graph.node.extend(
+        helper.make_node("Identity", [through], node.output)
+        if node.op_type in _QUANTIZERS
+        else node
+        for through, node in tail.links
+    )
+    piece.graph.output.add(name=tail.output)
+    theirs = trials.open(piece)({tail.source: scores})[0]
+
+    ours: Array = output_spec.planes(scores, layout).astype(np.float32)
+    if tail.alignment:
+        across, down = (
+            Resampler1D.linear(length, step.pixels, step.alignment, step.scale)
+            for length, step in zip(
+                ours.shape[:0:-1],
+                output_spec.upsample(ours, sides[0], layout, tail.alignment),
+                strict=True,
+            )
+        )
+        ours = LazyResize(ours, down, across).values()
+    if tail.activation:
+        ours = _ACTIVATIONS[tail.activation](ours)
+    if threshold and "Greater" in tail.ops:
+        ours = (ours if tail.activation else sigmoid(ours)) > threshold
+    ours = argmax(ours)[None] if "ArgMax" in tail.ops else ours
+    readings = (output_spec.planes(theirs, each) for each in output_spec.LAYOUTS)
+    theirs = next((planes for planes in readings if planes.shape == ours.shape), theirs)
+    require_same(ours, theirs, as_labels=tail.decides)

@@ -12,7 +12,7 @@ from segserve.cli.arguments import settings_from
 from segserve.cli.batch import Batch
 from segserve.errors import SetupError
 from segserve.imaging.classes import make_classes
-from segserve.tools.coco import CocoSet
+from segserve.tools.dataset.coco_set import CocoSet
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 YOLO, RCNN = "yolo-seg", "torchvision-maskrcnn"

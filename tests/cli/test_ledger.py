@@ -13,7 +13,7 @@ import yaml
 
 from parts.commands import segment
 from parts.pictures import BLUE, GREEN, RED, decode, encode, flat, put
-from segserve.cli import job
+from segserve.cli.segmenting import segment_run
 
 RUN = ("in", "-o", "out")
 RESUME = (*RUN, "--skip-existing")
@@ -111,14 +111,14 @@ def test_work_in_a_results_sidecar_is_kept_and_mere_statistics_are_not():
 
 def during_the_first_result(monkeypatch, action):
     """Act once the network has run, and before its result takes its name."""
-    record, actions = job._ImageTask._record, [action]
+    record, actions = segment_run._ImageTask._record, [action]
 
     def late(task, written):
         if actions:
             actions.pop()()
         record(task, written)
 
-    monkeypatch.setattr(job._ImageTask, "_record", late)
+    monkeypatch.setattr(segment_run._ImageTask, "_record", late)
 
 
 def test_file_that_is_saved_while_the_network_runs_is_kept(monkeypatch):

@@ -8,9 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segserve.cli.arguments import MODEL_HELP, add_min_agreement, add_options, options_from
+from segserve.cli.arguments import (
+    MODEL_HELP,
+    add_mask_flags,
+    add_min_agreement,
+    add_options,
+    options_from,
+    truth_from,
+)
 from segserve.cli.batch import photos_in
-from segserve.cli.mask_flags import add_mask_flags, truth_from
 from segserve.configs.manifest import Manifest
 from segserve.errors import SetupError, printable
 from segserve.geometry import Size
@@ -21,8 +27,7 @@ from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.system.built_in import SAMPLE_PHOTO
-from segserve.tools.comparison import Comparison, Expected, mask_classes
-from segserve.tools.suggestion import best_preprocessing
+from segserve.tools.comparison import Comparison, Expected, best_preprocessing, mask_classes
 
 _OPTIONS = ("page", "bands", "range", "pixel_size", "points", "negative_points", "boxes")
 

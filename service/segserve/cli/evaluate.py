@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from segserve.cli import evaluate_instances
-from segserve.cli.arguments import add_options, options_from
+from segserve.cli.arguments import add_mask_flags, add_options, options_from, truth_from
 from segserve.cli.batch import Batch
-from segserve.cli.mask_flags import add_mask_flags, truth_from
 from segserve.errors import SetupError, printable
+from segserve.formats import instances, tensors
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.options import DECIDING, USES
 from segserve.results import semantic
+from segserve.results.instances import Instances
 from segserve.results.semantic import SemanticResult
 from segserve.results.spec import SemanticSpec, Spec
 from segserve.settings import Settings
 from segserve.system.files import whole_file
 from segserve.tools import metrics
-from segserve.tools.dataset import advice, per_image
+from segserve.tools.dataset import advice
+from segserve.tools.dataset.coco_set import CocoSet
 from segserve.tools.dataset.label_map import IGNORED
 from segserve.tools.dataset.truth import Truth
 from segserve.work import Work
@@ -55,22 +56,22 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, settings: Settings) -> int:
     batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
     if batch.model.predictor.task != "semantic":
-        return evaluate_instances.run(arguments, batch)
+        return _score_instances(arguments, batch)
     classes = batch.model.classes
     assert isinstance(batch.spec, SemanticSpec)
     semantic.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
     with ExitStack() as stack:
         if arguments.per_image:
-            per_image.check_target(arguments.per_image)
+            metrics.check_csv_target(arguments.per_image)
             sheet = stack.enter_context(whole_file(arguments.per_image))
             sheet.touch()  # A folder that cannot be written is reported before the long part.
         truth = truth_from(arguments, arguments.images, arguments.masks, classes)
         areas, pairs = _compare(batch, truth), truth.pairs
         if arguments.per_image:
-            per_image.write_scores(sheet, ((i, m, areas[i]) for i, m in pairs.items()), classes)
+            metrics.write_csv(sheet, ((i, m, areas[i]) for i, m in pairs.items()), classes)
     totals = sum(areas.values(), np.zeros((3, len(classes)), np.int64))
     report = {"model": batch.model.name, "images": len(pairs)} | metrics.scores(totals, classes)
-    print(json.dumps(report, indent=2) if arguments.json else _table(report))
+    print(json.dumps(report, indent=2) if arguments.json else _semantic_table(report))
     return 0
 
 
@@ -110,7 +111,7 @@ def _compare(batch: Batch, truth: Truth) -> dict[Path, Array]:
     return areas
 
 
-def _table(report: dict[str, Any]) -> str:
+def _semantic_table(report: dict[str, Any]) -> str:
     lines = [
         f"{'id':>5} {'IoU':>7} {'Dice':>7} {'precision':>10} {'recall':>7} {'pixels':>12}  class"
     ]
@@ -121,3 +122,57 @@ def _table(report: dict[str, Any]) -> str:
         )
     summary = "images {images}  mIoU {miou:.4f}  accuracy {accuracy:.4f}  Dice {dice:.4f}"
     return "\n".join([*lines, summary.format(**report)])
+
+
+_LEAST_SCORE = 0.001
+
+
+def _score_instances(arguments: Namespace, batch: Batch) -> int:
+    predictor = batch.model.predictor
+    if predictor.task != "instance":
+        raise SetupError("a prompted model cannot be scored, since a data set holds no prompts")
+    if not arguments.masks.is_file() or arguments.masks.suffix.lower() != ".json":
+        raise SetupError(
+            "an instance model is scored against COCO's JSON: eval IMAGES annotations.json"
+        )
+    for flag in ("per_image", "label_map", "mask_suffix", "reduce_zero_label", "ignore_index"):
+        value = getattr(arguments, flag)
+        if value is not None and value is not False:
+            raise SetupError(
+                f"--{flag.replace('_', '-')} applies only to semantic models; leave it out"
+            )
+    if batch.options.min_score is None:
+        batch.use(batch.options.model_copy(update={"min_score": _LEAST_SCORE}))
+    manifest = batch.model.manifest
+    is_mask_rcnn = manifest.config.postprocess.family == "mask_rcnn"
+    # Its class 0 is never an instance's.
+    classes = predictor.classes[1:] if is_mask_rcnn else predictor.classes
+    by_id = is_mask_rcnn and not manifest.labels
+    truth = CocoSet.read(arguments.masks, arguments.images, classes, by_id)
+
+    def listing(image: Path, spec: Spec) -> Writer[tuple[Path, list[dict[str, Any]]]]:
+        def write(result: Instances, work: Work) -> tuple[Path, list[dict[str, Any]]]:
+            return image, tensors.loads(b"".join(instances.document(result, work)))["instances"]
+
+        truth.check_size(image, spec.size)
+        return Writer((), write, scratch_bytes=3)
+
+    found = dict(batch.each(list(truth.images), listing))
+    if batch.failed:
+        raise SetupError(
+            f"{len(batch.failed)} of {len(truth.images)} images failed, so there is no score"
+        )
+    report = {"model": batch.model.name, "images": len(found)} | truth.scores(found, classes)
+    print(json.dumps(report, indent=2) if arguments.json else _instance_table(report))
+    return 0
+
+
+def _instance_table(report: dict[str, Any]) -> str:
+    def cells(row: dict[str, Any]) -> str:
+        return " ".join(
+            "      -" if row[key] is None else f"{row[key]:>7.4f}" for key in ("ap", "ap50", "ap75")
+        )
+
+    rows = (f"{row['id']:>5} {cells(row)}  {printable(row['name'])}" for row in report["classes"])
+    heading = f"{'id':>5} {'AP':>7} {'AP50':>7} {'AP75':>7}  class"
+    return "\n".join([heading, *rows, f"  all {cells(report)}  {report['images']} images"])

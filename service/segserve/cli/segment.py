@@ -5,11 +5,11 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
-from segserve.cli.annotate import annotate
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
-from segserve.cli.job import Product, SegmentRun
-from segserve.cli.targets import Destination, Inputs, Shard
+from segserve.cli.segmenting.annotation_files import annotate
+from segserve.cli.segmenting.inputs import Destination, Inputs, Shard
+from segserve.cli.segmenting.segment_run import Product, SegmentRun
 from segserve.errors import SetupError
 from segserve.formats import outputs
 from segserve.formats.annotations.labelling_tools import TOOLS

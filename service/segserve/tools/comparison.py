@@ -1,7 +1,9 @@
-"""Two ways of serving a model, side by side on the same photos: their masks and their time."""
+"""Compares two ways of serving a model, and finds the preprocessing that gives a user's masks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -9,12 +11,16 @@ from time import perf_counter
 
 import numpy as np
 
+from segserve.configs.config import Config
+from segserve.configs.manifest import Manifest
+from segserve.configs.presets import PRESETS, Overrides
 from segserve.context import RequestContext
 from segserve.errors import SegserveError, SetupError
 from segserve.formats.writer import Writer, for_any_result
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
+from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models.model import Model
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
@@ -121,3 +127,70 @@ class Comparison:
             return run_request(request, self.settings, self.scheduler).value
         except SegserveError as error:
             raise SetupError(f"{photo}: {error}") from None
+
+
+_OTHER_SCALINGS = (("0.5", "0.5"), ("0", "1"))
+_TRIED_PHOTOS, _FINALISTS = 4, 3
+
+
+def best_preprocessing(
+    model: Model,
+    load: Callable[[Manifest], Model],
+    agreement: Callable[[Model, Sequence[Path]], float],
+    photos: Sequence[Path],
+    least: float,
+) -> tuple[str, float] | None:
+    """The change that agrees most on all the photos, and its agreement, if that is over `least`.
+
+    Every change is tried on a few of the photos, and the best of them on all.
+    """
+    few = photos[:: math.ceil(len(photos) / _TRIED_PHOTOS)]
+    tried: list[tuple[float, str, Manifest]] = []
+    for words, manifest in _candidates(model):
+        with suppress(SegserveError):  # Not every preset suits every graph.
+            share = agreement(load(manifest), few)
+            if share == 1 and agreement(load(manifest), photos) == 1:
+                return words, share
+            tried.append((share, words, manifest))
+    best = None
+    for _, words, manifest in sorted(tried, key=lambda entry: -entry[0])[:_FINALISTS]:
+        with suppress(SegserveError):
+            share = agreement(load(manifest), photos)
+            if share > least:
+                best, least = (words, share), share
+    return best
+
+
+def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
+    """The plainest changes come first, since they win ties."""
+    manifest, in_color = model.manifest, model.predictor.input.preprocessor.channels == 3
+    other = "rgb" if manifest.bgr else "bgr"
+
+    def changed(config: Config, order: str) -> Manifest:
+        serve = manifest.serve.model_copy(update={"channel_order": order})
+        return replace(manifest, config=replace(config, labels=manifest.config.labels), serve=serve)
+
+    if in_color:
+        yield f"channel_order: {other} in serve.yaml", changed(manifest.config, other)
+    configs = list(_configs(model)) if model.predictor.task == "semantic" else []
+    for own in ("rgb", "bgr") if in_color else ("rgb",):
+        # Flags give RGB, unless something that the folder or its source says is kept.
+        stated = f", and channel_order: {own} in serve.yaml" if manifest.bgr or own == "bgr" else ""
+        yield from ((flags + stated, changed(config, own)) for flags, config in configs)
+
+
+def _configs(model: Model) -> Iterator[tuple[str, Config]]:
+    """Each preset as it is and at the model's own size, with the flags that give it."""
+    usual = model.predictor.input.preprocessor.usual_size
+    fixed = all(model.predictor.input.preprocessor.fixed)
+    sizes: list[Size | None] = [usual] if fixed else list(dict.fromkeys((usual, None)))
+    for size in sizes:
+        flag = f" --size {size}" if size and not fixed else ""
+        for name, preset in PRESETS.items():
+            yield f"--preset {name}{flag}", Overrides(size).apply(preset)
+        for mean, std in _OTHER_SCALINGS:
+            overrides = Overrides(size, normalize=Normalize(mean=(float(mean),), std=(float(std),)))
+            yield (
+                f"--mean {mean} --std {std}{f' --size {size}' if size else ''}",
+                overrides.apply(Config("", ())),
+            )

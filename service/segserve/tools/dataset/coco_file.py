@@ -63,7 +63,7 @@ class Category(_Entry):
     name: str
 
 
-class Runs(_Entry):
+class RunLengths(_Entry):
     """A mask as run lengths, down each column in turn."""
 
     size: tuple[int, int]
@@ -76,11 +76,11 @@ class Annotation(_Entry):
     image_id: Id
     category_id: Id
     iscrowd: bool | None = None
-    segmentation: list[list[float]] | Runs | None = None
+    segmentation: list[list[float]] | RunLengths | None = None
 
     def mask(self) -> Any:
         """As pycocotools takes it, which would read a first ring of two points as a box."""
-        if isinstance(self.segmentation, Runs):
+        if isinstance(self.segmentation, RunLengths):
             return {"size": list(self.segmentation.size), "counts": self.segmentation.counts}
         return [ring for ring in self.segmentation or () if len(ring) >= _LEAST_RING]
 
@@ -159,8 +159,8 @@ def _check(content: CocoFile) -> None:
         raise ValueError("every segmentation has coordinates from 0 to 1; give them in pixels")
 
 
-def _mask_fault(mask: list[list[float]] | Runs, size: Size) -> str | None:
-    if isinstance(mask, Runs):
+def _mask_fault(mask: list[list[float]] | RunLengths, size: Size) -> str | None:
+    if isinstance(mask, RunLengths):
         if mask.size != size.shape:
             return f"has the size {list(mask.size)}, but its image's height and width are {list(size.shape)}"
         counts = _unpacked(mask.counts) if isinstance(mask.counts, str) else mask.counts

@@ -28,16 +28,7 @@ from segserve.runtime.graph import files
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
-from segserve.tools.install import (
-    fetching,
-    flags,
-    hub,
-    paddle,
-    previous,
-    replacing,
-    source_folder,
-    staging,
-)
+from segserve.tools.install import flags, hub, paddle, previous, sources, staging
 from segserve.tools.install.flags import AddRequest
 from segserve.tools.install.previous import Previous
 
@@ -85,7 +76,7 @@ def _place(folder: Path, model: Path, target: Path, request: AddRequest) -> Path
         _target(model, request)
         if not request.force:
             raise SetupError(f"something else has written {target} meanwhile; run this again")
-        replacing.replace(
+        staging.replace_model(
             folder, Location(model.name, 1, target, model if request.version else None)
         )
     return target
@@ -116,14 +107,14 @@ def _target(folder: Path, request: AddRequest) -> Path:
     else:
         target, other = folder / request.version, "give --version next"
     if request.force:
-        replacing.refuse_other_than_model(target)
+        staging.refuse_other_than_model(target)
     else:
         staging.refuse_existing(target, f"replace it with --force, or {other}")
     return target
 
 
 def _name_for(source: str) -> str:
-    return fetching.name_for(hub.Address.parse(source).path if hub.is_address(source) else source)
+    return sources.name_for(hub.Address.parse(source).path if hub.is_address(source) else source)
 
 
 @contextmanager
@@ -133,8 +124,8 @@ def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
         path = Path(request.source)
         if hub.is_address(request.source):
             path = hub.download(hub.Address.parse(request.source), Path(scratch, "hub"))
-        elif fetching.is_url(request.source):
-            path = fetching.download_url(request.source, Path(scratch, "download"))
+        elif sources.is_url(request.source):
+            path = sources.download_url(request.source, Path(scratch, "download"))
         elif not path.exists():
             raise SetupError(
                 f"{quoted(path)} is not a file, a folder, an http(s) URL or hf:OWNER/REPO"
@@ -144,11 +135,11 @@ def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
                 f"{path.name} is one part of an export; give its folder, {path.parent}"
             )
         if request.sha256:
-            fetching.check_sha256(path, request.sha256)
-        if path.is_file() and fetching.unpack(path, unpacked := Path(scratch, "unpacked")):
+            sources.check_sha256(path, request.sha256)
+        if path.is_file() and sources.unpack(path, unpacked := Path(scratch, "unpacked")):
             path = unpacked
-        path = source_folder.model_in(path) if path.is_dir() else path
-        yield source_folder.as_served(path, Path(scratch, "version"))
+        path = sources.model_in(path) if path.is_dir() else path
+        yield sources.as_served(path, Path(scratch, "version"))
 
 
 def _fill(

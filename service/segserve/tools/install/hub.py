@@ -11,7 +11,7 @@ from segserve.configs.manifest import COMPANIONS, READERS, SAM_FILES
 from segserve.errors import SetupError, quoted
 from segserve.runtime.graph import files
 from segserve.tools import export_sam
-from segserve.tools.install import fetching
+from segserve.tools.install import sources
 
 if TYPE_CHECKING:
     from segserve.tools.install.hub_repository import Repository
@@ -134,7 +134,7 @@ def _fetch_the_rest(repository: "Repository", name: str, path: Path) -> None:
     """A graph's weight files and configs."""
     home, folder = PurePosixPath(name).parent, path.parent
     for location in files.external_files(path):
-        if not repository.fetch(str(home / location), fetching.inside(folder, location)):
+        if not repository.fetch(str(home / location), sources.inside(folder, location)):
             raise repository.lacks(str(home / location))
     for companion in _COMPANIONS:
         places = dict.fromkeys((str(home / companion), companion))

@@ -16,10 +16,10 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from segserve.cli import ledger
-from segserve.cli.job import IMAGE, Product, SegmentRun
-from segserve.cli.ledger import Origin
-from segserve.cli.targets import Destination, Shard
+from segserve.cli.segmenting import ledger
+from segserve.cli.segmenting.inputs import Destination, Shard
+from segserve.cli.segmenting.ledger import Provenance
+from segserve.cli.segmenting.segment_run import IMAGE, Product, SegmentRun
 from segserve.errors import SetupError
 from segserve.formats.annotations.labelling_tools import TOOLS, Joined, Project
 from segserve.models.fingerprint import sha256_of
@@ -43,7 +43,7 @@ class _Folder:
         self.hidden = job.out / ledger.FOLDER / tool_name
         self._classes = annotation_recipe(tool_name, job.batch.spec)["classes"]
 
-    def results(self, folder: Path) -> dict[Path, Origin]:
+    def results(self, folder: Path) -> dict[Path, Provenance]:
         return {
             path: origin
             for path, origin in ledger.results_in(folder)
@@ -53,10 +53,10 @@ class _Folder:
     def own(self, targets: list[Destination]) -> list[Destination]:
         return [target for target in targets if self.job.shard.holds(target.turn)]
 
-    def with_other_classes(self, results: dict[Path, Origin]) -> set[Path]:
+    def with_other_classes(self, results: dict[Path, Provenance]) -> set[Path]:
         return {path for path, made in results.items() if made.recipe["classes"] != self._classes}
 
-    def refuse_to_mix(self, results: dict[Path, Origin], targets: list[Destination]) -> None:
+    def refuse_to_mix(self, results: dict[Path, Provenance], targets: list[Destination]) -> None:
         """Results with other classes are allowed only if this run makes them all again."""
         left = self.with_other_classes(results) - {target.result for target in self.own(targets)}
         if left:
@@ -142,7 +142,7 @@ class JoinedFolder(_Folder):
         return files
 
     def _outdated(
-        self, parts: dict[Path, Origin], targets: list[Destination], done: Container[Path]
+        self, parts: dict[Path, Provenance], targets: list[Destination], done: Container[Path]
     ) -> set[Path]:
         """The parts of images that have left this run's folders, or are `done` under another name."""
         wanted = {target.result for target in targets}
@@ -157,7 +157,7 @@ class JoinedFolder(_Folder):
                 outdated.add(path)
         return outdated
 
-    def _check_same_image(self, target: Destination, earlier: Origin) -> None:
+    def _check_same_image(self, target: Destination, earlier: Provenance) -> None:
         """An entry must not give way to that of another photo with the same name."""
         other = earlier.find_image(target.result)
         if not other or not os.path.isfile(other) or other == _real(target.image):
@@ -168,7 +168,7 @@ class JoinedFolder(_Folder):
                 "another -o, or replace them with --overwrite"
             )
 
-    def _join(self, path: Path, parts: dict[Path, Origin], shard: Shard) -> None:
+    def _join(self, path: Path, parts: dict[Path, Provenance], shard: Shard) -> None:
         def contents() -> Iterator[bytes]:
             for part in parts:
                 if not ledger.entry_of(part):
@@ -205,7 +205,7 @@ class LabelFolder(_Folder):
         if labels:
             self.write_project(self._image_folders(targets, labels))
 
-    def _labels(self) -> dict[Path, Origin]:
+    def _labels(self) -> dict[Path, Provenance]:
         results = self.results(self.job.out)
         return {path: made for path, made in results.items() if path.suffix == self.tool.suffix}
 
@@ -279,7 +279,9 @@ class LabelFolder(_Folder):
                 raise SetupError("it has changed since it was segmented; run again")
             ledger.record(copy, written, origin, self.job.overwrite)
 
-    def _image_folders(self, targets: list[Destination], labels: dict[Path, Origin]) -> list[str]:
+    def _image_folders(
+        self, targets: list[Destination], labels: dict[Path, Provenance]
+    ) -> list[str]:
         """The folders in which the tool must look for images, as paths from the output folder."""
         out = self.job.out.resolve()
         folders: set[Path] = set()
@@ -304,7 +306,7 @@ def _copy_of(label: Path, image: Path) -> Path:
 
 
 def _earlier_targets(
-    labels: dict[Path, Origin], targets: list[Destination]
+    labels: dict[Path, Provenance], targets: list[Destination]
 ) -> Iterable[Destination]:
     """The images that earlier runs labelled, and that this one does not name."""
     for label in labels.keys() - {target.result for target in targets}:

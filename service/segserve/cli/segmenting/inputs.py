@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from segserve.cli import ledger
+from segserve.cli.segmenting import ledger
 from segserve.formats.signature import is_result
 from segserve.imaging.io.formats import has_image_suffix, looks_like_image
 from segserve.system.files import walk

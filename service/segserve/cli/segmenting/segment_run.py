@@ -8,10 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from segserve.cli import ledger
 from segserve.cli.batch import Batch, InputChanged
-from segserve.cli.ledger import Entry, Origin
-from segserve.cli.targets import Destination, Inputs, Shard
+from segserve.cli.segmenting import ledger
+from segserve.cli.segmenting.inputs import Destination, Inputs, Shard
+from segserve.cli.segmenting.ledger import Content, Provenance
 from segserve.context import RequestContext
 from segserve.errors import SetupError
 from segserve.formats.writer import Writer, outdated_sidecars
@@ -73,7 +73,7 @@ class SegmentRun:
             else:
                 self.written += 1
 
-    def check_replaceable(self, path: Path) -> Entry | None:
+    def check_replaceable(self, path: Path) -> Content | None:
         """As in the ledger, but an input is refused even with --overwrite."""
         backdrop = self.batch.options.background_image
         if self.inputs.includes(path) or (backdrop and path.exists() and path.samefile(backdrop)):
@@ -171,12 +171,12 @@ class _ImageTask(SegmentTask[Any]):
         except OSError as error:
             raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def _origin_with(self, headers: dict[str, str]) -> Origin:
+    def _origin_with(self, headers: dict[str, str]) -> Provenance:
         batch, target = self._owner.batch, self._target
         recipe = self._recipe | self._product.recipe
         if batch.tiled_unasked(headers):  # These then decide the size of a tile.
             recipe["tiling"] = batch.settings.model_dump(include=_TILING_SETTINGS)
-        return Origin(
+        return Provenance(
             name=target.name.as_posix(),
             hashes={key: sha256 for key, (sha256, _) in self._before.items()},
             recipe=recipe,

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
-from segserve.cli.annotation_folder import JoinedFolder, LabelFolder, annotation_recipe
-from segserve.cli.job import Product, SegmentRun
-from segserve.cli.targets import Destination
+from segserve.cli.segmenting.annotation_folders import JoinedFolder, LabelFolder, annotation_recipe
+from segserve.cli.segmenting.inputs import Destination
+from segserve.cli.segmenting.segment_run import Product, SegmentRun
 from segserve.errors import SetupError
 from segserve.formats import outputs
 from segserve.formats.annotations.labelling_tools import TOOLS, Annotated

@@ -22,7 +22,7 @@ FOLDER = ".segserve"
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What a result was made from. Equal origins give the same result."""
 
     name: str
@@ -46,11 +46,11 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Content:
     """One content that segserve gave a file."""
 
     sha256: str
-    origin: Origin | None
+    origin: Provenance | None
     """None for a file that speaks for the whole folder."""
 
 
@@ -60,7 +60,7 @@ def paths_to(image: Path, result: Path) -> list[str]:
     return [path_from(result.parent, real), real.as_posix()]
 
 
-def entry_of(path: Path) -> Entry | None:
+def entry_of(path: Path) -> Content | None:
     """None unless the file is there, segserve wrote it, and nobody has edited it."""
     if not path.is_file():
         return None
@@ -73,7 +73,7 @@ def entry_of(path: Path) -> Entry | None:
     return next((entry for entry in entries if entry.sha256 == sha256), None)
 
 
-def last_origin(path: Path) -> Origin | None:
+def last_origin(path: Path) -> Provenance | None:
     """What segserve made this file from, even if it has been edited since."""
     _, entries = _read(_record_of(path))
     if len(entries) > 1:  # The last run may have been killed before it replaced the file.
@@ -81,7 +81,7 @@ def last_origin(path: Path) -> Origin | None:
     return entries[0].origin if entries else None
 
 
-def results_in(folder: Path) -> Iterator[tuple[Path, Origin]]:
+def results_in(folder: Path) -> Iterator[tuple[Path, Provenance]]:
     """Every result under a folder, but for its hidden folders, in no order."""
     for parent, folders, _ in os.walk(folder):
         if FOLDER in folders:
@@ -96,7 +96,7 @@ def results_in(folder: Path) -> Iterator[tuple[Path, Origin]]:
         folders[:] = [name for name in folders if not name.startswith(".")]
 
 
-def check_replaceable(path: Path, overwrite: bool) -> Entry | None:
+def check_replaceable(path: Path, overwrite: bool) -> Content | None:
     """Refuse to lose somebody's work. Returns the entry of the file that is there, if it has one."""
     if path.is_dir():
         raise SetupError(f"{path} is a folder; move it away, or choose another -o")
@@ -113,9 +113,9 @@ def check_replaceable(path: Path, overwrite: bool) -> Entry | None:
     )
 
 
-def record(path: Path, written: Path, origin: Origin | None, overwrite: bool) -> None:
+def record(path: Path, written: Path, origin: Provenance | None, overwrite: bool) -> None:
     """Call this just before the file `written` takes the name `path`."""
-    entries = [Entry(sha256_of(written), origin)]
+    entries = [Content(sha256_of(written), origin)]
     # Somebody may have saved a file here while the network ran.
     replaced = check_replaceable(path, overwrite)
     if replaced and replaced.sha256 != entries[0].sha256:
@@ -125,7 +125,7 @@ def record(path: Path, written: Path, origin: Origin | None, overwrite: bool) ->
         partial.write_text(json.dumps(content), encoding="ascii")
 
 
-def write(path: Path, parts: Iterable[bytes], origin: Origin | None, overwrite: bool) -> None:
+def write(path: Path, parts: Iterable[bytes], origin: Provenance | None, overwrite: bool) -> None:
     with whole_file(path) as partial:
         with partial.open("wb") as file:
             file.writelines(parts)
@@ -142,12 +142,12 @@ def _record_of(path: Path) -> Path:
     return path.parent / FOLDER / hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]
 
 
-def _read(record: Path) -> tuple[str, list[Entry]]:
+def _read(record: Path) -> tuple[str, list[Content]]:
     """A file's name and its entries, the newest first. A damaged record vouches for nothing."""
     try:
         content = json.loads(when_free(record.read_bytes))
         return content["file"], [
-            Entry(entry["sha256"], Origin(**entry["origin"]) if entry["origin"] else None)
+            Content(entry["sha256"], Provenance(**entry["origin"]) if entry["origin"] else None)
             for entry in content["entries"]
         ]
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):

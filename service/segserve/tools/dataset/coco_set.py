@@ -1,16 +1,19 @@
-"""COCO's mask AP, by pycocotools."""
+"""A COCO set with its images found and its categories matched to a model's classes."""
 
 import io
+import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from segserve.errors import SetupError
+from segserve.errors import SetupError, quoted
 from segserve.geometry import Size
 from segserve.imaging.classes import Class
-from segserve.tools.dataset import categories, masks
+from segserve.tools.dataset import masks
 from segserve.tools.dataset.coco_file import CocoFile, Id, Image, read_coco
 
 Json = dict[str, Any]
@@ -29,7 +32,7 @@ class CocoSet:
     def read(path: Path, folder: Path, classes: Sequence[Class], by_id: bool) -> "CocoSet":
         """Whatever would spoil the score is refused here, before any image runs."""
         content = read_coco(path)
-        match = categories.match_by_id if by_id else categories.match_by_name
+        match = match_by_id if by_id else match_by_name
         images = {folder / image.file_name.replace("\\", "/"): image for image in content.images}
         if len(images) < len(content.images):
             raise SetupError(f"{path} lists an image twice; give each one entry")
@@ -110,3 +113,66 @@ def _means(precision: Any) -> Json:
         key: float(part[part >= 0].mean()) if (part >= 0).any() else None
         for key, part in parts.items()
     }
+
+
+_FIX = "give the classes the set's names, in the model's order, as labels in serve.yaml"
+
+
+def match_by_name(content: CocoFile, classes: Sequence[Class]) -> dict[int, Id]:
+    """The category of each class that has one. Every category with annotations must have a class."""
+    used = {annotation.category_id for annotation in content.annotations}
+    matched: dict[int, Id] = {}
+    # Roboflow adds an unused category, often under a class's name, so used ones choose first.
+    for category in sorted(content.categories, key=lambda category: category.id not in used):
+        ids = _classes_named(category.name, classes)
+        name = quoted(category.name)
+        if len(ids) == 1 and ids[0] not in matched:
+            matched[ids[0]] = category.id
+        elif category.id not in used:
+            continue
+        elif not ids:
+            shown = ", ".join(quoted(item.name) for item in classes[:5])
+            more = ", ..." if len(classes) > 5 else ""
+            raise SetupError(
+                f"the category {name} is none of the model's classes ({shown}{more}); {_FIX}, "
+                "or remove that category's annotations"
+            )
+        elif len(ids) > 1:
+            raise SetupError(
+                f"the category {name} could be any of the classes {ids}; give each class a name "
+                "of its own, as labels in serve.yaml"
+            )
+        else:
+            raise SetupError(
+                f"the categories {matched[ids[0]]} and {category.id} are both named like {name}; "
+                "merge them in the set, or rename one"
+            )
+    return matched
+
+
+def match_by_id(content: CocoFile, classes: Sequence[Class]) -> dict[int, Id]:
+    """torchvision trains on a category's id as its label. `classes` lacks the background, 0."""
+    used = {annotation.category_id for annotation in content.annotations}
+    labels = {item.id for item in classes}
+    cause = (
+        f"the model has no names, so its labels, 1 to {len(classes)}, are taken for category ids"
+    )
+    strays = sorted(used - labels, key=str)
+    if strays:
+        raise SetupError(f"{cause}, but the set uses the id {quoted(strays[0])}; {_FIX}")
+    ids = sorted(c.id for c in content.categories if isinstance(c.id, int) and c.id > 0)
+    # Then training must have renumbered the categories, which moves any that follows a gap.
+    if ids[-1] not in labels and not used <= {n for place, n in enumerate(ids, 1) if place == n}:
+        raise SetupError(f"{cause}, but the set's ids have gaps, and run to {ids[-1]}; {_FIX}")
+    return {number: number for number in ids if number in labels}
+
+
+def _classes_named(name: str, classes: Sequence[Class]) -> list[int]:
+    exact = [item.id for item in classes if item.name == name]
+    return exact or [item.id for item in classes if _plain(item.name) == _plain(name)]
+
+
+@cache
+def _plain(name: str) -> str:
+    """Without case, spaces or the underscores that stand for them."""
+    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())

@@ -13,7 +13,7 @@ from parts.pictures import flag
 from segserve.errors import SegserveError
 from segserve.library import Segmenter
 from segserve.models.store import open_model
-from segserve.runtime.providers import CPU, CUDA
+from segserve.runtime.providers import CPU, PROVIDERS
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
@@ -29,7 +29,7 @@ def outcome(segmenter, side):
 def main(folder, megabytes, *sides):
     unbounded = onnxruntime.OrtArenaCfg
     onnxruntime.OrtArenaCfg = lambda ours: unbounded(ours | {"max_mem": int(megabytes) << 20})
-    provider = replace(CUDA, ort_name=CPU.ort_name, arena_name="cpu")
+    provider = replace(PROVIDERS["cuda"], ort_name=CPU.ort_name, arena_name="cpu")
     settings = Settings.read(optimize=False)
     scheduler = Scheduler.of_process(settings)
     segmenter = Segmenter(open_model(folder, settings, provider, scheduler), settings, scheduler)

@@ -34,7 +34,7 @@ from segserve.geometry import Size
 from segserve.runtime.graph import lookup
 from segserve.runtime.optimize import kernels, optimize, optimizer, samples, timing
 from segserve.runtime.optimize.samples import Samples
-from segserve.runtime.providers import CPU, OPENVINO, ProviderConfig
+from segserve.runtime.providers import CPU, PROVIDERS, ProviderConfig
 
 
 @pytest.fixture(autouse=True)
@@ -172,7 +172,9 @@ def test_slow_spell_does_not_hide_winograds_gain(monkeypatch):
 
 def test_bfloat16_gets_no_winograd():
     assert Label.WINOGRAD in places(optimize(wide_network(), USUAL, "openvino"))
-    result = timing.fastest(wide_network(), USUAL, ProviderConfig(OPENVINO, precision="bfloat16"))
+    result = timing.fastest(
+        wide_network(), USUAL, ProviderConfig(PROVIDERS["openvino"], precision="bfloat16")
+    )
     assert (Label.WINOGRAD in places(result), result.notes) == (False, ())
 
 

@@ -17,6 +17,8 @@ from parts.server import cli
 from segserve.errors import ModelError
 from segserve.runtime import providers, session
 
+CUDA = providers.PROVIDERS["cuda"]
+CANN = providers.PROVIDERS["cann"]
 DEVICES = {"cuda": "/dev/nvidiactl", "cann": "/dev/davinci_manager"}
 
 
@@ -37,7 +39,7 @@ def test_provider_that_cannot_work_is_refused_with_its_install_command(name, whe
 def test_cann_install_command_has_all_that_the_image_installs():
     lines = (ROOT / "requirements/cann.in").read_text().splitlines()
     wanted = {line for line in lines if line and not line.startswith("#")}
-    assert wanted <= {word.strip("'") for word in providers.CANN.install.split()}
+    assert wanted <= {word.strip("'") for word in providers.install_command(CANN).split()}
 
 
 def test_webgpu_without_its_extra_is_refused_with_the_install_command(tmp_path):
@@ -59,15 +61,15 @@ def test_two_onnxruntime_wheels_are_refused(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_session_that_onnxruntime_moved_to_the_cpu_is_an_error():
-    absent = providers.CANN if built_for("cuda") else providers.CUDA
+    absent = CANN if built_for("cuda") else CUDA
     with pytest.raises(ModelError, match=absent.ort_name):
         session.open_session(Net().mix().model().SerializeToString(), {}, absent, {}, 1)
 
 
 def test_serve_yaml_overrides_our_exact_defaults():
-    assert providers.ProviderConfig(providers.CUDA).options(9)["use_tf32"] == "0"
+    assert providers.ProviderConfig(CUDA).options(9)["use_tf32"] == "0"
     options = providers.ProviderConfig(
-        providers.CUDA, {"cuda": {"use_tf32": True}, "cann": {"x": 1}}
+        CUDA, {"cuda": {"use_tf32": True}, "cann": {"x": 1}}
     ).options(9)
     assert (options["use_tf32"], options["gpu_mem_limit"], "x" in options) == ("1", "9", False)
 

@@ -9,7 +9,7 @@ from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
 from segserve.runtime.graph.memory import SessionBytes
-from segserve.runtime.providers import OPENVINO, Provider
+from segserve.runtime.providers import Provider
 from segserve.runtime.session import Feed, Session
 from segserve.runtime.trials import Trials
 from segserve.system.limits import MB
@@ -31,10 +31,8 @@ class CpuSessions:
         threads: int,
         needs: SessionBytes,
     ) -> None:
-        # A session of OpenVINO's that several callers share hands each run to another thread. That
-        # costs a small network a tenth of its speed, so each core then gets a session.
         weight_bytes = len(model) + sum(map(len, trials.weights.values()))
-        apart = provider is OPENVINO and threads * weight_bytes <= _MOST_COPIED
+        apart = provider.prefers_own_sessions and threads * weight_bytes <= _MOST_COPIED
 
         def opened(own: int) -> Session:
             with trials.opening(needs):

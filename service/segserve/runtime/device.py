@@ -122,8 +122,8 @@ class DeviceSession:
         if not (self._provider.max_shapes and self._opened):
             return False
         # A graph in several parts may fail in a later one, after the first has been compiled.
-        fault = self._provider.fault_in(str(error))
-        return not fault or (fault.for_each_part and self._parts > 1)
+        failure = self._provider.compiler_failure_in(str(error))
+        return not failure or (failure.for_each_part and self._parts > 1)
 
     def run(
         self, feed: Feed, size: Hashable, context: RequestContext, shrink: bool, outputs: list[str]

@@ -13,7 +13,6 @@ from segserve.errors import Cancelled, ModelError, OverLimit, UnsupportedSize
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array, argmax
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime import providers
 from segserve.runtime.failures import RunError
 from segserve.runtime.footprint import Footprint
 from segserve.runtime.graph import for_device, lookup, memory
@@ -21,7 +20,7 @@ from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.network import Example, Network
 from segserve.runtime.opening import Examples, open_network
-from segserve.runtime.providers import CPU, ProviderConfig
+from segserve.runtime.providers import ProviderConfig
 from segserve.runtime.session import Feed
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.system.allocator import trim_heap
@@ -61,7 +60,7 @@ class ImageNetwork:
     ) -> None:
         self.input, self.footprint = graph.input, footprint
         self._target, self._usage, provider = target, usage, target.provider
-        self._largest_tensor = providers.largest_tensor(target.options())
+        self._largest_tensor = provider.largest_exact_tensor(target.options())
         # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
         room = graph.trials.context.reservable - memory.session_as_served(graph.model).kept
         expected = [s for s in usage.expected if footprint.peak(s) <= room and self._addressable(s)]
@@ -77,7 +76,8 @@ class ImageNetwork:
         self.gives_labels = self.resizes_labels or (can_decide and len(expected) != 1)
         self._classes = usage.argmax_over if self.resizes_labels else 0
         usual = self.input
-        if len(expected) == 1 and provider is not CPU:  # On the CPU a fixed size gains only 2%.
+        # On onnxruntime's own kernels, a fixed size gains only 2%.
+        if len(expected) == 1 and not provider.is_reference:
             usual = replace(usual, batch=usual.batch or 1, fixed=expected[0])
         as_bytes = provider.has_bytes and usage.keeps_bytes and not usual.takes_pixels
         special = as_bytes or usual.fixed != self.input.fixed
@@ -129,7 +129,7 @@ class ImageNetwork:
                 )
 
     def _addressable(self, size: Size) -> bool:
-        return not self._largest_tensor or self.footprint.largest(size) <= self._largest_tensor
+        return self.footprint.largest(size) <= self._largest_tensor
 
     def tensor(self, planes: Array) -> Array:
         """From (channels, height, width) in pixel units to what `run` takes."""

@@ -1,6 +1,5 @@
 """Opening a network on its provider: its edits, its warm-up, and the comparison with the CPU."""
 
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,11 +12,10 @@ from segserve.runtime.cpu import CpuSessions
 from segserve.runtime.device import DeviceSession
 from segserve.runtime.failures import OpenError, RunError, ShapeError
 from segserve.runtime.graph import for_device, lookup, memory, verify
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.network import Example, Network
-from segserve.runtime.providers import CANN, CPU, CUDA, OPENVINO, Provider, ProviderConfig
+from segserve.runtime.providers import CPU, Provider, ProviderConfig
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 from segserve.system.limits import MB
@@ -47,11 +45,10 @@ def open_network(
     usual_outputs: int | None = None,
 ) -> Network:
     """A run gives the first `usual_outputs` of the graph's outputs, unless it asks for the others."""
-    provider, known = target.provider, examples.warm_ups[0]
-    if provider is OPENVINO:
-        model = for_device.without_constant_outputs(model)
-    if provider is CUDA and for_device.has_float16_weights(model):
-        target = replace(target, precision="float16")
+    provider = target.provider
+    known = examples.warm_ups[0]
+    model = provider.compatible_graph(model)
+    target = replace(target, precision=provider.precision_for(model, target.precision))
     on_cpu = memory.session_as_served(model)
     further = (provider.weight_copies - 1) * on_cpu.kept
     needs = SessionBytes(on_cpu.kept + further, on_cpu.peak + further)
@@ -71,13 +68,13 @@ def open_network(
         raise _bad_shape(provider, known, error) from None
     except OpenError as error:
         fix = "check provider_options, or pass --provider cpu"
-        if provider is CPU:
+        if provider.is_reference:
             fix = "export or convert it again"
         raise ModelError(f"{error}; {fix}") from None
     names = lookup.output_names(model)
     usual, others = names[:usual_outputs], names[usual_outputs or len(names) :]
     network = Network(sessions, provider, options, known, usual, others, count * needs.kept)
-    if provider is not CPU:
+    if not provider.is_reference:
         network.cpu_nodes = len(sessions.cpu_operators)
         if sessions.cpu_operators:
             counts = ", ".join(f"{n} {op}" for op, n in Counter(sessions.cpu_operators).items())
@@ -96,7 +93,7 @@ def _on_device(
     needs: SessionBytes,
 ) -> DeviceSession:
     context, warm_ups = trials.context, examples.warm_ups
-    served, weights = _edited_for_device(model, trials, target)
+    served, weights = target.provider.device_graph(model, trials, target.precision)
     expected = [example.shape for example in warm_ups if examples.are_usual]
     device = DeviceSession(target.provider, options, expected, context, examples.resets)
 
@@ -120,25 +117,6 @@ def _on_device(
     except UnsupportedSize as error:
         raise ModelError(str(error)) from None
     return device
-
-
-def _edited_for_device(
-    model: Graph, trials: Trials, target: ProviderConfig
-) -> tuple[Graph, Weights]:
-    if target.provider is CANN:
-        model = for_device.without_layer_norms(model)
-        # Compiled graphs are cached under the graph's name and a hash that ignores weights.
-        digest = hashlib.sha256(model.SerializeToString())
-        for data in trials.weights.values():
-            digest.update(data)
-        model.graph.name = digest.hexdigest()[:32]
-    halves = target.provider is CUDA and target.precision == "float16"
-    if halves and not for_device.has_float16_weights(model):
-        # The converter holds the weights as a message, as arrays and as bytes. Half of one stays.
-        stored = lookup.weight_bytes(model)
-        with trials.keeping(stored // 2), trials.reserving(3 * stored):
-            return for_device.in_float16(model, trials.weights)
-    return model, trials.weights
 
 
 def _compare_with_cpu(
@@ -166,8 +144,9 @@ def _explain_warm_up(
     provider: Provider, model: Graph, trials: Trials, example: Example, error: Exception
 ) -> ModelError:
     """Only where the CPU fails too is the shape at fault."""
-    if fault := provider.fault_in(str(error)):
-        return ModelError(f"{fault.cause} ({error}); {fault.fix}")
+    failure = provider.compiler_failure_in(str(error))
+    if failure:
+        return ModelError(f"{failure.cause} ({error}); {failure.fix}")
     try:
         trials.open(model)(example.feed())
     except ModelError:
@@ -179,7 +158,7 @@ def _explain_warm_up(
 
 
 def _bad_shape(provider: Provider, example: Example, error: Exception) -> ModelError:
-    options = "" if provider is CPU else ", and provider_options"
+    options = "" if provider.is_reference else ", and provider_options"
     return ModelError(
         f"the network cannot run its {example.shape} input on {provider.name} ({error}); check "
         f"the sizes in deploy.yaml and serve.yaml{options}"

@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
@@ -13,10 +12,10 @@ from onnx import TensorProto, helper, numpy_helper
 from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.imaging.arrays import Array
-from segserve.runtime import failures, openvino, providers, webgpu
+from segserve.runtime import failures, providers
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import IR_VERSION, OPSET
-from segserve.runtime.providers import CANN, CPU, OPENVINO, Provider
+from segserve.runtime.providers import CPU, Provider
 from segserve.system.allocator import register_arena
 
 Session: TypeAlias = ort.InferenceSession
@@ -78,24 +77,18 @@ def open_session(
     """`callers` is how many threads may run it at once."""
     _share_one_arena()
     options = session_options(threads, weights)
-    if provider is OPENVINO:  # It has its own threads.
-        provider_options = openvino.provider_options(provider_options, threads, callers)
-        options.intra_op_num_threads = 1
     if provider.shares_arena:
         options.add_session_config_entry("session.use_env_allocators", "1")
     else:  # An arena of its own would keep memory that the budget cannot take back.
         options.enable_cpu_mem_arena = False
     # Weights stay out of the arena, where they would pin regions that could be given back.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    if provider is not CPU:
+    if not provider.is_reference:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if provider in (CANN, OPENVINO):
-        # Higher levels fuse into operators of onnxruntime's own, which their parsers lack.
+    if not provider.reads_fused_operators:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
-        by_name = [(provider.ort_name, provider_options)]
-        if provider.ort_name == webgpu.ORT_NAME:
-            webgpu.add_to(options, by_name.pop()[1])
+        by_name = provider.add_to_session(options, provider_options, threads, callers)
         # Without enable_fallback=0, a failure now or in any later run rebuilds this on the CPU.
         session = Session(model, options, by_name, enable_fallback=0)
     except Exception as error:  # onnxruntime's errors share no base class.
@@ -159,7 +152,7 @@ def _tiny_convolution() -> tuple[bytes, Feed]:
 
 def working_provider(name: str, device_id: str | None = None) -> Provider:
     """The provider that a setting means, once it has been seen to work on this device."""
-    # The check would disturb a WebGPU run on another thread, so it is made once, before any.
+    # The check may disturb a device's run on another thread, so it is made once, before any run.
     with _checking:
         return _checked(name, device_id)
 
@@ -170,14 +163,11 @@ def _checked(name: str, device_id: str | None) -> Provider:
     if provider.is_device:
         model, feed = _tiny_convolution()
         try:
-            if provider is providers.WEBGPU:
-                limit = {webgpu.BINDING_OPTION: str(webgpu.largest_binding(model))}
-                provider = replace(provider, defaults=provider.defaults | limit)
+            provider = provider.for_this_device(model)
             place = {"device_id": device_id} if device_id and provider.arena_option else {}
             session = open_session(model, {}, provider, provider.defaults | place, 1)
-            # A missing cuDNN shows only at the first Conv. On CANN a run here would fix the
-            # precision for the process before any model has had its say.
-            if provider is not CANN:
+            # A missing library of kernels shows only at the first Conv.
+            if provider.runs_when_checked:
                 session.run(None, feed, _run_options(""))
         except Exception as error:
             raise providers.cannot_run(provider, failures.cause(error)) from None

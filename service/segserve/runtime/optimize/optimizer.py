@@ -27,6 +27,7 @@ from segserve.runtime.optimize.rewrites import (
     winograd,
 )
 from segserve.runtime.optimize.samples import Samples
+from segserve.runtime.providers import PROVIDERS, Provider
 
 _OLDEST_OPSET = 11  # Resize and Slice took other inputs before it.
 
@@ -77,14 +78,13 @@ BLOCKED = (
 )
 
 
-# On OpenVINO, Winograd's transforms cost a narrow layer more than they save.
-_FOR_X86 = {
-    "cpu": BLOCKED,
-    "openvino": (
-        _TOKENS,
-        Rewrite(WINOGRAD, partial(winograd.apply, least_channels=64)),
-    ),
-}
+def _rewrites_for(provider: Provider | None) -> tuple[Rewrite, ...]:
+    if provider is None or provider.x86_rewrites == "none" or not kernels.block_size():
+        return GENERAL
+    if provider.x86_rewrites == "all":
+        return GENERAL + BLOCKED
+    wide_only = partial(winograd.apply, least_channels=provider.least_winograd_channels)
+    return (*GENERAL, _TOKENS, Rewrite(WINOGRAD, wide_only))
 
 
 def optimize(
@@ -99,7 +99,7 @@ def optimize(
     if opset_of(analysis.model) < _OLDEST_OPSET:
         return best
     attempt = partial(_attempt, best, Samples(analysis, usual))
-    rewrites = GENERAL + (_FOR_X86.get(provider or "", ()) if kernels.block_size() else ())
+    rewrites = _rewrites_for(PROVIDERS[provider] if provider else None)
     rewrites = tuple(r for r in rewrites if with_winograd or r.label != WINOGRAD)
     try:
         if isinstance(result := attempt(rewrites), Optimized):

@@ -42,6 +42,12 @@ class Malformed(SegserveError):
     code = "malformed_request"
 
 
+class Unauthorized(SegserveError):
+    """The API key is missing or wrong."""
+
+    code = "unauthorized"
+
+
 class UnknownModel(SegserveError):
     """No model has the name that was asked for."""
 

@@ -10,13 +10,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
+from segserve import tracing
 from segserve.api import openapi
 from segserve.api.compat import fastdeploy, huggingface, open_inference, paddlex
 from segserve.api.compat.open_inference_tensors import JSON_LENGTH
 from segserve.api.http.middleware import RequestMiddleware
 from segserve.api.problems import HttpError
 from segserve.api.routes import health, models, page, segment
-from segserve.api.service import Service
+from segserve.dataplane.plane import DataPlane
 from segserve.errors import quoted
 
 PROTOCOLS = (open_inference.PROTOCOL, paddlex.PROTOCOL, fastdeploy.PROTOCOL, huggingface.PROTOCOL)
@@ -76,10 +77,11 @@ def document() -> dict[str, Any]:
     return _routes().openapi()
 
 
-def make_app(service: Service) -> FastAPI:
+def make_app(plane: DataPlane) -> FastAPI:
+    tracer = tracing.Tracer() if tracing.wanted() else None
     app = _routes()
-    app.add_middleware(RequestMiddleware, service=service, protocols=PROTOCOLS)
-    if origins := service.settings.cors_origins.replace(",", " ").split():
+    app.add_middleware(RequestMiddleware, plane=plane, tracer=tracer, protocols=PROTOCOLS)
+    if origins := plane.settings.cors_origins.replace(",", " ").split():
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/") for origin in origins],

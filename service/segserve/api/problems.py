@@ -1,13 +1,16 @@
-"""Errors as HTTP sees them: the status of each code, and RFC 9457 replies."""
+"""Errors as HTTP sees them: the status of each code, and the shape of each protocol's replies."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
+from fastapi import APIRouter
 from pydantic import ValidationError
 from starlette.responses import Response
 
-from segserve.errors import BadOption, Busy, SegserveError, printable, quoted
+from segserve.dataplane.call import Call
+from segserve.errors import BadOption, Busy, SegserveError, Unauthorized, printable, quoted
 from segserve.formats import tensors
 
 PROBLEM_JSON = "application/problem+json"
@@ -61,7 +64,7 @@ class InvalidBody(BadOption):
 
 
 @dataclass(frozen=True)
-class Problem:
+class HttpProblem:
     """An error with its HTTP status and headers, before a protocol gives it a body."""
 
     status: int
@@ -71,19 +74,33 @@ class Problem:
     fields: list[dict[str, Any]]
 
     @staticmethod
-    def of(error: SegserveError) -> "Problem":
+    def of(error: SegserveError) -> "HttpProblem":
         status = _STATUS[error.code]
         headers = dict(error.headers) if isinstance(error, HttpError) else {}
+        if isinstance(error, Unauthorized):
+            headers["WWW-Authenticate"] = "Bearer"
         if status == 503:
             headers["Retry-After"] = str(error.retry_after if isinstance(error, Busy) else 2)
         fields = error.fields if isinstance(error, InvalidBody) else []
-        return Problem(status, error.code, printable(str(error)), headers, fields)
+        return HttpProblem(status, error.code, printable(str(error)), headers, fields)
 
     def reply(self, content: Any, media_type: str = "application/json") -> Response:
         return Response(tensors.dumps(content), self.status, self.headers, media_type)
 
 
-def as_rfc_9457(problem: Problem, request_id: str) -> Response:
+@dataclass(frozen=True)
+class Protocol:
+    """Another server's API: its routes, and the shape of its errors."""
+
+    router: APIRouter
+    roots: tuple[str, ...]
+    """The first segments of its paths. Errors under them take its shape, a 404 included."""
+    error: Callable[[HttpProblem, Call], Response]
+    probes: tuple[str, ...] = ()
+    """Paths that need no API key, and stay out of the metrics."""
+
+
+def as_rfc_9457(problem: HttpProblem, request_id: str) -> Response:
     content = {
         "type": "about:blank",
         "title": HTTPStatus(problem.status).phrase,

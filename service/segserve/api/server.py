@@ -14,14 +14,10 @@ import uvicorn
 from segserve import tracing
 from segserve.api.app import make_app
 from segserve.api.http.connection import Connection
-from segserve.api.metrics import Metrics
-from segserve.api.service import Service
+from segserve.dataplane.plane import DataPlane
 from segserve.errors import SetupError
-from segserve.models.registry import Registry
 from segserve.models.store import Store, provider_for
 from segserve.runtime.providers import Provider
-from segserve.scheduling.admission import AdmissionController
-from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -54,17 +50,6 @@ def _bound(host: str, port: int, flag: str) -> socket.socket:
             f"cannot listen on {host}:{port} "
             f"({os.strerror(code) if code > 0 else 'no such address'}); choose another --host or {flag}"
         ) from None
-
-
-def make_service(store: Store, settings: Settings, provider: Provider) -> Service:
-    scheduler = Scheduler.of_process(settings, provider.is_device)
-    admission = AdmissionController(scheduler, settings)
-    if admission.shortage:
-        raise SetupError(admission.shortage)
-    registry = Registry(store, settings, provider, scheduler)
-    metrics = Metrics(registry, scheduler, among_workers=settings.workers > 1)
-    tracer = tracing.Tracer() if tracing.wanted() else None
-    return Service(settings, registry, scheduler, admission, metrics, tracer)
 
 
 def configure(app: Any, settings: Settings, **more: Any) -> uvicorn.Config:
@@ -100,24 +85,24 @@ def announce(settings: Settings, store: Store, provider: Provider) -> None:
     log.info("listening on http://%s:%d", host, settings.port, extra={"fields": fields})
 
 
-def start_loading(service: Service) -> None:
+def start_loading(plane: DataPlane) -> None:
     gc.freeze()  # Imported objects are permanent, so the collector need not walk them.
-    service.registry.start()
+    plane.registry.start()
 
 
 def serve(settings: Settings) -> None:
     store, provider = Store.to_serve(settings), provider_for(settings)
     listeners, settings = listen(settings)
-    service = make_service(store, settings, provider)
-    server = uvicorn.Server(configure(make_app(service), settings))
-    service.draining = lambda: server.should_exit
+    plane = DataPlane(store, settings, provider)
+    server = uvicorn.Server(configure(make_app(plane), settings))
+    plane.draining = lambda: server.should_exit
     # uvicorn raises the signal again once it has stopped; these make that an exit with 0.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     announce(settings, store, provider)
-    start_loading(service)
+    start_loading(plane)
     try:
         server.run(listeners)
     finally:
-        service.registry.stop()
+        plane.registry.stop()
     log.info("stopped")

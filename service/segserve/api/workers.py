@@ -20,7 +20,7 @@ from uvicorn.supervisors import Multiprocess
 from segserve import logs
 from segserve.api import server
 from segserve.api.app import make_app
-from segserve.api.service import Service
+from segserve.dataplane.plane import DataPlane
 from segserve.errors import SegserveError, SetupError
 from segserve.models.store import Store, provider_for
 from segserve.runtime import providers
@@ -104,7 +104,8 @@ def _start_worker(store: Store, settings: Settings, shared: Path) -> FastAPI:
     peers_loading = _FirstScans(shared, settings.workers)
     replacement = not peers_loading()
     try:
-        service = server.make_service(store, settings, provider_for(settings))
+        plane = DataPlane(store, settings, provider_for(settings))
+        app = make_app(plane)
     except (SegserveError, OSError) as error:
         log.error(
             "a worker, with %.0f MB of the memory, cannot start: %s", settings.max_memory_mb, error
@@ -116,16 +117,14 @@ def _start_worker(store: Store, settings: Settings, shared: Path) -> FastAPI:
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, partial(_on_signal, stopping, signal.getsignal(number)))
-    service.draining = stopping.is_set
-    service.peers_loading = peers_loading
-    server.start_loading(service)
-    threading.Thread(
-        target=_report_and_watch_supervisor, args=(service, shared), daemon=True
-    ).start()
+    plane.draining = stopping.is_set
+    plane.peers_loading = peers_loading
+    server.start_loading(plane)
+    threading.Thread(target=_report_and_watch_supervisor, args=(plane, shared), daemon=True).start()
     # The other workers are serving, so this one takes no requests until it can answer them.
-    while replacement and service.why_unready and not stopping.wait(0.05):
+    while replacement and plane.why_unready and not stopping.wait(0.05):
         pass
-    return make_app(service)
+    return app
 
 
 def _on_signal(stopping: threading.Event, uvicorns_own: Any, *details: Any) -> None:
@@ -144,17 +143,17 @@ class _FirstScans:
         return self._loading
 
 
-def _report_and_watch_supervisor(service: Service, shared: Path) -> None:
+def _report_and_watch_supervisor(plane: DataPlane, shared: Path) -> None:
     """Share this worker's state with the others, and stop it if the supervisor is killed."""
     supervisor, marked = multiprocessing.parent_process(), False
     assert supervisor
     while supervisor.is_alive():
-        if service.draining():
-            service.registry.stop()
-        if service.registry.scanned and not marked:
+        if plane.draining():
+            plane.registry.stop()
+        if plane.registry.scanned and not marked:
             (shared / f"{os.getpid()}.scanned").touch()
             marked = True
-        service.metrics.update_gauges()
+        plane.metrics.update_gauges()
         time.sleep(_TICK_SECONDS)
-    service.registry.stop()
+    plane.registry.stop()
     os.kill(os.getpid(), signal.SIGTERM)

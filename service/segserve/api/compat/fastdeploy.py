@@ -12,10 +12,9 @@ from starlette.responses import Response
 from segserve.api import openapi
 from segserve.api.compat import options
 from segserve.api.http import bodies
-from segserve.api.inference import answer, model_for
-from segserve.api.problems import Problem
-from segserve.api.protocol import Protocol
-from segserve.api.service import RequestState
+from segserve.api.inference import answer, call_of
+from segserve.api.problems import HttpProblem, Protocol
+from segserve.dataplane.call import Call
 from segserve.errors import BadOption, UnknownModel
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
@@ -65,7 +64,7 @@ async def predict(request: Request, name: openapi.ModelName) -> Response:
     """The name is that of a model in the store, with or without @VERSION."""
     if not name:
         raise UnknownModel("the path names no model; post to /fd/NAME")
-    model = await model_for(request, name)
+    model = await call_of(request).get_model(name)
     options.require_semantic(model)
 
     def read(body: bytes) -> SegmentRequest[bytes]:
@@ -95,7 +94,7 @@ def _writer(spec: Spec) -> Writer[bytes]:
     return encoder((layer,), write, reply_bytes=digits)
 
 
-def _error(problem: Problem, state: RequestState) -> Response:
+def _error(problem: HttpProblem, call: Call) -> Response:
     return problem.reply({"detail": problem.fields or problem.detail})
 
 

@@ -11,10 +11,9 @@ from starlette.responses import Response
 from segserve.api import openapi
 from segserve.api.compat import options
 from segserve.api.http import bodies
-from segserve.api.inference import answer, model_for
-from segserve.api.problems import Problem
-from segserve.api.protocol import Protocol
-from segserve.api.service import RequestState
+from segserve.api.inference import answer, call_of
+from segserve.api.problems import HttpProblem, Protocol
+from segserve.dataplane.call import Call
 from segserve.errors import BadOption
 from segserve.formats import outputs, png, tensors
 from segserve.formats.instances import prompt_entry
@@ -74,7 +73,7 @@ class HubError(BaseModel):
     openapi_extra=openapi.takes(HubRequest, {"inputs": openapi.TINY_PNG}, binary=True),
 )
 async def image_segmentation(request: Request, name: openapi.ModelName) -> Response:
-    model = await model_for(request, name)
+    model = await call_of(request).get_model(name)
     bare = not request.headers.get("content-type", "").lower().startswith("application/json")
 
     def read(body: bytes) -> SegmentRequest[bytes]:
@@ -122,7 +121,7 @@ def _writer(spec: Spec) -> Writer[bytes]:
     return encoder((semantic.labels(spec),), by_class, scratch_bytes=3)
 
 
-def _error(problem: Problem, state: RequestState) -> Response:
+def _error(problem: HttpProblem, call: Call) -> Response:
     return problem.reply({"error": problem.detail})
 
 

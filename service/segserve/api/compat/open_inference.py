@@ -15,11 +15,10 @@ from segserve.api.compat import open_inference_schemas as shapes
 from segserve.api.compat import open_inference_tensors as wire
 from segserve.api.compat import options
 from segserve.api.http import bodies, upload
-from segserve.api.inference import answer, model_for
+from segserve.api.inference import answer, call_of, plane_of
 from segserve.api.openapi import ModelName
-from segserve.api.problems import Problem
-from segserve.api.protocol import Protocol
-from segserve.api.service import RequestState, service_of
+from segserve.api.problems import HttpProblem, Protocol
+from segserve.dataplane.call import Call
 from segserve.errors import Malformed, NotReady
 from segserve.models.entry import Entry
 from segserve.models.model import Model
@@ -49,7 +48,7 @@ def _yes_or_no(shape: type[BaseModel]) -> dict[int | str, openapi.Json]:
 
 
 async def _model(request: Request, name: str) -> Model:
-    return await model_for(request, name, request.path_params.get("version"))
+    return await call_of(request).get_model(name, request.path_params.get("version"))
 
 
 def _state(content: dict[str, Any], good: bool) -> Response:
@@ -64,7 +63,7 @@ def _state(content: dict[str, Any], good: bool) -> Response:
     openapi_extra=openapi.NO_KEY,
 )
 async def v2_live(request: Request) -> Response:
-    live = not service_of(request).why_dead
+    live = not plane_of(request).why_dead
     return _state({"live": live}, live)
 
 
@@ -75,7 +74,7 @@ async def v2_live(request: Request) -> Response:
     openapi_extra=openapi.NO_KEY,
 )
 async def v2_ready(request: Request) -> Response:
-    reason = service_of(request).why_unready
+    reason = plane_of(request).why_unready
     return _state({"ready": False, "reason": reason} if reason else {"ready": True}, not reason)
 
 
@@ -89,7 +88,7 @@ async def server_metadata() -> Response:
 
 @router.get("/models", summary="Model names", responses=_gives(shapes.ModelNames))
 async def model_names(request: Request) -> Response:
-    return JSONResponse({"models": list(service_of(request).registry.entries)})
+    return JSONResponse({"models": list(plane_of(request).registry.entries)})
 
 
 @router.get(_MODEL + "/ready", summary="Model readiness", responses=_yes_or_no(shapes.ModelReady))
@@ -106,7 +105,7 @@ async def model_ready(request: Request, name: ModelName) -> Response:
 async def model_metadata(request: Request, name: ModelName) -> Response:
     model = await _model(request, name)
     inputs, outputs = wire.signature(model)
-    versions = service_of(request).registry.find(model.name)[0].versions
+    versions = plane_of(request).registry.find(model.name)[0].versions
     about = {"name": name, "versions": list(map(str, versions)), "platform": "segserve"}
     return JSONResponse(about | {"inputs": inputs, "outputs": outputs})
 
@@ -149,14 +148,14 @@ async def infer(request: Request, name: ModelName) -> Response:
     responses=_gives(openapi.list_of(shapes.RepositoryEntry)),
 )
 async def repository_index(request: Request) -> Response:
-    service = service_of(request)
+    plane = plane_of(request)
 
     async def short(size: int) -> None:
         if size > 4096:
             raise Malformed('the body is too long; send none, or {"ready": true}')
 
     received = await upload.receive(
-        request, service.settings.max_upload_mb, service.settings.timeout, short
+        request, plane.settings.max_upload_mb, plane.settings.timeout, short
     )
     only_ready = (
         received.getvalue().strip() and bodies.json_object(received.getvalue()).get("ready") is True
@@ -164,7 +163,7 @@ async def repository_index(request: Request) -> Response:
     return JSONResponse(
         [
             row
-            for entry in service.registry.entries.values()
+            for entry in plane.registry.entries.values()
             for row in _index_rows(entry)
             if row["state"] == "READY" or not only_ready
         ]
@@ -187,7 +186,7 @@ async def load_or_unload() -> Response:
     return JSONResponse({"error": fix}, 400)
 
 
-def _error(problem: Problem, state: RequestState) -> Response:
+def _error(problem: HttpProblem, call: Call) -> Response:
     return problem.reply({"error": problem.detail})
 
 

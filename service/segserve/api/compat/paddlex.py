@@ -14,10 +14,9 @@ from starlette.responses import Response
 from segserve.api import openapi
 from segserve.api.compat import options
 from segserve.api.http import bodies
-from segserve.api.inference import answer, model_for
-from segserve.api.problems import Problem
-from segserve.api.protocol import Protocol
-from segserve.api.service import RequestState, service_of, state_of
+from segserve.api.inference import answer, call_of, plane_of
+from segserve.api.problems import HttpProblem, Protocol
+from segserve.dataplane.call import Call
 from segserve.errors import BadOption, NotReady
 from segserve.formats import outputs, tensors
 from segserve.formats.writer import Writer, encoder
@@ -64,8 +63,8 @@ class PaddleXReply(PaddleXStatus):
     result: PaddleXResult
 
 
-def _envelope(state: RequestState, message: str, code: int = 0) -> dict[str, Any]:
-    return {"logId": state.log_id or str(uuid.uuid4()), "errorCode": code, "errorMsg": message}
+def _envelope(call: Call, message: str, code: int = 0) -> dict[str, Any]:
+    return {"logId": call.client_id or str(uuid.uuid4()), "errorCode": code, "errorMsg": message}
 
 
 @router.get(
@@ -76,9 +75,9 @@ def _envelope(state: RequestState, message: str, code: int = 0) -> dict[str, Any
     response_model=None,
 )
 async def health(request: Request) -> dict[str, Any]:
-    if reason := service_of(request).why_unready:
+    if reason := plane_of(request).why_unready:
         raise NotReady(reason)
-    return _envelope(state_of(request), "Healthy")
+    return _envelope(call_of(request), "Healthy")
 
 
 @router.post(
@@ -89,16 +88,16 @@ async def health(request: Request) -> dict[str, Any]:
 )
 async def semantic_segmentation(request: Request) -> Response:
     """The route names no model, so the server needs just one, or --default-model."""
-    state, registry = state_of(request), service_of(request).registry
+    call, registry = call_of(request), plane_of(request).registry
     if registry.entries and not registry.default:
         raise BadOption("this route names no model; start the server with --default-model")
-    model = await model_for(request, None)
+    model = await call_of(request).get_model(None)
     options.require_semantic(model)
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         content = bodies.json_object(body)
         if isinstance(log_id := content.get("logId"), str):
-            state.log_id = log_id[:256]
+            call.client_id = log_id[:256]
         given = bodies.validated(PaddleXRequest, content)
         visualize = given.visualize is not False
         return SegmentRequest(
@@ -107,7 +106,7 @@ async def semantic_segmentation(request: Request) -> Response:
             else _resized(model.predictor, given.targetSize),
             bodies.from_base64(given.image),
             options.read(options.given_in(request, content), model),
-            lambda spec: _writer(spec, visualize, _envelope(state, "Success")),
+            lambda spec: _writer(spec, visualize, _envelope(call, "Success")),
         )
 
     return await answer(request, read)
@@ -147,12 +146,12 @@ def _writer(spec: Spec, visualize: bool, envelope: dict[str, Any]) -> Writer[byt
     return encoder((layer,), write, reply_bytes=digits, scratch_bytes=12 * visualize)
 
 
-def _error(problem: Problem, state: RequestState) -> Response:
+def _error(problem: HttpProblem, call: Call) -> Response:
     listed = [field | {"loc": ".".join(map(str, field["loc"]))} for field in problem.fields]
     if problem.status == 422 and not listed:  # PaddleX's clients parse every 422's message as JSON.
         listed = [{"type": "value_error", "loc": "body", "msg": problem.detail}]
     message = tensors.dumps(listed).decode() if listed else problem.detail
-    return problem.reply(_envelope(state, message, problem.status))
+    return problem.reply(_envelope(call, message, problem.status))
 
 
 PROTOCOL = Protocol(router, ("semantic-segmentation", "health"), _error, ("/health",))

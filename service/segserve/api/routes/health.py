@@ -6,9 +6,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from segserve.api import openapi
+from segserve.api.inference import plane_of
 from segserve.api.problems import HttpError
 from segserve.api.schemas import Health
-from segserve.api.service import service_of
 from segserve.errors import NotReady
 
 PROBES = ("/livez", "/healthz", "/readyz")
@@ -20,7 +20,7 @@ _PROBE = openapi.problems(503) | openapi.NO_KEY
 @router.get("/healthz", summary="Liveness, under its older name", openapi_extra=_PROBE)
 async def live(request: Request) -> Health:
     """Fails only when an accelerator has stopped working, or a run on it does not return."""
-    if reason := service_of(request).why_dead:
+    if reason := plane_of(request).why_dead:
         raise HttpError("device_failed", reason)
     return Health(status="ok")
 
@@ -28,7 +28,7 @@ async def live(request: Request) -> Health:
 @router.get("/readyz", summary="Readiness", openapi_extra=_PROBE)
 async def ready(request: Request) -> Health:
     """Passes once a model is ready, and every required one. Load and reloads do not change it."""
-    if reason := service_of(request).why_unready:
+    if reason := plane_of(request).why_unready:
         raise NotReady(reason)
     return Health(status="ok")
 
@@ -40,4 +40,4 @@ async def ready(request: Request) -> Health:
     openapi_extra=openapi.problems(401),
 )
 async def metrics(request: Request) -> Response:
-    return Response(service_of(request).metrics.text(), media_type=CONTENT_TYPE_LATEST)
+    return Response(plane_of(request).metrics.text(), media_type=CONTENT_TYPE_LATEST)

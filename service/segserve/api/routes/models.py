@@ -8,9 +8,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from segserve.api import openapi
-from segserve.api.inference import model_for
+from segserve.api.inference import call_of, plane_of
 from segserve.api.schemas import ModelInfo, ModelList
-from segserve.api.service import service_of
 from segserve.errors import NotReady
 
 router = APIRouter(tags=["segserve"])
@@ -24,7 +23,7 @@ router = APIRouter(tags=["segserve"])
     openapi_extra=openapi.problems(401),
 )
 def list_models(request: Request) -> dict[str, Any]:
-    registry = service_of(request).registry
+    registry = plane_of(request).registry
     models = [entry.describe() for entry in registry.entries.values()]
     return {"models": models, "default": registry.default}
 
@@ -37,7 +36,7 @@ def list_models(request: Request) -> dict[str, Any]:
 )
 async def describe_model(request: Request, name: openapi.ModelName) -> dict[str, Any]:
     """NAME@VERSION describes that version, and loads it."""
-    entry, version = service_of(request).registry.find(name)
+    entry, version = plane_of(request).registry.find(name)
     with suppress(NotReady):
-        await model_for(request, name)
+        await call_of(request).get_model(name)
     return await run_in_threadpool(entry.describe, version)

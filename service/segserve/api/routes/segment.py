@@ -11,10 +11,10 @@ from starlette.responses import Response
 
 from segserve.api.http import bodies
 from segserve.api.http.accept import preferred_formats, with_accepted_tiff
-from segserve.api.inference import Deferred, answer, for_model_in_body, model_for
+from segserve.api.inference import answer, call_of, plane_of
 from segserve.api.routes.segment_reference import SEGMENT
-from segserve.api.service import service_of, state_of
 from segserve.context import RequestContext
+from segserve.dataplane.call import Deferred
 from segserve.errors import BadOption, Malformed
 from segserve.formats import outputs
 from segserve.formats.writer import Writer
@@ -43,15 +43,15 @@ async def segment(request: Request) -> Response:
     # A bad query is refused before the upload is read. A missing model is not, since the body may
     # be JSON that names one under the wrong Content-Type.
     early = Options.read(query)
-    if early.model or (bare and service_of(request).registry.default):
-        await model_for(request, early.model)
+    if early.model or (bare and plane_of(request).registry.default):
+        await call_of(request).get_model(early.model)
     accepted = preferred_formats(",".join(request.headers.getlist("accept")))
 
-    def read(body: bytes) -> SegmentRequest[bytes] | Deferred:
+    def read(body: bytes) -> SegmentRequest[bytes] | Deferred[bytes]:
         if bare:
             image, options = bodies.image_file(body, "the body", _AS_JSON), early
         else:
-            boundary, context = parameters.get(b"boundary"), state_of(request).context
+            boundary, context = parameters.get(b"boundary"), call_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
         options = with_accepted_tiff(options, accepted)
@@ -61,7 +61,7 @@ async def segment(request: Request) -> Response:
                 model.predictor, image, options, partial(_writer, accepted=accepted)
             )
 
-        return for_model_in_body(request, options.model, len(body), make)
+        return call_of(request).request_for(options.model, len(body), make)
 
     return await answer(request, read, bare)
 

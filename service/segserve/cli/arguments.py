@@ -27,7 +27,9 @@ def add_settings(parser: ArgumentParser, server: bool) -> None:
     for name, field in Settings.model_fields.items():
         if server or name not in SERVER_ONLY:
             default = field.default if field.default_factory is None else None
-            text = f"{field.description}{'' if default in (None, '') else f' (default: {default})'}"
+            text = field.description
+            if default not in (None, ""):
+                text = f"{text} (default: {default})"
             if field.annotation is bool:
                 group.add_argument(flag(name), nargs="?", const="true", metavar="BOOL", help=text)
                 group.add_argument(
@@ -66,12 +68,12 @@ def add_options(parser: ArgumentParser, names: Iterable[str], with_model: bool =
 
 def options_from(arguments: Namespace, names: Iterable[str]) -> Options:
     """A list may be given in several flags, as in several fields over HTTP."""
-    given = ((name, getattr(arguments, name)) for name in names)
-    return Options.read(
-        (name, part)
-        for name, value in given
-        for part in (value if isinstance(value, list) else [value])
-    )
+    fields = []
+    for name in names:
+        value = getattr(arguments, name)
+        parts = value if isinstance(value, list) else [value]
+        fields += [(name, part) for part in parts]
+    return Options.read(fields)
 
 
 def add_min_agreement(parser: ArgumentParser) -> None:
@@ -109,7 +111,8 @@ def size_from(arguments: Namespace) -> Size | None:
 
 
 def normalize_from(arguments: Namespace) -> Normalize | None:
-    given = {name: listed(words) for name in ("mean", "std") if (words := getattr(arguments, name))}
+    flags = {"mean": arguments.mean, "std": arguments.std}
+    given = {name: listed(words) for name, words in flags.items() if words}
     try:
         step = Normalize.model_validate(given)
     except ValidationError as error:

@@ -68,7 +68,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if served.predictor.task == "prompted" and not (options.points or options.boxes):
         options = options.model_copy(update=served.predictor.example_options(Size(64, 64)))
     comparison = Comparison(as_exported(served.manifest), settings, scheduler, options)
-    agreement, about = comparison.agreement(served, photos, expected), served.describe()
+    agreement = comparison.agreement(served, photos, expected)
+    about = served.describe()
     before, after = comparison.seconds(served, photos)
     report = {
         "model": served.name,
@@ -107,7 +108,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         print(
             f"segserve: the agreement is under {arguments.min_agreement:g}; {fix}", file=sys.stderr
         )
-    return int(failed)
+    return 1 if failed else 0
 
 
 def _photos(arguments: Namespace, model: Model) -> tuple[list[Path], Expected | None]:

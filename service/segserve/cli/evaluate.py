@@ -57,6 +57,10 @@ def run(arguments: Namespace, settings: Settings) -> int:
     batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
     if batch.model.predictor.task != "semantic":
         return _score_instances(arguments, batch)
+    return _score_semantic(arguments, batch)
+
+
+def _score_semantic(arguments: Namespace, batch: Batch) -> int:
     classes = batch.model.classes
     assert isinstance(batch.spec, SemanticSpec)
     semantic.label_map(batch.spec)  # This refuses a multilabel model once, not for every file.
@@ -66,18 +70,20 @@ def run(arguments: Namespace, settings: Settings) -> int:
             sheet = stack.enter_context(whole_file(arguments.per_image))
             sheet.touch()  # A folder that cannot be written is reported before the long part.
         truth = truth_from(arguments, arguments.images, arguments.masks, classes)
-        areas, pairs = _compare(batch, truth), truth.pairs
+        areas = _compare(batch, truth)
         if arguments.per_image:
-            metrics.write_csv(sheet, ((i, m, areas[i]) for i, m in pairs.items()), classes)
+            metrics.write_csv(sheet, ((i, m, areas[i]) for i, m in truth.pairs.items()), classes)
     totals = sum(areas.values(), np.zeros((3, len(classes)), np.int64))
-    report = {"model": batch.model.name, "images": len(pairs)} | metrics.scores(totals, classes)
+    report = {"model": batch.model.name, "images": len(areas)} | metrics.scores(totals, classes)
     print(json.dumps(report, indent=2) if arguments.json else _semantic_table(report))
     return 0
 
 
 def _compare(batch: Batch, truth: Truth) -> dict[Path, Array]:
     """The `metrics.areas` of each image."""
-    count, areas, pairs = len(batch.model.classes), {}, Counter[tuple[int, int]]()
+    count = len(batch.model.classes)
+    areas = {}
+    pairs = Counter[tuple[int, int]]()
 
     def scorer(image: Path, spec: Spec) -> Writer[tuple[Path, Array, Counter[Any]]]:
         assert isinstance(spec, SemanticSpec)
@@ -101,13 +107,10 @@ def _compare(batch: Batch, truth: Truth) -> dict[Path, Array]:
         raise SetupError(f"{failed} images failed, so there is no score")
     if not any(each.any() for each in areas.values()):
         raise SetupError("every labelled pixel is nodata in its image, so there is no score")
-    legend, stated = truth.legend, truth.flags.ranges or truth.flags.colors
-    if (
-        pairs
-        and not stated
-        and (doubt := advice.for_other_numbering(pairs, legend.classes, legend.by_color))
-    ):
-        raise SetupError(doubt)
+    if pairs and not (truth.flags.ranges or truth.flags.colors):
+        doubt = advice.for_other_numbering(pairs, truth.legend.classes, truth.legend.by_color)
+        if doubt:
+            raise SetupError(doubt)
     return areas
 
 

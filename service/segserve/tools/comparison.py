@@ -32,8 +32,11 @@ from segserve.settings import Settings
 from segserve.tools import metrics
 
 # A smaller class is a few stray pixels, whose overlap is chance.
-_LEAST_SHARE, _LEAST_PIXELS = 1e-4, 8
-_TIMED_PHOTOS, _LEAST_ROUNDS, _LEAST_SECONDS = 8, 3, 2.0
+_LEAST_SHARE = 1e-4
+_LEAST_PIXELS = 8
+_TIMED_PHOTOS = 8
+_LEAST_ROUNDS = 3
+_LEAST_SECONDS = 2.0
 _COMPARING_BYTES = 9  # Comparing two masks takes this much for each pixel.
 
 
@@ -70,18 +73,19 @@ class Comparison:
         self, model: Model, photos: Sequence[Path], expected: Expected | None = None
     ) -> Agreement:
         """With the reference's masks, or with those that `expected` gives."""
-        classes, differing, total = mask_classes(self.reference), 0, 0
+        classes = mask_classes(self.reference)
+        differing = total = 0
         areas = np.zeros((3, len(classes)), np.int64)
         for photo in photos:
             found = self._mask(model, photo)
             RequestContext(self.scheduler).make_resident(
                 found, found.nbytes * (5 if expected else 1)
             )
-            wanted = (
-                expected(photo, Size(*found.shape[:-3:-1]))
-                if expected
-                else self._mask(self.reference, photo)
-            )
+            if expected:
+                height, width = found.shape[-2:]
+                wanted = expected(photo, Size(width, height))
+            else:
+                wanted = self._mask(self.reference, photo)
             if wanted.ndim == 3:  # A multilabel model has a plane for each class.
                 areas += [p.sum(axis=(1, 2), dtype=int) for p in (found & wanted, found, wanted)]
                 differing = differing + int(np.count_nonzero(found != wanted))
@@ -102,7 +106,8 @@ class Comparison:
     def seconds(self, model: Model, photos: Sequence[Path]) -> tuple[float, float]:
         """The reference's time for a photo, and the model's. They take turns, after a warm-up."""
         rounds: list[list[float]] = []
-        photos, began = photos[:_TIMED_PHOTOS], perf_counter()
+        photos = photos[:_TIMED_PHOTOS]
+        began = perf_counter()
         while len(rounds) <= _LEAST_ROUNDS or perf_counter() - began < _LEAST_SECONDS:
             rounds.append([self._timed(each, photos) for each in (self.reference, model)])
         theirs, ours = zip(*rounds[1:], strict=True)
@@ -130,7 +135,8 @@ class Comparison:
 
 
 _OTHER_SCALINGS = (("0.5", "0.5"), ("0", "1"))
-_TRIED_PHOTOS, _FINALISTS = 4, 3
+_TRIED_PHOTOS = 4
+_FINALISTS = 3
 
 
 def best_preprocessing(
@@ -163,7 +169,8 @@ def best_preprocessing(
 
 def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
     """The plainest changes come first, since they win ties."""
-    manifest, in_color = model.manifest, model.predictor.input.preprocessor.channels == 3
+    manifest = model.manifest
+    in_color = model.predictor.input.preprocessor.channels == 3
     other = "rgb" if manifest.bgr else "bgr"
 
     def changed(config: Config, order: str) -> Manifest:
@@ -173,7 +180,8 @@ def _candidates(model: Model) -> Iterator[tuple[str, Manifest]]:
     if in_color:
         yield f"channel_order: {other} in serve.yaml", changed(manifest.config, other)
     configs = list(_configs(model)) if model.predictor.task == "semantic" else []
-    for own in ("rgb", "bgr") if in_color else ("rgb",):
+    orders = ("rgb", "bgr") if in_color else ("rgb",)
+    for own in orders:
         # Flags give RGB, unless something that the folder or its source says is kept.
         stated = f", and channel_order: {own} in serve.yaml" if manifest.bgr or own == "bgr" else ""
         yield from ((flags + stated, changed(config, own)) for flags, config in configs)

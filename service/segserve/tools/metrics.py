@@ -18,7 +18,8 @@ _BAND = 1 << 18
 
 def areas(found: Array, truth: Array, count: int, ignored: int) -> Array:
     """For each class, the pixels that agree, that were found, and that are true."""
-    totals, step = np.zeros((3, count), np.int64), max(1, _BAND // truth.shape[1])
+    totals = np.zeros((3, count), np.int64)
+    step = max(1, _BAND // truth.shape[1])
     for top in range(0, len(truth), step):  # bincount widens each id to 8 bytes.
         counted = truth[top : top + step] != ignored
         ours, true = found[top : top + step][counted], truth[top : top + step][counted]
@@ -101,7 +102,8 @@ def write_csv(
 def _image_scores(areas: Array, classes: tuple[Class, ...]) -> list[float | None]:
     if not areas.any():
         return [None] * (3 + len(classes))
-    report, present = scores(areas, classes), areas.sum(axis=0)
+    report = scores(areas, classes)
+    present = areas.sum(axis=0)
     # One image has few of the classes, so a 0 for each of the others would hide how well it did.
     shown = [c for c in report["classes"] if present[c["id"]]]
     return [

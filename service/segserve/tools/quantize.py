@@ -1,6 +1,7 @@
 """Implements `segserve quantize`: an int8 copy, with as few layers in float as its gate allows."""
 
 import logging
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,9 +18,9 @@ from segserve.pipeline.task import open_for
 from segserve.predictors.predictor import Request
 from segserve.predictors.semantic.canvas import WholeCanvas
 from segserve.predictors.semantic.grids import grids_for
-from segserve.predictors.semantic.model import SemanticModel
 from segserve.predictors.semantic.plan import make_plan
 from segserve.predictors.semantic.predict import network_input
+from segserve.predictors.semantic.predictor import SemanticPredictor
 from segserve.runtime.providers import CPU
 from segserve.runtime.quantization import Quantizer
 from segserve.runtime.trials import Feed, Trials
@@ -54,7 +55,7 @@ def quantize(
     staging.refuse_existing(target, "choose a new or empty folder")
     if len(photos) < 2:
         raise SetupError("give at least two photos: some calibrate the copy, and others judge it")
-    photos = photos[:: -(-len(photos) // _MOST_PHOTOS)]
+    photos = photos[:: math.ceil(len(photos) / _MOST_PHOTOS)]
     unseen = photos[1::3]
     seen = [photo for photo in photos if photo not in unseen]
     scheduler = Scheduler.of_process(settings)
@@ -87,12 +88,14 @@ def quantize(
             log.info("%s", _summary(agreement, in_float, len(groups)))
             return agreement
 
-        in_float, agreement = 0, judged(0)
+        in_float = 0
+        agreement = judged(in_float)
         if not _passes(agreement, min_agreement):
             groups = quantizer.by_damage(
                 next(_feeds(comparison.reference, seen, settings, context))
             )
             context.keep_only(0)
+            # This finds the fewest groups in float with which the copy passes.
             in_float = bisect_left(
                 range(len(groups) - 1),
                 True,
@@ -129,7 +132,7 @@ def _feeds(
 ) -> Iterator[Feed]:
     """What the network is fed for each photo: of a tiled one, the middle window."""
     predictor = model.predictor
-    assert isinstance(predictor, SemanticModel)
+    assert isinstance(predictor, SemanticPredictor)
     preprocessor = predictor.input.preprocessor
     for photo in photos:
         try:

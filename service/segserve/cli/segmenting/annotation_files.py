@@ -1,4 +1,4 @@
-"""`segserve segment --annotations`: a file for each image, and those that speak for the folder."""
+"""`segserve segment --annotations`: what a labelling tool imports for each image."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,8 @@ _DEFAULTS = {"simplify": 1.5, "min_area": 100}
 
 
 def annotate(tool_name: str, job: SegmentRun) -> None:
-    batch, tool = job.batch, TOOLS[tool_name]
+    batch = job.batch
+    tool = TOOLS[tool_name]
     batch.use(_with_defaults(batch.options, batch.model))
     outputs.writers_for(batch.spec, "polygons")
     product = partial(_product, tool_name, annotation_recipe(tool_name, batch.spec))
@@ -69,9 +70,8 @@ def _with_defaults(options: Options, model: Model) -> Options:
     if model.predictor.task != "semantic":  # A small instance is an object, and not noise.
         update.pop("min_area", None)
     if not options.classes:
-        update["classes"] = tuple(
-            str(c.id) for c in model.classes[model.predictor.has_background :]
-        )
+        objects = model.classes[1:] if model.predictor.has_background else model.classes
+        update["classes"] = tuple(str(c.id) for c in objects)
     return options.model_copy(update={"output": "polygons", "crs": "pixels", **update})
 
 

@@ -1,4 +1,4 @@
-"""Keeping the files that speak for a folder of annotations true of every result in it.
+"""Keeps the files that describe a whole folder of annotations up to date.
 
 Such a file, as annotations.json or data.yaml, is made from the ledger, and not from one run. So it
 also covers what earlier runs made, and the images that fail in this one.
@@ -36,10 +36,12 @@ def annotation_recipe(tool_name: str, spec: ResultSpec) -> dict[str, str]:
 
 
 class _Folder:
-    """What both kinds of folder do: find their results, and guard the files that speak for them."""
+    """What both kinds of folder do: find their results, and write the files that describe them."""
 
     def __init__(self, tool_name: str, job: SegmentRun) -> None:
-        self.tool_name, self.tool, self.job = tool_name, TOOLS[tool_name], job
+        self.tool_name = tool_name
+        self.tool = TOOLS[tool_name]
+        self.job = job
         self.hidden = job.out / ledger.FOLDER / tool_name
         self._classes = annotation_recipe(tool_name, job.batch.spec)["classes"]
 
@@ -124,7 +126,9 @@ class JoinedFolder(_Folder):
 
     def _joined_files(self) -> dict[Path, Shard]:
         """This run's file, and those of other splits, which it must bring up to date as well."""
-        out, own, stem = self.job.out, self.job.shard, self.tool.joined_name
+        out = self.job.out
+        own = self.job.shard
+        stem = self.tool.joined_name
         part = f"-{own.place}-of-{own.total}" if own.total > 1 else ""
         files = {out / f"{stem}{part}.json": own}
         for path in sorted(out.glob(f"{stem}*.json")):

@@ -47,11 +47,11 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Content:
-    """One content that segserve gave a file."""
+    """One version of a file, as segserve wrote it."""
 
     sha256: str
     origin: Provenance | None
-    """None for a file that speaks for the whole folder."""
+    """None for a file that describes the whole folder."""
 
 
 def paths_to(image: Path, result: Path) -> list[str]:

@@ -74,7 +74,7 @@ class SegmentRun:
                 self.written += 1
 
     def check_replaceable(self, path: Path) -> Content | None:
-        """As in the ledger, but an input is refused even with --overwrite."""
+        """Refuse to replace somebody's work, or an input even with --overwrite."""
         backdrop = self.batch.options.background_image
         if self.inputs.includes(path) or (backdrop and path.exists() and path.samefile(backdrop)):
             raise SetupError(
@@ -98,7 +98,7 @@ def _recipe(batch: Batch) -> dict[str, Any]:
 
 
 def _is_derived(sidecar: Path) -> bool:
-    """Whether a GIS can make it again, as it cannot a mask, a legend or a place set by hand."""
+    """Whether a GIS can make this sidecar again: true of overviews and statistics only."""
     if sidecar.suffix != ".xml":
         return sidecar.suffix == ".ovr"
     tags = re.findall(r"<(\w+)", sidecar.read_text("latin-1"))
@@ -121,7 +121,10 @@ class _ImageTask(SegmentTask[Any]):
         context: RequestContext,
     ) -> None:
         super().__init__(partial(self._request, may_stream), job.batch.settings, context)
-        self._owner, self._target, self._product_of, self._recipe = job, target, product, recipe
+        self._owner = job
+        self._target = target
+        self._product_of = product
+        self._recipe = recipe
 
     def plan(self) -> int:
         job, target = self._owner, self._target

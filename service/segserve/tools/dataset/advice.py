@@ -7,7 +7,6 @@ left as the word CLASS, which is refused if it is pasted unchanged.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import groupby
 from pathlib import Path
 
 from segserve.imaging.classes import paddleseg_color
@@ -16,6 +15,7 @@ from segserve.tools.dataset.masks import BLANK, is_jpeg, pack
 
 _MOST_SHOWN = 40
 _CLEARLY_BETTER = 0.2
+_FROM_ONE = "If the labels count from 1, and any 0 marks unlabelled pixels, add --reduce-zero-label"
 _CLASS = "where each CLASS is one of the model's ids or names, or ignore"
 
 
@@ -25,11 +25,13 @@ def pascal_voc_color(number: int) -> int:
 
 def spans(numbers: Iterable[int]) -> str:
     """Numbers in short, as in 2-5, 9."""
-    runs = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(sorted(numbers)), lambda item: item[1] - item[0])
-    ]
-    return _joined([f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs], ", ")
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return _joined([f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs], ", ")
 
 
 def for_white(masks: dict[Path, set[int]], flags: LabelMap, count: int) -> str | None:
@@ -88,7 +90,7 @@ def for_colors(path: Path, colors: set[int], strays: set[int], mapped: bool, cou
         fixes.append(
             f"If they are Pascal VOC's or LabelMe's, with black as class 0, add --label-map '{entries}'"
         )
-    if not mapped and len(strays) == 1 < len(colors):
+    if not mapped and len(strays) == 1 and len(colors) > 1:
         fixes.append(
             "If that colour marks unlabelled pixels, and the others are the model's, "
             f"add --label-map '{_hex(strays)[0]}=ignore'"
@@ -105,7 +107,8 @@ def for_other_numbering(
 
     `pairs` counts the pixels of each true and found class, and `values` has each value's class.
     """
-    total, matched = sum(pairs.values()), dict[int, int]()
+    total = sum(pairs.values())
+    matched: dict[int, int] = {}
     for (true, found), _ in pairs.most_common():
         if true not in matched and found not in matched.values():
             matched[true] = found
@@ -115,33 +118,23 @@ def for_other_numbering(
         return None
 
     def table(classes: Mapping[int, int]) -> str:
-        named = (
-            (
-                f"#{value:06x}" if by_color else value,
-                "ignore" if id == IGNORED else classes.get(id, id),
-            )
-            for value, id in sorted(values.items())
-            if value != BLANK
-        )
-        entries = ",".join(f"{value}={name}" for value, name in named)
+        names = {**classes, IGNORED: "ignore"}
+        form = "#{:06x}={}" if by_color else "{}={}"
+        labelled = sorted(item for item in values.items() if item[0] != BLANK)
+        entries = ",".join(form.format(value, names.get(i, i)) for value, i in labelled)
         return f"--label-map '{entries}'" if by_color else _label_map(entries)
 
     fixes = [f"If that is their numbering, score them with {table(matched)}"]
     from_one = sum(pixels for (true, found), pixels in pairs.items() if true == found + 1) / total
-    if from_one > as_read + _CLEARLY_BETTER and all(
-        v == i for v, i in values.items() if i != IGNORED
-    ):
-        fixes = [
-            "If the labels count from 1, and any 0 marks unlabelled pixels, add --reduce-zero-label",
-            *fixes,
-        ]
+    is_unmapped = all(value == i for value, i in values.items() if i != IGNORED)
+    if is_unmapped and from_one > as_read + _CLEARLY_BETTER:
+        fixes.insert(0, _FROM_ONE)
+    cause = (
+        f"the model agrees with the masks on {as_read:.0%} of the pixels, and on {at_best:.0%} "
+        "if they number the classes in another way"
+    )
     return ". ".join(
-        [
-            f"the model agrees with the masks on {as_read:.0%} of the pixels, and on {at_best:.0%} "
-            "if they number the classes in another way",
-            *fixes,
-            f"If the model is just that poor, score them with {table({})}",
-        ]
+        [cause, *fixes, f"If the model is just that poor, score them with {table({})}"]
     )
 
 
@@ -153,7 +146,7 @@ def _is_soft(numbers: set[int]) -> bool:
     """Whether there are many greys on the way from black to white, and not a few classes."""
     if not numbers or min(numbers) < 0 or max(numbers) != VOID:
         return False
-    return sum(number >= 128 for number in numbers) > 2 and len(numbers) > 8
+    return len([number for number in numbers if number >= 128]) > 2 and len(numbers) > 8
 
 
 def _readings(masks: list[set[int]], numbers: set[int], strays: set[int], count: int) -> list[str]:
@@ -162,9 +155,7 @@ def _readings(masks: list[set[int]], numbers: set[int], strays: set[int], count:
     objects = [held & numbers - void - {0} for held in masks]
     found = []
     if strays == {count}:
-        found.append(
-            "If the labels count from 1, and any 0 marks unlabelled pixels, add --reduce-zero-label"
-        )
+        found.append(_FROM_ONE)
     if count == 2 and min(numbers) == 0 and (1 in numbers or len(strays) > 1):
         top = max(VOID, *numbers)
         spared = f",{VOID}=ignore" if void & numbers else ""
@@ -191,4 +182,6 @@ def _hex(colors: set[int]) -> list[str]:
 
 
 def _joined(items: list[str], separator: str = ",") -> str:
-    return separator.join(items[:_MOST_SHOWN] + ["..."] * (len(items) > _MOST_SHOWN))
+    if len(items) > _MOST_SHOWN:
+        items = [*items[:_MOST_SHOWN], "..."]
+    return separator.join(items)

@@ -32,17 +32,20 @@ class LabelMap:
         ranges, colors = [], []
         for entry in filter(None, map(str.strip, text.split(","))):
             values, _, name = map(str.strip, entry.partition("="))
-            if not name or not (found := _VALUES.fullmatch(values)):
+            found = _VALUES.fullmatch(values)
+            if not name or not found:
                 raise SetupError(
                     f"--label-map: {quoted(entry)} is not VALUE=CLASS, LOW-HIGH=CLASS or #RRGGBB=CLASS"
                 )
             target = _class_id(name, classes, ignore_index)
             if found[3]:
-                colors.append((range(color := int(found[3], 16), color + 1), target))
-            elif numbers := range(int(found[1]), int(found[2] or found[1]) + 1):
-                ranges.append((numbers, target))
-            else:
+                color = int(found[3], 16)
+                colors.append((range(color, color + 1), target))
+                continue
+            numbers = range(int(found[1]), int(found[2] or found[1]) + 1)
+            if not numbers:
                 raise SetupError(f"--label-map: {quoted(entry)} must have its lower number first")
+            ranges.append((numbers, target))
         if colors and (ranges or reduce_zero):
             raise SetupError("a --label-map of colours goes with no numbers or --reduce-zero-label")
         _check_overlaps(ranges or colors)
@@ -61,13 +64,15 @@ class LabelMap:
         """None where the number stands for none of the model's `count` classes."""
         if number == self.ignore_index:
             return IGNORED
-        if (target := self.named(number)) is not None:
+        target = self.named(number)
+        if target is not None:
             return target
         if number == VOID and (self.ignore_index is None or (self.reduce_zero and count < VOID)):
             return IGNORED
-        if self.reduce_zero:
-            return IGNORED if number == 0 else number - 1 if 0 < number <= count else None
-        return number if 0 <= number < count else None
+        if self.reduce_zero and number == 0:
+            return IGNORED
+        class_id = number - 1 if self.reduce_zero else number
+        return class_id if 0 <= class_id < count else None
 
 
 def _class_id(word: str, classes: tuple[Class, ...], ignore_index: int | None) -> int:

@@ -56,7 +56,8 @@ def shades_in(path: Path) -> frozenset[Shade]:
             return frozenset(Shade(level, level * GREY) for level in _present(image))
         if image.mode != "RGB":
             return frozenset(Shade(n, None) for n in np.unique(_numbers(image)).tolist())
-        if not (counted := image.getcolors(_MOST_COLORS)):
+        counted = image.getcolors(_MOST_COLORS)
+        if not counted:
             raise UnsupportedImage(
                 f"the mask {path} has over {_MOST_COLORS} colours, like a photo; "
                 "give the images first, and then their masks"
@@ -69,7 +70,7 @@ def read_truth(path: Path, classes: dict[int, int], by_color: bool) -> Array:
     """A mask's class ids. `classes` has the id for each of its numbers, or of its colours."""
     values, ids = np.array(sorted(classes.items())).T
     with _opened(path) as image:
-        truth = np.empty(image.size[::-1], np.int32)
+        truth = np.empty((image.height, image.width), np.int32)
         step = max(1, _BAND // image.width)
         for top in range(0, image.height, step):  # searchsorted widens each value to 8 bytes.
             band = image.crop((0, top, image.width, min(top + step, image.height)))
@@ -93,7 +94,7 @@ def likely_size(photo: Path) -> Size | None:
         if "Raw profile type exif" not in image.info:
             # The PNG plugin's own getexif decodes the whole image.
             turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return Size(*image.size[:: -1 if turned else 1])
+            return Size(image.height, image.width) if turned else Size(image.width, image.height)
     return None
 
 
@@ -110,13 +111,9 @@ def declared_nodata(path: Path) -> int | None:
     with _readable(path):
         tags = _tiff_tags(path)
     nodata = tags.bands.nodata if tags else None
-    return (
-        None
-        if nodata is None
-        else int(nodata)
-        if abs(nodata) < 2**31 and nodata % 1 == 0
-        else BLANK
-    )
+    if nodata is None:
+        return None
+    return int(nodata) if abs(nodata) < 2**31 and nodata % 1 == 0 else BLANK
 
 
 def _context() -> RequestContext:
@@ -167,7 +164,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             ";16" in str(tile.args) for tile in getattr(file, "tile", ())
         )
         if deep or file.mode in ("F", "CMYK", "LAB", "HSV", "YCbCr", "PA"):
-            what = "16-bit colours" if deep else "floats" if file.mode == "F" else file.mode
+            what = "16-bit colours" if deep else {"F": "floats"}.get(file.mode, file.mode)
             raise UnsupportedImage(
                 f"the mask {path} holds {what}; save class ids, as palette or grey"
             )

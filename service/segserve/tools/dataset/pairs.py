@@ -47,7 +47,9 @@ class _Folders:
     """A folder of images and a folder of masks, which may be the same one."""
 
     def __init__(self, images: Path, masks: Path) -> None:
-        self.images, self.masks, self.shared = images, masks, images.samefile(masks)
+        self.images = images
+        self.masks = masks
+        self.shared = images.samefile(masks)
         inner = masks.resolve() if masks.resolve().is_relative_to(images.resolve()) else None
         self.names = [
             path.relative_to(images)
@@ -86,7 +88,8 @@ class _Folders:
 
 def _shared_tail(names: list[Path]) -> str:
     """The last word of every image's name, which a mask's suffix may replace, as in 7_sat.jpg."""
-    tails = {found[0] if (found := re.search(r"_[A-Za-z][^_]*$", n.stem)) else "" for n in names}
+    matches = [re.search(r"_[A-Za-z][^_]*$", name.stem) for name in names]
+    tails = {found[0] if found else "" for found in matches}
     return tails.pop() if len(tails) == 1 else ""
 
 
@@ -114,7 +117,8 @@ def _unasked_suffix(folders: _Folders, count: int, mapped: bool) -> str:
 
 
 def _fix(folders: _Folders, image: Path, suffix: str) -> str:
-    if flags := _suffix_flags(folders):
+    flags = _suffix_flags(folders)
+    if flags:
         return f"each image has one with {flags}"
     name = image.relative_to(folders.images).with_suffix("")
     stem = str(folders.masks / name).removesuffix(cityscapes.IMAGE_SUFFIX if suffix else "")

@@ -38,7 +38,8 @@ def make_legend(survey: Survey, flags: LabelMap, classes: tuple[Class, ...]) -> 
         legend = Legend(_read_colors(survey, flags, own, len(classes)), by_color)
     else:
         legend = Legend(_read_numbers(survey, flags, len(classes)), by_color)
-    if (jpeg := next(filter(is_jpeg, survey), None)) and not (flags.ranges or flags.colors):
+    jpeg = next(filter(is_jpeg, survey), None)
+    if jpeg and not (flags.ranges or flags.colors):
         raise SetupError(
             f"JPEG changes the values of masks such as {jpeg}; get the masks as PNG. If they are "
             "black and white, add --label-map 0-127=0,128-255=1; to take their values as they are, "
@@ -88,7 +89,8 @@ def _read_colors(
     colors = set[int]().union(*masks.values())
     # A map that gives classes shows that the colours are not the model's, even where some match.
     known = flags.colors if set(flags.colors.values()) - {IGNORED} else own | flags.colors
-    if strays := colors - known.keys():
+    strays = colors - known.keys()
+    if strays:
         path = next(path for path, held in masks.items() if held & strays)
         raise SetupError(advice.for_colors(path, colors, strays, bool(flags.colors), count))
     return {c: IGNORED if known[c] == flags.ignore_index else known[c] for c in colors}
@@ -101,10 +103,12 @@ def _read_numbers(survey: Survey, flags: LabelMap, count: int) -> dict[int, int]
     numbers = set[int]().union(*masks.values())
     if not flags.renumbers:
         flags = _for_cityscapes(masks, flags, count)
-    if flags.named(VOID) is None and (doubt := advice.for_white(masks, flags, count)):
+    doubt = advice.for_white(masks, flags, count)
+    if doubt and flags.named(VOID) is None:
         raise SetupError(doubt)
     ids = {number: flags.class_of(number, count) for number in numbers}
-    if strays := {number for number in numbers if ids[number] is None}:
+    strays = {number for number in numbers if ids[number] is None}
+    if strays:
         raise SetupError(advice.for_numbers(masks, strays, flags, count))
     if (
         count > VOID
@@ -167,7 +171,8 @@ def _check_classes(ids: set[int], classes: tuple[Class, ...]) -> None:
             "every pixel of the masks is ignored, so there is no score; check that they are not a "
             "test split's blanks, or give their values a class with --label-map VALUE=CLASS"
         )
-    if absent := [c.id for c in classes if c.id not in ids]:
+    absent = [c.id for c in classes if c.id not in ids]
+    if absent:
         log.info(
             "no mask holds the classes [%s], which count as 0 in the means", advice.spans(absent)
         )
@@ -202,7 +207,8 @@ def _survey(pairs: dict[Path, Path]) -> Survey:
         shades = masks.shades_in(mask)
         survey[mask] = kinds.setdefault(shades, shades)  # Masks that are alike share one set.
         try:
-            if size := masks.likely_size(image):
+            size = masks.likely_size(image)
+            if size:
                 masks.check_size(mask, size)
         except UnsupportedImage as error:
             raise SetupError(f"{image}: {error}") from None

@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 
 
 def add(request: AddRequest, settings: Settings) -> Path:
-    store, name = settings.store or LOCAL, request.name or _name_for(request.source)
+    store = settings.store or LOCAL
+    name = request.name or _name_for(request.source)
     if not name or name.startswith(".") or not name.isprintable() or set(name) & set("/\\"):
         raise SetupError(
             f"{quoted(name)} cannot name a model; give --name, with no slash or leading dot"
@@ -44,7 +45,8 @@ def add(request: AddRequest, settings: Settings) -> Path:
     if is_one_model(store):
         raise SetupError(f"{store} is itself a model; give --store a folder of models")
     model = store / name
-    target, shared = _target(model, request), model if request.version else None
+    target = _target(model, request)
+    shared = model if request.version else None
     scheduler = Scheduler.of_process(settings)
     # A server would list a model's folder that has no version yet as failed.
     first_version = request.version and not model.exists()
@@ -89,7 +91,8 @@ def _target(folder: Path, request: AddRequest) -> Path:
     if request.version and not folder.is_dir():
         staging.refuse_existing(folder, "it is no folder, so choose another --name")
     if request.version == "next":
-        number = max([*numbered, int(plain)]) + 1
+        unnumbered = 1 if plain else 0  # Files in the model's own folder are its version 1.
+        number = max([*numbered, unnumbered]) + 1
         while os.path.lexists(folder / str(number)):  # It holds something else than a version.
             number += 1
         return folder / str(number)
@@ -136,7 +139,8 @@ def _fetched(request: AddRequest, beside: Path) -> Iterator[Path]:
             )
         if request.sha256:
             sources.check_sha256(path, request.sha256)
-        if path.is_file() and sources.unpack(path, unpacked := Path(scratch, "unpacked")):
+        unpacked = Path(scratch, "unpacked")
+        if path.is_file() and sources.unpack(path, unpacked):
             path = unpacked
         path = sources.model_in(path) if path.is_dir() else path
         yield sources.as_served(path, Path(scratch, "version"))
@@ -151,12 +155,13 @@ def _fill(
     pair = manifest.find_encoder_and_decoder(source, config) if source else None
     flags.check_preset(request.preset, prompted=bool(pair))
     onnx = folder / "model.onnx"
+    program = paddle_graph(path) if path.is_dir() else None
     if pair:
         for graph, file_name in zip(pair, SAM_FILES, strict=True):
             files.copy(graph, folder / file_name)
     elif not path.is_dir():
         files.copy(path, onnx)
-    elif not onnx_files(path) and (program := paddle_graph(path)):
+    elif program and not onnx_files(path):
         paddle.convert(program, onnx, trials)
     else:
         files.copy(manifest.find_onnx(path, config.onnx if config else onnx.name), onnx)
@@ -176,7 +181,8 @@ def _configure(
     prompted = (folder / SAM_FILES[1]).exists()
     onnx = folder / (SAM_FILES[0] if prompted else "model.onnx")
     stated = manifest.read_serve(folder, name).model_dump(exclude_unset=True) | request.serve
-    config, inherited = own, None
+    config = own
+    inherited = None
     if last and not (own or request.says_all) and last.has_graphs_like(onnx, prompted):
         if prompted and last.serve.preset:
             stated.setdefault("preset", last.serve.preset)
@@ -224,7 +230,8 @@ def _folder_configuring(onnx: Path) -> Path | None:
     folder = onnx.parent
     if folder.name == "onnx" and not config_file(folder):
         folder = folder.parent
-    if not (file := config_file(folder)):
+    file = config_file(folder)
+    if not file:
         has_settings = first_file(folder, serve.FILES) or manifest.misnamed(folder, "")
         return folder if onnx_files(folder) == [onnx] and has_settings else None
     if tidied(file.name) in huggingface.FILES:  # Every variant of a repository's graph shares it.

@@ -62,7 +62,8 @@ def check_preset(preset: str | None, prompted: bool) -> None:
 
 def with_flags(own: Config | None, request: AddRequest, onnx: Path) -> Config:
     """The config of a model of one graph."""
-    overrides, family = request.overrides, own and own.postprocess.family
+    overrides = request.overrides
+    family = own.postprocess.family if own else None
     if family == "mask_rcnn" or (family and request.preset):
         raise SetupError(
             "this instance model has its own preprocessing; leave out --preset, --size, --mean and --std"

@@ -63,7 +63,8 @@ def download(address: Address, folder: Path) -> Path:
     """Returns the ONNX file or archive, with what belongs to it laid out beside it."""
     from segserve.tools.install.hub_repository import Repository  # Its import takes half a second.
 
-    repository, path = Repository(address.repo, address.revision), folder / "model.onnx"
+    repository = Repository(address.repo, address.revision)
+    path = folder / "model.onnx"
     pair = _sam_among(repository.files or [], address.file)
     if pair and _fetch_pair(repository, pair, folder):
         return folder
@@ -137,8 +138,10 @@ def _fetch_the_rest(repository: "Repository", name: str, path: Path) -> None:
         if not repository.fetch(str(home / location), sources.inside(folder, location)):
             raise repository.lacks(str(home / location))
     for companion in _COMPANIONS:
-        places = dict.fromkeys((str(home / companion), companion))
-        any(repository.fetch(place, folder / companion) for place in places)
+        # It lies beside the graph, or else at the repository's root.
+        for place in dict.fromkeys((str(home / companion), companion)):
+            if repository.fetch(place, folder / companion):
+                break
 
 
 def _onnx_among(listed: list[str] | None, address: Address) -> list[str]:

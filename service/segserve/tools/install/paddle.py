@@ -44,8 +44,8 @@ class Converter:
     """An installed paddle2onnx."""
 
     path: Path
-    second: bool
-    """Whether it is version 2, which works on Paddle 3's format."""
+    is_version_2: bool
+    """Version 2 works on Paddle 3's format."""
     python: Path | None
     """A Python that has Paddle."""
 
@@ -56,13 +56,14 @@ def convert(program: Path, target: Path, trials: Trials) -> None:
     with TemporaryDirectory(prefix=".paddle-", dir=target.parent) as folder:
         scratch = Path(folder)
         converter = _find_converter(scratch)
-        if program.suffix == ".json" and not converter.second:
+        if program.suffix == ".json" and not converter.is_version_2:
             raise SetupError(
                 f"{program.name} is Paddle 3's format, which {converter.path} is too old to read; "
                 f"{_upgrade(converter)}"
             )
         model = _to_onnx(converter, program, target, scratch)
-        if mismatch := _find_mismatch(program, model, converter.python, scratch, trials):
+        mismatch = _find_mismatch(program, model, converter.python, scratch, trials)
+        if mismatch:
             fix = _fix(converter, program, mismatch.cause)
             if mismatch.right_at:
                 fix = f"it is right at {mismatch.right_at}, so {lookup.REEXPORT_FIXED}"
@@ -73,7 +74,8 @@ def convert(program: Path, target: Path, trials: Trials) -> None:
 
 def _find_converter(scratch: Path) -> Converter:
     places = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
-    if not (found := shutil.which("paddle2onnx", path=places)):
+    found = shutil.which("paddle2onnx", path=places)
+    if not found:
         raise SetupError(
             f"this is a Paddle export, and converting it needs paddle2onnx; {_INSTALL}, or put the "
             "paddle2onnx of another environment on PATH"
@@ -97,7 +99,7 @@ def _to_onnx(converter: Converter, program: Path, target: Path, scratch: Path) -
         f"--opset_version={lookup.OPSET}",
         f"--save_file={target}",
         # Version 2's optimiser would pip-install a package while it runs.
-        *(["--optimize_tool=None"] if converter.second else []),
+        *(["--optimize_tool=None"] if converter.is_version_2 else []),
     )
     # paddle2onnx can exit with 0 and leave nothing, an empty file or a graph that cannot run.
     if ended.code or not target.exists() or not target.stat().st_size:
@@ -112,8 +114,9 @@ def _to_onnx(converter: Converter, program: Path, target: Path, scratch: Path) -
 
 def _edited_copy(converter: Converter, program: Path, scratch: Path) -> Path:
     """The program that the converter is given, in `scratch` with its weights."""
-    copy, content = scratch / f"model{program.suffix}", paddle_program.convertible(program)
-    if converter.second and converter.python and program.suffix == ".pdmodel":
+    copy = scratch / f"model{program.suffix}"
+    content = paddle_program.convertible(program)
+    if converter.is_version_2 and converter.python and program.suffix == ".pdmodel":
         # Version 2 would translate it by itself, into a form that needs edits too.
         copy = copy.with_suffix(".json")
         ended = _run_in_paddle(
@@ -144,7 +147,7 @@ def _fix(converter: Converter, program: Path, cause: str) -> str:
             "no paddle2onnx converts unpool, which ENet and SegNet use; choose an architecture "
             "without it, such as PP-LiteSeg"
         )
-    if not converter.second:
+    if not converter.is_version_2:
         return _upgrade(converter)
     if "quantize_linear" in operators:
         return f"version 2 cannot convert a quantised model; {_DOWNGRADE}"
@@ -183,7 +186,8 @@ def _find_mismatch(
     spec = possible_inputs(model)[0]
     # Scores are compared where possible, since a test image may get one label everywhere.
     tensors = {"output": model.graph.output[0].name}
-    if argmax := ends_in(model.graph, tensors["output"], "ArgMax"):
+    argmax = ends_in(model.graph, tensors["output"], "ArgMax")
+    if argmax:
         tensors["scores"] = argmax.input[0]
     inputs, failure = _predict(program, spec, python, scratch) if python else ({}, "")
     try:
@@ -229,13 +233,16 @@ def _predict(
     program: Path, spec: InputSpec, python: Path, scratch: Path
 ) -> tuple[dict[Size, Path], str]:
     """The inputs that Paddle ran, each with its result beside it, or else why it ran none."""
-    normalize, causes = Affine.of((Normalize(),), spec.channels), []
-    for sizes in (_SIZES,) if all(spec.fixed) else (_SIZES, _TRAINING_SIZES):
+    normalize = Affine.of((Normalize(),), spec.channels)
+    causes = []
+    attempts = [_SIZES] if all(spec.fixed) else [_SIZES, _TRAINING_SIZES]
+    for sizes in attempts:
         files = {size: scratch / f"{size}.npy" for size in map(spec.fitted, sizes)}
         for size, file in files.items():
             np.save(file, spec.tensor(spec.test_image(size), normalize))
         ended = _run_in_paddle(python, scratch, "predict", program, *files.values())
-        if ran := {size: file for size, file in files.items() if file.with_suffix(".npz").exists()}:
+        ran = {size: file for size, file in files.items() if file.with_suffix(".npz").exists()}
+        if ran:
             return ran, ""
         causes.append(ended.cause)
     return {}, causes[0]

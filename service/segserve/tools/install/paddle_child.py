@@ -57,7 +57,8 @@ def _wanted_of_pdmodel(graph: Any, output: str) -> dict[str, Any]:
 
 
 def predict(paddle: Any, program: Path, *files: str) -> None:
-    numpy, old = import_module("numpy"), program.suffix == ".pdmodel"
+    numpy = import_module("numpy")
+    old = program.suffix == ".pdmodel"
     paddle.enable_static()
     switchable = hasattr(getattr(paddle, "pir_utils", None), "OldIrGuard")
     with paddle.pir_utils.OldIrGuard() if old and switchable else nullcontext():

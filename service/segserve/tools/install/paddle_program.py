@@ -83,7 +83,8 @@ def _edited_pdmodel(content: bytes) -> bytes:
             if attributes["padding_algorithm"].s == b"SAME":
                 dilations[:] = [1] * len(dilations)
         adaptive = op.type in _POOLS and "adaptive" in attributes and attributes["adaptive"].b
-        if adaptive and (strides := _stand_in_strides(list(attributes["ksize"].ints))):
+        strides = _stand_in_strides(list(attributes["ksize"].ints)) if adaptive else None
+        if strides:
             attributes["adaptive"].b = False
             attributes["strides"].ints[:] = strides
     return bytes(program.SerializeToString())
@@ -91,7 +92,8 @@ def _edited_pdmodel(content: bytes) -> bytes:
 
 def _edited_json(content: bytes) -> bytes:
     """In this format "#" is a type, "A" attributes, "I" inputs, "O" outputs and "D" a value."""
-    program, constants = json.loads(content), {}
+    program = json.loads(content)
+    constants = {}
     for op in _computing_ops(program):
         kind = op["#"].partition(".")[2]
         attributes = {attribute["N"]: attribute["AT"] for attribute in op["A"]}
@@ -105,7 +107,8 @@ def _edited_json(content: bytes) -> bytes:
             constants[op["O"][0]["%"]] = attributes["value"]
         if kind in _POOLS and attributes["adaptive"]["D"]:
             size = attributes.get("kernel_size") or constants.get(op["I"][1]["%"])
-            if size and (strides := _stand_in_strides([item["D"] for item in _items(size)])):
+            strides = _stand_in_strides([item["D"] for item in _items(size)]) if size else None
+            if strides:
                 attributes["adaptive"]["D"] = False
                 for item, stride in zip(_items(attributes["strides"]), strides, strict=True):
                     item["D"] = stride

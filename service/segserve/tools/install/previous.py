@@ -16,7 +16,6 @@ from segserve.configs.serve import Serve, parse_serve
 from segserve.configs.yaml_file import read_yaml, write_yaml
 from segserve.context import RequestContext
 from segserve.errors import ModelError
-from segserve.imaging.classes import Kind
 from segserve.models.versions import Location, find_versions
 from segserve.predictors.prompted import sam
 from segserve.predictors.semantic.load import examine
@@ -98,7 +97,7 @@ def find(model: Path, name: str, number: int | None, needs_serve: bool) -> Previ
 
 
 def kept_task(last: Previous | None) -> str | None:
-    """The task for a new MaskFormer, of which only another MaskFormer's says anything."""
+    """The task that a new MaskFormer inherits, which it does only from another MaskFormer."""
     if not last or (last.manifest and not last.manifest.config.postprocess.mask_queries):
         return None
     return last.serve.task
@@ -144,7 +143,7 @@ def _task(old: Manifest) -> str:
 
 
 def _stated_by(own: Config | None, last: Previous) -> set[str]:
-    """The keys of serve.yaml on which the source's config has a word of its own."""
+    """The keys of serve.yaml whose old values give way to the source's config."""
     if not own:
         return set()
     keys = set(own.serve)
@@ -169,8 +168,8 @@ def _has_classes(new: Manifest, count: int, settings: Settings, context: Request
     if new.task != "semantic":  # Where the export lists no classes, the load checks their count.
         return len(new.config.labels) in (0, count)
     output = examine(new, settings, context)[0].output
-    # One name may be for a foreground. A graph of labels that seems to have 256 does not show how many.
-    return max(2, count) == output.classes or (output.kind, output.classes) == (Kind.LABELS, 256)
+    # A single name stands for the foreground of two classes.
+    return max(2, count) == output.classes or output.hides_class_count
 
 
 def write_serve(folder: Path, settings: Serve, last: Previous | None, shared: Path | None) -> None:
@@ -193,4 +192,8 @@ def write_serve(folder: Path, settings: Serve, last: Previous | None, shared: Pa
 
 
 def _pin(file: Path | None) -> Any:
-    return file and (read_yaml(file, words=serve.TEXT_KEYS) or {}).get(serve.VERSION_KEY)
+    """The version that a serve.yaml pins, if it pins one."""
+    if not file:
+        return None
+    content = read_yaml(file, words=serve.TEXT_KEYS) or {}
+    return content.get(serve.VERSION_KEY)

@@ -8,6 +8,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
@@ -40,8 +41,8 @@ def name_for(source: str) -> str:
     )
     while path.suffix.lower() in (*_ARCHIVE_ENDS, ".onnx"):
         path = path.with_suffix("")
-    generic = path.name in ("model", "inference") and not os.path.isdir(source)
-    return (generic and path.parent.name) or path.name
+    is_generic = path.name in ("model", "inference") and not os.path.isdir(source)
+    return path.parent.name if is_generic and path.parent.name else path.name
 
 
 def download_url(url: str, target: Path) -> Path:
@@ -49,8 +50,9 @@ def download_url(url: str, target: Path) -> Path:
         with (
             urlopen(quote(url, "%/:=&?~#+!$,;'@()*[]"), timeout=60) as reply,
             target.open("wb") as file,
-            tqdm.wrapattr(reply, "read", total := reply.length, desc=target.name) as counted,
+            tqdm.wrapattr(reply, "read", reply.length, desc=target.name) as counted,
         ):
+            total = reply.length  # Reading counts this down.
             shutil.copyfileobj(counted, file)
             if total not in (None, file.tell()):
                 raise OSError(f"it ended after {file.tell()} of {total} bytes")
@@ -112,7 +114,7 @@ def _read_to_the_end(tar: tarfile.TarFile) -> None:
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it is cut short, or a member's header is damaged")
-    while rest := tar.fileobj.read(1 << 20):
+    for rest in iter(partial(tar.fileobj.read, 1 << 20), b""):
         if rest.strip(b"\0"):
             raise tarfile.ReadError("more follows its end, so a member's header is damaged")
 

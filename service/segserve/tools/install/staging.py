@@ -88,9 +88,8 @@ def place(folder: Path, target: Path) -> bool:
     with suppress(OSError):
         target.rmdir()  # This removes only an empty folder.
     try:
-        folder.rename(
-            target
-        )  # No system renames a folder over a file, or over one that holds files.
+        # No system renames a folder over a file, or over a folder that holds files.
+        folder.rename(target)
     except OSError:
         if os.path.lexists(target):
             return False
@@ -99,7 +98,7 @@ def place(folder: Path, target: Path) -> bool:
 
 
 def rename_all(renames: list[tuple[Path, Path]]) -> None:
-    """All of them, or none."""
+    """Make all the renames, or undo them if one fails."""
     try:
         for source, target in renames:
             source.rename(target)

@@ -14,16 +14,17 @@ from parts.server import wait_for
 from segserve.context import RequestContext
 from segserve.errors import Busy
 from segserve.models import reloading
+from segserve.scheduling.fifo_lock import FifoLock
+from segserve.scheduling.job import Job
 from segserve.scheduling.memory import MemoryBudget
-from segserve.scheduling.scheduler import Job, Scheduler
-from segserve.scheduling.turns import Turns
+from segserve.scheduling.scheduler import Scheduler
 from segserve.system.limits import MB
 
 FILE = encode(flat(RED))
 
 
 def test_loads_share_a_turn_until_one_must_be_alone():
-    turns = Turns()
+    turns = FifoLock()
     places = [turns.queued(alone) for alone in (False, False, True, False, False)]
     events = [place.__enter__() for place in places]
     assert [event.is_set() for event in events] == [True, True, False, False, False]

@@ -41,7 +41,7 @@ _LOADERS = {"semantic": semantic.load, "instance": instances.load, "prompted": p
 
 @contextmanager
 def as_load(name: str, context: RequestContext) -> Iterator[None]:
-    """For a step of a load: a limit that it meets is the model's failure, and not a request's."""
+    """Wrap a step of a load, so that a limit that it meets is reported as the model's failure."""
     context.job.is_load = True
     with about(name):
         try:
@@ -57,8 +57,12 @@ def load_model(
     provider: Provider,
     context: RequestContext,
 ) -> Model:
-    """The load reserves its peak through `context`, and the model then counts until it is dropped."""
-    manifest, name = contents.manifest, location.name
+    """Load a model and warm it up. Every load, by the server, a command or Python, comes here.
+
+    The load reserves its peak through `context`, and the model then counts until it is dropped.
+    """
+    manifest = contents.manifest
+    name = location.name
     precision = manifest.serve.precision or settings.precision
     target = ProviderConfig(provider, manifest.serve.provider_options, settings.threads, precision)
     with mapping_large_blocks(), as_load(name, context):
@@ -72,13 +76,9 @@ def load_model(
         log.info("%s: %s", name, note)
     findings |= {"precision": precision, "notes": notes}
     sha256 = contents.graph_hashes[0]
+    with as_load(name, context):
+        _warm_up(predictor, settings, context)
     return Model(location.version, manifest, sha256, contents.fingerprint, predictor, findings)
-
-
-def prove(model: Model, settings: Settings, context: RequestContext) -> None:
-    """Raises unless a request with no options succeeds."""
-    with as_load(model.name, context):
-        warm_up(model.predictor, settings, context)
 
 
 def load_to_serve(
@@ -88,17 +88,15 @@ def load_to_serve(
     context: RequestContext,
     edit_manifest: Callable[[Manifest], Manifest] = lambda manifest: manifest,
 ) -> Model:
-    """Load a folder that nothing else writes to, and prove it, as a server would."""
+    """Read and load a folder that nothing else writes to."""
     manifest = edit_manifest(location.manifest())
     with as_load(location.name, context):
         contents = Contents.of(manifest, weight_names(manifest, context))
-    model = load_model(location, contents, settings, provider, context)
-    prove(model, settings, context)
-    return model
+    return load_model(location, contents, settings, provider, context)
 
 
-def warm_up(predictor: Predictor, settings: Settings, context: RequestContext) -> None:
-    """Raises unless a request with no options succeeds, for a photo of some size."""
+def _warm_up(predictor: Predictor, settings: Settings, context: RequestContext) -> None:
+    """Raise unless a request with no options succeeds, for a photo of some size."""
     # A device may compile for minutes, and the trials have shown that the graph returns.
     timeout = None if predictor.networks[0].provider.is_device else settings.load_timeout
     refusals = []
@@ -116,9 +114,9 @@ def warm_up(predictor: Predictor, settings: Settings, context: RequestContext) -
 
 
 def _photo_sizes(predictor: Predictor) -> Iterator[Size]:
-    """A usual photo first. The others are for networks, and limits on photos, that refuse its size."""
+    """Yield a small photo's size, and then others for a network or a limit that refuses it."""
     if predictor.input.preprocessor.usual_size and not getattr(predictor, "tile", None):
-        yield Size(1920, 1080)
+        yield Size(640, 360)
     yield predictor.network.known_size
     yield Size(64, 48)
 

@@ -16,11 +16,11 @@ from segserve.models import watch
 from segserve.models.entry import Entry, Origin, Version
 from segserve.models.fingerprint import Contents, graph_hashes, weight_names
 from segserve.models.layout import Layout, list_folder, read_layout
-from segserve.models.load import as_load, load_model, prove
+from segserve.models.load import as_load, load_model
 from segserve.models.model import Model
 from segserve.runtime.providers import Provider
+from segserve.scheduling.fifo_lock import FifoLock
 from segserve.scheduling.scheduler import Scheduler
-from segserve.scheduling.turns import Turns
 from segserve.settings import Settings
 from segserve.system.allocator import trim_heap
 
@@ -46,7 +46,7 @@ class Loader:
         self._scheduler, self._is_needed = scheduler, is_needed
         self.lock, self.stopping = threading.RLock(), threading.Event()
         self._loading: set[Version] = set()
-        self._turns = Turns()
+        self._turns = FifoLock()
         self._alive: dict[object, int] = {}
 
     @property
@@ -168,7 +168,6 @@ class Loader:
         if old and version.origin and version.origin.contents == contents:
             return old
         model = load_model(version.location, contents, self._settings, self._provider, context)
-        prove(model, self._settings, context)
         if old:
             _refuse_cut_config(old, model)
         replaced = old or entry.model

@@ -1,6 +1,8 @@
 """segserve.load."""
 
+import doctest
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -9,9 +11,10 @@ import pytest
 from PIL import Image
 
 import segserve
-from parts import GOLDEN
+from parts import GOLDEN, graphs
 from parts.pictures import flag
 from segserve.errors import Busy
+from segserve.system.built_in import SAMPLE_PHOTO
 
 PHOTO, MODEL = GOLDEN / "images/chelsea.png", GOLDEN / "models/fixed_resize"
 
@@ -19,6 +22,26 @@ PHOTO, MODEL = GOLDEN / "images/chelsea.png", GOLDEN / "models/fixed_resize"
 @pytest.fixture(scope="module")
 def model():
     return segserve.load(MODEL)
+
+
+def public_names():
+    members = [name for name in vars(segserve.Segmenter) if not name.startswith("_")]
+    return {
+        "segserve": segserve,
+        **{name: getattr(segserve, name) for name in segserve.__all__},
+        **{name: getattr(segserve.Segmenter, name) for name in members},
+    }
+
+
+@pytest.mark.parametrize("name", public_names())
+def test_each_public_name_has_an_example_that_holds(name, tmp_path, monkeypatch):
+    shutil.copy(SAMPLE_PHOTO, tmp_path / "photo.jpg")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SEGSERVE_OPTIMIZE", "false")  # The model then loads sooner.
+    text = public_names()[name].__doc__
+    examples = doctest.DocTestParser().get_doctest(text, {"segserve": segserve}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(examples)
+    assert attempted and not failed
 
 
 def test_path_bytes_and_array_give_the_mask_of_http(server, model):
@@ -49,6 +72,13 @@ def test_mask_holds_class_ids_whatever_the_output_and_the_chosen_classes(store, 
     result = segserve.load(store / "multi").segment(image, output=output, classes=classes)
     assert np.array_equal(result.mask, [ids == index for index in range(3)])
     assert [item.name for item in result.classes] == ["red", "green", "blue"]
+
+
+def test_model_that_the_server_would_refuse_is_refused_at_load(tmp_path):
+    graphs.labels_only().save(tmp_path / "short", labels=["only"])
+    with pytest.raises(segserve.SegserveError, match="labels") as caught:
+        segserve.load(tmp_path / "short")
+    assert caught.value.code == "model_failed"
 
 
 def test_mistakes_raise_one_error_type(model):

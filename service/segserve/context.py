@@ -1,19 +1,24 @@
-"""What running work may ask of the scheduler: cancellation, memory, its CPU slot and timings."""
+"""What running work may ask of the scheduler, and the loop that runs work outside a server."""
 
+import atexit
+import copy
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from time import monotonic
 from typing import Self, TypeVar
 
 from segserve.errors import Busy, Cancelled, DeadlinePassed, SegserveError
 from segserve.scheduling.fifo_lock import FifoLock
-from segserve.scheduling.scheduler import Job, Scheduler
+from segserve.scheduling.job import Job
+from segserve.scheduling.scheduler import Scheduler
 from segserve.system.limits import MB
 
 T = TypeVar("T")
-MOST_TRIES = 50  # Work that is refused because other work holds the memory starts this often.
+Item = TypeVar("Item")
+_EXIT_SECONDS = 5  # An operator that never returns delays the exit by no more than this.
 _LEAST_RESERVATION = 2 * MB  # Many small reservations then cost few calls to the scheduler.
 _TIME_SLICE = 0.25  # Long work keeps a CPU slot that others wait for this many seconds at a time.
 
@@ -26,7 +31,8 @@ class RequestContext:
 
     def __init__(self, scheduler: Scheduler, waits: bool = True) -> None:
         """Unless it `waits`, work that finds too little memory free is refused."""
-        self.scheduler, self.job = scheduler, Job(waits=waits)
+        self.scheduler = scheduler
+        self.job = Job(waits=waits)
         self.call_began: float | None = None
         """When the `call_within` that is under way began."""
         self._unused = 0
@@ -38,6 +44,9 @@ class RequestContext:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.scheduler.close(self.job)
 
     def cancel(self, reason: SegserveError) -> None:
@@ -74,7 +83,8 @@ class RequestContext:
             except BaseException as error:
                 future.set_exception(error)
 
-        threading.Thread(target=call, name="trial").start()
+        thread = threading.Thread(target=call, name="trial")
+        thread.start()
         reason: SegserveError = Cancelled("the command was stopped")
         self.call_began = monotonic() if seconds else None
         try:
@@ -84,6 +94,7 @@ class RequestContext:
                     "graph has no endless loop, or raise the timeout"
                 )
                 raise reason
+            thread.join()
             return future.result()
         finally:
             self.call_began = None
@@ -141,10 +152,8 @@ class RequestContext:
     @property
     def alone(self) -> bool:
         """Whether no other work wants a core, so that the network may take them all."""
-        return (
-            self.scheduler.running <= self.scheduler.has_slot(self.job)
-            and not self.scheduler.waiting
-        )
+        own_slots = 1 if self.scheduler.has_slot(self.job) else 0
+        return self.scheduler.running <= own_slots and not self.scheduler.waiting
 
     def yield_slot(self) -> None:
         """Call this between the parts of long work, so that waiting requests get the CPU slot."""
@@ -163,7 +172,8 @@ class RequestContext:
         try:
             yield
         finally:
-            if not (resumed := self.scheduler.return_to_core(self.job)).done():
+            resumed = self.scheduler.return_to_core(self.job)
+            if not resumed.done():
                 with self.timed("queue"):
                     resumed.result()
         self.check_cancelled()
@@ -196,10 +206,93 @@ class RequestContext:
             self.job.timeline.enter(outer)
 
 
+def run_each(
+    scheduler: Scheduler,
+    items: Iterable[Item],
+    start: Callable[[Item, RequestContext], Future[T]],
+) -> Generator[tuple[Item, Future[T]], None, None]:
+    """Start the work for each item in a context of its own, and yield its future once it is done.
+
+    Work starts again after an error that has `retries`, as when earlier work needed its memory.
+    Closing the generator cancels whatever is under way.
+    """
+    todo = deque((item, 0) for item in items)
+    under_way: dict[Future[T], tuple[Item, int, RequestContext]] = {}
+    try:
+        while todo or under_way:
+            # One item more than the slots waits, so that a worker that finishes has the next at hand.
+            while todo and len(under_way) <= scheduler.slots:
+                item, retries = todo.popleft()
+                context = RequestContext(scheduler)
+                try:
+                    under_way[start(item, context)] = item, retries, context
+                except BaseException:
+                    context.close()
+                    raise
+            for future in wait(under_way, return_when=FIRST_COMPLETED).done:
+                item, retries, context = under_way.pop(future)
+                error = future.exception()
+                if isinstance(error, SegserveError) and retries < error.retries:
+                    context.close()
+                    todo.appendleft((item, retries + 1))
+                    wait(under_way, return_when=FIRST_COMPLETED)
+                else:
+                    with context:
+                        yield item, future
+    finally:
+        for _, _, context in under_way.values():
+            context.cancel(Cancelled("the command was stopped"))
+            context.close()
+
+
 def run_inline(scheduler: Scheduler, work: Callable[[RequestContext], T]) -> T:
     """Do work on the caller's thread. If earlier work needs its memory, it starts again."""
-    for _ in range(MOST_TRIES - 1):
-        with suppress(Busy), RequestContext(scheduler) as context:
-            return work(context)
-    with RequestContext(scheduler) as context:
-        return work(context)
+
+    def start(_: None, context: RequestContext) -> Future[T]:
+        future = Future[T]()
+        try:
+            with _ending_at_exit(context):
+                future.set_result(work(context))
+        except Busy as error:
+            # The error's own traceback would keep the arrays of this try alive during the next.
+            future.set_exception(copy.copy(error))
+        return future
+
+    [(_, future)] = run_each(scheduler, [None], start)
+    return future.result()
+
+
+_exiting = threading.Event()
+_on_daemon_threads: dict[RequestContext, threading.Thread] = {}
+
+
+@contextmanager
+def _ending_at_exit(context: RequestContext) -> Iterator[None]:
+    """End a daemon thread quietly, if the program exits while the thread is in this block.
+
+    Python does not wait for such a thread, and killing it inside native code aborts the process.
+    """
+    thread = threading.current_thread()
+    if not thread.daemon:
+        yield
+        return
+    _on_daemon_threads[context] = thread
+    try:
+        if _exiting.is_set():
+            raise SystemExit
+        yield
+    finally:
+        del _on_daemon_threads[context]
+        if _exiting.is_set():
+            raise SystemExit
+
+
+@atexit.register
+def _end_daemon_threads() -> None:
+    _exiting.set()
+    under_way = _on_daemon_threads.copy()
+    for context in under_way:
+        context.cancel(Cancelled("the program is exiting"))
+    deadline = monotonic() + _EXIT_SECONDS
+    for thread in under_way.values():
+        thread.join(max(0, deadline - monotonic()))

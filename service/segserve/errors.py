@@ -13,9 +13,20 @@ NO_SCORES = (
 
 
 class SegserveError(Exception):
-    """The root of every error that segserve raises on purpose."""
+    """The root of every error that segserve raises on purpose.
+
+    Its message names the cause and the fix. A program should test `code`, which is stable.
+
+    >>> try:
+    ...     segserve.load("portrait").segment(b"some text")
+    ... except segserve.SegserveError as error:
+    ...     print(error.code)
+    not_an_image
+    """
 
     code = "internal_error"
+    retries = 0
+    """How many times a command or a Python call starts its work again after this error."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the class with `args`, which fails where __init__ takes others.
@@ -108,6 +119,7 @@ class Busy(SegserveError):
     """There is no room for the request now; `retry_after` is the wait in seconds."""
 
     code = "busy"
+    retries = 50
 
     def __init__(self, message: str, retry_after: int = 1) -> None:
         super().__init__(message)
@@ -137,30 +149,29 @@ class ClientGone(SegserveError):
 
 
 def printable(text: str) -> str:
-    """The text on one line, with control characters and lone surrogates escaped."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
+    """Return the text on one line, with control characters and lone surrogates escaped."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def quoted(value: object) -> str:
-    """A user's value, kept short, for a message."""
+    """Quote a user's value for a message, and keep it short."""
     text = str(value)
     return f'"{printable(text[:80])}{"..." if len(text) > 80 else ""}"'
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a sentence about a misspelt word."""
+    """Return the end of a sentence about a misspelt word."""
     names = list(known)
-    if close := get_close_matches(str(word)[:80], names, n=1):
+    close = get_close_matches(str(word)[:80], names, n=1)
+    if close:
         return f"did you mean {quoted(close[0])}?"
     return f"choose from {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}"
 
 
 def explain(error: ValidationError, keys: Iterable[str], noun: str = "key") -> str:
-    """Pydantic's first complaint as one sentence. `keys` are the names that would be valid."""
+    """Put pydantic's first complaint as one sentence. `keys` are the names that would be valid."""
     problem = error.errors()[0]
     key = problem["loc"][0] if problem["loc"] else ""
     reason = problem["msg"].removeprefix("Value error, ")

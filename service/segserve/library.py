@@ -32,37 +32,68 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """The mask, and whichever other field `output` named."""
+    """The mask, and whichever other field the option `output` named. The rest are None.
+
+    >>> result = segserve.load("portrait").segment("photo.jpg", output="probabilities")
+    >>> result.classes[result.mask[120, 225]].name
+    'person'
+    >>> result.probabilities.shape
+    (2, 512, 512)
+    >>> result.cutout is None
+    True
+    """
 
     mask: Array
     """Class ids as (height, width). A multilabel model gives (classes, height, width) of 0 and 1."""
     classes: tuple[Class, ...]
     """Every class, by its id, whichever ones the option `classes` chose."""
     probabilities: Array | None = None
+    """Each class's probability, as (classes, height, width)."""
     confidence: Array | None = None
+    """The probability of each pixel's own class, as (height, width)."""
     overlay: Array | None = None
+    """The image with the classes' colours painted over it."""
     cutout: Array | None = None
+    """The image with its background made transparent, or replaced."""
     polygons: dict[str, Any] | None = None
+    """The outlines of the regions, as a GeoJSON FeatureCollection."""
     regions: dict[str, Any] | None = None
+    """The measurements of the regions, as in the JSON of POST /segment."""
     instances: list[dict[str, Any]] | None = None
     """As in the JSON, with a boolean `mask` in place of each `rle`."""
 
 
 class Segmenter:
-    """A loaded model. Threads may share it."""
+    """A loaded model, which `load` returns. Threads may share it.
+
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> model = segserve.load("portrait")
+    >>> with ThreadPoolExecutor() as threads:
+    ...     results = list(threads.map(model.segment, ["photo.jpg", "photo.jpg"]))
+    >>> [result.mask.shape for result in results]
+    [(512, 512), (512, 512)]
+    """
 
     def __init__(self, model: Model, settings: Settings, scheduler: Scheduler) -> None:
-        self._model, self._settings, self._scheduler = model, settings, scheduler
+        self._model = model
+        self._settings = settings
+        self._scheduler = scheduler
 
     @property
     def classes(self) -> tuple[Class, ...]:
+        """The model's classes, in the order of their ids.
+
+        >>> [item.name for item in segserve.load("portrait").classes]
+        ['background', 'person']
+        """
         return self._model.classes
 
     def segment(self, image: str | os.PathLike[str] | bytes | Array, **options: Any) -> Result:
         """Segment a path, a file's bytes or an RGB array, with the options of POST /segment.
 
         >>> result = segserve.load("portrait").segment("photo.jpg", output="cutout")
-        >>> result.mask, result.cutout
+        >>> result.mask.shape, result.cutout.shape
+        ((512, 512), (512, 512, 4))
         """
         parsed = _options(options)
         parsed.require_arrays()
@@ -80,8 +111,14 @@ class Segmenter:
         From a TIFF's path to a TIFF, polygons or regions, the image may be larger than memory.
         `progress` is told the pixels that are done, and how many there are: after each block of a
         large raster, and once for any other image.
+
+        >>> import json, pathlib
+        >>> segserve.load("portrait").save("photo.jpg", "person.geojson")
+        >>> json.loads(pathlib.Path("person.geojson").read_text())["type"]
+        'FeatureCollection'
         """
-        source, path = _image(image), Path(target)
+        source = _image(image)
+        path = Path(target)
         for given in (source, options.get("background_image")):
             if isinstance(given, str | os.PathLike) and path.exists() and path.samefile(given):
                 raise BadOption(
@@ -89,7 +126,8 @@ class Segmenter:
                 )
         suffix = path.suffix[1:].lower()
         implied = {"output": "polygons"} if suffix == "geojson" else {"format": suffix}
-        if "model" in (parsed := _options(implied | options)).model_fields_set:
+        parsed = _options(implied | options)
+        if "model" in parsed.model_fields_set:
             raise BadOption("model does not apply here, where the model is given")
 
         def to_file(spec: Spec) -> Writer[None]:
@@ -106,7 +144,12 @@ class Segmenter:
 
 
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
-    """Load a model folder, or a name in the store. Settings override SEGSERVE_* variables."""
+    """Load a model folder, or a name in the store. Settings override SEGSERVE_* variables.
+
+    >>> model = segserve.load("portrait", threads=1, max_megapixels=20)
+    >>> model.segment("photo.jpg").mask.dtype
+    dtype('uint8')
+    """
     chosen = Settings.read(**settings)
     provider = provider_for(chosen, os.fspath(folder))
     scheduler = _scheduler(chosen.max_memory_mb)
@@ -140,7 +183,8 @@ def _options(given: dict[str, Any]) -> Options:
         for k, v in given.items()
         if k != "background_image"
     }
-    if (backdrop := given.get("background_image")) is not None:
+    backdrop = given.get("background_image")
+    if backdrop is not None:
         plain["background_image"] = _image(backdrop)
     return Options.read(plain.items())
 

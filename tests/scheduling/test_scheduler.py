@@ -12,8 +12,9 @@ from parts.server import wait_for
 from segserve.context import RequestContext, run_inline
 from segserve.errors import Busy, ClientGone, OverLimit
 from segserve.scheduling.fifo_lock import FifoLock
+from segserve.scheduling.job import Job
 from segserve.scheduling.memory import MemoryBudget
-from segserve.scheduling.scheduler import Job, Scheduler
+from segserve.scheduling.scheduler import Scheduler
 from segserve.system.limits import MB
 
 

@@ -2,17 +2,17 @@
 
 import logging
 import sys
-from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from segserve.context import MOST_TRIES, RequestContext
-from segserve.errors import Busy, Cancelled, SegserveError, SetupError, printable
+from segserve.context import RequestContext, run_each
+from segserve.errors import SegserveError, SetupError, printable
 from segserve.formats.writer import Writer
 from segserve.imaging.io.formats import images_in
 from segserve.models.store import open_model, provider_for
@@ -29,23 +29,29 @@ _TILED = (
     "tiled, since it does not fit one pass of the network, so the result may differ from its "
     "framework's; see --max-network-megapixels and --max-memory-mb, or choose a --tile"
 )
+# tqdm's monitor is a daemon thread that wakes just as Python shuts down, which can crash the process.
+tqdm.monitor_interval = 0
 
 
 class InputChanged(SetupError):
     """A file was written while it was being segmented."""
 
+    retries = 2
+
 
 def photos_in(paths: Sequence[Path]) -> list[Path]:
-    if not (found := [image for path in paths for image in images_in(path)]):
+    found = [image for path in paths for image in images_in(path)]
+    if not found:
         raise SetupError("there are no images there")
     return found
 
 
 class _RasterProgress:
-    """A bar on a terminal. Elsewhere, as in a cluster's log, a line for each tenth."""
+    """Shows a bar on a terminal. Elsewhere, as in a cluster's log, it logs a line for each tenth."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._tenths = path, 0
+        self._path = path
+        self._tenths = 0
         self._bar: Any = None
         self._begun = False
 
@@ -60,7 +66,9 @@ class _RasterProgress:
             return
         if self._bar is None:
             name = printable(self._path.name)
-            self._bar = tqdm(desc=name, total=total, unit="px", unit_scale=True, leave=False)
+            self._bar = tqdm(
+                desc=name, total=total, unit="px", unit_scale=True, miniters=1, leave=False
+            )
         self._bar.update(done - self._bar.n)
         if done == total:
             self._bar.close()
@@ -106,35 +114,26 @@ class Batch:
     def run(
         self, paths: Sequence[Path], make_task: Callable[[Path, RequestContext], SegmentTask[T]]
     ) -> Iterator[T]:
-        """As `each`, for a caller that makes its own tasks."""
-        todo, tries = deque(paths), Counter[Path]()
-        under_way: dict[Future[Outcome[T]], tuple[Path, RequestContext]] = {}
-        try:
-            with tqdm(total=len(paths), unit="image", disable=None) as progress:
-                while todo or under_way:
-                    # One file waits, so that a worker that finishes has the next at hand.
-                    while todo and len(under_way) <= self._scheduler.slots:
-                        path, context = todo.popleft(), RequestContext(self._scheduler)
-                        under_way[self._scheduler.submit(make_task(path, context))] = path, context
-                    for future in wait(under_way, return_when=FIRST_COMPLETED).done:
-                        path, context = under_way.pop(future)
-                        try:
-                            with context:
-                                outcome = future.result()
-                                if self.tiled_unasked(outcome.headers):
-                                    _say(path, _TILED)
-                                yield outcome.value
-                        except (SegserveError, OSError) as error:
-                            if tries[path] < _retries_after(error):
-                                tries[path] += 1
-                                todo.appendleft(path)
-                                wait(under_way, return_when=FIRST_COMPLETED)
-                                continue
-                            self.report(path, error)
-                        progress.update()
-        finally:
-            for _, context in under_way.values():
-                context.cancel(Cancelled("the command was stopped"))
+        """Do as `each` does, for a caller that makes its own tasks."""
+
+        def start(path: Path, context: RequestContext) -> Future[Outcome[T]]:
+            return self._scheduler.submit(make_task(path, context))
+
+        with (
+            tqdm(total=len(paths), unit="image", miniters=1, disable=None) as progress,
+            closing(run_each(self._scheduler, paths, start)) as finished,
+        ):
+            for path, future in finished:
+                try:
+                    outcome = future.result()
+                except (SegserveError, OSError) as error:
+                    self.report(path, error)
+                else:
+                    if self.tiled_unasked(outcome.headers):
+                        _say(path, _TILED)
+                    yield outcome.value
+                progress.update()
+        self._scheduler.workers.join()
 
     def tiled_unasked(self, headers: dict[str, str]) -> bool:
         serve = self.model.manifest.serve
@@ -143,14 +142,6 @@ class Batch:
     def report(self, path: Path, error: Exception) -> None:
         self.failed.add(path)
         _say(path, getattr(error, "strerror", None) or str(error))
-
-
-def _retries_after(error: Exception) -> int:
-    if isinstance(
-        error, Busy
-    ):  # An earlier file needed this one's memory, or no thread could start.
-        return MOST_TRIES
-    return 2 if isinstance(error, InputChanged) else 0
 
 
 def _say(path: Path, text: str) -> None:

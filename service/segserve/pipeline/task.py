@@ -20,7 +20,8 @@ from segserve.pipeline.decoding import Decoding
 from segserve.predictors.planning import is_large, over_limit
 from segserve.predictors.predictor import Plan, Predictor, Progress, Request, Streaming
 from segserve.results.spec import Spec
-from segserve.scheduling.scheduler import Job, Scheduler
+from segserve.scheduling.job import Job
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from segserve.errors import Busy
-from segserve.scheduling.scheduler import Job, Scheduler
+from segserve.scheduling.job import Job
+from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.system.limits import MB
 

@@ -1,72 +1,20 @@
 """CPU slots and memory for every piece of work: over HTTP, on the command line and from Python."""
 
-import copy
-import itertools
 import threading
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from concurrent.futures import Future
 from contextvars import Context, copy_context
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from segserve.errors import Busy, SegserveError
+from segserve.scheduling.job import Job, Steps, next_tick
 from segserve.scheduling.memory import MemoryBudget
-from segserve.scheduling.timeline import Timeline
+from segserve.scheduling.workers import Workers
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
-T = TypeVar("T", covariant=True)
-_ARRIVALS = itertools.count()
-_MOST_THREADS = 20_000  # Callers bound their own jobs, and a thread starts only when none is idle.
-
-
-@dataclass(eq=False)
-class Job:
-    """The scheduler's record of one request or one model load. Work changes it through its context."""
-
-    model: str = ""
-    """The model and version that a request is for, once known. They share the cores equally."""
-    is_load: bool = False
-    advice: str = ""
-    """How the sender of a request could make it need less memory."""
-    waits: bool = True
-    """Whether it may wait for memory. If not, it is refused when too little is free."""
-    held: int = 0
-    wanted: int = 0
-    """The further bytes that it is waiting for."""
-    wants_slot: bool = False
-    error: SegserveError | None = None
-    """Why it must stop, once it has been cancelled or refused."""
-    step: Callable[[], list["Job"]] | None = None
-    """What a worker does when the wait ends. It must not raise, and returns the jobs that it woke."""
-    resumed: Future[None] | None = None
-    """Set in place of `step` where the caller is itself waiting."""
-    closed: bool = False
-    arrival: int = field(default_factory=lambda: next(_ARRIVALS))
-    started: int = 0
-    """When it last got a CPU slot, counted as `arrival` is."""
-    blocked: bool = False
-    """Whether it is waiting for a device."""
-    timeline: Timeline = field(default_factory=Timeline)
-
-    def check(self) -> None:
-        if self.error:
-            # The stored error would tie the caller's frames, and their arrays, into a cycle.
-            raise copy.copy(self.error)
-
-
-class Task(Protocol[T]):
-    """Work in two steps. Planning needs no CPU slot, so a refusal does not wait in the queue."""
-
-    @property
-    def job(self) -> Job: ...
-
-    def plan(self) -> int:
-        """Return the further bytes that `run` needs."""
-
-    def run(self) -> T: ...
+T = TypeVar("T")
 
 
 class Scheduler:
@@ -79,8 +27,9 @@ class Scheduler:
     """
 
     def __init__(self, cores: int, memory: MemoryBudget, on_device: bool = False) -> None:
-        self._cores, self.memory = cores, memory
-        self.slots = cores + on_device
+        self._cores = cores
+        self.memory = memory
+        self.slots = cores + 1 if on_device else cores
         """The jobs that can work at once: one on each core, and one on the device."""
         self._off_core: set[Job] = set()
         """The jobs that have given their CPU slot up for a device, and will want one again."""
@@ -90,7 +39,7 @@ class Scheduler:
         self._submitted: set[Job] = set()
         self._last_started: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(_MOST_THREADS, "request")
+        self.workers = Workers()
 
     @staticmethod
     def of_process(settings: Settings, on_device: bool = False) -> "Scheduler":
@@ -105,7 +54,8 @@ class Scheduler:
     def working(self) -> int:
         """The jobs that are on a core or on a device."""
         with self._lock:
-            return self.running + sum(not job.blocked for job in self._off_core - {*self._waiting})
+            on_device = [job for job in self._off_core - set(self._waiting) if not job.blocked]
+            return self.running + len(on_device)
 
     @property
     def waiting(self) -> int:
@@ -127,17 +77,17 @@ class Scheduler:
     def has_slot(self, job: Job) -> bool:
         return job in self._running
 
-    def submit(self, task: Task[T]) -> Future[T]:
+    def submit(self, task: Steps[T]) -> Future[T]:
         """Run a task on a worker thread. Its job holds its memory until `close`."""
         future: Future[T] = _uncancellable()
         with self._lock:
             self._submitted.add(task.job)
         # The caller's context variables go with the task, so that its log lines name its trace.
         task.job.step = partial(self._plan_step, task, future, copy_context())
-        self._wake([task.job])
+        self.workers.wake([task.job])
         return future
 
-    def run(self, task: Task[T]) -> T:
+    def run(self, task: Steps[T]) -> T:
         """Run a task on the caller's thread, which needs memory but no CPU slot.
 
         A program that calls segserve chooses its own number of threads, and a load whose graph
@@ -151,7 +101,8 @@ class Scheduler:
     def try_reserve(self, job: Job, size: int) -> bool:
         """Add to a job's memory, if that much is free."""
         with self._lock:
-            if fits := size <= self.memory.free and not job.closed:
+            fits = size <= self.memory.free and not job.closed
+            if fits:
                 self._hold(job, job.held + size)
             return fits
 
@@ -162,7 +113,7 @@ class Scheduler:
         ends if the job is cancelled or refused, so call `Job.check` afterwards.
         """
         job.resumed = resumed = _uncancellable()
-        self._wake(self._enqueue(job, size, self.has_slot(job) if slot is None else slot))
+        self.workers.wake(self._enqueue(job, size, self.has_slot(job) if slot is None else slot))
         return resumed
 
     def park(self, job: Job) -> Future[None]:
@@ -174,7 +125,7 @@ class Scheduler:
         with self._lock:
             self._parked.append(job)
             woken = self._dispatch()
-        self._wake(woken)
+        self.workers.wake(woken)
         return refused
 
     def unpark(self, job: Job) -> None:
@@ -188,16 +139,18 @@ class Scheduler:
             self._running.remove(job)
             self._off_core.add(job)
             woken = self._dispatch()
-        self._wake(woken)
+        self.workers.wake(woken)
 
     def return_to_core(self, job: Job) -> Future[None]:
         """Wait for a CPU slot ahead of new work, which would only lengthen the device's queue."""
         job.resumed = resumed = _uncancellable()
         with self._lock:
-            job.wanted, job.wants_slot = 0, True
-            self._waiting.insert(sum(other in self._off_core for other in self._waiting), job)
+            job.wanted = 0
+            job.wants_slot = True
+            returning = self._off_core.intersection(self._waiting)
+            self._waiting.insert(len(returning), job)
             woken = self._dispatch()
-        self._wake(woken)
+        self.workers.wake(woken)
         return resumed
 
     def shrink(self, job: Job, size: int) -> None:
@@ -205,7 +158,7 @@ class Scheduler:
         with self._lock:
             self._hold(job, min(size, job.held))
             woken = self._dispatch()
-        self._wake(woken)
+        self.workers.wake(woken)
 
     def make_resident(self, job: Job, owner: object, size: int) -> None:
         """Exchange a load's memory for that of its result, which counts while `owner` is alive."""
@@ -213,13 +166,13 @@ class Scheduler:
             self._hold(job, 0)
             self.memory.add_resident(owner, size)
             woken = self._dispatch()
-        self._wake(woken)
+        self.workers.wake(woken)
 
     def cancel(self, job: Job, reason: SegserveError) -> None:
         with self._lock:
             job.error = job.error or reason
             woken = self._dispatch()
-        self._wake(woken)
+        self.workers.wake(woken)
 
     def close(self, job: Job) -> None:
         """Release all that a job holds: now, or when the worker that has it is done."""
@@ -228,14 +181,16 @@ class Scheduler:
             if job not in self._submitted:
                 self._release(job)
             woken = self._dispatch()
-        self._wake(woken)
+        self.workers.wake(woken)
 
     def forget_jobs(self) -> None:
-        """For a child of fork, where the threads that held the jobs and the lock do not exist."""
-        self._lock, self._waiting, self._running = threading.Lock(), [], set()
+        """Start afresh in a child of fork, which lacks the threads that held the jobs and the lock."""
+        self._lock = threading.Lock()
+        self._waiting = []
+        self._running = set()
         self.memory.change(-self.memory.reserved)
 
-    def _plan_step(self, task: Task[Any], future: Future[Any], variables: Context) -> list[Job]:
+    def _plan_step(self, task: Steps[Any], future: Future[Any], variables: Context) -> list[Job]:
         try:
             task.job.check()
             size = variables.run(task.plan)
@@ -245,7 +200,7 @@ class Scheduler:
         task.job.timeline.enter("queue")
         return self._enqueue(task.job, size, slot=True)
 
-    def _run_step(self, task: Task[Any], future: Future[Any], variables: Context) -> list[Job]:
+    def _run_step(self, task: Steps[Any], future: Future[Any], variables: Context) -> list[Job]:
         try:
             task.job.check()
             self.memory.make_room()
@@ -274,7 +229,8 @@ class Scheduler:
         self.memory.evict_for(size)
         with self._lock:
             self._running.discard(job)
-            job.wanted, job.wants_slot = size, slot
+            job.wanted = size
+            job.wants_slot = slot
             self._waiting.append(job)
             return self._dispatch()
 
@@ -292,7 +248,9 @@ class Scheduler:
         """Take from the queue every job that can start, or that must stop."""
         if not self._waiting:
             return []
-        woken, capacity, overtaking = [], self.memory.capacity, True
+        woken = []
+        capacity = self.memory.capacity
+        overtaking = True
         for job in self._in_fair_order():
             if not job.error and job.wanted and job.held + job.wanted > capacity:
                 job.error = self.memory.refusal(job.held + job.wanted, job.advice, job.is_load)
@@ -310,16 +268,18 @@ class Scheduler:
                 self._hold(job, job.held + job.wanted)
                 if job.wants_slot:
                     self._running.add(job)
-                    job.started = self._last_started[job.model] = next(_ARRIVALS)
+                    job.started = self._last_started[job.model] = next_tick()
             self._waiting.remove(job)
             self._off_core.discard(job)
             woken.append(job)
         return woken + self._break_deadlock(capacity)
 
     def _in_fair_order(self) -> list[Job]:
+        """Put the jobs that return from a device first, and then let the models take turns."""
         if len({job.model for job in self._waiting}) == 1:
             return list(self._waiting)
-        ahead, keys = Counter(job.model for job in self._running), {}
+        ahead = Counter(job.model for job in self._running)
+        keys = {}
         for job in self._waiting:
             last = self._last_started.get(job.model, 0)
             keys[job] = job not in self._off_core, ahead[job.model], last
@@ -327,6 +287,7 @@ class Scheduler:
         return sorted(keys, key=keys.__getitem__)
 
     def _only_overtakers_block(self, job: Job, free: float) -> bool:
+        """Return whether the job would fit, but for the jobs that have overtaken it."""
         later = sum(
             other.held
             for other in self._running | self._off_core
@@ -356,49 +317,9 @@ class Scheduler:
             refused.append(youngest)
         return refused
 
-    def _wake(self, jobs: Iterable[Job], on_worker: bool = False) -> None:
-        """Resume these jobs, or start their steps.
-
-        A worker keeps one step for itself. Waking another thread for it would leave the core idle
-        and its cache cold, which costs a small model about a twelfth of its throughput.
-        """
-        todo, own = deque(jobs), None
-        while todo or own:
-            if own and not todo:
-                todo, own = deque(_take_step(own)), None
-            elif not (job := todo.popleft()).step:
-                assert job.resumed
-                job.resumed.set_result(None)
-            elif job.error:  # Its step ends at once, so it needs no thread of its own.
-                todo += _take_step(job)
-            elif on_worker and not own:
-                own = job
-            elif not self._start_worker(job):
-                job.error = Busy("the system has no thread to spare")
-                todo.append(job)
-
-    def _start_worker(self, job: Job) -> bool:
-        # A pool that fails to start a thread still queues the call, so the job must be claimed.
-        claim = threading.Lock()
-
-        def work() -> None:
-            if claim.acquire(False):
-                self._wake([job], on_worker=True)
-
-        try:
-            self._pool.submit(work)
-        except (RuntimeError, MemoryError):
-            return not claim.acquire(False)
-        return True
-
-
-def _take_step(job: Job) -> list[Job]:
-    step, job.step = job.step, None
-    assert step
-    return step()
-
 
 def _uncancellable() -> Future[Any]:
+    """Return a future that asyncio cannot cancel, so that setting its result never fails."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

@@ -17,10 +17,10 @@ from parts.graphs import Net, many_classes
 from parts.inside import loaded
 from parts.pictures import clouds
 from parts.server import cli
-from segserve.configs.manifest import read_manifest
 from segserve.errors import AmbiguousModel, ModelError
 from segserve.geometry import Size
 from segserve.imaging.preprocess.preprocessor import Preprocessor
+from segserve.models.folder import read_manifest
 
 IMAGE = clouds(301, 177, cell=5)
 SEGFORMER = {"image_processor_type": "SegformerImageProcessor", "size": 64}

@@ -10,7 +10,7 @@ from parts import GOLDEN
 from parts.graphs import Net
 from parts.instances import FIXTURES, photo_of
 from parts.pictures import agreement, clouds, decode
-from segserve.predictors.instances import mask_rcnn_graph
+from segserve.predictors.instances import mask_rcnn
 from segserve.runtime.graph import files, for_device
 from segserve.runtime.graph.editor import ending_at
 
@@ -37,7 +37,7 @@ def test_float16_copy_of_a_graph_that_suppresses_keeps_its_boxes(name):
         tensor = cv2.resize(photo, (256, 256)).transpose(2, 0, 1)[None]
     else:
         model, tensor = (
-            ending_at(model, mask_rcnn_graph.find_head(model).outputs),
+            ending_at(model, mask_rcnn.find_head(model).outputs),
             photo.transpose(2, 0, 1),
         )
     halved, weights = for_device.in_float16(model, {})

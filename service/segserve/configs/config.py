@@ -4,21 +4,23 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from segserve.errors import ModelError, explain, quoted, suggest
 from segserve.geometry import Size
-from segserve.imaging.preprocess.transforms import Normalize, Side, Transform
-from segserve.runtime.graph.probe import Scores
+from segserve.imaging.preprocess.transforms import Normalize, Transform
 
+Scores = Literal["logits", "probabilities", "multilabel", "weights"]
+"""What the values of a semantic graph are."""
 S = TypeVar("S", bound=BaseModel)
 IMAGENET = Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
-INSTANCES = (
-    "the only instance models that are served are those of Ultralytics, torchvision's "
-    "Mask R-CNN, MaskFormer, Mask2Former and RF-DETR"
-)
+
+
+class UnservedInstances(ModelError):
+    """The config is of an unknown instance model. Whoever catches this adds which are served."""
 
 
 class Section(BaseModel):
@@ -27,15 +29,11 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class MaskQueries(Section):
-    """The graph gives a class and a mask for each query, and a class's score is their weighted sum."""
+class Postprocess(Section, extra="allow"):
+    """How a framework gets from the network's output to the photo, where it differs from PaddleSeg.
 
-    size: Side | None = None
-    """The square to which the masks are resized first."""
-
-
-class Postprocess(Section):
-    """How a framework gets from the network's output to the photo, where it differs from PaddleSeg."""
+    Any key that is not listed here belongs to a family, and is checked when a folder is read.
+    """
 
     single_resize: bool = False
     """Whether scores go straight to the photo's size, not by way of the network's input size."""
@@ -44,14 +42,31 @@ class Postprocess(Section):
     """The probability that a one-channel model's foreground must pass, if its graph may compare."""
     min_max: bool = False
     """Whether each image's least and greatest probability become 0 and 1."""
-    mask_queries: MaskQueries | None = None
-    family: Literal["yolo_anchors", "yolo_rows", "mask_rcnn", "rf_detr", "sam"] | None = None
-    """How the outputs are read, for a model that finds instances or takes prompts."""
-    most_instances: int | None = Field(None, ge=1)
+    family: str | None = None
+    """The name of the code that reads the outputs, for a model that finds instances or takes prompts."""
     least_output: float | None = Field(None, gt=0)
     """Where no channel of the graph's own output reaches this, the class is 0."""
     median: int | None = Field(None, ge=3, le=255)
     """The side of a median filter on the class ids, in the network's pixels."""
+
+    @property
+    def mask_queries(self) -> Any:
+        """For the callers that do not ask the table of families yet."""
+        given = (self.model_extra or {}).get("mask_queries")
+        return None if given is None else SimpleNamespace(size=given.get("size"))
+
+    def with_keys(self, **keys: Any) -> "Postprocess":
+        return Postprocess(**(self.model_dump() | keys))
+
+    def family_keys(self, shape: type[S]) -> S:
+        """The keys that a family lists in `shape`, checked against it."""
+        given = self.model_dump(include=set(shape.model_fields), exclude_none=True)
+        return validated(shape, given, "postprocess")
+
+    def without_family(self) -> "Postprocess":
+        """The same steps, for a graph that has been edited to give plain scores."""
+        own = set(Postprocess.model_fields) - {"family"}
+        return Postprocess(**self.model_dump(include=own))
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,14 @@ class Config:
     """Whether the file lists no transforms, so that a default stands in while the graph is loaded."""
     serve: Mapping[str, Any] = field(default_factory=dict)
     """Keys of serve.yaml that the exporter has values for, such as a tile."""
+    processor: str | None = None
+    """The name of Hugging Face's image processor, by which a family may recognise its models."""
+    task_doubt: str | None = None
+    """Set where one graph serves several tasks. It asks for the task to be put in serve.yaml."""
+
+    @property
+    def serves_several_tasks(self) -> bool:
+        return self.task_doubt is not None
 
 
 def validated(shape: type[S], content: Any, place: str = "", noun: str = "key") -> S:
@@ -82,9 +105,8 @@ def validated(shape: type[S], content: Any, place: str = "", noun: str = "key") 
     try:
         return shape.model_validate(content)
     except ValidationError as error:
-        raise ModelError(
-            f"{place}{place and ': '}{explain(error, shape.model_fields, noun)}"
-        ) from None
+        cause = explain(error, shape.model_fields, noun)
+        raise ModelError(f"{place}: {cause}" if place else cause) from None
 
 
 def validated_step(known: Mapping[str, type[S]], name: str, arguments: Any, number: int) -> S:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from segserve.configs.config import Config, Postprocess, Section, validated, validated_step
+from segserve.configs.config import Config, Postprocess, Scores, Section, validated, validated_step
 from segserve.configs.names import tidied
 from segserve.configs.yaml_file import read_yaml, write_yaml
 from segserve.errors import ModelError, quoted, suggest
@@ -20,7 +20,6 @@ from segserve.imaging.preprocess.transforms import (
     Standardize,
     Transform,
 )
-from segserve.runtime.graph.probe import Scores
 
 FILES = ("deploy.yaml", "deploy.yml", "inference.yml", "inference.yaml")
 

@@ -10,11 +10,10 @@ from pydantic import Field, PositiveFloat
 
 from segserve.configs.config import (
     IMAGENET,
-    INSTANCES,
     Config,
-    MaskQueries,
     Postprocess,
     Section,
+    UnservedInstances,
     in_pixel_units,
     names_by_id,
     read_json,
@@ -67,8 +66,8 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 }
 _EVERY_CLASS = {"do_resize": True, "resample": 2, "do_rescale": True, "rescale_factor": 1 / 255}
 _NUMBER_IS_SHORTEST_EDGE = ("MobileNetV2", "MobileViT", "MaskFormer", "Mask2Former")
-_MASK_QUERIES = {"MaskFormer": MaskQueries(), "Mask2Former": MaskQueries(size=384)}
-_FAMILIES: dict[str, Literal["sam", "rf_detr"]] = {"Sam": "sam", "Sam2": "sam", "RfDetr": "rf_detr"}
+_ROUND_UP_TO_DIVISOR = ("MaskFormer", "Mask2Former")
+_PAD_ONLY_BATCHES = ("MaskFormer", "Mask2Former", "RfDetr")
 # These share their processors with segmentation models, and some even give a picture.
 _OTHER_TASKS = ("DepthEstimation", "Classification", "MaskedImageModeling", "ObjectDetection")
 _PRESET_FIX = "give segserve add this folder with a --preset, or with --size, --mean and --std"
@@ -129,16 +128,12 @@ def read(path: Path) -> Config:
     return Config(
         tidied(path.name),
         (*resizes, _normalize(processor), *padding),
-        Postprocess(
-            single_resize=True,
-            mask_queries=_MASK_QUERIES.get(name),
-            family=_FAMILIES.get(name),
-        ),
+        Postprocess(single_resize=True),
         labels=() if prompted else _labels(first_file(path.parent, [NAMES_FILE])),
         bgr=processor.do_flip_channel_order,
-        scores="weights" if name in _MASK_QUERIES else None,
         notes=notes,
         onnx="model.onnx",
+        processor=name,
     )
 
 
@@ -148,7 +143,7 @@ def _class_name(content: dict[str, Any]) -> str:
         raise ModelError(f"has no image_processor_type; {_PRESET_FIX}")
     name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor|(Video)+Processor)$", "", str(given))
     if name not in _PROCESSORS and ("Detr" in name or name == "Yolos"):
-        raise ModelError(f"{quoted(given)} finds instances, and {INSTANCES}")
+        raise UnservedInstances(f"{quoted(given)} finds instances, and")
     if name not in _PROCESSORS:
         known = ", ".join(name for name in _PROCESSORS if name != "Image")
         raise ModelError(
@@ -162,7 +157,7 @@ def _settings(name: str, content: dict[str, Any]) -> _Processor:
     given = {
         _RENAMED.get(key, key): value for key, value in content.items() if key not in _NO_EFFECT
     }
-    if name in _MASK_QUERIES or name == "RfDetr":
+    if name in _PAD_ONLY_BATCHES:
         # Their fast processors write this, but it pads only to the largest photo of a batch.
         given.pop("do_pad", None)
     if name == "MobileViT" and not given.get("do_normalize"):
@@ -207,8 +202,12 @@ def _resizes(given: _Processor, name: str) -> tuple[list[Transform], tuple[str, 
         if interp != "PILLOW_BILINEAR":
             raise ModelError("RF-DETR is served only with resample 2, which is bilinear")
         interp = "LINEAR"
-    size, divisor = given.size, (name in _MASK_QUERIES and given.size_divisor) or None
-    multiple = (name == "Image" and given.size_divisor) or None  # This class rounds down.
+    size = given.size
+    divisor = multiple = None
+    if given.size_divisor and name in _ROUND_UP_TO_DIVISOR:
+        divisor = given.size_divisor
+    if given.size_divisor and name == "Image":  # This class rounds down.
+        multiple = given.size_divisor
     if given.do_center_crop:
         crop = _sides(given.crop_size, "crop_size")
         note = (

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from segserve.configs.config import (
-    INSTANCES,
     Config,
     Postprocess,
     Section,
+    UnservedInstances,
     in_pixel_units,
     read_json,
     validated,
@@ -132,8 +132,8 @@ def _gives_height_first(path: Path | None) -> bool:
 def _head_of(tasks: list[dict[str, Any]]) -> Any:
     last = tasks[-1] if tasks else {}
     if last.get("component") != "ResizeMask":
-        raise ModelError(
-            f"ends in {quoted(last.get('component'))}, not in MMSegmentation's ResizeMask; {INSTANCES}"
+        raise UnservedInstances(
+            f"ends in {quoted(last.get('component'))}, not in MMSegmentation's ResizeMask;"
         )
     params = last.get("params") or {}
     return params[-1] if isinstance(params, list) else params  # A cascade lists several heads.

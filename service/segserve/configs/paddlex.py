@@ -11,9 +11,9 @@ import numpy as np
 
 from segserve.configs.config import (
     IMAGENET,
-    INSTANCES,
     Config,
     Section,
+    UnservedInstances,
     in_pixel_units,
     names_by_id,
     validated,
@@ -139,8 +139,9 @@ def read(path: Path) -> Config:
     about = content.get("_Attributes") if isinstance(content, dict) else None
     if not isinstance(about, dict) or not isinstance(content.get("Transforms"), list):
         raise ModelError("has no _Attributes and Transforms; use the one that the export wrote")
-    if (kind := about.get("model_type")) != "segmenter":
-        raise ModelError(f"is for a {quoted(kind)}, not a segmenter; {INSTANCES}")
+    kind = about.get("model_type")
+    if kind != "segmenter":
+        raise UnservedInstances(f"is for a {quoted(kind)}, not a segmenter;")
     version_1 = "TransformsMode" in content or str(content.get("version")).startswith("0.1.")
     listed = [_step(entry, number) for number, entry in enumerate(content["Transforms"], 1)]
     steps, on_bytes = [], not version_1

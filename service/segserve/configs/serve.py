@@ -5,12 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from segserve.configs.config import listed_by_id, validated
+from segserve.configs.config import Scores, listed_by_id, validated
 from segserve.errors import BadOption, ModelError, quoted, suggest
 from segserve.imaging.preprocess.transforms import Sides
+from segserve.imaging.tiles import checked_stride
 from segserve.options import BandNumbers, Range, parse_color
-from segserve.predictors.semantic.tiling import Tiling
-from segserve.runtime.graph.probe import Scores
 from segserve.runtime.providers import PROVIDERS
 from segserve.settings import Precision
 
@@ -99,7 +98,7 @@ class Serve(BaseModel):
             raise ValueError("stride needs a tile at least as large, or pixels would be skipped")
         if self.tile:
             try:
-                Tiling.checked(self.tile, self.stride)
+                checked_stride(self.tile, self.stride)
             except BadOption as error:
                 raise ValueError(str(error)) from None
         return self

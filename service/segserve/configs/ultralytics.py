@@ -1,6 +1,7 @@
 """The metadata that Ultralytics writes into an ONNX file. Its values are Python literals."""
 
 import ast
+from dataclasses import replace
 from typing import Any
 
 from segserve.configs.config import Config, Postprocess, Section, names_by_id, validated
@@ -13,7 +14,9 @@ _GREY = (114,)
 _LONGEST_VALUE = 1 << 20
 
 
-class _Metadata(Section):
+class Metadata(Section):
+    """The values that are read, whatever the task."""
+
     imgsz: Sides
     stride: Side = 32
     names: Any = ()
@@ -27,12 +30,6 @@ def wrote(metadata: dict[str, str]) -> bool:
     )
 
 
-def is_yoloe(metadata: dict[str, str]) -> bool:
-    """Its classes are prompts, which may overlap. Older exports name it only in their description."""
-    name = metadata.get("head") or metadata.get("description", "").removeprefix("Ultralytics ")
-    return name.upper().startswith("YOLOE")
-
-
 def takes_bgra(metadata: dict[str, str]) -> bool:
     """Ultralytics reads images by OpenCV, and turns BGR into RGB only for exactly three channels."""
     return wrote(metadata) and metadata.get("channels", "").strip() == "4"
@@ -43,18 +40,29 @@ def serve_defaults(metadata: dict[str, str]) -> dict[str, Any]:
 
 
 def read(metadata: dict[str, str], source: str) -> Config:
-    if not (task := metadata.get("task")):
+    """The config of a semantic model. A task that no instance family has taken is refused."""
+    task = metadata.get("task")
+    if not task:
         raise ModelError("this is a YOLOv5 export, which is not served; use YOLOv8 or later")
-    if task not in ("semantic", "segment"):
+    if task != "semantic":
         raise ModelError(
             f"this is an Ultralytics model for the task {quoted(task)}, which gives no masks; export "
             "a segmentation model, such as yolo26n-seg or yolo26n-sem"
         )
-    values = {
-        key: _literal(key, metadata[key]) for key in _Metadata.model_fields if key in metadata
-    }
-    given = validated(_Metadata, values)
-    size, labels = Size(*given.imgsz.shape), names_by_id(given.names)
+    config = letterboxed(parse(metadata), source)
+    if len(config.labels) == 1:
+        return replace(config, postprocess=Postprocess(threshold=0.5))
+    return config
+
+
+def parse(metadata: dict[str, str]) -> Metadata:
+    values = {key: _literal(key, metadata[key]) for key in Metadata.model_fields if key in metadata}
+    return validated(Metadata, values)
+
+
+def letterboxed(given: Metadata, source: str) -> Config:
+    """The preprocessing and the labels, which are the same for every task."""
+    size = Size(*given.imgsz.shape)
     # A dynamic graph is padded only to the next multiple of its stride, as the .pt model is.
     canvas: dict[str, Any] = (
         {"size_divisor": given.stride} if given.args.get("dynamic") else {"min_size": size}
@@ -64,12 +72,7 @@ def read(metadata: dict[str, str], source: str) -> Config:
         PadTo(**canvas, align="center", im_padding_value=_GREY),
         Normalize(mean=(0,), std=(1,)),
     )
-    postprocess = Postprocess(threshold=0.5 if len(labels) == 1 else None)
-    if task == "segment":
-        # Two classes give a raw output the same side as rows have, so the metadata must decide.
-        in_rows = given.end2end or given.args.get("nms")
-        postprocess = Postprocess(family="yolo_rows" if in_rows else "yolo_anchors")
-    return Config(source, steps, postprocess, labels)
+    return Config(source, steps, labels=names_by_id(given.names))
 
 
 def _literal(key: str, text: str) -> Any:

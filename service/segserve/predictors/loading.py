@@ -58,14 +58,10 @@ def hints_of(manifest: Manifest, settings: Settings) -> Hints:
     usual = Preprocessor(steps, channels or 3).network_size(Size(640, 480))
     sizes = [usual, config.input_size, serve.tile, *serve.pad_to]
     return Hints(
-        serve.graph_output,
-        manifest.scores,
-        len(manifest.labels) or None,
-        [size for size in sizes if size],
-        max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
-        lambda channels: Affine.of(steps, channels),
-        config.postprocess.threshold,
-        channels,
+        sizes=[size for size in sizes if size],
+        most_pixels=max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
+        normalize=lambda channels: Affine.of(steps, channels),
+        channels=channels,
     )
 
 

@@ -1,1 +1,1 @@
-"""Instance segmentation. Each family is one function from a graph's outputs to instances."""
+"""Instance segmentation. Each family is one file, and one row in families.py."""

@@ -1,6 +1,6 @@
 """The predictor of instance models, and what it shares with that of prompted ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,13 +13,13 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.io.bands import BandSelection
 from segserve.predictors import planning
-from segserve.predictors.instances.family import Criteria, Family
+from segserve.predictors.instances.family import Criteria, Decoding, Family
 from segserve.predictors.instances.frame import Frame
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
-from segserve.predictors.semantic.graph.output_spec import finite
 from segserve.results.instances import Instance, Instances
 from segserve.results.semantic import Layer
 from segserve.results.spec import InstanceSpec
+from segserve.runtime.graph.verify import finite
 from segserve.system.limits import MB
 
 _MASK_BYTES = 5  # Making one mask takes this much for each pixel of the photo.
@@ -48,7 +48,9 @@ class OneRun:
 
     @staticmethod
     def of(model: Predictor, request: Request) -> "OneRun":
-        source, settings, count = request.source, request.settings, len(model.classes)
+        source = request.source
+        settings = request.settings
+        count = len(model.classes)
         window = planning.window_of(source.size, request.options)
         selection = model.input.select(source, request.options)
         planning.check_size(
@@ -60,7 +62,7 @@ class OneRun:
         for op in frame.ops:
             planning.check_size("the model's transforms make this image", op.after, settings)
         classes = with_background(model)
-        foreground = range(model.has_background, count)
+        foreground = range(1 if model.has_background else 0, count)
         common = planning.result_spec(model.name, request, window, window.size, classes, foreground)
         floats = 2 * frame.fed.pixels + 2 * max((op.floats_held for op in frame.ops), default=0)
         peak = 4 * model.input.spec.channels * floats + model.network.footprint.peak(frame.fed)
@@ -77,21 +79,13 @@ class OneRun:
     def mask_bytes(self) -> int:
         return _MASK_BYTES * self.window.size.pixels + _SCRATCH
 
-    def run(self, model: Predictor, image: Decoded, context: RequestContext) -> list[Array]:
-        with context.timed("preprocess"):
-            preprocessor = model.input.preprocessor
-            planes = preprocessor.apply(image.take(), self.frame.ops)
-            adjustment = preprocessor.adjustment(planes)
-            tensor = model.network.tensor(adjustment(planes) if adjustment else planes)
-            del planes
-        with context.timed("infer"):
-            return model.network.run(tensor, context)
-
     def kept(
         self, found: Iterable[Instance], valid: Array | None, context: RequestContext
     ) -> list[Instance]:
         """Those that `classes` and `min_area` leave, with no nodata in their masks."""
-        ids, least, instances = set(self.spec.ids), self.spec.options.min_area or 0, []
+        ids = set(self.spec.ids)
+        least = self.spec.options.min_area or 0
+        instances = []
         with context.timed("postprocess"):
             for instance in found:
                 context.check_cancelled()
@@ -101,6 +95,43 @@ class OneRun:
                     context.reserve(mask.bits.nbytes)
                     instances.append(replace(instance, mask=mask))
         return instances
+
+
+def run_network(
+    model: Predictor, take_pixels: Callable[[], Array], frame: Frame, context: RequestContext
+) -> list[Array]:
+    """`take_pixels` hands the window's pixels over, so that they are freed before the network runs."""
+    with context.timed("preprocess"):
+        preprocessor = model.input.preprocessor
+        planes = preprocessor.apply(take_pixels(), frame.ops)
+        adjustment = preprocessor.adjustment(planes)
+        tensor = model.network.tensor(adjustment(planes) if adjustment else planes)
+        del planes
+    with context.timed("infer"):
+        return model.network.run(tensor, context)
+
+
+def find_instances(
+    model: "InstancePredictor",
+    take_pixels: Callable[[], Array],
+    frame: Frame,
+    criteria: Criteria,
+    context: RequestContext,
+) -> Iterator[Instance]:
+    """Run the network once on a window. Each instance, in the window's coordinates, is made on demand."""
+    outputs = run_network(model, take_pixels, frame, context)
+    with context.timed("postprocess"):
+        found = model.decoding.decode(as_floats(outputs), frame, criteria, context)
+    return (_of_known_class(instance, len(model.classes)) for instance in found)
+
+
+def _of_known_class(instance: Instance, class_count: int) -> Instance:
+    if not 0 <= instance.class_id < class_count:
+        raise ModelError(
+            f"the graph gave the class {instance.class_id}, but the model has {class_count}; "
+            "list every class under labels in serve.yaml"
+        )
+    return instance
 
 
 def as_floats(outputs: list[Array]) -> list[Array]:
@@ -113,21 +144,22 @@ class InstancePredictor(Predictor):
 
     task = "instance"
     family: Family
+    decoding: Decoding
 
     @property
     def options(self) -> frozenset[str]:
-        return super().options - ({"iou"} if self.family.iou is None else set())
+        if self.decoding.iou is None:
+            return super().options - {"iou"}
+        return super().options
 
     def _why_not(self, option: str) -> str:
-        return (
-            "this model, whose instances need no non-maximum suppression"
-            if option == "iou"
-            else super()._why_not(option)
-        )
+        if option == "iou":
+            return "this model, whose instances need no non-maximum suppression"
+        return super()._why_not(option)
 
     def _plan(self, request: Request) -> Plan:
         run = OneRun.of(self, request)
-        if not self.family.resizes_inside:
+        if not self.family.preprocesses_itself:
             planning.check_network(run.frame.fed, request.settings, "send a smaller image")
         # The masks are made while the network's outputs are held, which its peak covers.
         return Plan(
@@ -141,24 +173,14 @@ class InstancePredictor(Predictor):
     def _predict(
         self, run: OneRun, image: Decoded, wanted: Sequence[Layer], context: RequestContext
     ) -> Instances:
-        outputs, options, family = run.run(self, image, context), run.spec.options, self.family
-        criteria = Criteria(
-            family.min_score if options.min_score is None else options.min_score,
-            (family.iou or 0) if options.iou is None else options.iou,
-            run.spec.chosen if options.classes else None,
-        )
-        with context.timed("postprocess"):
-            found = family.decode(as_floats(outputs), run.frame, criteria, context)
-        instances = sorted(
-            run.kept(map(self._known, found), image.valid, context),
-            key=lambda instance: -instance.score,
-        )
+        found = find_instances(self, image.take, run.frame, self.criteria(run.spec), context)
+        instances = run.kept(found, image.valid, context)
+        instances.sort(key=lambda instance: -instance.score)
         return Instances(run.spec, instances, image.valid)
 
-    def _known(self, instance: Instance) -> Instance:
-        if not 0 <= instance.class_id < len(self.classes):
-            raise ModelError(
-                f"the graph gave the class {instance.class_id}, but the model has {len(self.classes)}; "
-                "list every class under labels in serve.yaml"
-            )
-        return instance
+    def criteria(self, spec: InstanceSpec) -> Criteria:
+        """A request's options, with the framework's defaults for those that it leaves out."""
+        options = spec.options
+        min_score = self.decoding.min_score if options.min_score is None else options.min_score
+        iou = self.decoding.iou if options.iou is None else options.iou
+        return Criteria(min_score, iou or 0, spec.chosen if options.classes else None)

@@ -2,30 +2,70 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from segserve.configs import ultralytics
+from segserve.configs.config import Config, Postprocess
+from segserve.configs.manifest import Manifest
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.resampler import Resampler1D
-from segserve.predictors.instances.family import Criteria, Family
+from segserve.predictors.instances.family import (
+    Criteria,
+    Decoding,
+    Family,
+    FamilyGraph,
+    RunTrial,
+    check_shapes,
+    ranks,
+)
 from segserve.predictors.instances.frame import Frame, Tables, box_of, positive, size_of
 from segserve.results.instances import Instance
+from segserve.runtime.graph import files
+from segserve.runtime.graph.lookup import Graph
 from segserve.work import Work
 
-_MOST_CANDIDATES, _MOST_INSTANCES = 30_000, 300
+_ANCHORS = "yolo_anchors"  # A raw export gives a column for each anchor.
+_ROWS = "yolo_rows"  # An export with nms=True, or an end-to-end one, gives a row for each instance.
+_MOST_CANDIDATES = 30_000
+_MOST_INSTANCES = 300
 _SCORES_AT_ONCE = 1 << 19
 
 
-def from_anchors(agnostic: bool) -> Family:
-    """For a raw export. With `agnostic`, an object is given under its best class alone."""
-    return Family(partial(_from_anchors, agnostic), min_score=0.25, iou=0.7)
+def _read_metadata(metadata: dict[str, str], source: str) -> Config | None:
+    if not ultralytics.wrote(metadata) or metadata.get("task") != "segment":
+        return None
+    given = ultralytics.parse(metadata)
+    # Two classes give a raw output the same side as rows have, so the metadata must decide.
+    name = _ROWS if given.end2end or given.args.get("nms") else _ANCHORS
+    return replace(ultralytics.letterboxed(given, source), postprocess=Postprocess(family=name))
 
 
-def from_rows(agnostic: bool) -> Family:
-    """For an export that chooses its instances itself: with nms=True, or end to end."""
-    return Family(partial(_from_rows, agnostic), min_score=0.25)
+def _is_yoloe(metadata: dict[str, str]) -> bool:
+    """Older exports name the head only in their description."""
+    name = metadata.get("head") or metadata.get("description", "").removeprefix("Ultralytics ")
+    return name.upper().startswith("YOLOE")
+
+
+def _load(manifest: Manifest, model: Graph, run_trial: RunTrial) -> FamilyGraph:
+    graph, shapes = run_trial(model)
+    check_shapes(ranks(shapes) == [3, 4], shapes, "an Ultralytics segmentation model")
+    table, prototypes = shapes
+    exported_count = len(manifest.config.labels)
+    # YOLOE's classes are prompts, which may overlap, so an object is given under its best one alone.
+    agnostic = _is_yoloe(files.metadata(manifest.onnx))
+    if manifest.config.postprocess.family == _ROWS:
+        check_shapes(table[2] == 6 + prototypes[1], shapes, "an export with nms=True or end2end")
+        count = exported_count or len(manifest.labels) or 256
+        decoding = Decoding(partial(_from_rows, agnostic), min_score=0.25)
+        return FamilyGraph(graph, decoding, count, manifest.labels)
+    count = table[1] - 4 - prototypes[1]
+    check_shapes(count > 0 and exported_count in (0, count), shapes, "an export without nms")
+    decoding = Decoding(partial(_from_anchors, agnostic), min_score=0.25, iou=0.7)
+    return FamilyGraph(graph, decoding, count, manifest.labels, ordered=True)
 
 
 def _from_anchors(
@@ -78,9 +118,11 @@ def _from_rows(
 def _suppress(corners: Array, ids: Array, most_iou: float) -> list[int]:
     """Non-maximum suppression within each class, of boxes that are sorted best first."""
     areas = (corners[:, 2:] - corners[:, :2]).prod(axis=1)
-    alive, kept = np.ones(len(corners), bool), list[int]()
+    alive = np.ones(len(corners), bool)
+    kept: list[int] = []
     while len(kept) < _MOST_INSTANCES and alive.any():
-        kept.append(best := int(alive.argmax()))
+        best = int(alive.argmax())
+        kept.append(best)
         alive[best] = False
         rivals = np.flatnonzero(alive & (ids == ids[best]))
         low = np.maximum(corners[rivals, :2], corners[best, :2])
@@ -118,3 +160,8 @@ def _tables(cells: Size, frame: Frame) -> Tables:
         return Resampler1D.linear(len(cropped), frame.size[side]).after(cropped)
 
     return table(0), table(1)
+
+
+FAMILY = Family(
+    title="Ultralytics", names=(_ANCHORS, _ROWS), load=_load, read_metadata=_read_metadata
+)

@@ -12,7 +12,7 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.predictors import planning
 from segserve.predictors.instances.frame import positive, size_of
-from segserve.predictors.instances.predictor import OneRun, as_floats
+from segserve.predictors.instances.predictor import OneRun, as_floats, run_network
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
 from segserve.predictors.prompted.decoder import Decoder
 from segserve.predictors.prompted.embeddings import Embeddings
@@ -107,7 +107,7 @@ class PromptedPredictor(Predictor):
 
     def _encode(self, run: OneRun, image: Decoded, context: RequestContext) -> list[Array]:
         # A view would keep a whole region of the session's arena alive.
-        return [output.copy() for output in run.run(self, image, context)]
+        return [output.copy() for output in run_network(self, image.take, run.frame, context)]
 
     def _predict(
         self,

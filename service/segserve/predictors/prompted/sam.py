@@ -20,6 +20,10 @@ from segserve.runtime.input_spec import possible_inputs
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 
+FAMILY = "sam"
+"""The value of `family` in the config of a SAM."""
+PROCESSORS = ("Sam", "Sam2")
+"""The names of its image processors in Hugging Face's configs."""
 POINT_TOKENS, BOX_TOKENS = "segserve/point_tokens", "segserve/box_tokens"
 """Inputs that `with_optional_prompts` adds. Each is the most tokens of its kind to keep."""
 _POINTS = ("input_points", "point_coords")

@@ -38,24 +38,29 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    size, (normalize, _) = size_from(arguments), scale.from_flags(normalize_from(arguments), None)
+    size = size_from(arguments)
+    normalize, _ = scale.from_flags(normalize_from(arguments), None)
     if arguments.model:
         location = Store.of(settings).find(arguments.model)
         manifest, name = location.manifest(), location.name
         with RequestContext(Scheduler.of_process(settings)) as context, about(name):
-            analysis, preprocessor = examine(manifest, settings, context)
-        onnx, spec = str(manifest.onnx), analysis.input
+            graph, preprocessor = examine(manifest, settings, context)
+        onnx = str(manifest.onnx)
+        spec = graph.input
         if normalize:
             steps = Overrides(normalize=normalize).apply(Config("", preprocessor.steps)).steps
             preprocessor = replace(preprocessor, steps=steps)
         elif manifest.ambiguity:
             raise SetupError(f"{name}: {manifest.ambiguity}")
     elif arguments.mean and arguments.std and normalize:
-        preprocessor, onnx, name = Preprocessor((normalize,)), "model.onnx", "model"
+        preprocessor = Preprocessor((normalize,))
+        onnx = "model.onnx"
+        name = "model"
         spec = InputSpec("x", "NCHW", 3, np.dtype(np.float32), 1, (None, None))
     else:
         raise SetupError("name a model, or give --mean, --std and --size")
-    if not (size := size or preprocessor.usual_size):
+    size = size or preprocessor.usual_size
+    if not size:
         raise SetupError("AIPP needs one input size, and nothing here fixes it; give --size WxH")
     target = aipp.AippTarget(preprocessor, spec, size, arguments.input_format == "YUV420SP")
     print(aipp.config(target, onnx, name, arguments.soc_version))

@@ -56,12 +56,17 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    op, shape = arguments.output_op, arguments.input_shape and tuple(arguments.input_shape)
-    if old := _OLD_FLAGS.get((arguments.without_argmax, arguments.with_softmax)):
-        if op and op != old[0]:
-            raise SetupError(f"{old[1]}, which --output-op {op} contradicts; give one or the other")
-        op = old[0]
-        print(old[1], file=sys.stderr)
+    op = arguments.output_op
+    shape = tuple(arguments.input_shape) if arguments.input_shape else None
+    old_flags = arguments.without_argmax, arguments.with_softmax
+    if old_flags in _OLD_FLAGS:
+        meant, explanation = _OLD_FLAGS[old_flags]
+        if op and op != meant:
+            raise SetupError(
+                f"{explanation}, which --output-op {op} contradicts; give one or the other"
+            )
+        op = meant
+        print(explanation, file=sys.stderr)
     if shape and (min(shape) < -1 or 0 in shape):
         raise SetupError("--input-shape takes positive numbers, or -1 for any")
     if shape and max(1, shape[0]) * Size(*shape[2:]).pixels > settings.max_network_megapixels * 1e6:

@@ -99,7 +99,8 @@ def possible_inputs(model: Graph, channels: int | None = None) -> list[InputSpec
             f"the graph's inputs are {names}, but segserve feeds one image; export a model that "
             "needs no trimap or state"
         )
-    name, tensor = inputs[0].name, inputs[0].type.tensor_type
+    name = inputs[0].name
+    tensor = inputs[0].type.tensor_type
     dims = [d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim] or [None] * 4
     if lacks_batch_axis(model):
         dims = [1, *dims]
@@ -144,7 +145,8 @@ def fold_normalize(
 ) -> tuple[Graph, InputSpec]:
     """A graph that takes uint8, and casts, transposes and normalises it by itself."""
     folded = replace(spec, name="segserve.image.0", layout=layout, dtype=np.dtype(np.uint8))
-    editor, shape = Editor(model), (-1, 1, 1) if spec.layout == "NCHW" else (-1,)
+    editor = Editor(model)
+    shape = (-1, 1, 1) if spec.layout == "NCHW" else (-1,)
     # The Cast comes first, since not every provider transposes uint8.
     value = editor.add("Cast", _declare(editor, folded), to=TensorProto.FLOAT)
     if spec.layout != layout:

@@ -1,5 +1,6 @@
 """Ascend's AIPP: the config that normalises on the NPU, and the atc command that builds it in."""
 
+import math
 import shlex
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ from segserve.imaging.preprocess.geometry_ops import Pad
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.runtime.input_spec import InputSpec
 
-_MOST_SIDE, _MOST_FP16 = 4096, 65504
+_MOST_SIDE = 4096
+_MOST_FP16 = 65504
 _DVPP_STRIDE = 16
 # BT.601 at full range, which is what a JPEG holds, times 256.
 _YUV_TO_RGB = ((256, 0, 359), (256, -88, -183), (256, 454, 0))
@@ -32,11 +34,8 @@ class AippTarget:
 def config(target: AippTarget, onnx: str, name: str, soc_version: str | None) -> str:
     _check(target)
     size, spec = target.size, target.input
-    fields = (
-        {"aipp_mode": "static"}
-        | (_dvpp if target.dvpp else _opencv)(target)
-        | _normalize(target.preprocessor)
-    )
+    source = _dvpp(target) if target.dvpp else _opencv(target)
+    fields = {"aipp_mode": "static"} | source | _normalize(target.preprocessor)
     command = [
         "atc",
         f"--model={onnx}",
@@ -47,11 +46,10 @@ def config(target: AippTarget, onnx: str, name: str, soc_version: str | None) ->
         "--insert_op_conf=aipp.cfg",
     ]
     soc = shlex.quote(soc_version) if soc_version else "<SOC_VERSION>"
+    hint = "" if soc_version else "; <SOC_VERSION> is Ascend and the chip's name in npu-smi info"
     comments = [
         _feed(target, fields),
-        "Save this as aipp.cfg"
-        + ("" if soc_version else "; <SOC_VERSION> is Ascend and the chip's name in npu-smi info")
-        + ":",
+        f"Save this as aipp.cfg{hint}:",
         f"{shlex.join(command)} --soc_version={soc}",
     ]
     lines = [
@@ -63,7 +61,8 @@ def config(target: AippTarget, onnx: str, name: str, soc_version: str | None) ->
 
 def _check(target: AippTarget) -> None:
     spec, size = target.input, target.size
-    if name := target.preprocessor.whole_image_step:
+    name = target.preprocessor.whole_image_step
+    if name:
         raise SetupError(f"AIPP cannot do {name}, whose factor depends on the image")
     for step in target.preprocessor.steps:
         if any(isinstance(op, Pad) for op in step.plan(size)):
@@ -117,7 +116,7 @@ def _opencv(target: AippTarget) -> Fields:
 
 def _dvpp(target: AippTarget) -> Fields:
     width, height = target.size
-    stride = -(-width // _DVPP_STRIDE) * _DVPP_STRIDE
+    stride = math.ceil(width / _DVPP_STRIDE) * _DVPP_STRIDE
     fields: Fields = {
         "input_format": "YUV420SP_U8",
         "src_image_size_w": stride,
@@ -129,7 +128,7 @@ def _dvpp(target: AippTarget) -> Fields:
     # Here the swap would exchange U and V, so the matrix orders the channels. Zeros are written
     # too, since an entry that is left out takes a default that is not zero.
     fields |= {"csc_switch": True, "rbuv_swap_switch": False}
-    rows = _YUV_TO_RGB[:: -1 if target.preprocessor.bgr else 1]
+    rows = reversed(_YUV_TO_RGB) if target.preprocessor.bgr else _YUV_TO_RGB
     fields |= {
         f"matrix_r{r}c{c}": value for r, row in enumerate(rows) for c, value in enumerate(row)
     }
@@ -139,7 +138,7 @@ def _dvpp(target: AippTarget) -> Fields:
 def _normalize(preprocessor: Preprocessor) -> Fields:
     """AIPP computes (pixel - mean - min) * var_reci. Its mean is an integer, so min takes ours."""
     scale = preprocessor.normalize.scale
-    least = np.round(-preprocessor.normalize.offset / scale, 9) + 0.0
+    least = np.round(-preprocessor.normalize.offset / scale, 9) + 0.0  # The sum turns -0 into 0.
     if least.min() < 0 or least.max() > 255:
         raise SetupError(
             "AIPP cannot do this Normalize: min_chn is 255 * mean, so mean must be from 0 to 1"

@@ -31,7 +31,8 @@ class _Side:
         self, axes: tuple[AxisWindows, ...], ops: tuple[GeometryOp, ...], side: int, way: Inverse
     ) -> None:
         nearest = way == "nearest"
-        self._nearest, self._single_resize = nearest, way == "single"
+        self._nearest = nearest
+        self._single_resize = way == "single"
         # The result is the mean over the augmentations, so one axis divides by their number.
         self._part = 1 / len(axes) if side else 1
         self._undo: dict[AxisWindows, Resampler1D] = {}
@@ -40,7 +41,9 @@ class _Side:
             for op in reversed(ops):
                 undo = op.undo(side, nearest).after(undo)
             self._undo[windows] = undo
-        extents = {(t, start): self._extent(t, start) for t in self._undo for start in t.starts}
+        extents = {
+            (axis, start): self._extent(axis, start) for axis in self._undo for start in axis.starts
+        }
         cuts = {end for start in axes[0].starts for end in extents[axes[0], start]}
         self.spans = [slice(*pair) for pair in pairwise(sorted(cuts))]
         begins, ends = np.array([(span.start, span.stop) for span in self.spans]).T
@@ -49,7 +52,9 @@ class _Side:
             for window, (start, stop) in extents.items()
         }
         self.position = {window: start for window, (start, _) in extents.items()}
-        self.depth = Counter((t, span) for (t, _), spans in self.covered.items() for span in spans)
+        self.depth = Counter(
+            (axis, span) for (axis, _), spans in self.covered.items() for span in spans
+        )
 
     @property
     def nbytes(self) -> int:
@@ -83,10 +88,11 @@ class _Side:
         if upsample:
             inner = Resampler1D.linear(cells, upsample.pixels, upsample.alignment, upsample.scale)
         if self._single_resize and not windows.padded:
-            upright = inner[:: -1 if windows.mirrored else 1]
+            upright = windows.flipped(inner)
             whole = Resampler1D.linear(len(inner), self.spans[0].stop).after(upright)
             return {0: Resampler1D(whole.first, whole.weights * np.float32(self._part), cells)}
-        if (covered := windows.fed - windows.trim) != len(inner):
+        covered = windows.fed - windows.trim
+        if covered != len(inner):
             inner = resize(len(inner), covered).after(inner)
         if windows.padded:
             inner = inner[max(0, -windows.lead) :][: windows.window]
@@ -161,9 +167,8 @@ def sliding_window(
         for row, column in product(rows, filter(spans.__contains__, columns)):
             terms = waiting[row, column]
             term = LazyResize(values, rows[row], columns[column])
-            if len(terms) + 1 == sum(
-                xs.depth[x, column] * ys.depth[y, row] for x, y in augmentations
-            ):
+            expected = sum(xs.depth[x, column] * ys.depth[y, row] for x, y in augmentations)
+            if len(terms) + 1 == expected:
                 del waiting[row, column]
                 yield ScoreRegion((*terms, term), ys.spans[row].start, xs.spans[column].start)
             else:

@@ -25,7 +25,7 @@ Kept = Array | _Spilled
 
 
 class BlockStore:
-    """Reads all the blocks at once. They form a grid, and all have the same arrays."""
+    """Holds every block of a result. The blocks form a grid, and all have the same arrays."""
 
     def __init__(self, blocks: Iterable[Block], spill: bool) -> None:
         self._file = TemporaryFile() if spill else None  # noqa: SIM115
@@ -98,13 +98,17 @@ class Plane:
 
     def read(self, index: int) -> tuple[Array, Array | None]:
         """A block's labels, and where it has data."""
-        load, valid = self._store.load, self._store.valid[index]
-        return load(self._lists[index][self._depth]), None if valid is None else load(valid)
+        labels = self._store.load(self._lists[index][self._depth])
+        valid = self._store.valid[index]
+        if valid is None:
+            return labels, None
+        return labels, self._store.load(valid)
 
     def rewrite(self, blocks: Iterable[Array]) -> None:
         """Replace every block's labels. Until the last has been made, `read` gives the old ones."""
         for planes, new in zip(self._lists, list(map(self._store.keep, blocks)), strict=True):
-            if isinstance(old := planes[self._depth], _Spilled):
+            old = planes[self._depth]
+            if isinstance(old, _Spilled):
                 planes[self._depth] = new
             else:
                 old[...] = new

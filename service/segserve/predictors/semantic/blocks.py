@@ -1,5 +1,6 @@
 """Score regions, which finish in no fixed order, gathered into finished blocks of the result."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from segserve.results.spec import SemanticSpec
 from segserve.work import Work
 
 _BAND = 1 << 22  # Cancellation is checked after this many pixels.
-_CELLS = 1 << 22  # This many scores are examined at once.
+_CELLS = 1 << 22  # This many scores are compared at once.
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class Strip:
     on_block: Callable[[Window], None] = lambda window: None
 
     def blocks(self, layers: Sequence[Layer], reader: LayerReader, work: Work) -> Iterator[Block]:
-        """From the top down, each as soon as it is whole."""
-        strip, step = self.window, self.block_height
+        """Yield the strip's blocks from the top down, each as soon as it is whole."""
+        strip = self.window
+        step = self.block_height
         windows = [
             strip._replace(top=top, height=min(step, strip.bottom - top))
             for top in range(0, strip.bottom, step)
@@ -85,7 +87,7 @@ def _fill(block: Block, reader: LayerReader, region: ScoreRegion, work: Work) ->
         if needs_probabilities(layer):
             parts = region.pieces()
         elif bands > 1 or region.window != block.window:
-            parts = region.split(Size(width, -(-height // bands)))
+            parts = region.split(Size(width, math.ceil(height / bands)))
         else:  # The region is the whole block, so its labels need not be copied.
             block.arrays[layer] = np.ascontiguousarray(reader.read(layer, region), layer.dtype)
             continue
@@ -102,7 +104,7 @@ def finished_blocks(
     work: Work,
     spill: bool = False,
 ) -> Iterator[Block]:
-    """Each strip from the top down, filtered. With `spill`, the blocks are never in memory together."""
+    """Yield each strip's filtered blocks. With `spill`, they wait for the filters in a file."""
     blocks: Iterator[Block]
     blocks = (block for strip in strips for block in strip.blocks(layers, reader, work))
     labels = [layer for layer in layers if layer.name == "labels"]

@@ -47,8 +47,9 @@ class WholeCanvas:
 
 
 def _covered(part: slice, side: int, source: int) -> slice:
-    """The pixels of the source whose results a part of the canvas has a share in."""
-    margin, factor = int(side != source), source / side
+    """The span of the source image whose results depend on this part of the canvas."""
+    margin = 0 if side == source else 1
+    factor = source / side
     return slice(
         max(0, int((part.start - margin) * factor)), math.ceil((part.stop + margin) * factor)
     )
@@ -70,18 +71,24 @@ class StripCanvas:
         strips: Strips,
         context: RequestContext,
     ) -> None:
-        self._reader, self._plan, self._columns, self._context = reader, plan, columns, context
-        across, self._down = map(Resampler1D.box, plan.window.size, plan.canvas)
-        self._across, self._step = across[columns], strips.chunk_rows
+        self._reader = reader
+        self._plan = plan
+        self._columns = columns
+        self._context = context
+        self._across = Resampler1D.box(plan.window.width, plan.canvas.width)[columns]
+        self._down = Resampler1D.box(plan.window.height, plan.canvas.height)
+        self._step = strips.chunk_rows
         self._chunks = LRUCache[int, WholeCanvas](strips.chunks_kept)
 
     def read(self, window: Window) -> Array | None:
-        step, parts = self._step, []
+        step = self._step
+        parts = []
         for index in range(window.top // step, (window.bottom - 1) // step + 1):
             if index not in self._chunks:
                 self._chunks[index] = self._chunk(slice(index * step, (index + 1) * step))
             chunk = self._chunks[index]
-            place = Window(self._columns.start, index * step, *chunk.planes.shape[:0:-1])
+            _, height, width = chunk.planes.shape
+            place = Window(self._columns.start, index * step, width, height)
             inside = window.overlap(place)
             assert inside
             parts.append((chunk, inside.moved(-place.left, -place.top)))
@@ -90,7 +97,8 @@ class StripCanvas:
         return np.concatenate([chunk.planes[(..., *part.slices)] for chunk, part in parts], axis=1)
 
     def _chunk(self, rows: slice) -> WholeCanvas:
-        plan, down, across = self._plan, self._down[rows], self._across
+        plan = self._plan
+        down, across = self._down[rows], self._across
         with self._context.timed("decode"):
             window = Window.of(down.reach, across.reach).moved(*plan.window[:2])
             if plan.spec.has_nodata:

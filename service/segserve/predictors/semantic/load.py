@@ -15,8 +15,8 @@ from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategor
 from segserve.predictors import loading
 from segserve.predictors.instances import mask_former
 from segserve.predictors.semantic.graph.analysis import (
-    Analysis,
     OutputHints,
+    SemanticGraph,
     analyse,
     with_folded_normalize,
 )
@@ -31,8 +31,8 @@ from segserve.settings import Settings
 
 def examine(
     manifest: Manifest, settings: Settings, context: RequestContext, cut_resize: bool = True
-) -> tuple[Analysis, Preprocessor]:
-    """Read a folder's graph, and fit its transforms to it."""
+) -> tuple[SemanticGraph, Preprocessor]:
+    """Read a folder's graph, run its trials, and fit the folder's transforms to it."""
     if manifest.task != "semantic":
         raise ModelError(
             f"this works only on semantic models, and this one is for the task {manifest.task}"
@@ -47,17 +47,17 @@ def examine(
         threshold=postprocess.threshold,
         margins=Margins(*serve.output_margins) if serve.output_margins else None,
     )
-    graph, trials = loading.open_graph(manifest.onnx, settings, context)
+    model, trials = loading.open_graph(manifest.onnx, settings, context)
     if postprocess.mask_queries:
-        graph = mask_former.class_scores(graph, postprocess.mask_queries.size)
+        model = mask_former.class_scores(model, postprocess.mask_queries.size)
     whole_output = postprocess.min_max or postprocess.least_output
-    analysis = analyse(graph, hints, trials, stated, cut_resize and not whole_output)
-    if postprocess.min_max and (analysis.channels > 1 or analysis.output.kind is Kind.LABELS):
+    graph = analyse(model, hints, trials, stated, cut_resize and not whole_output)
+    if postprocess.min_max and (graph.channels > 1 or graph.output.kind is Kind.LABELS):
         raise ModelError(
             "min_max, which the background removers' presets set, needs one channel of scores, "
             "and this graph gives classes; use another preset"
         )
-    return analysis, loading.fitted_input(manifest, analysis.input).preprocessor
+    return graph, loading.fitted_input(manifest, graph.input).preprocessor
 
 
 def load(
@@ -67,33 +67,37 @@ def load(
     target: ProviderConfig,
     context: RequestContext,
 ) -> loading.Loaded:
-    analysis, preprocessor = examine(manifest, settings, context)
-    serve, postprocess = manifest.serve, manifest.config.postprocess
-    labels, count = manifest.labels, analysis.output.classes
-    classes = loading.classes_of(
-        manifest, count, ("background", *labels) if (len(labels), count) == (1, 2) else labels
-    )
-    analysis = replace(analysis, output=_postprocessed(analysis, postprocess))
-    limit, usual = settings.max_network_megapixels * 1e6, serve.tile or preprocessor.usual_size
+    graph, preprocessor = examine(manifest, settings, context)
+    serve = manifest.serve
+    postprocess = manifest.config.postprocess
+    labels = manifest.labels
+    if len(labels) == 1 and graph.output.classes == 2:  # The one name is the foreground's.
+        labels = ("background", *labels)
+    classes = loading.classes_of(manifest, graph.output.classes, labels)
+    graph = replace(graph, output=_postprocessed(graph, postprocess))
+    limit = settings.max_network_megapixels * 1e6
+    usual = serve.tile or preprocessor.usual_size
     if usual and usual.pixels > limit and not serve.tile:
-        analysis = _noted(
-            analysis,
+        graph = _noted(
+            graph,
             f"its input of {usual} is over max_network_megapixels, so only tiled requests can run",
         )
         usual = None
-    usual = usual and analysis.input.fed(usual)
+    if usual:
+        usual = graph.input.fed(usual)
     if settings.optimize:
-        analysis = loading.optimized(analysis, usual, target)
+        graph = loading.optimized(graph, usual, target)
     if settings.preprocess == "graph":
-        analysis = _normalizing_in_graph(analysis, preprocessor, bool(serve.range))
-    image_input = loading.fitted_input(manifest, analysis.input)
-    rule = analysis.input.sizes._replace(preferred=serve.pad_to)
-    spec = replace(analysis.input, sizes=rule)
-    analysis, image_input = replace(analysis, input=spec), replace(image_input, spec=spec)
+        graph = _normalizing_in_graph(graph, preprocessor, bool(serve.range))
+    image_input = loading.fitted_input(manifest, graph.input)
+    rule = graph.input.sizes._replace(preferred=serve.pad_to)
+    spec = replace(graph.input, sizes=rule)
+    graph = replace(graph, input=spec)
+    image_input = replace(image_input, spec=spec)
     sizes = [spec.fitted(rule.padded(usual))] if usual else serve.pad_to
     stretches = (op for op in preprocessor.ops(Size(641, 481)) if isinstance(op, Stretch))
     needs_scores = postprocess.min_max or postprocess.mask_queries
-    usage = ExpectedInputs(
+    expected = ExpectedInputs(
         preprocessor.normalize,
         [size for size in sizes if size.pixels <= limit],
         loading.largest_input(spec, settings),
@@ -101,16 +105,16 @@ def load(
         and not (serve.range or serve.resolution or preprocessor.whole_image_step),
         size_advice="use tile with such a size; in the model's folder, pad_to in serve.yaml or a "
         "Resize in deploy.yaml does so for every request",
-        argmax_over=analysis.channels if _has_argmax(analysis) and not needs_scores else 0,
+        argmax_over=graph.channels if _has_argmax(graph) and not needs_scores else 0,
     )
     predictor = SemanticPredictor(
         name=name,
         classes=classes,
-        has_background=_has_background(classes, analysis.output.kind, preprocessor),
+        has_background=_has_background(classes, graph.output.kind, preprocessor),
         input=image_input,
-        network=ImageNetwork(analysis, footprint.measure(analysis), target, usage),
-        ambiguity=manifest.ambiguity or analysis.ambiguity,
-        output=analysis.output,
+        network=ImageNetwork(graph, footprint.measure(graph), target, expected),
+        ambiguity=manifest.ambiguity or graph.ambiguity,
+        output=graph.output,
         device=DeviceLimits.of(target),
         tile=serve.tile,
         stride=serve.stride,
@@ -120,50 +124,52 @@ def load(
         min_max=postprocess.min_max,
         median=postprocess.median,
     )
-    return predictor, analysis.describe()
+    return predictor, graph.describe()
 
 
-def _noted(analysis: Analysis, note: str) -> Analysis:
-    return replace(analysis, notes=(*analysis.notes, note))
+def _noted(graph: SemanticGraph, note: str) -> SemanticGraph:
+    return replace(graph, notes=(*graph.notes, note))
 
 
 def _normalizing_in_graph(
-    analysis: Analysis, preprocessor: Preprocessor, has_range: bool
-) -> Analysis:
+    graph: SemanticGraph, preprocessor: Preprocessor, has_range: bool
+) -> SemanticGraph:
     if has_range or preprocessor.standardizes:
         return _noted(
-            analysis, "normalising on the host, since the graph would round the samples to 8 bits"
+            graph, "normalising on the host, since the graph would round the samples to 8 bits"
         )
     try:
-        return with_folded_normalize(analysis, preprocessor.normalize)
+        return with_folded_normalize(graph, preprocessor.normalize)
     except ModelError as error:
         return _noted(
-            analysis, f"normalising on the host, since doing it in the graph failed: {error}"
+            graph, f"normalising on the host, since doing it in the graph failed: {error}"
         )
 
 
-def _has_argmax(analysis: Analysis) -> bool:
-    output, rule = analysis.output, analysis.input.sizes
+def _has_argmax(graph: SemanticGraph) -> bool:
+    """Whether the labels are a plain argmax of the output, which a device can then compute."""
+    output = graph.output
+    rule = graph.input.sizes
     competing = output.kind.has_winner or (
         output.kind is Kind.BINARY_LOGIT and output.threshold == 0.5
     )
     plain = output.layout == "NCHW" and not (output.alignment or output.convert)
-    return competing and plain and 1 < analysis.channels <= 256 and rule.pixel_for_pixel
+    return competing and plain and 1 < graph.channels <= 256 and rule.pixel_for_pixel
 
 
 def _has_background(classes: tuple[Class, ...], kind: Kind, preprocessor: Preprocessor) -> bool:
+    if loading.is_background(classes[0].name):
+        return True
     if kind is Kind.MULTILABEL:
-        return loading.is_background(classes[0].name) or AddMultiLabelAuxiliaryCategory in map(
-            type, preprocessor.steps
-        )
-    return loading.is_background(classes[0].name) or len(classes) == 2 or classes[0].name == "0"
+        return AddMultiLabelAuxiliaryCategory in map(type, preprocessor.steps)
+    return len(classes) == 2 or classes[0].name == "0"
 
 
-def _postprocessed(analysis: Analysis, postprocess: Postprocess) -> OutputSpec:
-    output = analysis.output
-    if postprocess.least_output and not analysis.tail.decides:
-        activation, single = analysis.tail.activation, analysis.channels == 1
-        output = output.with_least_output(postprocess.least_output, activation, single)
+def _postprocessed(graph: SemanticGraph, postprocess: Postprocess) -> OutputSpec:
+    output = graph.output
+    if postprocess.least_output and not graph.tail.decides:
+        single = graph.channels == 1
+        output = output.with_least_output(postprocess.least_output, graph.tail.activation, single)
     if postprocess.min_max and output.kind is Kind.BINARY_LOGIT:
         output = replace(output, kind=Kind.PROBABILITY, convert=sigmoid)
     return replace(output, threshold=postprocess.threshold or output.threshold)

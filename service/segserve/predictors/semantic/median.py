@@ -10,7 +10,7 @@ from segserve.work import Work
 
 
 def median_filter(plane: Plane, side: int, context: Work) -> None:
-    """Nodata counts as class 0."""
+    """Replace each label by the median of the square around it. Nodata counts as class 0."""
 
     def filtered(window: Window) -> Array:
         context.check_cancelled()
@@ -20,7 +20,8 @@ def median_filter(plane: Plane, side: int, context: Work) -> None:
         assert inside
         labels = np.empty(inside.size.shape, np.uint8)
         for index, other in enumerate(plane.windows):
-            if part := other.overlap(inside):
+            part = other.overlap(inside)
+            if part:
                 own, valid = plane.read(index)
                 own = own if valid is None else own * valid
                 labels[part.within(inside)] = own[part.within(other)]

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from segserve.errors import NO_SCORES, BadOption, ModelError
 from segserve.geometry import Size, Window
-from segserve.imaging.classes import Kind, with_unknown
+from segserve.imaging.classes import with_unknown
 from segserve.imaging.io.bands import BandSelection
 from segserve.imaging.preprocess.geometry_ops import (
     GeometryOp,
@@ -21,10 +22,12 @@ from segserve.predictors.predictor import Request
 from segserve.predictors.semantic import tiling
 from segserve.predictors.semantic.blending import Inverse
 from segserve.predictors.semantic.layers import LayerReader
-from segserve.predictors.semantic.model import SemanticModel
 from segserve.predictors.semantic.tiling import Augmentation, AxisWindows, Tiling
 from segserve.results.spec import SemanticSpec
 from segserve.system.limits import MB
+
+if TYPE_CHECKING:  # The predictor imports this module.
+    from segserve.predictors.semantic.predictor import SemanticPredictor
 
 MAX_RUNS = 20_000
 _LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
@@ -40,7 +43,7 @@ _BY_WINDOW = (
 class SemanticPlan:
     """The sizes and steps of one request, fixed before any pixel is decoded."""
 
-    model: SemanticModel
+    model: "SemanticPredictor"
     window: Window
     """The part of the image that is segmented."""
     selection: BandSelection
@@ -65,10 +68,9 @@ class SemanticPlan:
     @property
     def least_decoded(self) -> Size | None:
         """The size to which the decoder may shrink the image, if serve.yaml allows that."""
-        allowed = self.model.reduces_jpegs
-        return (
-            self.ops[0].after if allowed and self.ops and isinstance(self.ops[0], Stretch) else None
-        )
+        if self.model.reduces_jpegs and self.ops and isinstance(self.ops[0], Stretch):
+            return self.ops[0].after
+        return None
 
     @property
     def fed(self) -> Size:
@@ -99,11 +101,12 @@ class SemanticPlan:
     @property
     def memory(self) -> int:
         """The bytes that preprocessing, the network and postprocessing need."""
-        footprint, fed = self.model.network.footprint, self.fed
+        footprint = self.model.network.footprint
+        fed = self.fed
         floats = max(self._floats_for_a_run(*augmentation) for augmentation in self.augmentations)
-        cells = (
-            _CONVERTING_COPIES * footprint.cells * fed.pixels if self.model.output.convert else 0
-        )
+        cells = 0.0
+        if self.model.output.convert:
+            cells += _CONVERTING_COPIES * footprint.cells * fed.pixels
         if self.streamed:  # The rest depends on the width of a strip.
             cells += 3 * footprint.cells * fed.pixels * len(self.augmentations)
         else:
@@ -114,24 +117,23 @@ class SemanticPlan:
         return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
 
 
-def make_plan(model: SemanticModel, request: Request, grid: Tiling | None) -> SemanticPlan:
+def make_plan(model: "SemanticPredictor", request: Request, grid: Tiling | None) -> SemanticPlan:
+    """Plan a request for one tiling, or for one pass. Raises if that breaks a rule or a limit."""
     source, options, settings = request.source, request.options, request.settings
     preprocessor = model.input.preprocessor
-    kind = model.output.kind
-    may_stream = bool(request.streaming)
-    window, selection = window_of(source.size, options), model.input.select(source, options)
+    output = model.output
+    window = window_of(source.size, options)
+    selection = model.input.select(source, options)
     whole = _whole_image_step(model, selection)
     size = window.size
-    may_stream = may_stream and source.on_disk and options.size == "source" and not whole
+    may_stream = request.streaming and source.on_disk and options.size == "source" and not whole
     if not may_stream:
-        fix = (
-            f"send a smaller one, since this model's {whole} needs all of it"
-            if whole
-            else _BY_WINDOW
-        )
+        fix = _BY_WINDOW
+        if whole:
+            fix = f"send a smaller one, since this model's {whole} needs all of it"
         check_size("the image is", size if source.on_disk else source.size, settings, fix)
     averaged = options.flip != "none" or options.scales != (1.0,)
-    if kind is Kind.LABELS and (averaged or options.threshold is not None):
+    if not output.has_scores and (averaged or options.threshold is not None):
         raise BadOption(f"{'flip or scales' if averaged else 'threshold'} {NO_SCORES}")
     resampling = placement.resampling(source, size, model.resolution, options.pixel_size)
     scaled = size_after(size, resampling)
@@ -157,30 +159,37 @@ def make_plan(model: SemanticModel, request: Request, grid: Tiling | None) -> Se
             check_size(f"the model's {cause} this image", op.after, settings, "send a smaller one")
 
     undo = (padding_only(size, ops),) if options.size == "model" else ops
-    unknown = kind.has_winner and options.threshold is not None
+    unknown = output.kind.has_winner and options.threshold is not None
     classes = with_unknown(model.classes) if unknown else model.classes
     # Where classes overlap, class 0 is usually one of the things to keep.
-    foreground = range(kind is not Kind.MULTILABEL or model.has_background, len(model.classes))
+    first_foreground = 0 if output.multilabel and not model.has_background else 1
+    foreground = range(first_foreground, len(model.classes))
     result_size = undo[0].before if undo else size
     common = result_spec(model.name, request, window, result_size, classes, foreground)
     spec = SemanticSpec(
         **common.common_fields(),
-        has_scores=kind is not Kind.LABELS,
+        has_scores=output.has_scores,
         multilabel=model.multilabel,
         has_unknown=unknown,
         min_area=options.min_area or 0,
     )
     spec = replace(spec, median=_median(model, spec, padding_only(size, ops).before))
-    padded = any(model.input.spec.sizes.margins) or any(isinstance(op, Pad) for op in undo)
-    only_resized = not grid and not padded
-    single = only_resized and model.single_resize
-    inverse: Inverse = "nearest" if kind is Kind.LABELS else "single" if single else "stepwise"
+    inverse = _inverse(model, undo, bool(grid))
     return SemanticPlan(
         model, window, selection, ops, augmentations, undo, inverse, bool(grid), streamed, spec
     )
 
 
-def _whole_image_step(model: SemanticModel, selection: BandSelection) -> str | None:
+def _inverse(model: "SemanticPredictor", undo: tuple[GeometryOp, ...], tiled: bool) -> Inverse:
+    if not model.output.has_scores:
+        return "nearest"
+    padded = any(model.input.spec.sizes.margins) or any(isinstance(op, Pad) for op in undo)
+    if model.single_resize and not tiled and not padded:
+        return "single"
+    return "stepwise"
+
+
+def _whole_image_step(model: "SemanticPredictor", selection: BandSelection) -> str | None:
     """The name of a step that needs all of the image at once, if there is one."""
     if model.input.preprocessor.whole_image_step:
         return model.input.preprocessor.whole_image_step
@@ -189,11 +198,13 @@ def _whole_image_step(model: SemanticModel, selection: BandSelection) -> str | N
     return "equalising" if selection.equalized else None
 
 
-def _median(model: SemanticModel, spec: SemanticSpec, seen: Size) -> int | None:
-    """The side of the model's median filter, in the result's pixels. The network saw it as `seen`."""
-    if not (side := model.median):
+def _median(model: "SemanticPredictor", spec: SemanticSpec, seen: Size) -> int | None:
+    """The median filter's side in the result's pixels. `seen` is the image's size as it is run."""
+    if not model.median:
         return None
-    side = int(side * math.sqrt(spec.size.pixels / seen.pixels)) | 1
+    side = int(model.median * math.sqrt(spec.size.pixels / seen.pixels))
+    if side % 2 == 0:
+        side += 1
     if side > _LONGEST_MEDIAN:
         raise BadOption(
             f"the model's median filter would be {side} pixels wide here; use size=model"
@@ -203,7 +214,7 @@ def _median(model: SemanticModel, spec: SemanticSpec, seen: Size) -> int | None:
     return side if side > 1 else None
 
 
-def _smaller_input(model: SemanticModel, options: Options, grid: Tiling | None) -> str:
+def _smaller_input(model: "SemanticPredictor", options: Options, grid: Tiling | None) -> str:
     """How a request can bring the network's input within the limit."""
     if all(model.input.preprocessor.fixed):
         return "this graph takes no other size, so raise that limit"

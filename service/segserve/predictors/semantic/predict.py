@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import product
 from operator import sub
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
@@ -23,11 +24,13 @@ from segserve.predictors.semantic import blending, tiling
 from segserve.predictors.semantic.blocks import Strip, finished_blocks
 from segserve.predictors.semantic.canvas import Canvas, StripCanvas, WholeCanvas
 from segserve.predictors.semantic.layers import needs_probabilities
-from segserve.predictors.semantic.model import SemanticModel
 from segserve.predictors.semantic.plan import SemanticPlan
 from segserve.predictors.semantic.strips import BLOCK_HEIGHT, Strips
 from segserve.results.semantic import Layer, SemanticResult
 from segserve.system.limits import MB
+
+if TYPE_CHECKING:  # The predictor imports this module.
+    from segserve.predictors.semantic.predictor import SemanticPredictor
 
 # Scores that a device resizes to the photo may take this much, which even WebGPU can bind.
 _MOST_RESIZED_BYTES = 120 * MB
@@ -36,7 +39,8 @@ _MOST_RESIZED_BYTES = 120 * MB
 def in_memory(
     plan: SemanticPlan, image: Decoded, wanted: Sequence[Layer], context: RequestContext
 ) -> SemanticResult:
-    spec, valid = plan.spec, image.valid
+    spec = plan.spec
+    valid = image.valid
     if valid is not None and spec.size != plan.window.size:
         valid = (
             cv2.resize(valid.view(np.uint8), spec.size, interpolation=cv2.INTER_NEAREST_EXACT) > 0
@@ -54,8 +58,11 @@ def in_memory(
 
 def _canvas(plan: SemanticPlan, image: Decoded, context: RequestContext) -> WholeCanvas:
     with context.timed("preprocess"):
-        ops, pixels, preprocessor = plan.ops, image.take(), plan.model.input.preprocessor
-        if (decoded := Size(*pixels.shape[1::-1])) != plan.window.size:
+        preprocessor = plan.model.input.preprocessor
+        ops = plan.ops
+        pixels = image.take()
+        decoded = Size(pixels.shape[1], pixels.shape[0])
+        if decoded != plan.window.size:  # The decoder has already shrunk the image.
             ops = (replace(ops[0], before=decoded), *ops[1:])
         planes = preprocessor.apply(pixels, ops)
         return WholeCanvas(planes, preprocessor.adjustment(planes), image.valid)
@@ -69,7 +76,9 @@ def by_window(
     wanted: Sequence[Layer],
     context: RequestContext,
 ) -> SemanticResult:
-    spec, size = plan.spec, plan.spec.size
+    """Segment a raster strip by strip. The network runs as the result's blocks are read."""
+    spec = plan.spec
+    size = spec.size
 
     def valid(window: Window) -> Array | None:
         return reader.valid(window.moved(*plan.window[:2])) if spec.has_nodata else None
@@ -92,10 +101,11 @@ def by_window(
 
 def _device_can_decide(plan: SemanticPlan, wanted: Sequence[Layer]) -> bool:
     """Whether the labels are the argmax of one run, after at most one plain resize."""
-    network, spec = plan.model.network, plan.spec
+    network = plan.model.network
+    spec = plan.spec
     if not network.gives_labels or tiling.count_runs(plan.augmentations) > 1:
         return False
-    ((across, down),) = plan.augmentations
+    across, down = plan.augmentations[0]
     plain = not any(x.length != x.canvas or x.trim or x.lead or x.mirrored for x in (across, down))
     decided = (
         spec.options.threshold is None
@@ -107,7 +117,8 @@ def _device_can_decide(plan: SemanticPlan, wanted: Sequence[Layer]) -> bool:
     stretched = any(x.fed != x.window and not x.padded for x in (across, down))
     if not plan.undo:
         return not stretched
-    (first, *others), fed = plan.undo, Size(across.fed, down.fed)
+    first, *others = plan.undo
+    fed = Size(across.fed, down.fed)
     small = 4 * len(spec.classes) * spec.size.pixels <= _MOST_RESIZED_BYTES
     one_resize = isinstance(first, Stretch) and first.alignment == "half_pixel" and not others
     return network.resizes_labels and one_resize and fed == plan.canvas and small
@@ -116,7 +127,8 @@ def _device_can_decide(plan: SemanticPlan, wanted: Sequence[Layer]) -> bool:
 def _labels_from_device(
     plan: SemanticPlan, canvas: Canvas, context: RequestContext
 ) -> Iterator[ScoreRegion]:
-    ((across, down),), (width, height) = plan.augmentations, plan.spec.size
+    across, down = plan.augmentations[0]
+    width, height = plan.spec.size
     with context.timed("preprocess"):
         tensor = network_input(plan, canvas, down.read(0), across.read(0))
     assert tensor is not None
@@ -131,8 +143,9 @@ def _labels_from_device(
     )
 
 
-def _run(model: SemanticModel, tensor: Array, context: RequestContext) -> RawOutput:
-    output, rule = model.output.read(model.network.run(tensor, context)), model.input.spec.sizes
+def _run(model: "SemanticPredictor", tensor: Array, context: RequestContext) -> RawOutput:
+    output = model.output.read(model.network.run(tensor, context))
+    rule = model.input.spec.sizes
     size = model.input.spec.size_of(tensor)
     if rule.pixel_for_pixel and tuple(map(sub, size, output.size)) != rule.margins.trim:
         raise UnsupportedSize(
@@ -146,7 +159,8 @@ def network_input(
     plan: SemanticPlan, canvas: Canvas, rows: Resampler1D, columns: Resampler1D
 ) -> Array | None:
     """The tensor for one window, unless that holds only nodata."""
-    if (part := canvas.read(Window.of(rows.reach, columns.reach))) is None:
+    part = canvas.read(Window.of(rows.reach, columns.reach))
+    if part is None:
         return None
     planes = LazyResize(part, rows.trimmed(), columns.trimmed()).values()
     scaled = canvas.adjustment(planes) if canvas.adjustment else planes
@@ -156,7 +170,8 @@ def network_input(
 def _regions(
     plan: SemanticPlan, canvas: Canvas, strip: Window, context: RequestContext
 ) -> Iterator[ScoreRegion]:
-    model, many_runs = plan.model, tiling.count_runs(plan.augmentations) > 1
+    model = plan.model
+    many_runs = tiling.count_runs(plan.augmentations) > 1
     tiled = any(len(axis.starts) > 1 for axis in plan.augmentations[0])
 
     def infer(rows: Resampler1D, columns: Resampler1D) -> RawOutput | None:
@@ -180,7 +195,8 @@ def _regions(
         return np.array([(each.values.min(), each.values.max()) for each in outputs if each])
 
     def run(rows: Resampler1D, columns: Resampler1D) -> RawOutput:
-        if not (output := infer(rows, columns)):
+        output = infer(rows, columns)
+        if not output:
             return model.output.blank()
         if model.min_max:
             return RawOutput(arrays.min_max(output.values, extremes() if tiled else output.values))

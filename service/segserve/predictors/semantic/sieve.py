@@ -33,7 +33,9 @@ class _Round:
     """Every region of a plane as it now is. Number 0 stands for nodata."""
 
     def __init__(self, plane: Plane, connectivity: int, context: Work, held: ExitStack) -> None:
-        self._plane, self._connectivity, self._context = plane, connectivity, context
+        self._plane = plane
+        self._connectivity = connectivity
+        self._context = context
         self._last: tuple[int, Array] | None = None
         self._starts = [0]
         """For each block, the regions that come before its own."""
@@ -43,8 +45,9 @@ class _Round:
         for index, window in enumerate(plane.windows):
             self._last = None
             regions, counts = _numbered(*plane.read(index), self._starts[-1], connectivity, context)
-            self._last, count = (index, regions), sum(counts.values())
-            seams = _BYTES_PER_SEAM_PIXEL * sum(window.size) * (len(plane.windows) > 1)
+            self._last = index, regions
+            count = sum(counts.values())
+            seams = _BYTES_PER_SEAM_PIXEL * sum(window.size) if len(plane.windows) > 1 else 0
             held.enter_context(context.reserving(_BYTES_PER_REGION * count + seams))
             measures = _measured(regions, self._starts[-1], count, window, plane.size, context)
             columns.append((np.repeat(np.array([*counts], int), [*counts.values()]), *measures))
@@ -54,7 +57,8 @@ class _Round:
 
     def _note_seams(self, regions: Array, window: Window) -> None:
         for axis, lines in enumerate((regions.T, regions)):
-            start, length = window[axis], self._plane.size[1 - axis]
+            start = window[axis]
+            length = self._plane.size[1 - axis]
             for side, place, line in ((1, start, lines[0]), (0, start + len(lines), lines[-1])):
                 if place not in (0, self._plane.size[axis]):
                     if (axis, place) not in self._seams:
@@ -77,7 +81,8 @@ class _Round:
 
     def _joined(self) -> Array:
         """For each region, the least number among the parts that it has in other blocks."""
-        roots, links = np.arange(len(self._classes)), []
+        roots = np.arange(len(self._classes))
+        links = []
         for ours, theirs in (pair for seam in self._seams.values() for pair in self._pairs(seam)):
             same = (self._classes[ours] == self._classes[theirs]) & (ours > 0) & (theirs > 0)
             links.append(np.unique([ours[same], theirs[same]], axis=1))
@@ -88,14 +93,17 @@ class _Round:
         return roots
 
     def merge(self, least: int) -> bool:
-        """Returns whether a region is still small, although some have merged."""
-        roots, blocks = self._joined(), range(len(self._plane.windows))
+        """Merge the small regions once. Returns whether another round is needed."""
+        roots = self._joined()
+        blocks = range(len(self._plane.windows))
         areas = np.bincount(roots, self._areas, len(roots))
         np.minimum.at(self._firsts, roots, self._firsts)
         # Regions rank by area. Ties go by class and place, which no cut into blocks changes.
         order = np.lexsort((self._firsts, self._classes, areas))
-        ranks, small = np.argsort(order)[roots], (areas < least)[roots]
-        ranks[0], small[0] = -1, False
+        ranks = np.argsort(order)[roots]
+        small = (areas < least)[roots]
+        ranks[0] = -1
+        small[0] = False
         # Each small region takes the highest rank that it touches, or its own.
         best = ranks.copy()
         for regions in chain(map(self._regions, blocks), self._seams.values()):
@@ -119,20 +127,24 @@ class _Round:
 
 def _followed(links: Array) -> Array:
     """Where each chain of links ends."""
-    while ((further := links[links]) != links).any():
+    while True:
+        further = links[links]
+        if (further == links).all():
+            return links
         links = further
-    return links
 
 
 def _measured(
     regions: Array, start: int, count: int, window: Window, size: Size, context: Work
 ) -> tuple[Array, Array]:
     """The area of each region of a block, and the place of its first pixel in the whole plane."""
-    areas, firsts = np.zeros(count + 1, int), np.full(count + 1, size.pixels)
+    areas = np.zeros(count + 1, int)
+    firsts = np.full(count + 1, size.pixels)
     for rows in _bands(regions, context):
         band = regions[rows].ravel()
         runs = np.flatnonzero(np.diff(band, prepend=-1))
-        owners, (y, x) = np.maximum(band[runs] - start, 0), np.divmod(runs, window.width)
+        owners = np.maximum(band[runs] - start, 0)
+        y, x = np.divmod(runs, window.width)
         np.add.at(areas, owners, np.diff(runs, append=len(band)))
         np.minimum.at(firsts, owners, (y + rows.start + window.top) * size.width + x + window.left)
     return areas[1:], firsts[1:]
@@ -142,7 +154,8 @@ def _numbered(
     labels: Array, valid: Array | None, first: int, connectivity: int, context: Work
 ) -> tuple[Array, dict[int, int]]:
     """A number after `first` for each region, and how many regions each class has."""
-    regions, counts = np.zeros(labels.shape, np.int32), {}
+    regions = np.zeros(labels.shape, np.int32)
+    counts = {}
     present = np.zeros(int(labels.max()) + 1, bool)
     for rows in _bands(labels, context):
         present[labels[rows]] = True
@@ -158,7 +171,8 @@ def _numbered(
                 plane[box].view(np.uint8), connectivity=connectivity
             )
             np.add(own, first, out=regions[box], where=plane[box])
-            counts[class_id], first = count - 1, first + count - 1
+            counts[class_id] = count - 1
+            first += count - 1
             del own
     return regions, counts
 
@@ -172,8 +186,9 @@ def _neighbours(regions: Array, connectivity: int, context: Work) -> Iterator[tu
             here = band[: len(band) - down, max(0, -across) : width - max(0, across)]
             there = band[down:, max(0, across) : width - max(0, -across)]
             differ = here != there
-            pair = here[differ], there[differ]
-            yield from (pair, pair[::-1])
+            ours, theirs = here[differ], there[differ]
+            yield ours, theirs
+            yield theirs, ours
 
 
 def _bands(image: Array, context: Work) -> Iterator[slice]:

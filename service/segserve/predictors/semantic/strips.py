@@ -37,7 +37,11 @@ def cut_into_strips(
     scratch_bytes: float,
     available: float,
 ) -> Strips:
-    """`source_block` is the rows that the source decodes at once. The bytes are for each pixel."""
+    """Choose strips that fit the available memory, from the bytes that one column needs.
+
+    `source_block` is the rows that the source decodes at once. `array_bytes` and `scratch_bytes`
+    are what the writer needs for each pixel.
+    """
     size, canvas, selection = plan.spec.size, plan.canvas, plan.selection
     across, down = size.width / canvas.width, size.height / canvas.height
     source_rows = min(
@@ -51,7 +55,7 @@ def cut_into_strips(
     )
     chunks_kept = math.ceil(rows_in_use / chunk_rows) + 1
 
-    mask_bytes = plan.spec.has_nodata
+    mask_bytes = 1 if plan.spec.has_nodata else 0
     pixel_bytes = 4 * selection.channels if plan.ops else selection.pixel_bytes
     kept = (chunks_kept + 1) * chunk_rows * (pixel_bytes / across + mask_bytes * down)
     reading = max(source_rows, 2 * down, BLOCK_HEIGHT * mask_bytes) * (

@@ -71,14 +71,19 @@ class AxisWindows:
     @property
     @cached(lambda weights: weights.nbytes)
     def _coverage(self) -> Array:
-        total, profile = np.zeros(self.length), self._profile
+        total = np.zeros(self.length)
+        profile = self._profile
         for start in self.starts:
             total[start : start + self.window] += profile
         return total
 
     @property
     def _from_canvas(self) -> Resampler1D:
-        return Resampler1D.linear(self.canvas, self.length)[:: -1 if self.mirrored else 1]
+        return self.flipped(Resampler1D.linear(self.canvas, self.length))
+
+    def flipped(self, table: Resampler1D) -> Resampler1D:
+        """The table in reverse order, if this axis is mirrored."""
+        return table[:: -1 if self.mirrored else 1]
 
     def read(self, start: int) -> Resampler1D:
         """From the canvas to the network's input."""
@@ -97,14 +102,16 @@ class AxisWindows:
         return Resampler1D.linear(self.window, self.fed).after(window)
 
     def to_canvas(self) -> Resampler1D:
-        mirror = Resampler1D.identity(self.length)[:: -1 if self.mirrored else 1]
+        mirror = self.flipped(Resampler1D.identity(self.length))
         return Resampler1D.linear(self.length, self.canvas).after(mirror)
 
     def share(self, start: int, reach: slice, part: float) -> Resampler1D:
         """From one window to a span of the augmented image, with that window's share as weights."""
         place = np.arange(reach.start, reach.stop)
         inside = np.clip(place - start, 0, self.window - 1)
-        weights = (inside == place - start) * self._profile[inside] / self._coverage[place]
+        weights = (
+            np.where(inside == place - start, self._profile[inside], 0) / self._coverage[place]
+        )
         return Resampler1D(inside, (part * weights[:, None]).astype(np.float32), self.window)
 
 
@@ -115,40 +122,35 @@ def make_augmentations(
     canvas: Size, scales: tuple[float, ...], flip: str, tiling: Tiling | None,
     fixed: tuple[int | None, int | None], rule: SizeRule,
 ) -> tuple[Augmentation, ...]:  # fmt: skip
-    across = (False, True) if flip in ("horizontal", "both") else (False,)
-    down = (False, True) if flip in ("vertical", "both") else (False,)
-    trim, lead, uncovered = rule.margins.trim, rule.margins.lead, rule.margins.uncovered
-    moved = [bool(trim[s] or lead[s]) for s in (0, 1)]
-    augmentations = []
-    for scale, *mirrored in product(scales, across, down):
-        size = Size(*(max(1, int(side * scale + 0.5)) for side in canvas))
+    """One augmentation for each scale and each flip. `fixed` and `rule` are the graph's."""
+    flips_across = (False, True) if flip in ("horizontal", "both") else (False,)
+    flips_down = (False, True) if flip in ("vertical", "both") else (False,)
+
+    def windows(axis: int, size: Size, mirrored: bool) -> AxisWindows:
         grid = tiling or Tiling(size, size, smooth=False)
-        window = Size(*map(min, size, grid.tile))
-        fed = rule.covering(window).fitted(fixed)
-        # A fixed graph that crops its output needs several runs to cover its own input size.
-        window = Size(
-            *(min(window[s], fed[s] - uncovered[s]) if moved[s] else window[s] for s in (0, 1))
+        tile = Size(*map(min, size, grid.tile))
+        fed = rule.covering(tile).fitted(fixed)[axis]
+        window = tile[axis]
+        stride = grid.stride[axis]
+        trim = rule.margins.trim[axis]
+        lead = rule.margins.lead[axis]
+        if trim or lead:
+            # A fixed graph that crops its output needs several runs to cover its own input size.
+            window = min(window, fed - rule.margins.uncovered[axis])
+            stride = min(stride, window)
+            padded = True
+        elif fixed[axis]:
+            padded = fed > window and grid.keeps_scale and fixed[axis] == grid.tile[axis]
+        else:
+            padded = fed > window
+        return AxisWindows(
+            canvas[axis], size[axis], mirrored, window, stride, grid.smooth, fed, padded, trim, lead
         )
-        x, y = (
-            AxisWindows(
-                canvas[s],
-                size[s],
-                bool(mirrored[s]),
-                window[s],
-                min(grid.stride[s], window[s]) if moved[s] else grid.stride[s],
-                grid.smooth,
-                fed[s],
-                padded=moved[s]
-                or (
-                    fed[s] > window[s]
-                    and (not fixed[s] or (grid.keeps_scale and fixed[s] == grid.tile[s]))
-                ),
-                trim=trim[s],
-                lead=lead[s],
-            )
-            for s in (0, 1)
-        )
-        augmentations.append((x, y))
+
+    augmentations = []
+    for scale, across, down in product(scales, flips_across, flips_down):
+        size = Size(*(max(1, int(side * scale + 0.5)) for side in canvas))
+        augmentations.append((windows(0, size, across), windows(1, size, down)))
     return tuple(augmentations)
 
 
@@ -169,7 +171,8 @@ def pixels_held(augmentations: tuple[Augmentation, ...]) -> float:
         part = max(own.window, first.window * own.length / first.length)
         return overlap + 1 + (part - own.window) / own.stride
 
-    held, (first_across, first_down) = 0.0, augmentations[0]
+    first_across, first_down = augmentations[0]
+    held = 0.0
     for across, down in augmentations:
         columns, rows = len(across.starts), len(down.starts)
         whole_rows = 0 if rows == 1 else waiting(down, first_down)

@@ -6,7 +6,7 @@ from typing import Any
 from segserve.geometry import Size
 from segserve.runtime.graph.editor import Editor, ending_at
 from segserve.runtime.graph.lookup import Graph, output_names
-from segserve.runtime.graph.probe import Hints, first_run
+from segserve.runtime.graph.probe import Hints, first_trial
 from segserve.runtime.input_spec import InputSpec
 from segserve.runtime.trials import Trials
 
@@ -32,9 +32,9 @@ class ImageGraph:
 def tried(model: Graph, hints: Hints, trials: Trials) -> tuple[ImageGraph, list[tuple[int, ...]]]:
     """The graph once it has run, and its outputs' shapes in that run."""
     model = with_batch_axis(ending_at(model, output_names(model)))
-    probe = first_run(model, hints, trials)
-    shapes = [output.shape for output in probe.outputs]
-    return ImageGraph(model, probe.trials, probe.input, probe.size), shapes
+    trial = first_trial(model, hints, trials)
+    shapes = [output.shape for output in trial.outputs]
+    return ImageGraph(model, trial.trials, trial.input, trial.size), shapes
 
 
 def with_batch_axis(model: Graph) -> Graph:

@@ -44,8 +44,8 @@ class Hints:
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A graph that has run: its session, the input that it took, and what it gave."""
+class Trial:
+    """One run of a graph at load: the input that it took, what it gave, and a way to run more."""
 
     run: Callable[[Feed], list[Array]]
     input: InputSpec
@@ -53,7 +53,6 @@ class Probe:
     tensor: Array
     outputs: list[Array]
     trials: Trials
-    """Knows what this graph's runs take."""
 
     def at(self, size: Size) -> list[Array] | None:
         """The outputs for another size, unless the graph fails at it."""
@@ -63,9 +62,10 @@ class Probe:
         return None
 
 
-def first_run(model: Graph, hints: Hints, trials: Trials) -> Probe:
+def first_trial(model: Graph, hints: Hints, trials: Trials) -> Trial:
     """Run on the first input that the graph takes, small where it may be."""
-    run, failures = trials.open(model), []
+    run = trials.open(model)
+    failures = []
     for spec in possible_inputs(model, hints.channels):
         is_light = _largest_tensor(model, spec, spec.fitted(_SMALL)) <= _MOST_VALUES
         small = [_SMALL] if is_light else [_TINY, _SMALL]
@@ -75,7 +75,7 @@ def first_run(model: Graph, hints: Hints, trials: Trials) -> Probe:
                 continue
             tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
             try:
-                return Probe(run, spec, size, tensor, run({spec.name: tensor}), trials)
+                return Trial(run, spec, size, tensor, run({spec.name: tensor}), trials)
             except ModelError as error:
                 failures.append(f"{size}: {error}")
     if not failures:

@@ -22,7 +22,10 @@ def mend(path: Path) -> Graph:
     """Rewrite the file, if it needs it. Returns what it now holds."""
     model = files.read(path)
     mended = _with_adaptive_pools(model) or model
-    while lifted := _with_scalars_lifted(mended):  # Each round lets shape inference reach further.
+    while True:  # Each round lets shape inference reach further.
+        lifted = _with_scalars_lifted(mended)
+        if not lifted:
+            break
         mended = lifted
     if mended is not model:
         onnx.save(mended, path)
@@ -30,7 +33,8 @@ def mend(path: Path) -> Graph:
 
 
 def _with_adaptive_pools(model: Graph) -> Graph | None:
-    editor, found = Editor(model), False
+    editor = Editor(model)
+    found = False
     for pool in editor.nodes("AveragePool", "MaxPool"):
         cells = [stride - ADAPTIVE_STRIDE for stride in pool.attribute("strides", [])]
         if len(cells) == 2 and min(cells) > 0:
@@ -41,9 +45,11 @@ def _with_adaptive_pools(model: Graph) -> Graph | None:
 
 def _add_adaptive_pool(editor: Editor, pool: Node, rows: int, columns: int) -> str:
     """Along a side of n pixels, cell i of k covers floor(i * n / k) up to ceil((i + 1) * n / k)."""
-    add, values = editor.add, pool.inputs[0]
+    add = editor.add
+    values = pool.inputs[0]
     for count in (columns, rows):  # Each round pools the last axis, then swaps it with the other.
-        length, cell = add("Gather", add("Shape", values), 3), np.arange(count)[:, None]
+        length = add("Gather", add("Shape", values), 3)
+        cell = np.arange(count)[:, None]
         start = add("Div", add("Mul", cell, length), count)
         stop = add("Div", add("Add", add("Mul", cell + 1, length), count - 1), count)
         if pool.op == "AveragePool":
@@ -70,7 +76,8 @@ def _with_scalars_lifted(model: Graph) -> Graph | None:
         name for name, kind in types.items() if kind.HasField("shape") and not kind.shape.dim
     }
     scalars |= {tensor.name for tensor in model.graph.initializer if not tensor.dims}
-    editor, found = Editor(model), False
+    editor = Editor(model)
+    found = False
     for node in editor.nodes("Concat"):
         for index, name in enumerate(node.inputs):
             if name in scalars:

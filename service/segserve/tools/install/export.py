@@ -8,25 +8,17 @@ from segserve.configs import serve
 from segserve.configs.manifest import Manifest, about
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError
-from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
 from segserve.imaging.preprocess.transforms import Normalize, Transform
 from segserve.models.versions import Location
 from segserve.predictors.loading import optimized
 from segserve.predictors.semantic.graph import export as graph_export
-from segserve.predictors.semantic.graph.analysis import Analysis
-from segserve.predictors.semantic.graph.export import OutputOp, Shape
+from segserve.predictors.semantic.graph.analysis import SemanticGraph
+from segserve.predictors.semantic.graph.export import InputShape, OutputOp
 from segserve.predictors.semantic.load import examine
-from segserve.runtime.graph.probe import Scores
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.tools.install import staging
-
-_SCORES: dict[Kind, Scores] = {
-    Kind.MULTILABEL: "multilabel",
-    Kind.PROBABILITY: "probabilities",
-    Kind.CLASS_WEIGHTS: "weights",
-}
 
 
 @dataclass(frozen=True)
@@ -35,7 +27,7 @@ class Changes:
 
     op: OutputOp | Literal["keep"] | None = None
     """None is PaddleSeg's default, and "keep" gives scores wherever the source has any."""
-    shape: Shape | None = None
+    shape: InputShape | None = None
     fold_normalize: bool = False
     optimize: bool = False
 
@@ -43,7 +35,7 @@ class Changes:
 def export(
     source: Location, target: Path, changes: Changes, settings: Settings
 ) -> dict[str, object]:
-    """Returns what the new deploy.yaml says of the graph."""
+    """Write the copy to a new folder, and return what its deploy.yaml says of the graph."""
     staging.refuse_existing(target, "choose a new or empty folder")
     scheduler = Scheduler.of_process(settings)
     with staging.staged(target, settings, scheduler) as folder:
@@ -56,13 +48,14 @@ def write_copy(
     manifest, name = source.manifest(), source.name
     with RequestContext(scheduler) as context:
         with about(name):
-            analysis, preprocessor = examine(manifest, settings, context, cut_resize=False)
-        op, kind = _output_op(changes.op, analysis, manifest), analysis.output.kind
+            graph, preprocessor = examine(manifest, settings, context, cut_resize=False)
+        op = _output_op(changes.op, graph, manifest)
         with about(name):
-            if ambiguity := manifest.ambiguity or analysis.ambiguity:
+            ambiguity = manifest.ambiguity or graph.ambiguity
+            if ambiguity:
                 raise ModelError(ambiguity)
             # The rewrites build sizes into a fixed graph, so its new shape must come first.
-            body = graph_export.reshaped(analysis, changes.shape) if changes.shape else analysis
+            body = graph_export.reshaped(graph, changes.shape) if changes.shape else graph
             if changes.optimize:
                 body = optimized(body, preprocessor.usual_size, target=None)
             if changes.fold_normalize and preprocessor.standardizes:
@@ -72,20 +65,23 @@ def write_copy(
                     "this model has a range, so it takes deeper samples than bytes; leave "
                     "--fold-normalize out"
                 )
-            normalize, onnx = preprocessor.normalize, folder / "model.onnx"
-            spec = graph_export.write(analysis, body, op, normalize, changes.fold_normalize, onnx)
+            normalize = preprocessor.normalize
+            onnx = folder / "model.onnx"
+            spec = graph_export.write(graph, body, op, normalize, changes.fold_normalize, onnx)
     facts: dict[str, object] = {
         "input_shape": [side or -1 for side in spec.shape],
         "output_op": "argmax" if "argmax" in op else op,
         "output_dtype": "int32" if "argmax" in op else "float32",
     }
     # Without its activation, the copy might no longer show what its scores are.
-    plain = manifest.scores == "logits" or analysis.channels == 1
+    scores = graph_export.scores_of_copy(graph)
+    if not scores and op == "none" and (manifest.scores == "logits" or graph.channels == 1):
+        scores = "logits"
     config = replace(
         manifest.config,
         steps=tuple(_without_normalize(preprocessor)) if spec.takes_pixels else preprocessor.steps,
         postprocess=manifest.config.postprocess.model_copy(update={"mask_queries": None}),
-        scores=_SCORES.get(kind) or ("logits" if op == "none" and plain else None),
+        scores=scores,
     )
     settings_of_copy = manifest.serve.model_copy(update={"graph_output": None, "scores": None})
     if settings_of_copy != manifest.serve:
@@ -93,21 +89,23 @@ def write_copy(
         (folder / serve.FILES[0]).write_text("{}\n")
     Manifest(folder / "model.onnx", config, settings_of_copy).write(folder, facts)
     staging.copy_credits(source.folder, folder)
-    return facts | ({"rewrites": "; ".join(body.rewrites)} if body.rewrites else {})
+    if body.rewrites:
+        return facts | {"rewrites": "; ".join(body.rewrites)}
+    return facts
 
 
 def _output_op(
-    wanted: OutputOp | Literal["keep"] | None, analysis: Analysis, manifest: Manifest
+    wanted: OutputOp | Literal["keep"] | None, graph: SemanticGraph, manifest: Manifest
 ) -> OutputOp:
-    postprocess, kind = manifest.config.postprocess, analysis.output.kind
+    postprocess = manifest.config.postprocess
     # An ArgMax or a Softmax in the graph would come before these steps, and change their result.
     decided_later = postprocess.min_max or postprocess.threshold or postprocess.least_output
-    needs_scores = decided_later or kind is Kind.CLASS_WEIGHTS
+    needs_scores = decided_later or graph_export.scores_of_copy(graph) == "weights"
     if needs_scores and wanted not in (None, "keep", "none"):
         raise SetupError(f"--output-op {wanted} would change this model's mask; use none")
     if wanted == "keep" or needs_scores:
-        return "argmax" if kind is Kind.LABELS else "none"
-    return wanted or graph_export.default_op(analysis)
+        return "none" if graph.output.has_scores else "argmax"
+    return wanted or graph_export.default_op(graph)
 
 
 def _without_normalize(preprocessor: Preprocessor) -> list[Transform]:
@@ -115,7 +113,8 @@ def _without_normalize(preprocessor: Preprocessor) -> list[Transform]:
     steps = []
     for index, step in enumerate(preprocessor.steps):
         before = preprocessor.steps[:index]
-        if (fill := getattr(step, "im_padding_value", None)) and Normalize in map(type, before):
+        fill = getattr(step, "im_padding_value", None)
+        if fill and Normalize in map(type, before):
             in_pixels = Affine.of(before, preprocessor.channels).to_pixels(fill)
             step = step.model_copy(update={"im_padding_value": in_pixels})
         steps.append(step)

@@ -1,9 +1,10 @@
-"""What a graph is, learnt by running it: its input, where its logits are, and what they mean."""
+"""The trials of a semantic graph, which show where its scores are and what they mean."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from segserve.errors import ModelError
 from segserve.geometry import Margins
@@ -30,7 +31,7 @@ from segserve.runtime.graph import lookup, verify
 from segserve.runtime.graph.editor import Editor, ending_at
 from segserve.runtime.graph.image_graph import ImageGraph, with_batch_axis
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Hints, Probe, Scores, first_run
+from segserve.runtime.graph.probe import Hints, Scores, Trial, first_trial
 from segserve.runtime.input_spec import fold_normalize, lacks_batch_axis
 from segserve.runtime.trials import Trials
 
@@ -52,7 +53,7 @@ class OutputHints:
 
 
 @dataclass(frozen=True)
-class Analysis(ImageGraph):
+class SemanticGraph(ImageGraph):
     """A semantic model's graph, as it will be served."""
 
     output: OutputSpec
@@ -74,7 +75,7 @@ def analyse(
     trials: Trials,
     stated: OutputHints = OutputHints(),
     cut_resize: bool = True,
-) -> Analysis:
+) -> SemanticGraph:
     """Run trials of a graph, to learn what it gives and how much of its tail can be cut off."""
     lookup.refuse_known_faults(model)
     if lacks_batch_axis(model):
@@ -89,40 +90,46 @@ def analyse(
     tail = find_tail(model.graph, output, lookup.opset_of(model), stated.threshold is not None)
     if not (tail.decides or tail.quantized) and not _is_float(declared.type.tensor_type.elem_type):
         tail = Tail(output)
-    tails = [tail] if cut_resize and tail.alignment else []
-    tails += [tail.without_resize()] if tail.without_resize().links else []
+    tails = []  # The longest cut comes first.
+    if cut_resize and tail.alignment:
+        tails.append(tail)
+    if tail.without_resize().links:
+        tails.append(tail.without_resize())
 
     notes: list[str] = []
     for tail in tails:
         try:
-            found = _examine(model, tail, hints, trials, stated)
+            found = _try_cut(model, tail, hints, trials, stated)
             break
         except ModelError as error:
             notes.append(f"kept {tail.ops[0]} in the graph, since a cut before it failed: {error}")
     else:
-        found = _examine(model, Tail(output), hints, trials, stated)
+        found = _try_cut(model, Tail(output), hints, trials, stated)
     return replace(found, notes=tuple(notes), ambiguity=ambiguity or found.ambiguity)
 
 
 def _is_float(element_type: int) -> bool:
-    return element_type in (0, 1, 10, 11)  # undeclared, float, float16, double
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+    return element_type in floats or element_type == TensorProto.UNDEFINED
 
 
-def _examine(
+def _try_cut(
     model: Graph, tail: Tail, hints: Hints, trials: Trials, stated: OutputHints
-) -> Analysis:
-    probe = first_run(ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
-    first = probe.outputs[0]
-    layout = output_spec.layout_of(first, probe.input, probe.size)
-    check_picture(model, probe, tail, layout)
+) -> SemanticGraph:
+    """Cut the tail off, run what is left, and check that we can do the tail's work."""
+    trial = first_trial(ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
+    first = trial.outputs[0]
+    layout = output_spec.layout_of(first, trial.input, trial.size)
+    check_picture(model, trial, tail, layout)
     values = output_spec.planes(first, layout)
     if np.isnan(values).any():
         raise ModelError("the graph gives NaN for a test image; check its weights, mean and std")
     if len(values) > MAX_CLASSES:
         raise ModelError(f"the graph has {len(values)} classes, and the most is {MAX_CLASSES}")
 
-    single, ambiguity = len(values) == 1, None
-    squashed = ends_in(model.graph, tail.source, "Sigmoid")
+    single = len(values) == 1
+    ambiguity = None
+    after_sigmoid = ends_in(model.graph, tail.source, "Sigmoid")
     if not tail.links and (values.dtype.kind != "f" or ends_in(model.graph, tail.source, "ArgMax")):
         if not single:
             raise ModelError(
@@ -137,35 +144,36 @@ def _examine(
         and (stated.scores == "probabilities" or (single and not stated.scores))
     ):
         # Probabilities are resized as they are.
-        return _examine(model, tail.after("Sigmoid"), hints, trials, stated)
-    elif single and tail.quantized and not (tail.activation or tail.decides or squashed):
+        return _try_cut(model, tail.after("Sigmoid"), hints, trials, stated)
+    elif single and tail.quantized and not (tail.activation or tail.decides or after_sigmoid):
         # A quantiser drops a Clip and lets its own range do the work, so that range must stay.
-        return _examine(model, Tail(tail.output), hints, trials, stated)
+        return _try_cut(model, Tail(tail.output), hints, trials, stated)
     elif single:
-        kind, ambiguity = _one_channel(model, tail, probe, values, stated.scores)
+        kind, ambiguity = _one_channel(model, tail, trial, values, stated.scores)
         read = OutputSpec(kind, 2, layout, tail.alignment)
     else:
         read = _many_channels(model, tail, values, stated.scores, layout)
         if read.convert and tail.alignment:  # A logarithm does not commute with the Resize.
-            return _examine(model, tail.without_resize(), hints, trials, stated)
+            return _try_cut(model, tail.without_resize(), hints, trials, stated)
         shown = stated.scores or tail.activation or tail.decides or read.convert
-        if not shown and not probe.input.takes_pixels and _is_bounded(probe, values):
+        if not shown and not trial.input.takes_pixels and _is_bounded(trial, values):
             ambiguity = (
                 f"the graph's {len(values)} channels stay within 0 and 1 but do not sum to 1, so "
                 "they may be classes that overlap or that compete; "
                 + _ask_for_scores("multilabel", "weights")
             )
     if tail.links:
-        check_tail(model, tail, probe.outputs, layout, trials, stated.threshold)
-    cut = ending_at(model, [tail.source, *tail.side_inputs[: bool(tail.alignment)]])
-    rule, misplaced = size_rule(cut, probe, tail, layout, stated.margins)
-    spec = replace(probe.input, sizes=rule)
-    found = Analysis(cut, probe.trials, spec, probe.size, read, tail, first.ndim, len(values))
+        check_tail(model, tail, trial.outputs, layout, trials, stated.threshold)
+    resize_target = tail.side_inputs[:1] if tail.alignment else []
+    cut = ending_at(model, [tail.source, *resize_target])
+    rule, misplaced = size_rule(cut, trial, tail, layout, stated.margins)
+    spec = replace(trial.input, sizes=rule)
+    found = SemanticGraph(cut, trial.trials, spec, trial.size, read, tail, first.ndim, len(values))
     return replace(found, ambiguity=ambiguity or misplaced)
 
 
 def _one_channel(
-    model: Graph, tail: Tail, probe: Probe, values: Array, hint: Scores | None
+    model: Graph, tail: Tail, trial: Trial, values: Array, hint: Scores | None
 ) -> tuple[Kind, str | None]:
     """Whether one channel is a probability or a logit, and why that is in doubt, if it is."""
     seen = f"on a test image the graph's output runs from {values.min():.3g} to {values.max():.3g}"
@@ -185,7 +193,7 @@ def _one_channel(
         )
     if hint or tail.activation or tail.decides or values.min() < -_OVERSHOOT:
         return Kind.BINARY_LOGIT, None
-    if _is_bounded(probe, values):
+    if _is_bounded(trial, values):
         return Kind.PROBABILITY, None
     return Kind.BINARY_LOGIT, (
         f"{seen}, so it may be a logit or a probability; "
@@ -193,25 +201,27 @@ def _one_channel(
     )
 
 
-def _is_bounded(probe: Probe, values: Array) -> bool:
+def _is_bounded(trial: Trial, values: Array) -> bool:
     return behaviour.within_0_and_1(values) and behaviour.is_bounded(
-        lambda tensor: probe.run({probe.input.name: tensor})[0], probe.tensor
+        lambda tensor: trial.run({trial.input.name: tensor})[0], trial.tensor
     )
 
 
 def _ask_for_scores(*choices: Scores) -> str:
-    keys, flags = (" or ".join(f"{name}{c}" for c in choices) for name in ("scores: ", "--scores "))
+    keys = " or ".join(f"scores: {choice}" for choice in choices)
+    flags = " or ".join(f"--scores {choice}" for choice in choices)
     return f"write {keys} in serve.yaml, or give segserve add {flags}"
 
 
 def _many_channels(
     model: Graph, tail: Tail, values: Array, hint: Scores | None, layout: OutputLayout
 ) -> OutputSpec:
-    channels, squashed = len(values), bool(ends_in(model.graph, tail.source, "Sigmoid"))
-    independent = (squashed or tail.activation == "Sigmoid") and "ArgMax" not in tail.ops
+    channels = len(values)
+    after_sigmoid = bool(ends_in(model.graph, tail.source, "Sigmoid"))
+    independent = (after_sigmoid or tail.activation == "Sigmoid") and "ArgMax" not in tail.ops
     if hint == "multilabel" or (independent and not hint):
         return OutputSpec(
-            Kind.MULTILABEL, channels, layout, tail.alignment, logit if squashed else None
+            Kind.MULTILABEL, channels, layout, tail.alignment, logit if after_sigmoid else None
         )
     if hint == "weights":
         return OutputSpec(Kind.CLASS_WEIGHTS, channels, layout, tail.alignment)
@@ -231,8 +241,9 @@ def _label_count(
 ) -> int:
     """The class count of a graph whose scores are out of reach."""
     known = 2 if labels.dtype == bool else 0
-    if not known and (node := ends_in(model.graph, output, "ArgMax")):
-        (shape,) = first_run(ending_at(model, node.input[:1], "Shape"), hints, trials).outputs
+    node = ends_in(model.graph, output, "ArgMax")
+    if node and not known:
+        (shape,) = first_trial(ending_at(model, node.input[:1], "Shape"), hints, trials).outputs
         known = max(2, int(shape[lookup.attribute(node, "axis", 0)]))
     if stated.classes or known:
         return max(stated.classes or 0, known)
@@ -241,16 +252,16 @@ def _label_count(
     )
 
 
-def with_folded_normalize(analysis: Analysis, normalize: Affine) -> Analysis:
+def with_folded_normalize(graph: SemanticGraph, normalize: Affine) -> SemanticGraph:
     """The same network, taking uint8 NHWC. Raises where its results differ."""
-    if analysis.input.takes_pixels:
-        return analysis
-    model, spec = fold_normalize(analysis.model, analysis.input, normalize)
-    folded = replace(analysis, model=model, input=spec)
-    image = analysis.input.test_image(analysis.probe)
+    if graph.input.takes_pixels:
+        return graph
+    model, spec = fold_normalize(graph.model, graph.input, normalize)
+    folded = replace(graph, model=model, input=spec)
+    image = graph.input.test_image(graph.probe)
     ours, theirs = (
-        a.trials.open(a.model)({a.input.name: a.input.tensor(image, normalize)})[0]
-        for a in (folded, analysis)
+        each.trials.open(each.model)({each.input.name: each.input.tensor(image, normalize)})[0]
+        for each in (folded, graph)
     )
-    verify.require_same(ours, theirs, as_labels=analysis.output.kind is Kind.LABELS)
+    verify.require_same(ours, theirs, as_labels=graph.output.kind is Kind.LABELS)
     return folded

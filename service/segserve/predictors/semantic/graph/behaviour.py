@@ -15,7 +15,7 @@ from segserve.predictors.semantic.graph.tail import Tail, ends_in
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Hints, Probe, first_run
+from segserve.runtime.graph.probe import Hints, Trial, first_trial
 from segserve.runtime.trials import Trials
 
 _QUANTIZING_ERROR = 0.02
@@ -47,9 +47,11 @@ def has_queries(model: Graph) -> bool:
         shape = [
             side.dim_value if side.dim_value > 1 else side.dim_param for side in output.shape.dim
         ]
-        masks += [shape] if len(shape) == 4 else []
+        if len(shape) == 4:
+            masks.append(shape)
         floats = output.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
-        tables += [shape] if len(shape) == 3 and floats and shape[1] else []
+        if len(shape) == 3 and floats and shape[1]:
+            tables.append(shape)
     # A plane of labels or scores has the sides of the other output, and a table does not.
     return any(t[1] == m[1] and t[1:] not in (m[1:3], m[2:]) for t in tables for m in masks)
 
@@ -81,17 +83,17 @@ def finest_output(
     if len(names) == 1 or has_queries(model):
         return names[0], None
     try:
-        probe = first_run(ending_at(model, names, "Shape"), hints, trials)
+        trial = first_trial(ending_at(model, names, "Shape"), hints, trials)
     except ModelError:  # The first output may not need what failed, and its own run will show that.
         return names[0], None
     pictures = {}
-    for name, shape in zip(names, probe.outputs, strict=True):
+    for name, shape in zip(names, trial.outputs, strict=True):
         if len(shape) in (3, 4) and shape.all():
             blank = np.broadcast_to(0, shape)
-            layout = output_spec.layout_of(blank, probe.input, probe.size)
-            channels, *sides = output_spec.planes(blank, layout).shape
-            if is_picture(size := Size(*sides[::-1]), probe.size):
-                pictures[name] = size.pixels, channels, len(shape)
+            layout = output_spec.layout_of(blank, trial.input, trial.size)
+            channels, height, width = output_spec.planes(blank, layout).shape
+            if is_picture(Size(width, height), trial.size):
+                pictures[name] = width * height, channels, len(shape)
     if names[0] not in pictures:
         return names[0], None
     alike = [name for name, about in pictures.items() if about[1] == pictures[names[0]][1]]
@@ -111,28 +113,31 @@ def finest_output(
 
 
 def result_size(outputs: list[Array], tail: Tail, layout: OutputLayout) -> Size:
+    """The size of a run's output, after the Resize that was cut off, if one was."""
     values = output_spec.planes(outputs[0], layout)
     if not tail.alignment:
-        return Size(*values.shape[:0:-1])
-    return Size(
-        *(u.pixels for u in output_spec.upsample(values, outputs[1], layout, tail.alignment))
-    )
+        _, height, width = values.shape
+        return Size(width, height)
+    across, down = output_spec.upsample(values, outputs[1], layout, tail.alignment)
+    return Size(across.pixels, down.pixels)
 
 
-def check_picture(model: Graph, probe: Probe, tail: Tail, layout: OutputLayout) -> None:
+def check_picture(model: Graph, trial: Trial, tail: Tail, layout: OutputLayout) -> None:
     """Refuse an output that is a table or a vector, which would be stretched over the photo."""
-    first, size = probe.outputs[0], probe.size
-    batched = first.ndim > 2 and len(first) == (probe.input.batch or 1)
+    first = trial.outputs[0]
+    size = trial.size
+    batched = first.ndim > 2 and len(first) == (trial.input.batch or 1)
     of_instances = has_queries(model) or (layout in ("CHW", "HWC") and has_lists(model))
     if first.ndim in (2, 3, 4) and first.size and not of_instances:
-        result = result_size(probe.outputs, tail, layout)
+        result = result_size(trial.outputs, tail, layout)
         # A table has rank 2 or 3 and holds floats. Anything else may have been resized inside.
         maybe_table = first.ndim < 4 and first.dtype.kind == "f"
         if batched and not maybe_table and min(result) >= 8 and max(result) <= 8 * min(result):
             return
-        taller = probe.input.fitted(Size(size.width, 2 * size.height))
-        other = probe.at(taller) if maybe_table and taller != size else None
-        if is_picture(result, size) and not (other and result_size(other, tail, layout) == result):
+        taller = trial.input.fitted(Size(size.width, 2 * size.height))
+        other = trial.at(taller) if maybe_table and taller != size else None
+        ignores_size = other and result_size(other, tail, layout) == result
+        if is_picture(result, size) and not ignores_size:
             return
     raise ModelError(
         f"the graph's output has shape {list(first.shape)} for an input of {size}, which is not an "

@@ -14,31 +14,48 @@ from segserve.imaging.arrays import Array, argmax, sigmoid, softmax
 from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.predictors.semantic.graph import output_spec
-from segserve.predictors.semantic.graph.analysis import Analysis
+from segserve.predictors.semantic.graph.analysis import SemanticGraph
 from segserve.runtime.graph import files, lookup, verify
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.probe import Scores
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.trials import Trials
 
 OutputOp = Literal["argmax", "softmax", "none", "softmax_argmax"]
-Shape = tuple[int, int, int, int]  # N, C, H, W; -1 is any
+InputShape = tuple[int, int, int, int]  # N, C, H, W; -1 is any
+_SCORES: dict[Kind, Scores] = {
+    Kind.MULTILABEL: "multilabel",
+    Kind.PROBABILITY: "probabilities",
+    Kind.CLASS_WEIGHTS: "weights",
+}
 _MOST_BINS = 6  # PSPNet's pyramid, which the others follow, goes up to this.
 
 
-def default_op(source: Analysis) -> OutputOp:
-    """PaddleSeg's own, except where it would lose what the model is for."""
+def default_op(source: SemanticGraph) -> OutputOp:
+    """An argmax, as in PaddleSeg, unless that would lose an alpha or overlapping classes."""
     return "none" if source.output.kind in (Kind.PROBABILITY, Kind.MULTILABEL) else "argmax"
 
 
+def scores_of_copy(source: SemanticGraph) -> Scores | None:
+    """What a copy's config must say of its scores, where the copy's graph may not show it."""
+    return _SCORES.get(source.output.kind)
+
+
 def write(
-    source: Analysis, body: Analysis, op: OutputOp, normalize: Affine, fold: bool, path: Path
+    source: SemanticGraph,
+    body: SemanticGraph,
+    op: OutputOp,
+    normalize: Affine,
+    fold: bool,
+    path: Path,
 ) -> InputSpec:
     """Save `body`, which was made from `source`, once it has been seen to give the same results.
 
     Both still have their last Resize.
     """
-    model, spec = with_input(body.model, body.input), body.input
+    spec = body.input
+    model = with_input(body.model, spec)
     if fold and not spec.takes_pixels:
         model, spec = fold_normalize(model, spec, normalize)
     editor = Editor(model)
@@ -57,7 +74,7 @@ def write(
     return spec
 
 
-def reshaped(source: Analysis, shape: Shape) -> Analysis:
+def reshaped(source: SemanticGraph, shape: InputShape) -> SemanticGraph:
     """The same graph, declared for another input shape. `write` finds out whether that is right."""
     spec = source.input
     batch, channels, height, width = (side if side > 0 else None for side in shape)
@@ -92,8 +109,9 @@ def _pools_to_bins(model: Graph) -> bool:
     return any(len(bins) == 1 and 0 < min(bins) <= _MOST_BINS for bins in sides)
 
 
-def _add_tail(editor: Editor, source: Analysis, op: OutputOp) -> str:
-    value, read = editor.outputs[0], source.output
+def _add_tail(editor: Editor, source: SemanticGraph, op: OutputOp) -> str:
+    value = editor.outputs[0]
+    read = source.output
     if _lacks_batch_axis(source):
         value = _with_axis(editor, value, 0)
     if read.kind is Kind.LABELS or read.kind is Kind.MULTILABEL:
@@ -118,7 +136,8 @@ def _add_tail(editor: Editor, source: Analysis, op: OutputOp) -> str:
     if source.channels == 1:  # An ArgMax or Softmax needs two channels to mean anything.
         front = value if fractions else editor.add("Sigmoid", value)
         back = editor.add("Sub", np.array(1.0), front)
-        value, fractions = editor.add("Concat", back, front, axis=1), True
+        value = editor.add("Concat", back, front, axis=1)
+        fractions = True
     if op != "argmax" and not fractions:
         value = _softmax(editor, value)
     if op == "softmax":
@@ -127,7 +146,7 @@ def _add_tail(editor: Editor, source: Analysis, op: OutputOp) -> str:
     return editor.add("Cast", value, to=TensorProto.INT32)
 
 
-def _lacks_batch_axis(source: Analysis) -> bool:
+def _lacks_batch_axis(source: SemanticGraph) -> bool:
     return source.rank == 2 or source.output.layout in ("CHW", "HWC")
 
 
@@ -146,7 +165,12 @@ def _softmax(editor: Editor, value: str) -> str:
 
 
 def _compare(
-    model: Graph, spec: InputSpec, trials: Trials, source: Analysis, op: OutputOp, normalize: Affine
+    model: Graph,
+    spec: InputSpec,
+    trials: Trials,
+    source: SemanticGraph,
+    op: OutputOp,
+    normalize: Affine,
 ) -> list[Array]:
     """Run the copy beside the source, at two sizes where it claims to take any."""
     free = with_input(source.model, replace(source.input, batch=None, fixed=(None, None)))
@@ -161,9 +185,10 @@ def _compare(
         tensor = source.input.tensor(spec.test_image(size), normalize)
         return output_spec.planes(theirs({source.input.name: tensor})[0], source.output.layout)
 
-    probe, results = source.probe, []
-    usual = run_source(probe).shape[1:]
-    for size in dict.fromkeys(map(spec.fitted, (probe, Size(probe.width + 64, probe.height + 64)))):
+    start = source.probe
+    results = []
+    usual = run_source(start).shape[1:]
+    for size in dict.fromkeys(map(spec.fitted, (start, Size(start.width + 64, start.height + 64)))):
         try:
             cells = run_source(size)
             results.append(ours({spec.name: spec.tensor(spec.test_image(size), normalize)})[0])
@@ -176,11 +201,11 @@ def _compare(
         if spec.fixed != source.input.fixed and any(
             now == before and abs(side - was) * before >= was
             for now, before, side, was in zip(
-                cells.shape[1:], usual, size.shape, probe.shape, strict=True
+                cells.shape[1:], usual, size.shape, start.shape, strict=True
             )
         ):
             raise ModelError(
-                f"the size {probe} is built into this network; {lookup.REEXPORT_FIXED}"
+                f"the size {start} is built into this network; {lookup.REEXPORT_FIXED}"
             )
         untouched = source.output.kind in (Kind.LABELS, Kind.MULTILABEL)
         got = output_spec.planes(results[-1], source.output.layout if untouched else "NCHW")
@@ -188,7 +213,7 @@ def _compare(
     return results
 
 
-def _expected(cells: Array, source: Analysis, op: OutputOp) -> Array:
+def _expected(cells: Array, source: SemanticGraph, op: OutputOp) -> Array:
     read = source.output
     if read.kind in (Kind.LABELS, Kind.MULTILABEL):
         return cells

@@ -22,7 +22,7 @@ from segserve.predictors.semantic.graph.output_spec import OutputLayout
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor, ending_at
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Probe
+from segserve.runtime.graph.probe import Trial
 
 _CUTS = ("Slice", "Pad", "Gather", "Split", "Concat", "CenterCropPad")
 _RESIZES = ("Resize", "Upsample")
@@ -68,18 +68,18 @@ def _is_padding_for(step: _Step, node: NodeProto, result: Size) -> bool:
     return result.shape == tuple(math.ceil(side / stride) for side, stride in sides)
 
 
-def measure(model: Graph, probe: Probe, size: Size, layout: OutputLayout) -> Margins | None:
+def measure(model: Graph, trial: Trial, size: Size, layout: OutputLayout) -> Margins | None:
     """The margins of the graph's first output for an input of this size, if marks show them."""
-    spec = probe.input
+    spec = trial.input
     image = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
     first = Picture(spec.name, image.shape, 2 if spec.layout == "NCHW" else 1)
     try:
-        steps = _steps(model, probe, first, image, layout)
+        steps = _steps(model, trial, first, image, layout)
         types = _element_types(model)
         found = []
         for step in steps:
             dtype = types.get(step.before.name, np.dtype(np.float32))
-            own = _margins_of(step, model, probe, image, dtype)
+            own = _margins_of(step, model, trial, image, dtype)
             if own is None:
                 return None
             found.append(own)
@@ -89,10 +89,11 @@ def measure(model: Graph, probe: Probe, size: Size, layout: OutputLayout) -> Mar
 
 
 def _steps(
-    model: Graph, probe: Probe, first: Picture, image: Array, layout: OutputLayout
+    model: Graph, trial: Trial, first: Picture, image: Array, layout: OutputLayout
 ) -> tuple[_Step, ...]:
     """The changes of size on the widest way, which takes skip connections and avoids pyramids."""
-    computed, nodes = {first.name: None}, []
+    computed = {first.name: None}
+    nodes = []
     for node in model.graph.node:
         if not computed.keys().isdisjoint(lookup.reads(node)) and node.op_type not in _NO_PICTURES:
             computed.update(dict.fromkeys(filter(None, node.output)))
@@ -100,7 +101,7 @@ def _steps(
     output = model.graph.output[0].name
     if output not in computed:
         raise ModelError("the output is not computed from the pixels of the input")
-    listed = probe.trials.open(ending_at(model, computed, "Shape"))({first.name: image})
+    listed = trial.trials.open(ending_at(model, computed, "Shape"))({first.name: image})
     shapes = {name: tuple(shape.tolist()) for name, shape in zip(computed, listed, strict=True)}
 
     ways = {first.name: _Way(first, first.size.pixels)}
@@ -130,7 +131,7 @@ def _rows_axis(
     if reads_last and node.op_type not in _REARRANGING and len(shape) == len(last.shape):
         return last.rows_axis
     if reads_last and node.op_type == "Transpose":
-        order = list(lookup.attribute(node, "perm", range(len(shape))[::-1]))
+        order = list(lookup.attribute(node, "perm", reversed(range(len(shape)))))
         rows, columns = order.index(last.rows_axis), order.index(last.rows_axis + 1)
         return rows if columns == rows + 1 else None
     axes = [axis for axis in range(len(shape)) if shape[axis : axis + 2] == last.size.shape]
@@ -156,15 +157,16 @@ def _is_whole_scale(before: Size, after: Size) -> bool:
 
 
 def _margins_of(
-    step: _Step, model: Graph, probe: Probe, image: Array, dtype: np.dtype[np.generic]
+    step: _Step, model: Graph, trial: Trial, image: Array, dtype: np.dtype[np.generic]
 ) -> Array | None:
-    """As `Marker.margins`, for one step."""
+    """The margins of one step, in the form that `Marker.margins` gives."""
     before, after = step.before, step.after
     scaled = _is_whole_scale(before.size, after.size) and step.node.op_type not in _CUTS
     if scaled or _stretches(step.node):
         return np.zeros((2, 2))
 
-    editor, marked = Editor(model), probe.input.name
+    editor = Editor(model)
+    marked = trial.input.name
     if before.name != marked:
         marked = editor.add_input("segserve.marked", helper.np_dtype_to_tensor_dtype(dtype), None)
         for node in editor.nodes():
@@ -173,20 +175,22 @@ def _margins_of(
     piece = editor.to_model([editor.add("Identity", after.name)])
     # The step may read the shapes of earlier tensors, and then needs the image too.
     needed = [value.name for value in piece.graph.input]
-    session = probe.trials.open(piece)
+    session = trial.trials.open(piece)
     largest = max(math.prod(before.shape), math.prod(after.shape))
 
     def run(tensor: Array) -> Array:
-        given = {probe.input.name: image, marked: tensor}
+        given = {trial.input.name: image, marked: tensor}
         return session({name: given[name] for name in needed})[0]
 
-    with probe.trials.reserving(3 * 4 * largest):
+    with trial.trials.reserving(3 * 4 * largest):
         return Marker(before, after, np.zeros(before.shape, dtype), run).margins()
 
 
 def _total(size: Size, steps: tuple[_Step, ...], found: list[Array]) -> Margins:
     """Add up the steps' margins, in the input's pixels."""
-    total, cell, by_windows = np.zeros((2, 2)), np.ones(2), False
+    total = np.zeros((2, 2))
+    cell = np.ones(2)
+    by_windows = False
     earlier = {size: (total, cell)}
 
     def is_rounding() -> bool:

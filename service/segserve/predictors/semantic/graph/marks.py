@@ -37,7 +37,10 @@ class Marker:
     def __init__(
         self, before: Picture, after: Picture, blank: Array, run: Callable[[Array], Array]
     ) -> None:
-        self._before, self._after, self._blank, self._run = before, after, blank, run
+        self._before = before
+        self._after = after
+        self._blank = blank
+        self._run = run
         self._unmarked = run(blank)
 
     def margins(self) -> Array | None:
@@ -77,7 +80,8 @@ class Marker:
 
     def _strided_lead(self, near: Array, stride: Array) -> Array | None:
         """A stride rounds a mark's place, so one mark is put on its grid, and one between."""
-        step, leads = np.ceil(stride).astype(int), []
+        step = np.ceil(stride).astype(int)
+        leads = []
         for start in (near // step * step, near // step * step + step // 2):
             landing = self._landing(start, 2 * step)
             if landing is None:
@@ -89,7 +93,8 @@ class Marker:
 
     def _landing(self, start: Array, side: Array) -> Array | None:
         """The middle of what a mark changes, unless that is nothing or reaches an edge."""
-        (left, top), (right, bottom) = start, start + side
+        left, top = start
+        right, bottom = start + side
         marked = self._blank.copy()
         leading = (slice(None),) * self._before.rows_axis
         mark = marked[(*leading, slice(top, bottom), slice(left, right))]

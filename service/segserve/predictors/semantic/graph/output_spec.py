@@ -28,7 +28,9 @@ def layout_of(output: Array, spec: InputSpec, size: Size) -> OutputLayout:
     if not (output.ndim == 4 or unbatched) or not output.size:
         return "NCHW"
     a, b, c = output.shape[-3:]
-    first, last = (abs(math.log(h / size.height * size.width / w)) for h, w in ((b, c), (a, b)))
+    # How far each reading is from the input's aspect ratio: channels first, and channels last.
+    first = abs(math.log(b / size.height * size.width / c))
+    last = abs(math.log(a / size.height * size.width / b))
     if abs(first - last) < 1e-9:
         channels_last = spec.layout == "NHWC"
     else:
@@ -54,14 +56,15 @@ def upsample(
     """A Resize's `sizes` or `scales`, for the width and then the height."""
     if len(target) != 4:
         raise ModelError("the last Resize does not name all four axes")
-    pairs = zip(values.shape[:0:-1], target[[3, 2] if layout == "NCHW" else [2, 1]], strict=True)
-    across, down = (
-        Upsample(int(goal), alignment)
-        if target.dtype.kind == "i"
-        else Upsample(int(np.float32(cells) * goal), alignment, float(goal))
-        for cells, goal in pairs
-    )
-    return across, down
+
+    def along(cells: int, goal: Array) -> Upsample:
+        if target.dtype.kind == "i":
+            return Upsample(int(goal), alignment)
+        return Upsample(int(np.float32(cells) * goal), alignment, float(goal))
+
+    _, height, width = values.shape
+    rows_axis = 2 if layout == "NCHW" else 1
+    return along(width, target[rows_axis + 1]), along(height, target[rows_axis])
 
 
 @dataclass(frozen=True)
@@ -112,14 +115,17 @@ class OutputSpec:
         return RawOutput(values, upsample(values, outputs[1], self.layout, self.alignment))
 
     def blank(self) -> RawOutput:
-        """What stands in for a run that is not needed."""
+        """An output of zeros, for a window that holds only nodata and so is not run."""
         if self.kind is Kind.LABELS:
             return RawOutput(np.zeros((1, 1, 1), id_type(self.classes)))
         single = self.kind in (Kind.BINARY_LOGIT, Kind.PROBABILITY)
         return RawOutput(np.zeros((1 if single else self.classes, 1, 1), np.float32))
 
     def with_least_output(self, level: float, activation: str | None, single: bool) -> "OutputSpec":
-        """Class 0 wins where the uncut graph's output stays under a level. `activation` was cut."""
+        """Make class 0 win wherever the uncut graph's output stays under a level.
+
+        `activation` is the one that was cut off, and `single` is whether there is one channel.
+        """
         if self.kind in (Kind.LABELS, Kind.MULTILABEL):
             return self
         if single:

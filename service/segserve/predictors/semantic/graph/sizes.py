@@ -14,12 +14,12 @@ from operator import sub
 
 from segserve.errors import ModelError
 from segserve.geometry import Margins, Size, SizeRule
-from segserve.predictors.semantic.graph import margins as marked
+from segserve.predictors.semantic.graph import margins as measuring
 from segserve.predictors.semantic.graph.behaviour import result_size
 from segserve.predictors.semantic.graph.output_spec import OutputLayout
 from segserve.predictors.semantic.graph.tail import Tail
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Probe
+from segserve.runtime.graph.probe import Trial
 
 _PATCH = 14  # Some vision transformers have patches of this size, which is no power of two.
 _MULTIPLES = (1, 2, 4, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
@@ -53,30 +53,31 @@ class _Fit:
     tolerance: float
 
     def error(self, size: Size, result: Size) -> float:
-        """In the input's pixels."""
+        """How far the result is from lining up, in the input's pixels."""
         trim = self.margins.trim
         return max(abs(size[s] - trim[s] - result[s] * self.cell[s]) for s in (0, 1))
 
 
 def size_rule(
-    model: Graph, probe: Probe, tail: Tail, layout: OutputLayout, stated: Margins | None
+    model: Graph, trial: Trial, tail: Tail, layout: OutputLayout, stated: Margins | None
 ) -> tuple[SizeRule, str | None]:
     """The rule of a graph that ends before its tail, and what is in doubt about it, if anything."""
-    fixed = probe.input.fixed
+    fixed = trial.input.fixed
 
     @cache
     def result_at(size: Size) -> Size | None:
-        outputs = probe.outputs if size == probe.size else probe.at(size)
+        outputs = trial.outputs if size == trial.size else trial.at(size)
         return result_size(outputs, tail, layout) if outputs else None
 
-    follows, known = (True, probe.size) if any(fixed) else _exact_size(result_at, probe.size)
+    follows, known = (True, trial.size) if any(fixed) else _exact_size(result_at, trial.size)
     result = result_at(known)
     assert result
     stride = None if follows and not any(fixed) else _stride(known, result)
     # An output of half the size may be a crop, and one of 16 cells for 224 pixels may be padded.
     settled = result == known or (stride and not (any(fixed) and stride in (2, _PATCH)))
-    found = stated if stated or settled else marked.measure(model, probe, known, layout)
-    margins, doubt = found or Margins(), None
+    found = stated if stated or settled else measuring.measure(model, trial, known, layout)
+    margins = found or Margins()
+    doubt = None
     if not (found or stride or settled):
         doubt = (
             f"the graph gives {result} for an input of {known}, and a test mark does not show "
@@ -99,13 +100,13 @@ def size_rule(
         fit = _Fit(margins, (0, 0), math.inf)
 
     def runs(size: Size) -> bool:
-        size = probe.input.fitted(size)
+        size = trial.input.fitted(size)
         cells = result_at(size)
         return bool(cells and fit.error(size, cells) < fit.tolerance)
 
     rule = _multiple(runs, known)
     if any(margins) and not rule:
-        larger = probe.input.fitted(Size(known.width + _STEP, known.height + _STEP))
+        larger = trial.input.fitted(Size(known.width + _STEP, known.height + _STEP))
         cells = result_at(larger)
         if cells and fit.error(larger, cells) > max(fit.cell):
             doubt = _WRONG_MARGINS if stated else _CHANGING_MARGINS
@@ -129,35 +130,46 @@ def _is_crop(shortfall: tuple[int, int], stride: int) -> bool:
     return any(shortfall) if stride == 1 else max(map(abs, shortfall)) >= _STRETCHED_CELLS * stride
 
 
-def _exact_size(result_at: ResultAt, probe: Size) -> tuple[bool, Size]:
+def _exact_size(result_at: ResultAt, start: Size) -> tuple[bool, Size]:
     """Whether a free graph's output follows its input, less a rim; and a size that is not rounded.
 
     An output that is simply stretched over the input does not count as following it.
     """
 
     def grown(by: int) -> Size | None:
-        return result_at(Size(probe.width + by, probe.height + by))
+        return result_at(Size(start.width + by, start.height + by))
 
-    first, larger = grown(0), grown(_STEP)
+    first = grown(0)
+    larger = grown(_STEP)
     assert first
-    if first == probe:
-        return larger != first, probe
+    if first == start:
+        return larger != first, start
     growth = set(map(sub, larger, first)) if larger else {0}
     whole = next((stride for stride in _STRIDES if growth == {_STEP // stride}), 0)
-    stride = whole or int(all(abs(each - _STEP) < _PATCH for each in growth))
-    if not stride or not _is_crop(_shortfall(probe, first.scaled(stride)), stride):
-        return False, probe
+    stride = whole
+    if not whole and all(abs(each - _STEP) < _PATCH for each in growth):
+        stride = 1
+    if not stride or not _is_crop(_shortfall(start, first.scaled(stride)), stride):
+        return False, start
 
     def unrounded(side: int) -> tuple[int, int]:
         """The output grows at an exact size if the network rounds down, and just past one if up."""
         by = bisect_left(range(_STEP), True, key=lambda n: (grown(n) or first)[side] > first[side])
-        rims = ((n, probe[side] + n - stride * r[side]) for n in (by, by - 1) if (r := grown(n)))
+        rims = []
+        for growth in (by, by - 1):
+            result = grown(growth)
+            if result:
+                rims.append((growth, start[side] + growth - stride * result[side]))
+        # An even rim is preferred, since a network crops both ends alike.
         by, rim = min(rims, key=lambda found: found[1] % 2, default=(0, 0))
-        return probe[side] + by, rim
+        return start[side] + by, rim
 
-    (width, across), (height, down) = unrounded(0), unrounded(1)
+    width, across = unrounded(0)
+    height, down = unrounded(1)
     known = Size(width, height)
-    return (True, known) if (whole or across == down) and result_at(known) else (False, probe)
+    if (whole or across == down) and result_at(known):
+        return True, known
+    return False, start
 
 
 def _multiple(runs: Callable[[Size], bool], known: Size) -> SizeRule | None:

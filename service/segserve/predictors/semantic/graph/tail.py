@@ -70,8 +70,10 @@ class Tail:
 
     @property
     def side_inputs(self) -> list[str]:
-        """The target of the Resize comes first."""
-        names = [n for through, node in self.links for n in node.input[::-1] if n and n != through]
+        """The tail's other inputs, such as axes and sizes. The Resize's target comes first."""
+        names = [
+            n for through, node in self.links for n in reversed(node.input) if n and n != through
+        ]
         return list(dict.fromkeys(names))
 
     def after(self, op: str) -> "Tail":
@@ -85,8 +87,10 @@ class Tail:
 def find_tail(body: GraphProto, output: str, opset: int, with_threshold: bool = False) -> Tail:
     made_by = lookup.producers(body)
     links: list[tuple[str, NodeProto]] = []
-    name, alignment = output, None
-    while not alignment and (node := made_by.get(name)):
+    name = output
+    alignment = None
+    while not alignment and name in made_by:
+        node = made_by[name]
         seen = {later.op_type for _, later in links}
         alignment = _bilinear(node, opset)
         source = node.input[0] if alignment else _input_to_follow(body, node, seen)
@@ -110,9 +114,9 @@ def _starting_at_floats(tail: Tail) -> Tail:
     """Leave in the graph the quantising that belongs to the last layer, and all work on integers."""
     first = next((op for op in tail.ops if op in (*_QUANTIZERS, *_ACTIVATIONS, *_DECISIONS)), None)
     if first == "DequantizeLinear" or (first == "QuantizeLinear" and not tail.alignment):
-        return (
-            tail.after("DequantizeLinear") if "DequantizeLinear" in tail.ops else Tail(tail.output)
-        )
+        if "DequantizeLinear" in tail.ops:
+            return tail.after("DequantizeLinear")
+        return Tail(tail.output)
     return tail
 
 
@@ -123,7 +127,8 @@ def _input_to_follow(body: GraphProto, node: NodeProto, seen: set[str]) -> str |
     if lookup.attribute(node, "select_last_index", 0):  # Our ties go to the lowest class.
         return None
     if op in _NEUTRAL:
-        for index in (1, 0) if op in ("Mul", "Add") else (1,):
+        constant_places = (1, 0) if op in ("Mul", "Add") else (1,)
+        for index in constant_places:
             value = lookup.constant(body, node.input[index])
             if value is not None and value.size == 1 and value.item() == _NEUTRAL[op]:
                 return str(node.input[1 - index])
@@ -151,7 +156,9 @@ def before_scaling(body: GraphProto, output: str) -> str:
     node = made_by.get(output)
     while node and node.op_type in ("Cast", "Round", "Identity"):
         node = made_by.get(node.input[0])
-    for name, factor in permutations(node.input) if node and node.op_type == "Mul" else ():
+    if not node or node.op_type != "Mul":
+        return output
+    for name, factor in permutations(node.input):
         value = lookup.constant(body, factor)
         if value is not None and (value == 255).all() and ends_in(body, name, "Sigmoid"):
             return str(name)
@@ -161,9 +168,10 @@ def before_scaling(body: GraphProto, output: str) -> str:
 def is_logarithm(body: GraphProto, name: str) -> bool:
     """Whether a tensor holds the logarithm of a probability, or some channels of such a tensor."""
     made_by = lookup.producers(body)
-    while (node := made_by.get(name)) and node.op_type in ("Slice", "Gather", "Split", *_RESHAPES):
-        name = node.input[0]
-    if log := ends_in(body, name, "Log"):
+    while name in made_by and made_by[name].op_type in ("Slice", "Gather", "Split", *_RESHAPES):
+        name = made_by[name].input[0]
+    log = ends_in(body, name, "Log")
+    if log:
         return any(ends_in(body, log.input[0], op) for op in ("Sigmoid", "Softmax"))
     return bool(ends_in(body, name, "LogSoftmax"))
 
@@ -172,11 +180,12 @@ def ends_in(body: GraphProto, name: str, op: str) -> NodeProto | None:
     """The node of this type whose values reach the tensor only moved about, or resized."""
     made_by = lookup.producers(body)
     keeping = (*_RESIZES, "Clip") if op == "Sigmoid" else _RESIZES
-    while (node := made_by.get(name)) and node.op_type != op:
+    node = made_by.get(name)
+    while node and node.op_type != op:
         source = node.input[0] if node.op_type in keeping else _input_to_follow(body, node, set())
         if source is None or node.op_type in ("ArgMax", *_ACTIVATIONS):
             return None
-        name = source
+        node = made_by.get(source)
     return node
 
 
@@ -196,7 +205,8 @@ def check_tail(
     """
     cells, *sides = outputs
     sides = [side.copy() for side in sides]
-    shape, axis = list(cells.shape), 1 if layout == "NCHW" else 3
+    shape = list(cells.shape)
+    axis = 1 if layout == "NCHW" else 3
     if len(shape) == 4 and shape[axis] > _CHECKED_CHANNELS:
         if tail.alignment and sides[0].dtype.kind == "i" and len(sides[0]) == 4:
             sides[0][axis] += _CHECKED_CHANNELS - shape[axis]
@@ -222,14 +232,10 @@ def check_tail(
 
     ours: Array = output_spec.planes(scores, layout).astype(np.float32)
     if tail.alignment:
-        across, down = (
-            Resampler1D.linear(length, step.pixels, step.alignment, step.scale)
-            for length, step in zip(
-                ours.shape[:0:-1],
-                output_spec.upsample(ours, sides[0], layout, tail.alignment),
-                strict=True,
-            )
-        )
+        _, height, width = ours.shape
+        x, y = output_spec.upsample(ours, sides[0], layout, tail.alignment)
+        across = Resampler1D.linear(width, x.pixels, x.alignment, x.scale)
+        down = Resampler1D.linear(height, y.pixels, y.alignment, y.scale)
         ours = LazyResize(ours, down, across).values()
     if tail.activation:
         ours = _ACTIVATIONS[tail.activation](ours)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from segserve.imaging.arrays import Array, argmax, sigmoid, softmax, to_byte
-from segserve.imaging.classes import Kind
 from segserve.imaging.scores import LazyResize, ScoreRegion
 from segserve.predictors import decision
+from segserve.predictors.semantic.graph.output_spec import Kind
 from segserve.results.semantic import CERTAIN, Layer
 
 _LEAST_COMPLEMENT = 6e-8  # A float32 probability that is nearer to 1 than this is 1.

@@ -8,7 +8,7 @@ from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.geometry import Margins, Size
 from segserve.imaging.arrays import sigmoid
-from segserve.imaging.classes import Class, Kind
+from segserve.imaging.classes import Class
 from segserve.imaging.preprocess.geometry_ops import Stretch
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategory
@@ -20,7 +20,7 @@ from segserve.predictors.semantic.graph.analysis import (
     analyse,
     with_folded_normalize,
 )
-from segserve.predictors.semantic.graph.output_spec import OutputSpec
+from segserve.predictors.semantic.graph.output_spec import Kind, OutputSpec
 from segserve.predictors.semantic.predictor import SemanticPredictor
 from segserve.runtime import footprint
 from segserve.runtime.device_limits import DeviceLimits

@@ -9,7 +9,6 @@ from onnx import TensorProto
 from segserve.errors import ModelError
 from segserve.geometry import Margins
 from segserve.imaging.arrays import Array, clipped_log, logit
-from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.predictors.semantic.graph import behaviour, output_spec
 from segserve.predictors.semantic.graph.behaviour import (
@@ -17,7 +16,7 @@ from segserve.predictors.semantic.graph.behaviour import (
     check_picture,
     finest_output,
 )
-from segserve.predictors.semantic.graph.output_spec import OutputLayout, OutputSpec
+from segserve.predictors.semantic.graph.output_spec import Kind, OutputLayout, OutputSpec
 from segserve.predictors.semantic.graph.sizes import size_rule
 from segserve.predictors.semantic.graph.tail import (
     Tail,

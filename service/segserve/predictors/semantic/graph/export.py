@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 from segserve.errors import NO_SCORES, ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array, argmax, sigmoid, softmax
-from segserve.imaging.classes import Kind
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.predictors.semantic.graph import output_spec
 from segserve.predictors.semantic.graph.analysis import SemanticGraph
+from segserve.predictors.semantic.graph.output_spec import Kind
 from segserve.runtime.graph import files, lookup, verify
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.lookup import Graph

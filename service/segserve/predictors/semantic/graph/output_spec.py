@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Literal, get_args
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array, id_type, sigmoid, softmax
-from segserve.imaging.classes import Kind
 from segserve.imaging.resampler import Alignment
 from segserve.imaging.scores import RawOutput, Upsample
 from segserve.runtime.graph.verify import finite
@@ -20,6 +20,28 @@ OutputLayout = Literal["NCHW", "NHWC", "CHW", "HWC"]
 """NCHW also stands for one channel that has no axis of its own: NHW and HW."""
 LAYOUTS: tuple[OutputLayout, ...] = get_args(OutputLayout)
 DEFAULT_LABEL_COUNT = 256
+
+
+class Kind(Enum):
+    """What a network's output holds."""
+
+    CLASS_LOGITS = "logits"
+    """A channel for each class."""
+    CLASS_WEIGHTS = "weights"
+    """A channel for each class, never negative. A class's probability is its share of the sum."""
+    BINARY_LOGIT = "logit"
+    """One channel: the log-odds of class 1 against class 0."""
+    PROBABILITY = "probability"
+    """One channel: the probability of class 1, or an alpha."""
+    MULTILABEL = "multilabel"
+    """An independent logit for each class."""
+    LABELS = "labels"
+    """Class ids, with no scores behind them."""
+
+    @property
+    def has_winner(self) -> bool:
+        """Whether the classes compete, each with a channel of its own."""
+        return self in (Kind.CLASS_LOGITS, Kind.CLASS_WEIGHTS)
 
 
 def layout_of(output: Array, spec: InputSpec, size: Size) -> OutputLayout:

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic_core import to_json
 
 from segserve.cli.arguments import MODEL_HELP
-from segserve.configs.manifest import onnx_files
 from segserve.context import RequestContext
 from segserve.errors import ModelError, printable
+from segserve.models.folder import onnx_files
 from segserve.models.store import Store, open_model, provider_for
 from segserve.predictors.loading import open_graph
 from segserve.predictors.semantic.graph.analysis import analyse

@@ -13,7 +13,7 @@ from segserve.imaging.preprocess.geometry_ops import Stretch
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategory
 from segserve.predictors import loading
-from segserve.predictors.instances import mask_former
+from segserve.predictors.instances.families import with_class_scores
 from segserve.predictors.semantic.graph.analysis import (
     OutputHints,
     SemanticGraph,
@@ -48,8 +48,7 @@ def examine(
         margins=Margins(*serve.output_margins) if serve.output_margins else None,
     )
     model, trials = loading.open_graph(manifest.onnx, settings, context)
-    if postprocess.mask_queries:
-        model = mask_former.class_scores(model, postprocess.mask_queries.size)
+    model = with_class_scores(manifest, model)
     whole_output = postprocess.min_max or postprocess.least_output
     graph = analyse(model, hints, trials, stated, cut_resize and not whole_output)
     if postprocess.min_max and (graph.channels > 1 or graph.output.kind is Kind.LABELS):
@@ -96,7 +95,7 @@ def load(
     image_input = replace(image_input, spec=spec)
     sizes = [spec.fitted(rule.padded(usual))] if usual else serve.pad_to
     stretches = (op for op in preprocessor.ops(Size(641, 481)) if isinstance(op, Stretch))
-    needs_scores = postprocess.min_max or postprocess.mask_queries
+    needs_scores = postprocess.min_max or manifest.config.serves_several_tasks
     expected = ExpectedInputs(
         preprocessor.normalize,
         [size for size in sizes if size.pixels <= limit],

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from segserve.errors import ModelError
-from segserve.geometry import Margins, Size
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime.graph import lookup
@@ -28,19 +28,12 @@ _MOST_VALUES = 1 << 23  # A graph with a larger tensor at the small size is trie
 
 @dataclass(frozen=True)
 class Hints:
-    """What the config files say of a graph. Where the graph itself says otherwise, it wins."""
+    """What the config files say of a graph's input. Where the graph says otherwise, it wins."""
 
-    output: str | None = None
-    scores: Scores | None = None
-    classes: int | None = None
     sizes: Sequence[Size] = ()
     most_pixels: float = math.inf
     normalize: Callable[[int], Affine] = lambda channels: Affine.of((), channels)
-    threshold: float | None = None
-    """Given this, a comparison with it at the end of the graph is cut off too."""
     channels: int | None = None
-    margins: Margins | None = None
-    """These are not measured, where they are given."""
 
 
 @dataclass(frozen=True)

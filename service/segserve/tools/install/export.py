@@ -80,7 +80,7 @@ def write_copy(
     config = replace(
         manifest.config,
         steps=tuple(_without_normalize(preprocessor)) if spec.takes_pixels else preprocessor.steps,
-        postprocess=manifest.config.postprocess.model_copy(update={"mask_queries": None}),
+        postprocess=manifest.config.postprocess.without_family(),
         scores=scores,
     )
     settings_of_copy = manifest.serve.model_copy(update={"graph_output": None, "scores": None})

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from segserve.configs.config import Scores
 from segserve.errors import ModelError
 from segserve.geometry import Margins
 from segserve.imaging.arrays import Array, clipped_log, logit
@@ -30,7 +31,7 @@ from segserve.runtime.graph import lookup, verify
 from segserve.runtime.graph.editor import Editor, ending_at
 from segserve.runtime.graph.image_graph import ImageGraph, with_batch_axis
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Hints, Scores, Trial, first_trial
+from segserve.runtime.graph.probe import Hints, Trial, first_trial
 from segserve.runtime.input_spec import fold_normalize, lacks_batch_axis
 from segserve.runtime.trials import Trials
 

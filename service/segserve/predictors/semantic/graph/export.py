@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from segserve.configs.config import Scores
 from segserve.errors import NO_SCORES, ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array, argmax, sigmoid, softmax
@@ -18,7 +19,6 @@ from segserve.predictors.semantic.graph.output_spec import Kind
 from segserve.runtime.graph import files, lookup, verify
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Scores
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.trials import Trials
 

@@ -32,8 +32,8 @@ from segserve.context import RequestContext
 from segserve.errors import Cancelled
 from segserve.geometry import Size
 from segserve.runtime.graph import lookup
-from segserve.runtime.optimize import kernels, optimize, optimizer, samples, timing
-from segserve.runtime.optimize.samples import Samples
+from segserve.runtime.optimize import kernels, optimize, optimizer, timing
+from segserve.runtime.optimize.reference import ReferenceTrials
 from segserve.runtime.providers import CPU, PROVIDERS, ProviderConfig
 
 
@@ -318,7 +318,7 @@ def test_quantised_part_is_left_alone():
 def test_graph_with_nothing_to_rewrite_is_neither_run_nor_copied(monkeypatch):
     net = Layers()
     analysis = analysed(net.model(net.conv(net.stem(16), 5)))
-    monkeypatch.setattr(samples.Samples, "_runs", property(lambda _: pytest.fail("it was run")))
+    monkeypatch.setattr(ReferenceTrials, "_runs", property(lambda _: pytest.fail("it was run")))
     assert optimize(analysis, USUAL, provider="cpu").model is analysis.model
 
 
@@ -355,9 +355,9 @@ def test_load_that_waits_for_memory_in_the_optimiser_does_not_stop_another():
     waiting.trials.context.keep_only(0)
     with ThreadPoolExecutor(2) as pool, RequestContext(scheduler) as request:
         request.reserve(2**30)
-        first = pool.submit(Samples(waiting, USUAL).shape, "x")
+        first = pool.submit(ReferenceTrials(waiting, USUAL).shape, "x")
         wait_for(lambda: scheduler.waiting)
-        assert pool.submit(Samples(other, USUAL).shape, "x").result(60).channels == 3
+        assert pool.submit(ReferenceTrials(other, USUAL).shape, "x").result(60).channels == 3
         assert not first.done()
     assert first.result().channels == 3
 

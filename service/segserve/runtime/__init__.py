@@ -1,4 +1,4 @@
-"""The only importer of onnx and onnxruntime: graph surgery, providers and sessions."""
+"""Edits graphs and runs them on a provider. No other package imports onnxruntime."""
 
 import os
 

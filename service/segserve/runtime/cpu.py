@@ -15,12 +15,15 @@ from segserve.runtime.trials import Trials
 from segserve.system.limits import MB
 
 _WORTH_THREADS = 0.004  # A run of fewer seconds loses more in waking threads than it gains.
-_MOST_COPIED = 8 * MB
+_MOST_COPIED = 8 * MB  # A session for each core may hold this many bytes of weights in all.
 _SLOW = 0.5  # A run of more seconds need not be timed twice.
 
 
 class CpuSessions:
-    """A session's thread count is fixed, so a lone request may have its own. They share one arena."""
+    """Sessions of one thread for a busy server, and one of all threads for a lone request.
+
+    A session's thread count is fixed when it opens. All the sessions share one arena.
+    """
 
     def __init__(
         self,
@@ -32,15 +35,19 @@ class CpuSessions:
         needs: SessionBytes,
     ) -> None:
         weight_bytes = len(model) + sum(map(len, trials.weights.values()))
-        apart = provider.prefers_own_sessions and threads * weight_bytes <= _MOST_COPIED
+        session_per_core = provider.prefers_own_sessions and threads * weight_bytes <= _MOST_COPIED
 
-        def opened(own: int) -> Session:
+        def opened(own_threads: int) -> Session:
             with trials.opening(needs):
-                callers = 1 if apart else threads // own
-                return session.open_session(model, trials.weights, provider, options, own, callers)
+                callers = 1 if session_per_core else threads // own_threads
+                return session.open_session(
+                    model, trials.weights, provider, options, own_threads, callers
+                )
 
-        self._open, self._needs = opened, needs
-        self._threads, self._count = threads, threads if apart else 1
+        self._open = opened
+        self._needs = needs
+        self._threads = threads
+        self._count = threads if session_per_core else 1
         self._one_thread = self._all_threads = self._open(1)
         self._idle = deque([self._one_thread, *(self._open(1) for _ in range(self._count - 1))])
 
@@ -61,17 +68,16 @@ class CpuSessions:
 
         def seconds_on(opened: Session) -> float:
             def timed() -> float:
-                given, start = feed(), perf_counter()
+                given = feed()
+                start = perf_counter()
                 session.run(opened, given, context)
                 return perf_counter() - start
 
             with trials.running(peak):
                 first = context.call_within(trials.timeout, timed)
-                return (
-                    first
-                    if first > _SLOW
-                    else min(first, context.call_within(trials.timeout, timed))
-                )
+                if first > _SLOW:
+                    return first
+                return min(first, context.call_within(trials.timeout, timed))
 
         slow = seconds_on(self._one_thread) > _WORTH_THREADS or not is_usual
         # Once it is open, there must be room for a run and for another model of this size.
@@ -85,7 +91,7 @@ class CpuSessions:
     def run(
         self, feed: Feed, shape: Hashable, context: RequestContext, shrink: bool, outputs: list[str]
     ) -> list[Array]:
-        """As `DeviceSession.run`, though the shape makes no difference here."""
+        """Run on an idle session. `shape` is there only because `DeviceSession.run` needs it."""
         run = partial(session.run, feed=feed, context=context, shrink=shrink, outputs=outputs)
         if context.alone:
             return run(self._all_threads)

@@ -45,14 +45,16 @@ _fixed: dict[str, dict[str, str]] = {}
 
 
 _runs: dict[object, tuple[str, float, float]] = {}
-"""Each run that is under way: its provider, when it began, and the least seconds that it may take."""
-_LOAD_SECONDS, _COMPILE_SECONDS = 600, 3600  # A first run may build kernels, or a whole graph.
+"""Each run that is under way: its provider, when it began, and the seconds that it is always allowed."""
+_LOAD_SECONDS = 600  # A run at load may build the device's kernels.
+_COMPILE_SECONDS = 3600  # The first run of a shape may compile the whole graph.
 
 
 def why_hung(timeout: float) -> str | None:
-    """A run that outlives the timeout has been told to stop, so only a restart will end it."""
+    """Describe a run that ignores its timeout, if there is one. Only a restart will end it."""
     for name, began, least in list(_runs.values()):
-        if (seconds := monotonic() - began) > max(timeout, least):
+        seconds = monotonic() - began
+        if seconds > max(timeout, least):
             return f"a run on the {name} device has not returned for {seconds:.0f} s"
     return None
 
@@ -69,11 +71,15 @@ class DeviceSession:
         resets: Sequence[Callable[[], Feed]],
     ) -> None:
         """`resets` give small inputs of shapes that are far apart, if the graph takes several."""
-        self._resets, self._has_failed = resets, False
-        self._provider, self._options, self._expected = provider, options, expected
+        self._provider = provider
+        self._options = options
+        self._expected = expected
+        self._resets = resets
+        self._has_failed = False
         self._id = options.get("device_id", "0")
         self._device = _devices.setdefault((provider.name, self._id), _Device())
-        self._lock, self._load = FifoLock(), load.job
+        self._lock = FifoLock()
+        self._load = load.job
         self._compiled: set[Hashable] = set()
         self._counted: set[Hashable] = set()
         """Compiled input sizes that count towards max_shapes. Warm-up sizes do not."""
@@ -84,7 +90,10 @@ class DeviceSession:
         self._parts = 0
 
     def open(self, model: bytes, weights: Weights, context: RequestContext) -> None:
-        provider, device, opened = self._provider, self._device, self._opened
+        provider = self._provider
+        # The finalizer holds these two, since it would never run if it held `self`.
+        device = self._device
+        opened = self._opened
         with device.held(context) if provider.one_caller else nullcontext():
             opened.append(session.open_session(model, weights, provider, self._options, 1))
         if provider.one_caller:
@@ -94,7 +103,7 @@ class DeviceSession:
 
     @contextmanager
     def starting(self, context: RequestContext) -> Iterator[None]:
-        """For the opening and the first run, which may fix options for the whole process."""
+        """Wrap the opening and the first run, which may fix options for the whole process."""
         provider = self._provider
         first = provider.process_wide and provider.name not in _fixed
         with context.holding(_first_start) if first else nullcontext():
@@ -108,7 +117,8 @@ class DeviceSession:
             _fixed.setdefault(provider.name, self._options)
 
     def _check_process_wide(self) -> None:
-        name, fixed = self._provider.name, _fixed.get(self._provider.name, self._options)
+        name = self._provider.name
+        fixed = _fixed.get(name, self._options)
         for key in self._provider.process_wide:
             if fixed.get(key) != self._options.get(key):
                 raise ModelError(
@@ -147,10 +157,10 @@ class DeviceSession:
         self, feed: Feed, size: Hashable, context: RequestContext, outputs: list[str]
     ) -> list[Array]:
         """The host compiles, maybe for minutes, so other models keep the device meanwhile."""
-        name, most = self._provider.name, self._provider.max_shapes or 0
-        counts = (
-            context.job is not self._load or size in self._expected
-        ) and size not in self._counted
+        name = self._provider.name
+        most = self._provider.max_shapes or 0
+        is_for_requests = context.job is not self._load or size in self._expected
+        counts = is_for_requests and size not in self._counted
         if counts and len(self._counted) >= most:
             raise UnsupportedSize(
                 f"{name} compiles and keeps every input size, and this model has its {most}: "
@@ -172,7 +182,10 @@ class DeviceSession:
     def _run_with_room(
         self, feed: Feed, context: RequestContext, shrink: bool, outputs: list[str]
     ) -> list[Array]:
-        """An arena keeps each region that it has had, and a larger tensor fits in none of them."""
+        """Run, and if the device is full, shrink its arenas and run once more.
+
+        An arena keeps each region that it has had, and a larger tensor fits in none of them.
+        """
         if not self._provider.arena_name:
             shrink = shrink and self._provider.shares_arena
             return session.run(self._opened[0], feed, context, shrink, outputs=outputs)
@@ -191,12 +204,15 @@ class DeviceSession:
     def _run_planned(
         self, feed: Feed, context: RequestContext, shrink: bool, outputs: list[str]
     ) -> list[Array]:
-        """A convolution notes a new shape before it plans for it. If it fails in between, its next run of
-        that shape uses the old plan, and gives wrong values. Two other shapes make every layer plan anew.
+        """Run, after making every layer plan anew if the last run failed.
+
+        A convolution notes a new shape before it plans for it. If it fails in between, its next run
+        of that shape uses the old plan, and gives wrong values. Two other shapes clear that plan.
         """
         run = partial(session.run, self._opened[0], context=context, outputs=outputs)
-        for reset in self._resets if self._has_failed else ():
-            run(reset())
+        if self._has_failed:
+            for reset in self._resets:
+                run(reset())
         self._has_failed = False
         try:
             return run(feed, shrink=shrink, arenas=self._arenas)
@@ -210,5 +226,6 @@ class DeviceSession:
 
     def _shrink_device(self) -> None:
         for user in self._device.users:
-            if alive := user():
+            alive = user()
+            if alive:
                 session.shrink(alive._opened[0], alive._blank, alive._arenas)

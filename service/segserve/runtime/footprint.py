@@ -43,7 +43,7 @@ class Footprint:
         return round(float((self.widest * _powers(size)).max()))
 
     def at_any_size(self, measured: Size, pixel_bytes: int, extra: int) -> "Footprint":
-        """For a graph that resizes its input to a bounded size, which `measured` reaches."""
+        """The footprint of a graph that resizes its input, at most to the size `measured`."""
         terms = np.diag([self.peak(measured) + extra, pixel_bytes, 0]) / RUN_OVERHEAD
         return Footprint(terms[None], 0, np.diag([self.largest(measured), pixel_bytes / 3, 0]))
 
@@ -71,7 +71,8 @@ def measure(graph: ImageGraph) -> Footprint:
     growths = _inferred(graph, steps)
     unknown = [name for step in steps for name in step.node.output if name and name not in growths]
     try:
-        growths |= _measured(graph, unknown) if unknown else {}
+        if unknown:
+            growths |= _measured(graph, unknown)
     except ModelError:  # The Size operator refuses a graph that has sequences.
         guess = np.diag([0, _UNMEASURED, 0])
         terms = _terms(steps, growths) + guess
@@ -82,7 +83,8 @@ def measure(graph: ImageGraph) -> Footprint:
 
 
 def _terms(steps: list[Step], growths: dict[str | int, _Growth]) -> Array:
-    terms, early = np.zeros((len(steps) + 1, 3, 3)), memory.made_first(steps)
+    terms = np.zeros((len(steps) + 1, 3, 3))
+    early = memory.made_first(steps)
     last_read = {name: i for i, step in enumerate(steps) for name in lookup.reads(step.node)}
 
     def add(growth: _Growth | None, start: int, end: int, share: float = 1) -> None:
@@ -122,7 +124,7 @@ def _doubled(graph: ImageGraph, size: Size) -> list[Size]:
 
 
 def _runnable(graph: ImageGraph, size: Size) -> Size:
-    """The sizes of pad_to are left out, since several sizes could be padded to the same one."""
+    """A close size that the graph takes. It ignores pad_to, which could make two sizes the same."""
     return graph.input.fitted(graph.input.sizes._replace(preferred=()).padded(size))
 
 
@@ -134,7 +136,7 @@ def _power(before: float, after: float, stretch: float) -> int:
 
 
 def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[str | int, _Growth]:
-    """Tensors go by their names, and a node's scratch space by the node's index."""
+    """How each tensor of known shape grows. Its key is its name, and a node's scratch has its index."""
     probe = graph.probe
     times = math.ceil(_LARGE_SIDE / min(probe))
     large = _runnable(graph, Size(times * probe.width, times * probe.height))
@@ -166,14 +168,16 @@ def _bytes_of(steps: list[Step]) -> dict[str | int, int]:
 
 
 def _measured(graph: ImageGraph, names: list[str]) -> dict[str | int, _Growth]:
-    spec, probe = graph.input, graph.probe
+    spec = graph.input
+    probe = graph.probe
     run = graph.trials.open(ending_at(graph.model, names, "Size"))
 
     def sizes(size: Size) -> list[float]:
         tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
         return [4.0 * max(1, int(count)) for count in run({spec.name: tensor})]
 
-    first, powers = sizes(probe), [[1] * len(names), [1] * len(names)]
+    first = sizes(probe)
+    powers = [[1] * len(names), [1] * len(names)]
     for side, size in enumerate(_doubled(graph, probe)):
         stretch = size[side] / probe[side]
         if stretch != 1 and size.pixels <= _MOST_MEASURED:

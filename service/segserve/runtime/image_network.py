@@ -39,52 +39,65 @@ class ExpectedInputs:
     expected: Sequence[Size]
     """The input sizes that it fixes."""
     largest: Size
-    """The most that is allowed."""
+    """The largest input size that is allowed."""
     keeps_bytes: bool = False
-    """Whether the transforms leave a photo's samples whole."""
+    """Whether the transforms leave a photo's samples as whole numbers."""
     argmax_over: int = 0
     """The number of classes, where a plain mask is the argmax of scores at the input's size."""
     ordered: bool = True
+    """False where rounding may change the order or the count of an output's rows."""
     size_advice: str = ""
     """What else a user of this kind of model can do about an input size that is refused."""
 
 
 class ImageNetwork:
-    """Off the CPU provider, the usual input gets a graph of its own: of a fixed size, and fed bytes.
+    """Runs a graph on one image, of any size that the graph takes.
 
-    The graph as it is then opens at the first request that needs it.
+    On most providers, the usual input gets a graph of its own, which has a fixed size or is fed
+    bytes. The general graph then opens at the first request that needs it.
     """
 
     def __init__(
-        self, graph: ImageGraph, footprint: Footprint, target: ProviderConfig, usage: ExpectedInputs
+        self,
+        graph: ImageGraph,
+        footprint: Footprint,
+        target: ProviderConfig,
+        inputs: ExpectedInputs,
     ) -> None:
-        self.input, self.footprint = graph.input, footprint
-        self._target, self._usage, provider = target, usage, target.provider
+        self.input = graph.input
+        self.footprint = footprint
+        self._target = target
+        self._inputs = inputs
+        provider = target.provider
         self._largest_tensor = provider.largest_exact_tensor(target.options())
         # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
         room = graph.trials.context.reservable - memory.session_as_served(graph.model).kept
-        expected = [s for s in usage.expected if footprint.peak(s) <= room and self._addressable(s)]
+        expected = [
+            s for s in inputs.expected if footprint.peak(s) <= room and self._addressable(s)
+        ]
         self.known_size = self._last_size = expected[0] if expected else graph.probe
         """An input size that has been seen to run."""
-        self._tidied, self._opening = 0.0, FifoLock()
-        can_decide = (
-            provider.is_device and usage.argmax_over > 0 and lookup.opset_of(graph.model) >= 11
+        self._tidied = 0.0
+        self._opening = FifoLock()
+        can_label = (
+            provider.is_device and inputs.argmax_over > 0 and lookup.opset_of(graph.model) >= 11
         )
         # A provider that compiles each shape cannot take the labels' size as an input. Labels at
         # the input's size are of no use where every photo is resized or tiled.
-        self.resizes_labels = can_decide and not provider.max_shapes
-        self.gives_labels = self.resizes_labels or (can_decide and len(expected) != 1)
-        self._classes = usage.argmax_over if self.resizes_labels else 0
+        self.resizes_labels = can_label and not provider.max_shapes
+        self.gives_labels = self.resizes_labels or (can_label and len(expected) != 1)
+        self._classes = inputs.argmax_over if self.resizes_labels else 0
         usual = self.input
         # On onnxruntime's own kernels, a fixed size gains only 2%.
         if len(expected) == 1 and not provider.is_reference:
             usual = replace(usual, batch=usual.batch or 1, fixed=expected[0])
-        as_bytes = provider.has_bytes and usage.keeps_bytes and not usual.takes_pixels
+        as_bytes = provider.has_bytes and inputs.keeps_bytes and not usual.takes_pixels
         special = as_bytes or usual.fixed != self.input.fixed
         model = graph.model if usual == self.input else with_input(graph.model, usual)
         if as_bytes:
-            model, usual = fold_normalize(model, usual, usage.normalize, usual.layout)
-        self._usual_input, self._unopened = usual, graph if special else None
+            model, usual = fold_normalize(model, usual, inputs.normalize, usual.layout)
+        self._usual_input = usual
+        self._unopened = graph if special else None
         self.opened = [self._open(replace(graph, model=model, input=usual), expected)]
         if self.gives_labels:
             self._check_labels(graph.trials.context)
@@ -92,13 +105,15 @@ class ImageNetwork:
         self.resident_bytes = self.opened[0].resident_bytes + kept_bytes
 
     def _open(self, graph: ImageGraph, expected: Sequence[Size]) -> Network:
-        model, spec, count = graph.model, graph.input, len(graph.model.graph.output)
+        model = graph.model
+        spec = graph.input
+        output_count = len(model.graph.output)
         if self.gives_labels:
             model = for_device.with_labels(
                 model, self._target.provider.has_bytes, self.resizes_labels
             )
         # These closures must not hold `self`, or its sessions would wait for the garbage collector.
-        feed = partial(_test_feed, spec, self._usage.normalize, self._classes)
+        feed = partial(_test_feed, spec, self._inputs.normalize, self._classes)
         sizes = expected or [spec.fitted(graph.probe)]
         further = Size(graph.probe.width + 128, graph.probe.height + 128)
         resets = dict.fromkeys(
@@ -108,14 +123,15 @@ class ImageNetwork:
             [Example(size, partial(feed, size), self.footprint.peak(size)) for size in sizes],
             bool(expected),
             [partial(feed, size) for size in resets] if len(resets) > 1 else (),
-            self._usage.ordered,
+            self._inputs.ordered,
         )
-        peak = self.footprint.peak(self._usage.largest)
-        return open_network(model, graph.trials, self._target, examples, peak, count)
+        peak = self.footprint.peak(self._inputs.largest)
+        return open_network(model, graph.trials, self._target, examples, peak, output_count)
 
     def _check_labels(self, context: RequestContext) -> None:
-        """Opening compares only the scores with the CPU's, so the labels are held against those."""
-        network, known = self.opened[0], self.opened[0].known
+        """Compare the labels with the network's own scores, which were compared with the CPU's."""
+        network = self.opened[0]
+        known = network.known
         with context.reserving(2 * known.peak):
             feed = known.feed()
             scores = network.run(feed, known.shape, context)[0][0]
@@ -132,14 +148,15 @@ class ImageNetwork:
         return self.footprint.largest(size) <= self._largest_tensor
 
     def tensor(self, planes: Array) -> Array:
-        """From (channels, height, width) in pixel units to what `run` takes."""
+        """Turn (channels, height, width) in pixel units into what `run` takes."""
         usual = self._usual_input
-        if usual.dtype != self.input.dtype and self._is_usual(Size(*planes.shape[:0:-1])):
+        _, height, width = planes.shape
+        if usual.dtype != self.input.dtype and self._is_usual(Size(width, height)):
             with np.errstate(invalid="ignore"):
                 whole = planes.astype(np.uint8, copy=False)
             if whole is planes or np.array_equal(whole, planes):
-                return usual.tensor(whole, self._usage.normalize)
-        return self.input.tensor(planes, self._usage.normalize)
+                return usual.tensor(whole, self._inputs.normalize)
+        return self.input.tensor(planes, self._inputs.normalize)
 
     def _is_usual(self, size: Size) -> bool:
         return self._usual_input.fitted(size) == size
@@ -156,7 +173,8 @@ class ImageNetwork:
         size = self.input.size_of(tensor)
         # Blocks that fitted one size only fragment the arena and the heap for the next. Giving them
         # back at every change of size would cost mixed traffic a third of its throughput.
-        if tidy := size != self._last_size and monotonic() > self._tidied + _TIDY_SECONDS:
+        tidy = size != self._last_size and monotonic() > self._tidied + _TIDY_SECONDS
+        if tidy:
             self._tidied = monotonic()
             trim_heap()
         self._last_size = size
@@ -167,10 +185,12 @@ class ImageNetwork:
                 f"and {self._target.provider.name} is exact on this GPU only up to "
                 f"{self._largest_tensor / MB:.0f} MB; {context.job.advice or 'use a smaller input'}",
             )
-        usual = self._is_usual(size) and tensor.dtype == self._usual_input.dtype
-        network, spec = (
-            (self.opened[0], self._usual_input) if usual else (self._general(context), self.input)
-        )
+        if self._is_usual(size) and tensor.dtype == self._usual_input.dtype:
+            network = self.opened[0]
+            spec = self._usual_input
+        else:
+            network = self._general(context)
+            spec = self.input
         feed = _feed(spec, tensor, self._classes, label_size)
         try:
             return network.run(feed, size, context, shrink=tidy, others=bool(label_size))
@@ -181,12 +201,13 @@ class ImageNetwork:
             )
         except UnsupportedSize as error:
             refusal = str(error)
-        raise UnsupportedSize(", or ".join(filter(None, (refusal, self._usage.size_advice))))
+        raise UnsupportedSize(", or ".join(filter(None, (refusal, self._inputs.size_advice))))
 
     def _general(self, context: RequestContext) -> Network:
         if self._unopened:
             with context.without_slot(), context.holding(self._opening):
-                if graph := self._unopened:
+                graph = self._unopened  # Another request may have opened it meanwhile.
+                if graph:
                     # The requests that wait for this load may hold the memory that it needs.
                     load = RequestContext(context.scheduler, waits=False)
                     stop = partial(load.cancel, Cancelled("its request has ended"))
@@ -206,7 +227,7 @@ def _feed(spec: InputSpec, tensor: Array, classes: int, size: Size | None = None
 
 
 def _test_feed(spec: InputSpec, normalize: Affine, classes: int, size: Size) -> Feed:
-    """Most of it is a photo, since a network may give 0 all over noise, however it is computed."""
+    """An input that is mostly a photo, since a network may give 0 all over noise, right or wrong."""
     planes = spec.test_image(size)
     photo = np.array(Image.open(SAMPLE_PHOTO).resize(size)).transpose(2, 0, 1)
     columns = slice(0, size.width * 3 // 4)

@@ -19,7 +19,7 @@ class Example:
     """An input that a graph is known to take."""
 
     shape: Hashable
-    """Names it in messages, and among the shapes that a provider has compiled."""
+    """Its name in messages, and among the shapes that a provider has compiled."""
     feed: Callable[[], Feed]
     peak: int
 
@@ -50,7 +50,10 @@ class Network:
         shrink: bool = False,
         others: bool = False,
     ) -> list[Array]:
-        """A RunError means that the input is at fault. With `shrink`, unused memory is given back."""
+        """Compute the usual outputs, or the `others`. With `shrink`, unused memory is given back.
+
+        A RunError means that the input is at fault.
+        """
         names = self.other_outputs if others else self.usual_outputs
         try:
             outputs = self.sessions.run(feed, shape, context, shrink, names)
@@ -64,7 +67,7 @@ class Network:
         return self.sessions.run(known.feed(), known.shape, context, False, self.usual_outputs)
 
     def recheck_device(self, scheduler: Scheduler) -> None:
-        """An unready server gets no request that would show that its device has recovered."""
+        """Try a failed device again, since an unready server gets no request that would do so."""
         if self.device_error:
             with suppress(SegserveError), RequestContext(scheduler) as context:
                 self.run_known(context)
@@ -74,7 +77,8 @@ class Network:
         self, shape: Hashable, cause: SegserveError, context: RequestContext
     ) -> SegserveError:
         """Tell an input that the network cannot take from a device that is full or has stopped working."""
-        name, known = self.provider.name, shape == self.known.shape
+        name = self.provider.name
+        known = shape == self.known.shape
         if self.provider.is_device:
             full = Busy(f"the memory of the {name} device is full now; try again")
             try:

@@ -26,12 +26,13 @@ _DEVICE_WORKSPACE = 2048 * MB
 
 @dataclass(frozen=True)
 class Examples:
-    """The inputs with which a network is warmed up, checked and probed."""
+    """The inputs with which a network is warmed up and checked."""
 
     warm_ups: Sequence[Example]
     are_usual: bool = True
     """Whether requests will have these very shapes."""
     resets: Sequence[Callable[[], Feed]] = ()
+    """Small inputs that make a device's layers plan anew after a failed run."""
     ordered: bool = True
     """False where rounding may change the order or the count of an output's rows."""
 
@@ -50,15 +51,16 @@ def open_network(
     model = provider.compatible_graph(model)
     target = replace(target, precision=provider.precision_for(model, target.precision))
     on_cpu = memory.session_as_served(model)
-    further = (provider.weight_copies - 1) * on_cpu.kept
-    needs = SessionBytes(on_cpu.kept + further, on_cpu.peak + further)
+    further_copies = (provider.weight_copies - 1) * on_cpu.kept
+    needs = SessionBytes(on_cpu.kept + further_copies, on_cpu.peak + further_copies)
     # An arena that cannot be shrunk may keep regions for each of its shapes.
     arena = _DEVICE_WORKSPACE + 2 * on_cpu.kept + (provider.max_shapes or 2) * largest_peak
     options = target.options(arena)
     sessions: CpuSessions | DeviceSession
     try:
         if provider.is_device:
-            sessions, count = _on_device(model, trials, target, options, examples, needs), 1
+            sessions = _on_device(model, trials, target, options, examples, needs)
+            count = 1
         else:
             sessions = CpuSessions(
                 model.SerializeToString(), trials, provider, options, target.threads, needs
@@ -72,7 +74,8 @@ def open_network(
             fix = "export or convert it again"
         raise ModelError(f"{error}; {fix}") from None
     names = lookup.output_names(model)
-    usual, others = names[:usual_outputs], names[usual_outputs or len(names) :]
+    usual = names[:usual_outputs]
+    others = names[len(usual) :]
     network = Network(sessions, provider, options, known, usual, others, count * needs.kept)
     if not provider.is_reference:
         network.cpu_nodes = len(sessions.cpu_operators)
@@ -92,7 +95,8 @@ def _on_device(
     examples: Examples,
     needs: SessionBytes,
 ) -> DeviceSession:
-    context, warm_ups = trials.context, examples.warm_ups
+    context = trials.context
+    warm_ups = examples.warm_ups
     served, weights = target.provider.device_graph(model, trials, target.precision)
     expected = [example.shape for example in warm_ups if examples.are_usual]
     device = DeviceSession(target.provider, options, expected, context, examples.resets)
@@ -122,7 +126,7 @@ def _on_device(
 def _compare_with_cpu(
     network: Network, model: Graph, trials: Trials, exact: bool, ordered: bool
 ) -> None:
-    """A provider can compute a graph wrongly and report no error."""
+    """Refuse a result that differs from the CPU's, since a provider can be wrong with no error."""
     context = trials.context
     needs = memory.session_as_served(model)
     with trials.running(needs.peak + network.known.peak):
@@ -133,7 +137,8 @@ def _compare_with_cpu(
         )
         theirs = context.call_within(trials.timeout, run)
         for pair in zip(ours, theirs, strict=True):
-            if difference := verify.provider_difference(*pair, exact=exact, ordered=ordered):
+            difference = verify.provider_difference(*pair, exact=exact, ordered=ordered)
+            if difference:
                 raise ModelError(
                     f"{network.provider.name} gives another result than the CPU ({difference}); try "
                     "--no-optimize or --precision float32, or pass --provider cpu"
@@ -143,7 +148,7 @@ def _compare_with_cpu(
 def _explain_warm_up(
     provider: Provider, model: Graph, trials: Trials, example: Example, error: Exception
 ) -> ModelError:
-    """Only where the CPU fails too is the shape at fault."""
+    """The error for a failed warm-up. It blames the shape only if the CPU fails on it too."""
     failure = provider.compiler_failure_in(str(error))
     if failure:
         return ModelError(f"{failure.cause} ({error}); {failure.fix}")

@@ -34,7 +34,8 @@ class Quantizer:
         # It takes a second to import, which the other commands need not pay.
         from onnxruntime import quantization
 
-        self._trials, self._model = trials, _prepared(path, scratch / "float.onnx")
+        self._trials = trials
+        self._model = _prepared(path, scratch / "float.onnx")
         self.groups = _groups(self._model)
         """Runs of nodes, by name, that are quantised or left in float together."""
         calibrator = quantization.create_calibrator(
@@ -56,13 +57,15 @@ class Quantizer:
 
         exact = scores(())
         damage = [np.square(scores([group]) - exact).mean() for group in range(len(self.groups))]
-        return [int(group) for group in np.argsort(damage / self._work(feed))[::-1]]
+        least_first = np.argsort(damage / self._work(feed))
+        return [int(group) for group in reversed(least_first)]
 
     def _work(self, feed: Feed) -> Array:
         """About how many multiplications each group takes."""
         layers = _layers(self._model)
         gauge = ending_at(self._model, [node.output[0] for node in layers], "Size")
-        shapes, work = {t.name: t.dims for t in self._model.graph.initializer}, {}
+        shapes = {tensor.name: tensor.dims for tensor in self._model.graph.initializer}
+        work = {}
         for node, values in zip(layers, self._trials.open(gauge)(feed), strict=True):
             shape = shapes[node.input[1]]
             each = math.prod(shape[1:]) if node.op_type == "Conv" else shape[0]
@@ -145,6 +148,6 @@ def _groups(model: Graph) -> list[list[str]]:
     layers = [index for index, node in enumerate(nodes) if node.name in names]
     if not layers:
         raise ModelError("the graph has no convolution or linear layer to quantise")
-    step = -(-len(layers) // _MOST_GROUPS)
+    step = math.ceil(len(layers) / _MOST_GROUPS)
     cuts = sorted({layers[0], *layers[1::step], layers[-1], layers[-1] + 1})
     return [[node.name for node in nodes[start:stop]] for start, stop in pairwise(cuts)]

@@ -74,7 +74,7 @@ def open_session(
     threads: int,
     callers: int = 1,
 ) -> Session:
-    """`callers` is how many threads may run it at once."""
+    """Open a graph on a provider. `callers` is how many threads may run the session at once."""
     _share_one_arena()
     options = session_options(threads, weights)
     if provider.shares_arena:
@@ -141,7 +141,8 @@ def shrink(session: Session, feed: Feed, arenas: str) -> None:
 
 def _tiny_convolution() -> tuple[bytes, Feed]:
     one = np.ones((1, 1, 1, 1), np.float32)
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, one.shape) for name in "xy")
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, one.shape)
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, one.shape)
     node = helper.make_node("Conv", ["x", "w"], ["y"])
     graph = helper.make_graph([node], "check", [x], [y], [numpy_helper.from_array(one, "w")])
     model = helper.make_model(

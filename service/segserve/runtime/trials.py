@@ -23,7 +23,7 @@ from segserve.system.allocator import release_idle_memory
 
 Feed = session.Feed
 _BYTES_PER_VALUE = 400  # Where shapes are unknown, each value of the input counts this much.
-_CLOSE = 2
+_MOST_SCALED = 2  # An estimate serves for another input that needs at most this many times more.
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Trials:
 
     @contextmanager
     def opening(self, needs: SessionBytes) -> Iterator[None]:
-        """For a block that opens a session. What the session keeps stays reserved."""
+        """Reserve bytes for a block that opens a session. What the session keeps stays reserved."""
         with self.keeping(needs.peak):
             yield
         self.context.mark_unused(needs.peak - needs.kept)
@@ -81,14 +81,13 @@ class Trials:
         return int(max(needs.peak, min(guess, self.context.reservable / 2)))
 
     def open(self, model: Graph) -> Callable[[Feed], list[Array]]:
-        """The graph as written, on the CPU. Its memory is freed with the function."""
+        """A function that runs the graph as written, on the CPU. Its memory is freed with it."""
         options = session.session_options(1, self.weights)
         # The session keeps its own arena, since glibc cannot reuse aligned blocks between small ones.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # This keeps the written order.
-        options.enable_mem_reuse = (
-            False  # A dead tensor would be held for a later one of its shape.
-        )
+        # With reuse, a dead tensor would be held for a later one of its shape.
+        options.enable_mem_reuse = False
         needs = memory.session_as_written(model)
         with self.opening(needs):
             try:
@@ -103,11 +102,11 @@ class Trials:
         known: list[tuple[list[int], int]] = []
 
         def needed(feed: Feed) -> int:
-            """Many of the sizes that a load tries are so close that one bounds the other."""
+            """The bytes for a run. A load tries many close sizes, so an estimate is used again."""
             sides = [side for array in feed.values() for side in array.shape]
             for other, size in known:
                 factor = _most_growth(other, sides)
-                if factor <= _CLOSE:
+                if factor <= _MOST_SCALED:
                     return int(factor * size)
             known.append((sides, self.run_bytes(model, feed)))
             return known[-1][1]
@@ -127,7 +126,7 @@ class Trials:
         return run
 
     def counted(self, outputs: list[Array]) -> list[Array]:
-        """Each counts while it is alive, and as much again for the work of judging it."""
+        """Reserve twice each output's bytes while it is alive: once for it, and once to compare it."""
         for output in outputs:
             if isinstance(output, np.ndarray):
                 self.reserve(2 * output.nbytes)
@@ -140,7 +139,10 @@ class Trials:
 
 
 def _most_growth(before: list[int], after: list[int]) -> float:
-    """No tensor grows faster than the square of a side, or of its inverse where a graph resizes."""
+    """The most that any tensor can grow by when the input's sides change from `before` to `after`.
+
+    None grows faster than the square of a side, or of its inverse where a graph resizes.
+    """
     if len(before) != len(after):
         return math.inf
     pairs = zip(before, after, strict=True)

@@ -58,15 +58,17 @@ class Node:
 
 
 class Editor:
-    """Nodes indexed by the tensors that they write and read. A node goes with its last reader.
+    """Adds and replaces a graph's nodes. A node is removed once nothing reads its outputs.
 
     >>> editor = Editor(model)
     >>> with_labels = editor.to_model([editor.add("ArgMax", editor.outputs[0], axis=1)])
     """
 
     def __init__(self, model: ModelProto) -> None:
-        self.opset, self.outputs = lookup.opset_of(model), lookup.output_names(model)
-        self._model, self._numbers = model, count()
+        self.opset = lookup.opset_of(model)
+        self.outputs = lookup.output_names(model)
+        self._model = model
+        self._numbers = count()
         self._inputs = {value.name: value for value in lookup.real_inputs(model.graph)}
         self._constants: dict[str, TensorProto | Array] = {
             tensor.name: tensor for tensor in model.graph.initializer
@@ -113,15 +115,18 @@ class Editor:
         """The name of an operand. Naming a constant once lets several nodes share it."""
         if isinstance(value, str):
             return value
-        array, name = np.asarray(value), self._fresh_name("constant")
+        array = np.asarray(value)
+        name = self._fresh_name("constant")
         kinds = {"f": np.float32, "i": np.int64}
         self._constants[name] = array.astype(kinds.get(array.dtype.kind, array.dtype), copy=False)
         return name
 
     def replace(self, name: str, value: str) -> None:
         """Make the node that has just been added as `value` write the tensor `name` instead."""
-        new, old = self._producers.pop(value), self._producers.get(name)
-        new.outputs, self._producers[name] = [name], new
+        new = self._producers.pop(value)
+        old = self._producers.get(name)
+        new.outputs = [name]
+        self._producers[name] = new
         self._inputs.pop(name, None)
         if old:
             self._remove(old)
@@ -133,7 +138,8 @@ class Editor:
 
     def to_model(self, outputs: Iterable[str] | None = None) -> ModelProto:
         """The graph with these outputs, else its own, and without whatever they do not need."""
-        source, names = self._model, self.outputs if outputs is None else list(outputs)
+        source = self._model
+        names = self.outputs if outputs is None else list(outputs)
         # The order in which the exporter wrote the nodes usually keeps the fewest tensors alive.
         needed = set(self._needed_for(names))
         nodes = self._needed_for([*(n.output for n in self._written if n in needed), *names])
@@ -142,7 +148,8 @@ class Editor:
         model = ModelProto(ir_version=max(4, source.ir_version), producer_name=source.producer_name)
         model.opset_import.extend(source.opset_import)
         model.functions.extend(source.functions)
-        graph, declared = model.graph, {value.name: value for value in source.graph.output}
+        graph = model.graph
+        declared = {value.name: value for value in source.graph.output}
         graph.name = source.graph.name or "graph"
         graph.input.extend(value for name, value in self._inputs.items() if name in used)
         graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in names)
@@ -151,11 +158,13 @@ class Editor:
         for node in nodes:
             proto = graph.node.add()
             proto.CopyFrom(node.proto)
-            proto.input[:], proto.output[:] = node.inputs, node.outputs
+            proto.input[:] = node.inputs
+            proto.output[:] = node.outputs
         return model
 
     def _tensor(self, name: str) -> TensorProto:
-        if not isinstance(value := self._constants[name], TensorProto):
+        value = self._constants[name]
+        if not isinstance(value, TensorProto):
             return numpy_helper.from_array(value, name)
         tensor = TensorProto()
         tensor.CopyFrom(value)
@@ -191,7 +200,10 @@ class Editor:
         return bool(self._readers[name]) or name in self.outputs
 
     def _needed_for(self, tensors: Sequence[str]) -> list[Node]:
-        """In running order. This keeps its own stack, since graphs outgrow Python's recursion."""
+        """The nodes that compute these tensors, in running order.
+
+        This keeps its own stack, since graphs outgrow Python's recursion.
+        """
         order: list[Node] = []
         seen: set[Node] = set()
         stack: list[str | Node] = [*reversed(tensors)]
@@ -199,7 +211,9 @@ class Editor:
             item = stack.pop()
             if isinstance(item, Node):
                 order.append(item)
-            elif (node := self._producers.get(item)) and node not in seen:
+                continue
+            node = self._producers.get(item)
+            if node and node not in seen:
                 seen.add(node)
                 stack += [node, *reversed(node.reads)]
         return order

@@ -24,9 +24,12 @@ Weights = dict[str, bytes]
 """A graph's external data, held in memory, by location."""
 _LEAST_APART = 4096  # Smaller tensors stay in the graph, where shape inference can read them.
 _LFS_POINTER = b"version https://git-lfs"
-_GRAPH_FIELD, _METADATA_FIELD = 7, 14
+# These are the numbers of fields in ONNX's protobuf messages.
+_GRAPH_FIELD = 7
+_METADATA_FIELD = 14
 _INTERFACE_FIELDS = (11, 12)
-_MOST_HEAD, _MOST_METADATA = 20, 1 << 24
+_MOST_HEAD = 20  # A field's number and its length take at most ten bytes each.
+_MOST_METADATA = 1 << 24
 # Old exporters and converters write these as lists of numbers, and not as bytes.
 _LISTED = (
     *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE),
@@ -92,7 +95,10 @@ def _take_from_file(
 
 
 def _lift_weights(graph: GraphProto) -> None:
-    """onnxruntime takes weights from memory only for the main graph, whose names a body can read."""
+    """Move the large weights of bodies into the main graph, whose names a body can read.
+
+    onnxruntime takes weights from memory only for the main graph.
+    """
 
     def lifted(tensor: TensorProto, name: str) -> onnx.NodeProto:
         outer = graph.initializer.add()
@@ -154,7 +160,8 @@ def location_of(tensor: TensorProto) -> str | None:
 def embed(model: Graph, weights: Weights) -> None:
     """Put the weights back into the graph."""
     for tensor in lookup.tensors(model.graph):
-        if location := location_of(tensor):
+        location = location_of(tensor)
+        if location:
             _set_data(tensor, weights[location])
 
 
@@ -206,8 +213,11 @@ def interface(path: Path) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
     graph = GraphProto()
     with _reading(path), path.open("rb") as file:
         for number, head, length in _fields_in(file, path.stat().st_size):
-            end = file.seek(head, io.SEEK_CUR) + length - head
-            for inner, _, size in _fields_in(file, end) if number == _GRAPH_FIELD else ():
+            if number != _GRAPH_FIELD:
+                continue
+            end = file.tell() + length
+            file.seek(head, io.SEEK_CUR)
+            for inner, _, size in _fields_in(file, end):
                 if inner in _INTERFACE_FIELDS and size < _MOST_METADATA:
                     graph.MergeFromString(file.read(size))
     return list(graph.input), list(graph.output)
@@ -215,20 +225,26 @@ def interface(path: Path) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
 
 def _fields_in(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
     """Each field's number, and the bytes of its head and of all of it. The file is then at its start."""
-    while (start := file.tell()) < end:
-        field = _field_at(memoryview(file.read(_MOST_HEAD)), 0)
+    while file.tell() < end:
+        start = file.tell()
+        number, head, length = _field_at(memoryview(file.read(_MOST_HEAD)))
         file.seek(start)
-        yield field
-        file.seek(start + field[2])
+        yield number, head, length
+        file.seek(start + length)
 
 
 def mentions(path: Path, *words: str) -> bool:
-    """The file is not mapped, since the process would die if it were cut short meanwhile."""
-    missing, last = {word.encode() for word in words}, b""
+    """Whether a file holds all of these words.
+
+    The file is not mapped, since the process would die if it were cut short meanwhile.
+    """
+    missing = {word.encode() for word in words}
+    last = b""
     with path.open("rb") as file:
         for block in iter(partial(file.read, MB), b""):
             joined = last[-max(map(len, words)) :] + block
-            missing, last = {word for word in missing if word not in joined}, block
+            missing = {word for word in missing if word not in joined}
+            last = block
     return not missing
 
 
@@ -253,12 +269,13 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _read_external(tensor: TensorProto, path: Path) -> bytes:
-    """onnx's own loader refuses every link, which is what many stores are made of."""
+    """Read a tensor from its weight file. onnx's own loader refuses links, which many stores use."""
     with _reading(path):
         place = ExternalDataInfo(tensor)
         with weight_file(path, place.location).open("rb") as file:
             _refuse_lfs_pointer(file, quoted(place.location))
-            start, size = place.offset or 0, file.seek(0, io.SEEK_END)
+            start = place.offset or 0
+            size = file.seek(0, io.SEEK_END)
             length = min(place.length or size - start, lookup.stored_bytes(tensor))
             if start + (place.length or 0) > size or length <= 0 < lookup.stored_bytes(tensor):
                 raise ValueError(f"{place.location} is cut short")
@@ -300,14 +317,17 @@ def _parse(path: Path, parse_part: Callable[[bytes], GraphProto]) -> Graph:
     return model
 
 
-def _field_at(data: memoryview, start: int) -> tuple[int, int, int]:
-    """A field's number, and where its content starts and ends."""
-    key, content = _varint(data, start)
-    value, end = _varint(data, content)
+def _field_at(data: memoryview) -> tuple[int, int, int]:
+    """The number of the field with which `data` begins, and where its content starts and ends."""
+    key, after_key = _varint(data, 0)
+    value, after_value = _varint(data, after_key)
+    number, wire_type = divmod(key, 8)
     # A model or a graph holds only numbers, of wire type 0, and fields with a length, of type 2.
-    if not key >> 3 or key & 7 not in (0, 2):
+    if number == 0 or wire_type not in (0, 2):
         raise ValueError("it holds something else")
-    return (key >> 3, end, end + value) if key & 7 else (key >> 3, content, end)
+    if wire_type == 0:
+        return number, after_key, after_value
+    return number, after_value, after_value + value
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:

@@ -16,7 +16,7 @@ LABEL_SIZE = "segserve.label_size"
 
 
 def with_labels(model: Graph, as_bytes: bool, resized: bool) -> Graph:
-    """Adds two outputs: the argmax of the scores, and their sum, which shows a NaN.
+    """Add two outputs: the argmax of the scores, and their sum, which shows a NaN.
 
     With `resized`, the scores are first resized to a new input, LABEL_SIZE.
     """
@@ -32,7 +32,7 @@ def with_labels(model: Graph, as_bytes: bool, resized: bool) -> Graph:
 
 
 def in_float16(model: Graph, weights: Weights) -> tuple[Graph, Weights]:
-    """With its inputs and outputs still in float32.
+    """Convert a graph to float16, with its inputs and outputs still in float32.
 
     A graph that suppresses boxes first moves each class's apart, by more than float16 can count in
     pixels. Only its backbone is converted.
@@ -61,20 +61,23 @@ def _suppresses(node: NodeProto) -> bool:
 
 def _backbone(graph: GraphProto) -> list[NodeProto]:
     """The nodes from the first convolution to the last that runs before any suppression."""
-    convolved, suppressed = set[str](), set[str]()
+    convolved: set[str] = set()
+    suppressed: set[str] = set()
     for node in graph.node:
         reads = set(lookup.reads(node))
         if _suppresses(node) or reads & suppressed:
             suppressed.update(filter(None, node.output))
         elif node.op_type == "Conv" or reads & convolved:
             convolved.update(filter(None, node.output))
-    nodes, needed = [], set[str]()
+    nodes = []
+    needed: set[str] = set()
     for node in reversed(graph.node):
         is_wanted = node.op_type == "Conv" or needed.intersection(node.output)
         if is_wanted and convolved.intersection(node.output):
             nodes.append(node)
             needed.update(lookup.reads(node))
-    return nodes[::-1]
+    nodes.reverse()
+    return nodes
 
 
 def _convert_part(model: Graph, nodes: list[NodeProto]) -> None:
@@ -118,26 +121,27 @@ def has_float16_weights(model: Graph) -> bool:
 
 
 def without_layer_norms(model: Graph) -> Graph:
-    """Spells them out, for a provider that lacks the operator and would cut the graph at each one."""
+    """Spell out each LayerNormalization, for a provider that would cut the graph at each one."""
     editor = Editor(model)
     if has_float16_weights(model):  # The squares would overflow.
         return editor.to_model()
-    add, mean = editor.add, partial(editor.add_reduction, "ReduceMean", axis=-1)
+    add = editor.add
+    mean = partial(editor.add_reduction, "ReduceMean", axis=-1)
     for node in editor.nodes("LayerNormalization"):
         if len(node.outputs) == 1 and node.attribute("axis", -1) == -1:
             centred = add("Sub", node.inputs[0], mean(node.inputs[0]))
             variance = mean(add("Mul", centred, centred))
             deviation = add("Sqrt", add("Add", variance, np.array(node.attribute("epsilon", 1e-5))))
             scaled = add("Mul", add("Div", centred, deviation), node.inputs[1])
-            editor.replace(
-                node.output, add("Add", scaled, bias) if (bias := node.input(2)) else scaled
-            )
+            bias = node.input(2)
+            editor.replace(node.output, add("Add", scaled, bias) if bias else scaled)
     return editor.to_model()
 
 
 def without_constant_outputs(model: Graph) -> Graph:
-    """For a provider that cannot return a constant. Each that may be one is tied to the input."""
-    editor, given = Editor(model), model.graph.input[0].name
+    """Tie each output that may be constant to the input, for a provider that cannot return one."""
+    editor = Editor(model)
+    given = model.graph.input[0].name
     varying = {value.name for value in model.graph.input}
     for node in editor.nodes():
         if node.op not in ("Shape", "Size") and varying.intersection(node.reads):

@@ -11,7 +11,9 @@ from segserve.errors import ModelError, quoted, suggest
 from segserve.imaging.arrays import Array
 
 Graph = ModelProto
-IR_VERSION, OPSET = 8, 13  # Every supported onnxruntime loads these, unlike onnx's defaults.
+# Every supported onnxruntime loads these two, unlike onnx's defaults.
+IR_VERSION = 8
+OPSET = 13
 EXPORT = "python tools/export.py --config CONFIG --model_path model.pdparams"
 REEXPORT_FIXED = (
     f"export it again with a fixed size ({EXPORT} --input_shape 1 3 H W), then convert that"
@@ -23,7 +25,7 @@ def opset_of(model: Graph) -> int:
 
 
 def tensors(graph: GraphProto) -> list[onnx.TensorProto]:
-    """paddle2onnx keeps weights in Constant nodes, and other exporters in initializers."""
+    """A graph's weights. paddle2onnx keeps them in Constant nodes, and others in initializers."""
     return [
         *graph.initializer,
         *(a.t for node in graph.node for a in node.attribute if a.HasField("t")),
@@ -89,7 +91,7 @@ def refuse_known_faults(model: Graph) -> None:
 
 
 def real_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
-    """Old graphs list their weights among the inputs."""
+    """The inputs that a run must be given. Old graphs also list their weights as inputs."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in weights]
 
@@ -113,8 +115,10 @@ def producers(graph: GraphProto) -> dict[str, NodeProto]:
 def constant(graph: GraphProto, name: str) -> Array | None:
     """A tensor's value, if the graph holds it. Large weights are kept apart, and give None."""
     made_by = producers(graph)
-    while (node := made_by.get(name)) and node.op_type in ("Identity", "Cast", "Reshape"):
+    node = made_by.get(name)
+    while node and node.op_type in ("Identity", "Cast", "Reshape"):
         name = node.input[0]
+        node = made_by.get(name)
     if node:
         value = attribute(node, "value", None) if node.op_type == "Constant" else None
     else:

@@ -17,8 +17,12 @@ RUN_OVERHEAD = 1.6
 """The arena rounds up and fragments, and kernels have scratch buffers of their own."""
 BLOCK = 16
 """onnxruntime's convolutions round their channels up to a multiple of at most this."""
-_SESSION_BYTES, _NODE_BYTES = MB, 6 << 10  # A session keeps this much beside its weights.
-_GRAPH_COPIES, _LOAD_NODE_BYTES = 8, 18 << 10
+# A session keeps this much beside its weights, and this much for each node.
+_SESSION_BYTES = MB
+_NODE_BYTES = 6 << 10
+# A load holds this many copies of a graph, and this much of indexes for each node.
+_GRAPH_COPIES = 8
+_LOAD_NODE_BYTES = 18 << 10
 # onnxruntime writes the weights of these anew, in its kernels' layout, while it holds the old ones.
 _REORDERING = ("Conv", "FusedConv", "ConvInteger", "QLinearConv", "DequantizeLinear")
 # These pack their weights. Where several share one, the unpacked one stays too.
@@ -47,7 +51,7 @@ class RunBytes:
 
 
 def graph_copies(model: Graph) -> int:
-    """A load holds several edited copies of a graph, less its large weights, and their indexes."""
+    """The bytes of a load's edited copies of a graph, which share its large weights."""
     return _GRAPH_COPIES * int(model.ByteSize()) + _LOAD_NODE_BYTES * len(model.graph.node)
 
 
@@ -58,7 +62,7 @@ def editing(model: Graph) -> int:
 
 
 def session_as_written(model: Graph) -> SessionBytes:
-    """Without its optimisations, onnxruntime only copies the weights, each by way of a buffer."""
+    """The memory of a session with no optimisations, which copies each weight through a buffer."""
     stored = [lookup.stored_bytes(tensor) for tensor in lookup.every_tensor(model)]
     stored += [4 * math.prod(sparse.dims) for sparse in model.graph.sparse_initializer]
     kept = sum(stored) + _bookkeeping(model)
@@ -66,7 +70,7 @@ def session_as_written(model: Graph) -> SessionBytes:
 
 
 def session_as_served(model: Graph) -> SessionBytes:
-    """onnxruntime computes all that is constant, widens float16, and then lays the weights out."""
+    """The memory of a session that computes its constants, widens float16 and lays weights out."""
     steps = list(_with_bodies(shapes.infer(model, shapes.fixed_inputs(model))))
     stored = session_as_written(model)
     # Every constant that it computes stays until the last is done.
@@ -100,7 +104,7 @@ def session_as_served(model: Graph) -> SessionBytes:
 
 
 def run(model: Graph, feed: Mapping[str, Array], as_served: bool = False) -> RunBytes:
-    """As written, a run also computes the graph's constants and widens its float16 weights."""
+    """The memory of a run. As written, it also computes constants and widens float16 weights."""
     steps = shapes.infer(model, {name: Tensor.like(array) for name, array in feed.items()})
     peak = _peak(steps, as_served)
     inner = list(_with_bodies(steps))
@@ -108,14 +112,15 @@ def run(model: Graph, feed: Mapping[str, Array], as_served: bool = False) -> Run
     if not is_complete:
         made = [tensor_bytes(t) for step in inner for t in step.outputs if t and not t.is_constant]
         peak = max(peak, int(_TENSORS_HELD * max(made, default=0) / RUN_OVERHEAD))
-    widened = {t for s in inner for t in s.inputs if t and t.is_constant and not as_served}
-    beside = sum(_nbytes(tensor) for tensor in widened if tensor.kind == TensorProto.FLOAT16)
-    beside += sum(array.nbytes for array in feed.values())
+    beside = sum(array.nbytes for array in feed.values())
+    if not as_served:
+        constants = {t for step in inner for t in step.inputs if t and t.is_constant}
+        beside += sum(_nbytes(t) for t in constants if t.kind == TensorProto.FLOAT16)
     return RunBytes(int(RUN_OVERHEAD * peak) + beside, is_complete)
 
 
 def tensor_bytes(tensor: Tensor) -> int:
-    """The CPU computes float16 as float32, and sums 8 bits in 32."""
+    """A tensor's bytes in a run. The CPU computes float16 as float32, and sums 8 bits in 32."""
     return tensor.size * max(4, lookup.item_bytes(tensor.kind))
 
 
@@ -123,7 +128,8 @@ def scratch_bytes(step: Step, as_served: bool = True) -> int:
     """What a node needs only while it runs, where that can be far more than its tensors."""
     if step.bodies:
         return max(_peak(body, as_served) for body in step.bodies)
-    op, (first, second, *_) = step.node.op_type, [*step.inputs, None, None]
+    op = step.node.op_type
+    first, second = [*step.inputs, None, None][:2]
     output = step.outputs[0] if step.outputs else None
     if not (first and second and output and len(first.shape) >= 3):
         return 0
@@ -141,7 +147,7 @@ def scratch_bytes(step: Step, as_served: bool = True) -> int:
 
 
 def made_first(steps: list[Step]) -> set[Step]:
-    """A served graph with only its weights in int8 widens them all at the start of each run."""
+    """The steps that run first. A graph with only its weights in int8 widens them all at once."""
     if any(step.node.op_type == "QuantizeLinear" for step in steps):
         return set()
     return {

@@ -98,7 +98,7 @@ def _declared(declared: onnx.TypeProto) -> Tensor | None:
 
 
 def _steps(graph: GraphProto, known: dict[str, Tensor | None], rules: _Rules) -> list[Step]:
-    """This adds the graph's tensors to `known`."""
+    """The steps of a graph or a body. This adds its tensors to `known`."""
     for stored in graph.initializer:
         known[stored.name] = _stored(stored)
     for sparse in graph.sparse_initializer:  # onnxruntime makes these dense.
@@ -120,7 +120,8 @@ def _steps(graph: GraphProto, known: dict[str, Tensor | None], rules: _Rules) ->
 
 
 def _stored(tensor: TensorProto) -> Tensor:
-    shape, value = tuple(max(0, side) for side in tensor.dims), None
+    shape = tuple(max(0, side) for side in tensor.dims)
+    value = None
     if math.prod(shape) <= _MOST_FOLLOWED and not tensor.external_data:
         try:
             value = numpy_helper.to_array(tensor)
@@ -136,11 +137,12 @@ def _with_bodies(
     condition = inputs[0].value if inputs and inputs[0] else None
     if node.op_type == "If" and condition is not None:
         graphs.pop("else_branch" if condition.any() else "then_branch", None)
-    bodies, results = [], []
+    bodies = []
+    results = []
     for graph in graphs.values():
         # A Loop's body takes the round and the condition, and then what the Loop carries.
         given = [Tensor(TensorProto.INT64, ()), Tensor(TensorProto.BOOL, ())]
-        carried = [tensor and Tensor(tensor.kind, tensor.shape) for tensor in inputs[2:]]
+        carried = [Tensor(tensor.kind, tensor.shape) if tensor else None for tensor in inputs[2:]]
         names = [value.name for value in graph.input]
         inner = known | dict(zip(names, [*given, *carried], strict=False))
         bodies.append(_steps(graph, inner, rules))
@@ -155,15 +157,17 @@ def _with_bodies(
 
 
 def _common(tensors: Iterable[Tensor | None]) -> Tensor | None:
-    forms = {tensor and (tensor.kind, tensor.shape) for tensor in tensors}
+    forms = {(tensor.kind, tensor.shape) if tensor else None for tensor in tensors}
     form = forms.pop()
     return Tensor(*form) if form and not forms else None
 
 
 def _outputs(node: NodeProto, inputs: list[Tensor | None], rules: _Rules) -> list[Tensor | None]:
     unknown: list[Tensor | None] = [None] * len(node.output)
-    op, given = node.op_type, [tensor for tensor in inputs if tensor]
-    if len(given) < sum(map(bool, node.input)):
+    op = node.op_type
+    given = [tensor for tensor in inputs if tensor]
+    named = [name for name in node.input if name]
+    if len(given) < len(named):
         return unknown
     if node.domain not in ("", "ai.onnx") or not onnx.defs.has(op, rules.opset):
         if op in _LIKE_FIRST_INPUT and given:
@@ -178,7 +182,7 @@ def _outputs(node: NodeProto, inputs: list[Tensor | None], rules: _Rules) -> lis
         and op != "DequantizeLinear"
         and not op.startswith("Random")
     )
-    outputs = [form and Tensor(form.kind, form.shape, is_constant) for form in forms]
+    outputs = [Tensor(form.kind, form.shape, is_constant) if form else None for form in forms]
     first = outputs[0] if len(outputs) == 1 else None
     if first and first.size <= _MOST_FOLLOWED:
         return [Tensor(first.kind, first.shape, is_constant, _value(node, inputs, first))]
@@ -206,8 +210,8 @@ def _form(tensor: Tensor | None) -> _Form | None:
 
 
 def _unnamed(node: NodeProto) -> bytes:
-    """Networks repeat their blocks, and without its names a node is often one that was seen before."""
-    inputs = [name and f"in{index}" for index, name in enumerate(node.input)]
+    """A node without its names, as the cache's key. Networks repeat their blocks, so keys recur."""
+    inputs = [f"in{index}" if name else "" for index, name in enumerate(node.input)]
     outputs = [f"out{index}" for index in range(len(node.output))]
     bare = NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
     return bytes(bare.SerializeToString())
@@ -215,7 +219,9 @@ def _unnamed(node: NodeProto) -> bytes:
 
 @lru_cache(1024)
 def _inferred(unnamed: bytes, opset: int, forms: tuple[_Form | None, ...]) -> list[Tensor | None]:
-    node, types, values = NodeProto.FromString(unnamed), {}, {}
+    node = NodeProto.FromString(unnamed)
+    types = {}
+    values = {}
     for name, form in zip(node.input, forms, strict=True):
         if form:
             kind, shape, data = form
@@ -290,7 +296,7 @@ def _computed(node: NodeProto, inputs: list[Tensor | None], shape: tuple[int, ..
         return inputs[0].shape[ends] if op == "Shape" else inputs[0].size
     if any(tensor and tensor.value is None for tensor in inputs):
         return None
-    values: list[Any] = [tensor and tensor.value for tensor in inputs]
+    values: list[Any] = [tensor.value if tensor else None for tensor in inputs]
     if op in _ON_VALUES:
         return _ON_VALUES[op](*values)
     if op in _SAME_VALUES:

@@ -98,24 +98,31 @@ def starting_at(graph: ShapedGraph, node: Node | None) -> Convolution | None:
     bias = graph.constant(node.inputs[2]) if node.input(2) else np.zeros(len(weight))
     if bias is None:
         return None
-    output, scale = node.output, np.ones(len(weight))
-    while (
-        (reader := graph.only_reader(output))
-        and not graph.shape_is_read(output)
-        and (affine := _affine(graph, reader, output, len(weight)))
-    ):
-        output, scale, bias = reader.output, scale * affine[0], bias * affine[0] + affine[1]
+    output = node.output
+    scale = np.ones(len(weight))
+    reader = graph.only_reader(output)
+    while reader and not graph.shape_is_read(output):
+        affine = _affine(graph, reader, output, len(weight))
+        if not affine:
+            break
+        factor, shift = affine
+        scale = scale * factor
+        bias = bias * factor + shift
+        output = reader.output
+        reader = graph.only_reader(output)
     return Convolution(node, output, bias, weight, scale)
 
 
 def ending_at(graph: ShapedGraph, name: str) -> Convolution | None:
     """The convolution whose output is this tensor, if there is one."""
     source = name
-    while node := graph.producer(source, *_AFFINE_OPS):
+    node = graph.producer(source, *_AFFINE_OPS)
+    while node:
         computed = [n for n in node.inputs if graph.constant(n) is None]
         if len(computed) != 1:
             return None
         source = computed[0]
+        node = graph.producer(source, *_AFFINE_OPS)
     found = starting_at(graph, graph.producer(source))
     return found if found and found.output == name else None
 
@@ -144,6 +151,7 @@ def _affine(
         gamma, beta, mean, variance = values
         scale = gamma / np.sqrt(variance + node.attribute("epsilon", 1e-5))
         return scale, beta - mean * scale
-    if (value := per_channel(others[0], channels)) is None:
+    value = per_channel(others[0], channels)
+    if value is None:
         return None
     return (value, np.zeros(channels)) if node.op == "Mul" else (np.ones(channels), value)

@@ -9,7 +9,7 @@ from segserve.imaging.arrays import Array
 from segserve.runtime.graph import files, lookup
 from segserve.runtime.graph.editor import Editor, Node, Operand
 from segserve.runtime.graph.files import Weights
-from segserve.runtime.optimize.samples import Samples, Shape
+from segserve.runtime.optimize.reference import ReferenceTrials, TensorShape
 
 _COPIES = ("Identity", "Dropout")
 
@@ -17,17 +17,19 @@ _COPIES = ("Identity", "Dropout")
 class ShapedGraph(Editor):
     """A graph in which patterns can be matched. The shapes come from runs of the original."""
 
-    def __init__(self, model: ModelProto, weights: Weights, samples: Samples) -> None:
+    def __init__(self, model: ModelProto, weights: Weights, reference: ReferenceTrials) -> None:
         super().__init__(model)
-        self.fixed_size, self._weights, self._samples = samples.fixed_size, weights, samples
-        self._shapes: dict[str, Shape] = {}
+        self.fixed_size = reference.fixed_size
+        self._weights = weights
+        self._reference = reference
+        self._shapes: dict[str, TensorShape] = {}
         self.kept_weights: Weights = {}
         """The large weights of the graph that `to_model` gave. Unchanged ones are not copied."""
         self.reserved_bytes = 0
         """What has been reserved for new weights, both as arrays and in `kept_weights`."""
 
     def _read_nodes(self) -> list[Node]:
-        """Without the Identity and Dropout nodes that would hide a pattern."""
+        """Read the nodes, leaving out each Identity and Dropout that would hide a pattern."""
         nodes = super()._read_nodes()
         # A body names the tensors that it reads, so those cannot be renamed.
         pinned = {*self.outputs, *(name for node in nodes for name in node.captured)}
@@ -47,7 +49,8 @@ class ShapedGraph(Editor):
             return name
 
         for node in nodes:
-            node.inputs, node.outputs = [*map(renamed, node.inputs)], [*map(renamed, node.outputs)]
+            node.inputs = [renamed(name) for name in node.inputs]
+            node.outputs = [renamed(name) for name in node.outputs]
         return [n for n in nodes if n.op not in _COPIES or n.output != n.inputs[0]]
 
     def order(self) -> dict[str, int]:
@@ -76,10 +79,14 @@ class ShapedGraph(Editor):
 
     def constant(self, name: str) -> Array | None:
         """A tensor's value, seen through the nodes that exporters wrap around constants."""
-        if (value := self._constants.get(name)) is not None:
-            return self._values(value) if isinstance(value, TensorProto) else value
+        stored = self._constants.get(name)
+        if stored is not None:
+            return self._values(stored) if isinstance(stored, TensorProto) else stored
         node = self.producer(name, "Reshape", "Cast", "Identity")
-        if not node or (value := self.constant(node.inputs[0])) is None:
+        if not node:
+            return None
+        value = self.constant(node.inputs[0])
+        if value is None:
             return None
         if node.op == "Reshape":
             dims = self.constant(node.inputs[1])
@@ -91,12 +98,14 @@ class ShapedGraph(Editor):
         """The size of the original's weights."""
         return lookup.weight_bytes(self._model)
 
-    def shape(self, name: str) -> Shape:
-        """The first call runs the original graph, so a rewrite looks at the structure first."""
-        return self._shapes.get(name) or self._samples.shape(name)
+    def shape(self, name: str) -> TensorShape:
+        """A tensor's shape. The first call runs the original graph, so check the structure first."""
+        return self._shapes.get(name) or self._reference.shape(name)
 
-    def add(self, op: str, *inputs: Operand, shape: Shape | None = None, **attributes: Any) -> str:
-        """Later rewrites see only a `shape` that is given here."""
+    def add(
+        self, op: str, *inputs: Operand, shape: TensorShape | None = None, **attributes: Any
+    ) -> str:
+        """Add a node. Later rewrites know its output's shape only if `shape` is given."""
         name = super().add(op, *inputs, **attributes)
         if shape:
             self._shapes[name] = shape
@@ -108,7 +117,7 @@ class ShapedGraph(Editor):
         return super().operand(value)
 
     def _reserve(self, size: int) -> None:
-        self._samples.trials.reserve(size)
+        self._reference.trials.reserve(size)
         self.reserved_bytes += size
 
     def with_length(self, dims: Operand, rank: int, axis: int, length: int) -> str:
@@ -125,7 +134,8 @@ class ShapedGraph(Editor):
         """Compute a tensor's shape from one that differs only on `axis`, so that it can go."""
         for node in [node for node in self._readers[name] if node.op == "Shape"]:
             dims = self.shape(name).dims
-            if not (dims and (length := dims[axis])):
+            length = dims[axis] if dims else None
+            if not length:
                 return
             value = self.with_length(self.add("Shape", like), len(dims), axis, length)
             if node.attributes:
@@ -134,8 +144,10 @@ class ShapedGraph(Editor):
             self.replace(node.output, value)
 
     def _tensor(self, name: str) -> TensorProto:
-        tensor, kept = super()._tensor(name), self.kept_weights
-        if location := files.location_of(tensor):
+        tensor = super()._tensor(name)
+        kept = self.kept_weights
+        location = files.location_of(tensor)
+        if location:
             # Locations are numbered without gaps, which is how `set_apart` finds a free one.
             del tensor.external_data[:]
             entry = tensor.external_data.add(key="location", value=f"weight{len(kept)}")
@@ -146,7 +158,8 @@ class ShapedGraph(Editor):
         return tensor
 
     def _values(self, tensor: TensorProto) -> Array:
-        if location := files.location_of(tensor):
+        location = files.location_of(tensor)
+        if location:
             kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
             return np.frombuffer(self._weights[location], kind).reshape(tensor.dims)
         return numpy_helper.to_array(tensor)

@@ -5,6 +5,7 @@ a tensor back to NCHW for each node that has no blocked kernel. Costs are in mul
 blocked convolution, and were measured on an AMD EPYC.
 """
 
+import math
 import platform
 from functools import cache
 
@@ -30,4 +31,4 @@ def block_size() -> int:
 
 def whole_blocks(channels: int) -> int:
     """A number of channels, rounded up to whole blocks."""
-    return -(-channels // block_size()) * block_size()
+    return math.ceil(channels / block_size()) * block_size()

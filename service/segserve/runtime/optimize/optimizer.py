@@ -14,6 +14,7 @@ from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.lookup import opset_of
 from segserve.runtime.optimize import kernels, resize
 from segserve.runtime.optimize.graph import ShapedGraph
+from segserve.runtime.optimize.reference import ReferenceTrials
 from segserve.runtime.optimize.rewrites import (
     channel_reduction,
     channel_shuffle,
@@ -26,7 +27,6 @@ from segserve.runtime.optimize.rewrites import (
     token_layers,
     winograd,
 )
-from segserve.runtime.optimize.samples import Samples
 from segserve.runtime.providers import PROVIDERS, Provider
 
 _OLDEST_OPSET = 11  # Resize and Slice took other inputs before it.
@@ -34,11 +34,11 @@ _OLDEST_OPSET = 11  # Resize and Slice took other inputs before it.
 
 @dataclass(frozen=True)
 class Optimized:
-    """A graph to serve in place of the original, which it is itself if no rewrite applied."""
+    """The graph to serve. It is the original if no rewrite applied."""
 
     model: ModelProto
     weights: Weights
-    """The model's large weights, which take the place of the analysis's."""
+    """The model's large weights, which take the place of the original's."""
     rewrites: tuple[str, ...] = ()
     """What was done."""
     notes: tuple[str, ...] = ()
@@ -88,29 +88,32 @@ def _rewrites_for(provider: Provider | None) -> tuple[Rewrite, ...]:
 
 
 def optimize(
-    analysis: ImageGraph, usual: Size | None, provider: str | None, with_winograd: bool = True
+    graph: ImageGraph, usual: Size | None, provider: str | None, with_winograd: bool = True
 ) -> Optimized:
     """A graph with the same input, outputs and results, at every size at which the original runs.
 
     Work is counted at the input size `usual`. A rewrite that fails or changes the result is
     dropped with a note. With no `provider`, only the rewrites that suit any runtime are tried.
     """
-    best = Optimized(analysis.model, analysis.trials.weights)
-    if opset_of(analysis.model) < _OLDEST_OPSET:
+    best = Optimized(graph.model, graph.trials.weights)
+    if opset_of(graph.model) < _OLDEST_OPSET:
         return best
-    attempt = partial(_attempt, best, Samples(analysis, usual))
+    attempt = partial(_attempt, best, ReferenceTrials(graph, usual))
     rewrites = _rewrites_for(PROVIDERS[provider] if provider else None)
     rewrites = tuple(r for r in rewrites if with_winograd or r.label != WINOGRAD)
     try:
-        if isinstance(result := attempt(rewrites), Optimized):
+        result = attempt(rewrites)
+        if isinstance(result, Optimized):
             return result
-        # Only a failure pays for a check of each rewrite.
+        # Together they fail, so add them one at a time to find those that are at fault.
         kept: list[Rewrite] = []
         notes = []
         for rewrite in rewrites:
-            if isinstance(result := attempt([*kept, rewrite]), Optimized):
-                analysis.trials.context.mark_unused(best.added_bytes)
-                best, kept = result, [*kept, rewrite]
+            result = attempt([*kept, rewrite])
+            if isinstance(result, Optimized):
+                graph.trials.context.mark_unused(best.added_bytes)
+                best = result
+                kept.append(rewrite)
             else:
                 notes.append(f'dropped the rewrite "{rewrite.label}": {result}')
     except OverLimit:
@@ -118,13 +121,15 @@ def optimize(
     return replace(best, notes=tuple(notes))
 
 
-def _attempt(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized | str:
+def _attempt(
+    original: Optimized, reference: ReferenceTrials, rewrites: Sequence[Rewrite]
+) -> Optimized | str:
     """The rewritten and checked graph, or the reason why there is none."""
     try:
-        result = _rewrite(original, samples, rewrites)
+        result = _rewrite(original, reference, rewrites)
         if result is not original:
-            with samples.trials.keeping(result.added_bytes):
-                samples.check(result.model, result.weights)
+            with reference.trials.keeping(result.added_bytes):
+                reference.check(result.model, result.weights)
     except ModelError as error:
         return str(error)
     except SegserveError:  # A load that is stopped or short of memory is no fault of a rewrite.
@@ -134,12 +139,19 @@ def _attempt(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite])
     return result
 
 
-def _rewrite(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite]) -> Optimized:
-    graph, trials = ShapedGraph(original.model, original.weights, samples), samples.trials
+def _rewrite(
+    original: Optimized, reference: ReferenceTrials, rewrites: Sequence[Rewrite]
+) -> Optimized:
+    graph = ShapedGraph(original.model, original.weights, reference)
+    trials = reference.trials
     try:
         # A rewrite works on copies of the weights, and the graph reserves those that it is given.
         with trials.reserving(memory.editing(original.model)):
-            done = tuple(f"{r.label} ({places})" for r in rewrites if (places := r.apply(graph)))
+            done = []
+            for rewrite in rewrites:
+                places = rewrite.apply(graph)
+                if places:
+                    done.append(f"{rewrite.label} ({places})")
             if not done:
                 return original
             resize.declare_sizes(graph)
@@ -149,4 +161,4 @@ def _rewrite(original: Optimized, samples: Samples, rewrites: Sequence[Rewrite])
     shared = set(map(id, original.weights.values()))
     added = sum(len(data) for data in graph.kept_weights.values() if id(data) not in shared)
     grown = max(0, memory.graph_copies(model) - memory.graph_copies(original.model))
-    return Optimized(model, graph.kept_weights, done, added_bytes=added + grown)
+    return Optimized(model, graph.kept_weights, tuple(done), added_bytes=added + grown)

@@ -44,9 +44,12 @@ def parts_of(graph: ShapedGraph, name: str) -> list[Part]:
 
 def add_joined(graph: ShapedGraph, parts: list[Part]) -> Part:
     """Some of an image's parts as one."""
-    names, channels = [name for name, _ in parts], np.concatenate([c for _, c in parts])
+    names = [name for name, _ in parts]
+    channels = np.concatenate([numbers for _, numbers in parts])
+    if len(names) == 1:
+        return names[0], channels
     shape = graph.shape(names[0]).with_channels(len(channels))
-    return graph.add("Concat", *names, shape=shape, axis=1) if names[1:] else names[0], channels
+    return graph.add("Concat", *names, shape=shape, axis=1), channels
 
 
 def declare_sizes(graph: ShapedGraph) -> None:

@@ -18,7 +18,7 @@ from segserve.runtime import session
 from segserve.runtime.graph import for_device, memory
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.optimize.optimizer import WINOGRAD, Optimized, optimize
-from segserve.runtime.optimize.samples import ASSUMED_SIZE, test_feed
+from segserve.runtime.optimize.reference import ASSUMED_SIZE, test_feed
 from segserve.runtime.providers import ProviderConfig
 
 _LEAST_GAIN = 1.04
@@ -72,7 +72,7 @@ def speedup(
             times = [context.call_within(trials.timeout, partial(seconds, each)) for each in pair]
             least = np.minimum(least, times)
             gain = float(least[0] / least[1])
-            # A slow spell can hide a gain, so the lack of one takes longer to believe.
+            # Noise only adds time, so measure more rounds before rejecting a rewrite.
             if done >= _LEAST_ROUNDS and (gain >= _LEAST_GAIN or monotonic() > deadline):
                 break
     return gain

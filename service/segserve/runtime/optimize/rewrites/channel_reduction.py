@@ -7,7 +7,8 @@ but over the second it reads one element at a time.
 from segserve.runtime.graph.editor import Node
 from segserve.runtime.optimize.graph import ShapedGraph
 
-_FEWEST_CHANNELS, _FEWEST_ELEMENTS = 16, 20_000
+_FEWEST_CHANNELS = 16
+_FEWEST_ELEMENTS = 20_000
 
 
 def apply(graph: ShapedGraph) -> int:
@@ -32,6 +33,6 @@ def apply(graph: ShapedGraph) -> int:
 
 
 def _axes(graph: ShapedGraph, node: Node) -> list[int]:
-    """From opset 18 the axes are an input."""
+    """The axes of a reduction, which are an attribute before opset 18 and an input from then on."""
     value = graph.constant(node.input(1))
     return list(node.attribute("axes", []) if value is None else value)

@@ -18,7 +18,8 @@ def apply(graph: ShapedGraph) -> int:
         join = graph.only_reader(transpose.output)
         if not (split and graph.only_reader(split.output) and join and join.op == "Reshape"):
             continue
-        image, grouped = graph.shape(split.inputs[0]), graph.shape(split.output).dims
+        image = graph.shape(split.inputs[0])
+        grouped = graph.shape(split.output).dims
         groups, members = grouped[1:3] if grouped else (0, 0)
         if not (groups and members and groups * members == image.channels):
             continue

@@ -21,11 +21,11 @@ def apply(graph: ShapedGraph) -> int:
         conv = convolution.starting_at(graph, node) if parts else None
         if not (conv and conv.is_pointwise):
             continue
-        resizes = {
-            name: found
-            for name, _ in parts
-            if (found := graph.producer(name, "Resize")) and _is_worth_moving(graph, conv, found)
-        }
+        resizes = {}
+        for name, _ in parts:
+            found = graph.producer(name, "Resize")
+            if found and _is_worth_moving(graph, conv, found):
+                resizes[name] = found
         if resizes:
             _move(graph, conv, parts, resizes)
             moved += len(resizes)
@@ -50,18 +50,21 @@ def _move(
 ) -> None:
     shape = graph.shape(conv.output)
     # A Resize keeps a constant as it is, so any one term can carry the bias.
-    terms, bias = [], conv.bias
+    terms = []
+    bias = conv.bias
     for name, channels in parts:
-        if node := resizes.get(name):
+        node = resizes.get(name)
+        if node:
             small = graph.shape(node.inputs[0]).with_channels(conv.out_channels)
             mixed = graph.add("Conv", node.inputs[0], conv.weight[:, channels], bias, shape=small)
             terms.append(resize.add_like(graph, node, mixed, conv.out_channels))
             bias = np.zeros_like(bias)
     enlarged = dict(zip((name for name, _ in parts if name in resizes), terms, strict=True))
-    if rest := [part for part in parts if part[0] not in resizes]:
+    rest = [(name, channels) for name, channels in parts if name not in resizes]
+    if rest:
         source, channels = resize.add_joined(graph, rest)
         terms.append(graph.add("Conv", source, conv.weight[:, channels], shape=shape))
     graph.replace(conv.output, reduce(partial(graph.add, "Add", shape=shape), terms))
     graph.redirect_shape(conv.input, conv.output, axis=1)
     for name, term in enlarged.items():
-        graph.redirect_shape(name, term if terms[1:] else conv.output, axis=1)
+        graph.redirect_shape(name, term if len(terms) > 1 else conv.output, axis=1)

@@ -12,7 +12,8 @@ from segserve.runtime.optimize.graph import ShapedGraph
 
 _FEWEST_ELEMENTS = 30_000
 _KEEP_BLOCKED = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Relu", "Resize")
-_CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+_CHANNELS_LAST = [0, 2, 3, 1]
+_CHANNELS_FIRST = [0, 3, 1, 2]
 
 
 def apply(graph: ShapedGraph) -> int:
@@ -26,7 +27,8 @@ def apply(graph: ShapedGraph) -> int:
         elif _is_large_bilinear(graph, node):
             scales = _whole_scales(graph, node)
             if scales and _is_blocked(graph, node.inputs[0]):
-                changed += _respell_with_scales(graph, node, scales)
+                if _respell_with_scales(graph, node, scales):
+                    changed += 1
             elif _is_read_blocked(graph, node.output):
                 channels_last[node.output] = _add_channels_last(graph, node)
                 changed += 1
@@ -50,7 +52,8 @@ def _is_large_bilinear(graph: ShapedGraph, node: Node) -> bool:
 def _is_blocked(graph: ShapedGraph, name: str) -> bool:
     """Whether a tensor seems to come from a convolution through nodes that have blocked kernels."""
     while not convolution.ending_at(graph, name):
-        if not (node := graph.producer(name, *_KEEP_BLOCKED)):
+        node = graph.producer(name, *_KEEP_BLOCKED)
+        if not node:
             return False
         name = node.inputs[0]
     return True
@@ -90,7 +93,8 @@ def _whole_scales(graph: ShapedGraph, node: Node) -> list[int] | None:
 
 
 def _add_channels_last(graph: ShapedGraph, node: Node) -> str:
-    channels, attributes = graph.shape(node.output).channels, node.attributes
+    channels = graph.shape(node.output).channels
+    attributes = node.attributes
     # Without the Reshapes, onnxruntime would cancel the two Transposes.
     pixels = graph.add("Transpose", node.inputs[0], perm=_CHANNELS_LAST)
     inputs: list[Operand] = [graph.add("Reshape", pixels, [0, 0, 0, -1]), *node.inputs[1:]]

@@ -10,7 +10,8 @@ from segserve.runtime.optimize.graph import ShapedGraph
 def apply(graph: ShapedGraph) -> int:
     changed = 0
     for clip in graph.nodes("Clip"):
-        add, reader = graph.producer(clip.inputs[0], "Add"), graph.only_reader(clip.output)
+        add = graph.producer(clip.inputs[0], "Add")
+        reader = graph.only_reader(clip.output)
         if not (add and reader and graph.only_reader(add.output)):
             continue
         bounds = [_scalar(graph, name) for name in clip.inputs[1:]]

@@ -1,8 +1,8 @@
 """Pads channels to whole blocks, so that the nodes between two convolutions run blocked.
 
-A region is a set of tensors that must be padded together. It starts at dense convolutions, whose
+A stretch is a set of tensors that must be padded together. It starts at dense convolutions, whose
 added filters are zero, and ends at dense convolutions, which give the added channels no weight.
-A region that any other kind of node reads or writes is left alone.
+A stretch that any other kind of node reads or writes is left alone.
 """
 
 from dataclasses import dataclass
@@ -21,14 +21,16 @@ _ACTIVATIONS = ("Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoi
 _UNARY = (*_POOLS, *_ACTIVATIONS, "BatchNormalization", "Resize")
 _BINARY = ("Add", "Div", "Mul", "PRelu", "Sub")
 # These are the costs of a multiply-add in the NCHW kernels, and in the blocked depthwise one.
-_PLAIN_DENSE, _PLAIN_DEPTHWISE, _BLOCKED_DEPTHWISE = 1.5, 15, 2.5
+_PLAIN_DENSE = 1.5
+_PLAIN_DEPTHWISE = 15
+_BLOCKED_DEPTHWISE = 2.5
 
-Mask = Array
+ChannelMask = Array
 """For each channel of a padded tensor, whether it is one of the original's."""
 
 
 @dataclass
-class Region:
+class Stretch:
     """The tensors to pad, each with what writes it, and the dense convolutions that read them."""
 
     writers: dict[str, Convolution | Node]
@@ -38,52 +40,58 @@ class Region:
 
 
 def apply(graph: ShapedGraph) -> int:
-    padded, order = 0, graph.order()
+    padded = 0
+    order = graph.order()
     seen: set[str] = set()
     for name in [node.output for node in graph.nodes("Conv")]:
         conv = convolution.starting_at(graph, graph.producer(name))
         if not conv or conv.output in seen or not conv.out_channels % kernels.block_size():
             continue
-        region = _find_region(graph, conv.output)
-        seen.update(region.writers)
-        # A tensor that `order` lacks belongs to a region that has already been padded.
-        if region.closed and all(name in order for name in region.writers):
-            region.writers = dict(sorted(region.writers.items(), key=lambda item: order[item[0]]))
-            masks = _masks(graph, region)
-            if masks and _cost(graph, region, masks) < 0.9 * _cost(graph, region, {}):
-                _pad(graph, region, masks)
+        stretch = _find_stretch(graph, conv.output)
+        seen.update(stretch.writers)
+        # A tensor that `order` lacks belongs to a stretch that has already been padded.
+        if stretch.closed and all(name in order for name in stretch.writers):
+            stretch.writers = dict(sorted(stretch.writers.items(), key=lambda item: order[item[0]]))
+            masks = _masks(graph, stretch)
+            if masks and _cost(graph, stretch, masks) < 0.9 * _cost(graph, stretch, {}):
+                _pad(graph, stretch, masks)
                 padded += 1
     return padded
 
 
-def _find_region(graph: ShapedGraph, start: str) -> Region:
-    region, todo = Region({}, []), [start]
+def _find_stretch(graph: ShapedGraph, start: str) -> Stretch:
+    stretch = Stretch({}, [])
+    todo = [start]
     while todo:
-        if (name := todo.pop()) in region.writers:
+        name = todo.pop()
+        if name in stretch.writers:
             continue
         writer = convolution.ending_at(graph, name) or graph.producer(name)
         sources = _sources(graph, writer) if writer else None
         if not writer or sources is None or graph.is_output(name):
-            region.closed = False
+            stretch.closed = False
             continue
-        region.writers[name] = writer
+        stretch.writers[name] = writer
         todo += sources
         for node in graph.readers(name):
             conv = convolution.starting_at(graph, node)
             if conv and conv.groups == 1:
-                region.readers.append(conv)
+                stretch.readers.append(conv)
             else:
                 todo.append((conv or node).output)
-    return region
+    return stretch
 
 
 def _sources(graph: ShapedGraph, writer: Convolution | Node) -> list[str] | None:
     """The inputs that must be padded along with the output, or None if it cannot be padded."""
     if isinstance(writer, Convolution):
-        return [] if writer.groups == 1 else [writer.input] if writer.is_depthwise else None
+        if writer.groups == 1:
+            return []
+        return [writer.input] if writer.is_depthwise else None
     if writer.op not in (*_UNARY, *_BINARY, "Concat") or len(writer.outputs) > 1:
         return None
-    if not (channels := graph.shape(writer.output).channels):
+    channels = graph.shape(writer.output).channels
+    if not channels:
         return None
     if writer.op == "Concat":
         counts = [graph.shape(name).channels for name in writer.inputs]
@@ -105,10 +113,10 @@ def _sources(graph: ShapedGraph, writer: Convolution | Node) -> list[str] | None
     return [name for name, value in zip(writer.inputs, constants, strict=True) if value is None]
 
 
-def _masks(graph: ShapedGraph, region: Region) -> dict[str, Mask] | None:
+def _masks(graph: ShapedGraph, stretch: Stretch) -> dict[str, ChannelMask] | None:
     """Where each tensor's channels go, or None where a node's inputs disagree about that."""
-    masks: dict[str, Mask] = {}
-    for name, writer in region.writers.items():
+    masks: dict[str, ChannelMask] = {}
+    for name, writer in stretch.writers.items():
         if isinstance(writer, Convolution) and writer.groups == 1:
             masks[name] = np.arange(kernels.whole_blocks(writer.out_channels)) < writer.out_channels
         elif isinstance(writer, Node) and writer.op == "Concat":
@@ -121,13 +129,14 @@ def _masks(graph: ShapedGraph, region: Region) -> dict[str, Mask] | None:
     return masks
 
 
-def _mask(graph: ShapedGraph, masks: dict[str, Mask], name: str) -> Mask:
+def _mask(graph: ShapedGraph, masks: dict[str, ChannelMask], name: str) -> ChannelMask:
     return masks[name] if name in masks else np.ones(graph.shape(name).channels, bool)
 
 
-def _cost(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> float:
-    """The work in a region, by the rules with which onnxruntime chooses its kernels."""
-    block, total = kernels.block_size(), 0.0
+def _cost(graph: ShapedGraph, stretch: Stretch, masks: dict[str, ChannelMask]) -> float:
+    """The work in a stretch, by the rules with which onnxruntime chooses its kernels."""
+    block = kernels.block_size()
+    total = 0.0
 
     def channels(name: str) -> int:
         return len(_mask(graph, masks, name))
@@ -135,7 +144,7 @@ def _cost(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> float:
     def conversion(*names: str) -> int:
         return kernels.COPY * sum(channels(name) * graph.shape(name).pixels for name in names)
 
-    for conv in region.readers:
+    for conv in stretch.readers:
         inputs, outputs = channels(conv.input), kernels.whole_blocks(conv.out_channels)
         work = conv.taps * graph.shape(conv.output).pixels
         if inputs < block:
@@ -145,7 +154,7 @@ def _cost(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> float:
             total += conversion(conv.input, conv.output)
         else:
             total += work * kernels.whole_blocks(inputs) * outputs
-    for name, writer in region.writers.items():
+    for name, writer in stretch.writers.items():
         if isinstance(writer, Convolution):
             work = writer.taps * graph.shape(name).pixels
             if writer.is_depthwise and channels(name) % 4:
@@ -157,7 +166,7 @@ def _cost(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> float:
     return total
 
 
-def _spread(values: Array, mask: Mask, axis: int = 0, fill: int = 0) -> Array:
+def _spread(values: Array, mask: ChannelMask, axis: int = 0, fill: int = 0) -> Array:
     """The values at the places that the mask marks along an axis, with `fill` between them."""
     shape = [*values.shape[:axis], len(mask), *values.shape[axis + 1 :]]
     padded = np.full(shape, fill, np.float32)
@@ -165,16 +174,16 @@ def _spread(values: Array, mask: Mask, axis: int = 0, fill: int = 0) -> Array:
     return padded
 
 
-def _pad(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> None:
+def _pad(graph: ShapedGraph, stretch: Stretch, masks: dict[str, ChannelMask]) -> None:
     padded: dict[str, str] = {}
-    for name, writer in region.writers.items():
+    for name, writer in stretch.writers.items():
         if isinstance(writer, Convolution):
             padded[name] = _add_convolution(graph, writer, masks, padded)
         else:
             padded[name] = _add_node(graph, writer, masks[name], padded)
     exits = {
         conv.output: _add_convolution(graph, conv, masks, padded)
-        for conv in region.readers
+        for conv in stretch.readers
         if conv.output not in masks
     }
     for name, value in exits.items():
@@ -184,7 +193,7 @@ def _pad(graph: ShapedGraph, region: Region, masks: dict[str, Mask]) -> None:
 
 
 def _add_convolution(
-    graph: ShapedGraph, conv: Convolution, masks: dict[str, Mask], padded: dict[str, str]
+    graph: ShapedGraph, conv: Convolution, masks: dict[str, ChannelMask], padded: dict[str, str]
 ) -> str:
     weight, bias = conv.weight, conv.bias
     if conv.output in masks:
@@ -195,7 +204,7 @@ def _add_convolution(
     return conv.add_like(graph, padded.get(conv.input, conv.input), weight, bias, group=groups)
 
 
-def _add_node(graph: ShapedGraph, node: Node, mask: Mask, padded: dict[str, str]) -> str:
+def _add_node(graph: ShapedGraph, node: Node, mask: ChannelMask, padded: dict[str, str]) -> str:
     if node.op == "Resize":
         return resize.add_like(graph, node, padded[node.inputs[0]], len(mask))
     inputs: list[Operand] = []
@@ -206,6 +215,7 @@ def _add_node(graph: ShapedGraph, node: Node, mask: Mask, padded: dict[str, str]
         elif node.op == "BatchNormalization":
             inputs.append(_spread(value, mask, fill=1))
         else:
-            inputs.append(_spread(value.reshape(-1, 1, 1), mask, fill=int(node.op == "Div")))
+            fill = 1 if node.op == "Div" else 0
+            inputs.append(_spread(value.reshape(-1, 1, 1), mask, fill=fill))
     shape = graph.shape(node.output).with_channels(len(mask))
     return graph.add(node.op, *inputs, shape=shape, **node.attributes)

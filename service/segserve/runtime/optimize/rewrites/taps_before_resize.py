@@ -53,7 +53,10 @@ def apply(graph: ShapedGraph) -> int:
     moved = 0
     for node in graph.nodes("Conv"):
         parts = resize.parts_of(graph, node.inputs[0])
-        if not (parts and graph.only_reader(node.inputs[0]) and (found := _filter(graph, node))):
+        if not (parts and graph.only_reader(node.inputs[0])):
+            continue
+        found = _filter(graph, node)
+        if not found:
             continue
         savings = [_saving(graph, found, name) for name, _ in parts]
         shape = graph.shape(found.last.output)
@@ -101,7 +104,9 @@ def _saving(graph: ShapedGraph, found: Filter, name: str) -> float:
 def _move(
     graph: ShapedGraph, found: Filter, small: list[resize.Part], rest: list[resize.Part]
 ) -> None:
-    outputs, widened, downs = found.last.out_channels, [], []
+    outputs = found.last.out_channels
+    widened = []
+    downs = []
     for name, channels in small:
         node = graph.producer(name)
         assert node

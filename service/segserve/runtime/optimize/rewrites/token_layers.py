@@ -31,31 +31,35 @@ class Linear:
 
 def convert_projections(graph: ShapedGraph) -> int:
     """Convert the linear layers whose image a decoder resizes and joins for a 1x1 convolution."""
-    return sum(
-        _convert_before_image(graph, node)
-        for node in graph.nodes("Reshape")
-        if _reaches_pointwise(graph, node.output)
-    )
+    changed = 0
+    for node in graph.nodes("Reshape"):
+        if _reaches_pointwise(graph, node.output) and _convert_before_image(graph, node):
+            changed += 1
+    return changed
 
 
 def convert_around_convolutions(graph: ShapedGraph) -> int:
     """Convert the linear layers on either side of a convolution, and respell its transposes."""
     changed = 0
     for node in graph.nodes("Reshape"):
-        if convolution.starting_at(graph, graph.only_reader(node.output)):
-            changed += _convert_before_image(graph, node)
+        conv = convolution.starting_at(graph, graph.only_reader(node.output))
+        if conv and _convert_before_image(graph, node):
+            changed += 1
     for node in graph.nodes("MatMul"):
-        changed += _convert_after_image(graph, node)
+        if _convert_after_image(graph, node):
+            changed += 1
     for node in graph.nodes("Transpose"):
-        if image := _image_behind(graph, node.output):
+        image = _image_behind(graph, node.output)
+        if image:
             graph.replace(node.output, _add_tokens(graph, image, graph.shape(image).channels))
             changed += 1
     return changed
 
 
 def _reaches_pointwise(graph: ShapedGraph, name: str) -> bool:
-    while (reader := graph.only_reader(name)) and reader.op in ("Resize", "Concat"):
-        name = reader.output
+    reader = graph.only_reader(name)
+    while reader and reader.op in ("Resize", "Concat"):
+        reader = graph.only_reader(reader.output)
     conv = convolution.starting_at(graph, reader)
     return bool(conv and conv.is_pointwise)
 
@@ -64,11 +68,15 @@ def _linear(graph: ShapedGraph, node: Node | None) -> Linear | None:
     weight = graph.constant(node.inputs[1]) if node and node.op == "MatMul" else None
     if not node or weight is None or weight.ndim != 2 or weight.dtype != np.float32:
         return None
-    output, bias = node.output, np.zeros(weight.shape[1])
-    if (add := graph.only_reader(output)) and add.op == "Add":
-        value = graph.constant(add.inputs[add.inputs[0] == output])
+    output = node.output
+    bias = np.zeros(weight.shape[1])
+    add = graph.only_reader(output)
+    if add and add.op == "Add":
+        other = add.inputs[1] if add.inputs[0] == output else add.inputs[0]
+        value = graph.constant(other)
         if value is not None and value.shape == bias.shape:
-            output, bias = add.output, value
+            output = add.output
+            bias = value
     return Linear(node.inputs[0], node.output, output, weight.T[:, :, None, None], bias)
 
 
@@ -79,7 +87,8 @@ def _token_transpose(graph: ShapedGraph, name: str) -> Node | None:
 
 def _is_flattening(graph: ShapedGraph, image: str, flat: str) -> bool:
     """Whether `flat` is [N, C, H*W] for an image that is [N, C, H, W]."""
-    shape, dims = graph.shape(image), graph.shape(flat).dims
+    shape = graph.shape(image)
+    dims = graph.shape(flat).dims
     return shape.channels > 0 and len(dims) == 3 and dims[:2] == shape.dims[:2] and bool(dims[0])
 
 
@@ -112,7 +121,7 @@ def _convert_before_image(graph: ShapedGraph, reshape: Node) -> bool:
 def _image_behind(graph: ShapedGraph, tokens: str) -> str | None:
     """The convolution's output of which these tokens are the pixels."""
     transpose = _token_transpose(graph, tokens)
-    reshape = transpose and graph.producer(transpose.inputs[0], "Reshape")
+    reshape = graph.producer(transpose.inputs[0], "Reshape") if transpose else None
     if not (reshape and graph.only_reader(reshape.output)):
         return None
     image = reshape.inputs[0]
@@ -147,14 +156,16 @@ def _activation(graph: ShapedGraph, name: str) -> tuple[str, list[Node]] | None:
 
 
 def _convert_after_image(graph: ShapedGraph, matmul: Node) -> bool:
-    linear, activation = _linear(graph, matmul), _activation(graph, matmul.inputs[0])
+    linear = _linear(graph, matmul)
+    activation = _activation(graph, matmul.inputs[0])
     if not (linear and activation):
         return False
     tokens, nodes = activation
     for name in (tokens, *(node.output for node in nodes)):
         if graph.shape_is_read(name) or not set(graph.readers(name)) <= {matmul, *nodes}:
             return False
-    if not (image := _image_behind(graph, tokens)):
+    image = _image_behind(graph, tokens)
+    if not image:
         return False
     moved = {tokens: image}
     for node in nodes:

@@ -18,10 +18,11 @@ from segserve.runtime.graph.editor import Node
 from segserve.runtime.optimize import convolution, kernels
 from segserve.runtime.optimize.convolution import Convolution
 from segserve.runtime.optimize.graph import ShapedGraph
-from segserve.runtime.optimize.samples import Shape
+from segserve.runtime.optimize.reference import TensorShape
 from segserve.system.limits import MB
 
-_TILE, _POINTS = 4, 6
+_TILE = 4
+_POINTS = 6
 # These are the Toom-Cook matrices for the points 0, 1, -1, 2, -2 and infinity.
 _INPUT = np.array(
     [
@@ -43,7 +44,8 @@ _BIAS_POINT = 1  # Its column of _OUTPUT is all ones, so what is added there rea
 _WEIGHT_READ = 15  # This is the cost of fetching a weight from memory.
 _CACHED_ELEMENTS = 4_000_000  # Beyond this, each pass of a transform goes to main memory.
 # The weights may grow by this share of the model's, or by this many bytes if that is more.
-_GROWTH, _LEAST_GROWTH = 0.5, 8 * MB
+_GROWTH = 0.5
+_LEAST_GROWTH = 8 * MB
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Form:
     per_output: int = 0
     nodes: int = 1
 
-    def cost(self, conv: Convolution, shape: Shape) -> float:
+    def cost(self, conv: Convolution, shape: TensorShape) -> float:
         phases = 1 if self is _DIRECT else conv.dilations[0]
         tiles = ceil(shape.height / phases / self.tile[0]) * ceil(shape.width / self.tile[1])
         inputs, outputs = conv.in_channels, conv.out_channels
@@ -96,7 +98,8 @@ def apply(graph: ShapedGraph, least_channels: int = 0) -> int:
     for name, form in forms.items():
         conv = convolution.ending_at(graph, name)
         assert conv
-        graph.replace(name, (_add_rows if form is _ROWS else _add_squares)(graph, conv))
+        add = _add_rows if form is _ROWS else _add_squares
+        graph.replace(name, add(graph, conv))
     return len(forms)
 
 
@@ -134,8 +137,11 @@ def _add_input_point(
     used = np.flatnonzero(_INPUT[point]).tolist()
     first = 0 if phase else used[0]  # A later start would need a negative pad.
     taps = _INPUT[point, first : used[-1] + 1]
-    strides, dilations, pads = [1, 1], [1, 1], [0, 0, 0, 0]
-    strides[axis], dilations[axis] = _TILE * dilation, dilation
+    strides = [1, 1]
+    strides[axis] = _TILE * dilation
+    dilations = [1, 1]
+    dilations[axis] = dilation
+    pads = [0, 0, 0, 0]
     pads[axis] = dilation * (1 - first) - phase
     pads[axis + 2] = dilation * (len(taps) - 1) - pads[axis]  # This includes a last, partial tile.
     weight = np.tile(taps if axis else taps[:, None], (channels, 1, 1, 1))
@@ -150,7 +156,8 @@ def _transformed(weight: Array, transform: Array) -> Array:
 
 
 def _add_rows(graph: ShapedGraph, conv: Convolution) -> str:
-    (down, across), products = conv.dilations, []
+    down, across = conv.dilations
+    products = []
     for point, filters in enumerate(_transformed(conv.weight, _FILTER)):
         weight = graph.operand(filters[:, :, None])
         bias = [conv.bias] if point == _BIAS_POINT else []
@@ -168,7 +175,9 @@ def _add_rows(graph: ShapedGraph, conv: Convolution) -> str:
 
 
 def _add_squares(graph: ShapedGraph, conv: Convolution) -> str:
-    channels, outputs, products = conv.in_channels, conv.out_channels, []
+    channels = conv.in_channels
+    outputs = conv.out_channels
+    products = []
     filters = _transformed(conv.weight.reshape(outputs, channels, 9), np.kron(_FILTER, _FILTER))
     for i in range(_POINTS):
         rows = _add_input_point(graph, conv.input, channels, i, axis=0)

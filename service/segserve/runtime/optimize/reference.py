@@ -23,7 +23,7 @@ from segserve.runtime.trials import Feed, Trials
 # onnxruntime's Sigmoid is approximate, which shows where all scores are near 0.
 _TOLERANCE = Tolerance(relative=1e-4, absolute=3e-6, agreement=0.9995)
 ASSUMED_SIZE = Size(512, 512)
-# The second sample is the probe plus the first of these that runs. Some networks need multiples.
+# The second trial is larger by the first of these that runs. Some networks need multiples.
 _INCREMENTS = (Size(37, 21), Size(32, 32), Size(128, 128))
 # Any other operator gives the type of its first input. onnx's schemas would say so too, but
 # loading them takes more memory than a small model does.
@@ -35,7 +35,7 @@ _TWO_OF_A_TYPE = ("Add", "Concat", "Conv", "MatMul", "Mul", "Where")
 
 
 @dataclass(frozen=True)
-class Shape:
+class TensorShape:
     """A tensor's shape. `height` and `width` are estimates for the usual input size."""
 
     dims: tuple[int | None, ...] = ()
@@ -52,12 +52,12 @@ class Shape:
     def pixels(self) -> int:
         return self.height * self.width
 
-    def with_channels(self, channels: int) -> "Shape":
+    def with_channels(self, channels: int) -> "TensorShape":
         return replace(self, dims=(self.dims[0], channels, *self.dims[2:])) if self.dims else self
 
 
 @dataclass(frozen=True)
-class Sample:
+class ReferenceRun:
     """One run of the original graph."""
 
     size: Size
@@ -65,60 +65,66 @@ class Sample:
     dims: dict[str, list[int]]
 
 
-class Samples:
+class ReferenceTrials:
     """The original graph, run at one size if that is fixed and otherwise at two, on first use."""
 
-    def __init__(self, analysis: ImageGraph, usual: Size | None) -> None:
-        self._model, self._input, self._probe = analysis.model, analysis.input, analysis.probe
-        self.trials = replace(analysis.trials, is_optional=True)
+    def __init__(self, graph: ImageGraph, usual: Size | None) -> None:
+        self._model = graph.model
+        self._input = graph.input
+        self._first_size = graph.probe
+        self.trials = replace(graph.trials, is_optional=True)
         self._usual = self._input.fitted(usual or ASSUMED_SIZE)
         self.fixed_size = all(self._input.fixed)
-        self._samples: list[Sample] = []
+        self._finished: list[ReferenceRun] = []
 
-    def shape(self, name: str) -> Shape:
-        """The shape of a float32 tensor. Any other tensor has a Shape without axes."""
+    def shape(self, name: str) -> TensorShape:
+        """The shape of a float32 tensor. Any other tensor has a shape without axes."""
         first, last = (self._runs[i].dims.get(name, []) for i in (0, -1))
         if len(first) != len(last):
-            return Shape()
+            return TensorShape()
         dims = tuple(a if a == b else None for a, b in zip(first, last, strict=True))
         if len(dims) != 4:
-            return Shape(dims)
-        height = dims[2] or max(1, round(first[2] * self._usual.height / self._probe.height))
-        width = dims[3] or max(1, round(first[3] * self._usual.width / self._probe.width))
-        return Shape(dims, height, width)
+            return TensorShape(dims)
+        height = dims[2] or max(1, round(first[2] * self._usual.height / self._first_size.height))
+        width = dims[3] or max(1, round(first[3] * self._usual.width / self._first_size.width))
+        return TensorShape(dims, height, width)
 
     def check(self, model: ModelProto, weights: Weights) -> None:
         """Raise ModelError unless `model` gives the original's results."""
-        feeds = [test_feed(self._input, sample.size) for sample in self._runs]
+        feeds = [test_feed(self._input, run.size) for run in self._runs]
         results = _run_as_served(model, replace(self.trials, weights=weights), feeds)
-        for sample, outputs in zip(self._runs, results, strict=True):
-            for ours, theirs in zip(outputs, sample.outputs, strict=True):
+        for run, outputs in zip(self._runs, results, strict=True):
+            for ours, theirs in zip(outputs, run.outputs, strict=True):
                 require_same(ours, theirs, _TOLERANCE)
 
     @property
-    def _runs(self) -> list[Sample]:
+    def _runs(self) -> list[ReferenceRun]:
         # A run may wait for memory, and on Python 3.11 a cached_property would meanwhile hold a
         # lock that every other load needs.
-        if not self._samples:
-            self._samples = self._run_original()
-        return self._samples
+        if not self._finished:
+            self._finished = self._run_original()
+        return self._finished
 
-    def _run_original(self) -> list[Sample]:
-        names, count = _float_tensors(self._model), len(self._model.graph.output)
+    def _run_original(self) -> list[ReferenceRun]:
+        names = _float_tensors(self._model)
+        count = len(self._model.graph.output)
         editor = Editor(self._model)
         shapes = [editor.add("Shape", name) for name in names]
         run = self.trials.open(editor.to_model([*editor.outputs, *shapes]))
 
-        def sample(size: Size) -> Sample:
+        def trial(size: Size) -> ReferenceRun:
             results = run(test_feed(self._input, size))
             dims = {name: r.tolist() for name, r in zip(names, results[count:], strict=True)}
-            return Sample(size, results[:count], dims)
+            return ReferenceRun(size, results[:count], dims)
 
-        runs, (width, height) = [sample(self._probe)], self._probe
-        for step in () if self.fixed_size else _INCREMENTS:
+        runs = [trial(self._first_size)]
+        if self.fixed_size:
+            return runs
+        width, height = self._first_size
+        for step in _INCREMENTS:
             try:
                 size = self._input.fitted(Size(width + step.width, height + step.height))
-                return [*runs, sample(size)]
+                return [*runs, trial(size)]
             except ModelError:
                 continue
         return runs
@@ -131,7 +137,8 @@ def test_feed(spec: InputSpec, size: Size) -> Feed:
 
 def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:
     """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
-    context, needs = trials.context, memory.session_as_served(model)
+    context = trials.context
+    needs = memory.session_as_served(model)
     run_bytes = max(trials.run_bytes(model, feed, as_served=True) for feed in feeds)
     with trials.reserving(max(needs.peak, needs.kept + run_bytes)):
         served = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)
@@ -152,7 +159,8 @@ def _float_tensors(model: ModelProto) -> list[str]:
     for node in graph.node:
         op = node.op_type
         if op == "Constant":
-            floats.update(node.output if node.attribute[0].t.data_type == TensorProto.FLOAT else ())
+            if node.attribute[0].t.data_type == TensorProto.FLOAT:
+                floats.update(node.output)
         elif op == "DequantizeLinear":
             quantised.update(node.output)
         elif node.domain in ("", "ai.onnx") and not _OTHER_TYPE.fullmatch(op):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -232,3 +233,40 @@ def test_graph_of_floats_does_not_take_the_config_of_one_that_normalises_itself(
     export.export(location_at(source, None), road, export.Changes(fold_normalize=True), Settings())
     with pytest.raises(SegserveError, match="--mean and --std"):
         put(shutil.copy(source / "model.onnx", tmp_path / "bare.onnx"), road, "next")
+
+
+def force_and_kill(source, model, version, renames):
+    """Leave the store as it was just before one of the renames of add --force."""
+    store, frozen, rename, done = model.parent, source.with_name("frozen"), Path.rename, []
+
+    def counted(path, target):
+        if len(done) == renames and not frozen.exists():
+            shutil.copytree(store, frozen, symlinks=True)
+        moved = rename(path, target)
+        done.append(target)
+        return moved
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "rename", counted)
+        put(source, model, version, force=True)
+    shutil.rmtree(store)
+    frozen.rename(store)
+
+
+@pytest.mark.parametrize("version", [None, "2"])
+@pytest.mark.parametrize(
+    ("renames", "added", "answer"), [(1, "road", "0"), (1, "other", "0"), (2, "road", "1")]
+)
+def test_next_add_recovers_from_a_killed_force(tmp_path, road, version, renames, added, answer):
+    folder = put(saying(0).save(tmp_path / "old"), road, version)
+    (folder / "notes.txt").write_text("mine")
+    new = saying(1).save(tmp_path / "new")
+    force_and_kill(new, road, version, renames)
+    assert not (folder / "notes.txt").exists()
+    if added == "road":
+        with pytest.raises(SegserveError, match="exists already"):
+            put(new, road, version)
+    else:
+        put(new, road.with_name(added))
+    assert red_is(road) == answer and (folder / "notes.txt").read_text() == "mine"
+    assert not list(road.parent.rglob(".replacing-*"))

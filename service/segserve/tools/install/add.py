@@ -45,6 +45,7 @@ def add(request: AddRequest, settings: Settings) -> Path:
     if is_one_model(store):
         raise SetupError(f"{store} is itself a model; give --store a folder of models")
     model = store / name
+    staging.recover(model)
     target = _target(model, request)
     shared = model if request.version else None
     scheduler = Scheduler.of_process(settings)

@@ -25,6 +25,7 @@ from segserve.settings import Settings
 from segserve.system.files import parents_of, refuse_url
 
 _CREDITS = ("license", "licence", "notice", "readme", "copying")
+_ASIDE = ".replacing-"  # An old model waits in such a folder, under its own name.
 _SCRATCH = ".new-"  # A server ignores names that start with a dot.
 
 
@@ -85,6 +86,10 @@ def place(folder: Path, target: Path) -> bool:
         rename_all([(entry, target / entry.name) for entry in folder.iterdir()])
         return True
     target.parent.mkdir(exist_ok=True)
+    return _rename_unless_taken(folder, target)
+
+
+def _rename_unless_taken(folder: Path, target: Path) -> bool:
     with suppress(OSError):
         target.rmdir()  # This removes only an empty folder.
     try:
@@ -104,7 +109,7 @@ def rename_all(renames: list[tuple[Path, Path]]) -> None:
             source.rename(target)
     except BaseException:
         for source, target in reversed(renames):
-            if target.exists() and not source.exists():
+            if os.path.lexists(target) and not os.path.lexists(source):
                 target.rename(source)
         raise
 
@@ -134,10 +139,42 @@ def refuse_other_than_model(target: Path) -> None:
 
 
 def replace_model(folder: Path, location: Location) -> None:
-    """Put `folder` in the place of this version's. If the process is killed, nothing is lost."""
-    target, own = location.folder, _own_files(location)
-    old = target.with_name(f".old-{target.name[:50]}-{secrets.token_hex(4)}")
-    rename_all([(target, old), (folder, target)])
+    """Put `folder` in the place of this version's. After a kill, `recover` tidies up."""
+    target = location.folder
+    own = _own_files(location)
+    old = target.with_name(_ASIDE + secrets.token_hex(8)) / target.name
+    old.parent.mkdir()
+    try:
+        rename_all([(target, old), (folder, target)])
+        _clear(old, target, own)
+    finally:
+        with suppress(OSError):  # It stays for `recover` unless it is empty.
+            old.parent.rmdir()
+
+
+def recover(model: Path) -> None:
+    """Put back each model in this one's store that a killed `add --force` left hidden.
+
+    If the new model had taken its place already, the old one's files are moved into it. That is
+    done for `model` alone, since a running command may be doing it for another.
+    """
+    pattern = _ASIDE + "[0-9a-f]" * 16
+    store = model.parent
+    for aside in sorted([*store.glob(pattern), *store.glob(f"[!.]*/{pattern}")]):
+        # A running command may finish with its folder at any moment.
+        with suppress(FileNotFoundError):
+            for old in aside.iterdir():
+                target = aside.with_name(old.name)
+                if _rename_unless_taken(old, target):
+                    log.warning("%s is put back, since add --force was killed", target)
+                    aside.rmdir()
+                elif model in (target, target.parent) and target.is_dir():
+                    _clear(old, target, [])
+                    aside.rmdir()
+
+
+def _clear(old: Path, target: Path, own: list[Path]) -> None:
+    """Delete the old model's `own` files, and move all others into the new model's folder."""
     if old.is_symlink():  # The folder that it leads to is not ours.
         old.unlink()
         return

@@ -351,3 +351,12 @@ def test_labelme_file_is_made_again_where_its_path_to_the_image_would_break():
     shutil.copytree("out", "deep/out")
     segment("in", "-o", "deep/out", "--annotations", "labelme", "--skip-existing")
     assert json.loads(Path("deep/out/a.json").read_bytes())["imagePath"] == "../../in/a.png"
+
+
+@pytest.mark.parametrize(
+    "folder, source, out", [("photos", "photos", "images/out"), ("set/images", "set", "out")]
+)
+def test_labels_that_ultralytics_would_not_find_are_refused(folder, source, out):
+    shutil.copytree("in", folder)
+    assert "would not find" in segment(source, "-o", out, "--annotations", "yolo", ok=False)
+    assert not Path(out).exists()

@@ -192,6 +192,7 @@ class LabelFolder(_Folder):
     def fill(self, product: Callable[[Destination], Product]) -> None:
         job = self.job
         targets = job.inputs.targets(job.out, self.tool.suffix)
+        self._refuse_unfindable(targets)
         earlier = self._labels()
         for path in self.changed_project_files(self._image_folders(targets, earlier)):
             ledger.check_replaceable(path, job.overwrite)
@@ -240,27 +241,30 @@ class LabelFolder(_Folder):
         assert self.tool.label_of
         return self.tool.label_of(_real(target.image)) == _real(target.result)
 
+    def _refuse_unfindable(self, targets: list[Destination]) -> None:
+        """The tool must get to each label file from its image, or from a copy beside the label."""
+        for target in targets:
+            beside = replace(target, image=_copy_of(target.result, target.image))
+            if not self._is_found(target) and not self._is_found(beside):
+                raise SetupError(
+                    f"Ultralytics would not find {_real(target.result)}, since it looks in labels "
+                    "for what belongs to a folder named images; choose an -o outside any such "
+                    "folder, and give each input folder named images a run of its own, as in "
+                    "segserve segment data/images -o data/labels"
+                )
+
     def _copy_images(self, done: list[Destination]) -> None:
         """Put images beside the label files that the tool would not find from where they are."""
-        copies, lost = set(), []
+        copies = set()
         for target in done:
             if self._is_found(target):
                 continue
             copy = _copy_of(target.result, target.image)
             copies.add(copy)
-            if not self._is_found(replace(target, image=copy)):
-                lost.append(target.result)
-                continue
             try:
                 self._copy_image(target, copy)
             except (SetupError, OSError) as error:
                 self.job.batch.report(target.image, error)
-        if lost:
-            log.warning(
-                "Ultralytics will not find %s, since it looks in labels for what belongs to a "
-                "folder named images; for training, keep that name out of the results' paths",
-                lost[0],
-            )
         # A label file that has passed to another photo must not be paired with the earlier one.
         labels = {target.result for target in done}
         for path in self.results(self.job.out).keys() - labels - copies:

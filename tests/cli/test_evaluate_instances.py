@@ -1,10 +1,13 @@
 """segserve eval on COCO files as tools and scripts write them."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 from parts.instances import FIXTURES, copied
 from segserve.cli import evaluate, make_parser
@@ -13,6 +16,7 @@ from segserve.cli.batch import Batch
 from segserve.errors import SetupError
 from segserve.imaging.classes import make_classes
 from segserve.tools.dataset.coco_set import CocoSet
+from segserve.tools.mask_ap import MaskAp
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 YOLO, RCNN = "yolo-seg", "torchvision-maskrcnn"
@@ -166,3 +170,59 @@ def test_set_for_other_pixels_is_refused(read):
     content["images"][0]["width"] += 1
     with pytest.raises(SetupError, match="upright"):
         read(content)
+
+
+def guesses(content, image, rng):
+    """The image's true masks, moved a little, many times over and with scores that tie."""
+    found = []
+    for item in content["annotations"] * 6:
+        if item["image_id"] == image.id:
+            mask = np.roll(coco_mask.decode(item["segmentation"]), rng.integers(12), axis=0)
+            rle = coco_mask.encode(np.asfortranarray(mask))
+            class_id = int(rng.choice([item["category_id"], 0]))
+            found.append({"class_id": class_id, "score": rng.integers(4) / 4, "rle": rle})
+    return found
+
+
+def test_images_matched_one_by_one_score_as_the_whole_set_does_in_pycocotools(read):
+    content, rng = truth(), np.random.default_rng(0)
+    content["annotations"][0]["iscrowd"] = 1
+    checked = read(content)
+    mask_ap, results = MaskAp(checked), []
+    for path, image in reversed(checked.images.items()):
+        found = guesses(content, image, rng) if image.id != 2 else []
+        mask_ap.add(path, found)
+        results += [
+            {
+                "image_id": image.id,
+                "category_id": i["class_id"],
+                "segmentation": i["rle"],
+                "score": i["score"],
+            }
+            for i in found
+        ]
+    whole = COCO()
+    whole.dataset = content
+    whole.createIndex()
+    scoring = COCOeval(whole, whole.loadRes(results), "segm")
+    scoring.evaluate()
+    scoring.accumulate()
+    scoring.summarize()
+    scores = mask_ap.scores(make_classes(3, NAMES, ()))
+    assert [scores[key] for key in ("ap", "ap50", "ap75")] == pytest.approx(
+        scoring.stats[:3], 1e-12
+    )
+
+
+def test_no_mask_is_kept_and_what_is_kept_is_counted(read):
+    checked, rng = read(truth()), np.random.default_rng(0)
+    mask_ap = MaskAp(checked)
+    path, image = next(iter(checked.images.items()))
+    speckled = np.asfortranarray(rng.integers(0, 2, image.size.shape, np.uint8))
+    tracemalloc.start()
+    for _ in range(10):
+        mask_ap.add(path, [{"class_id": 0, "score": 0.5, "rle": coco_mask.encode(speckled)}])
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < len(coco_mask.encode(speckled)["counts"])
+    assert mask_ap.memory > MaskAp(checked).memory

@@ -27,6 +27,7 @@ from segserve.tools.dataset import advice
 from segserve.tools.dataset.coco_set import CocoSet
 from segserve.tools.dataset.label_map import IGNORED
 from segserve.tools.dataset.truth import Truth
+from segserve.tools.mask_ap import MaskAp
 from segserve.work import Work
 
 _SCORING_BYTES = 20  # A true mask and its comparison take this much for each pixel.
@@ -152,20 +153,25 @@ def _score_instances(arguments: Namespace, batch: Batch) -> int:
     classes = predictor.classes[1:] if is_mask_rcnn else predictor.classes
     by_id = is_mask_rcnn and not manifest.labels
     truth = CocoSet.read(arguments.masks, arguments.images, classes, by_id)
+    mask_ap = MaskAp(truth)
 
     def listing(image: Path, spec: Spec) -> Writer[tuple[Path, list[dict[str, Any]]]]:
         def write(result: Instances, work: Work) -> tuple[Path, list[dict[str, Any]]]:
-            return image, tensors.loads(b"".join(instances.document(result, work)))["instances"]
+            work.count_once("mask AP", mask_ap.memory)  # This replaces the last image's figure.
+            document = b"".join(instances.document(result, work))
+            work.reserve(3 * len(document))  # It is parsed, and pycocotools copies each mask.
+            return image, tensors.loads(document)["instances"]
 
         truth.check_size(image, spec.size)
         return Writer((), write, scratch_bytes=3)
 
-    found = dict(batch.each(list(truth.images), listing))
+    for image, found in batch.each(list(truth.images), listing):
+        mask_ap.add(image, found)
     if batch.failed:
         raise SetupError(
             f"{len(batch.failed)} of {len(truth.images)} images failed, so there is no score"
         )
-    report = {"model": batch.model.name, "images": len(found)} | truth.scores(found, classes)
+    report = {"model": batch.model.name, "images": len(truth.images)} | mask_ap.scores(classes)
     print(json.dumps(report, indent=2) if arguments.json else _instance_table(report))
     return 0
 

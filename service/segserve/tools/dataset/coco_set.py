@@ -1,14 +1,11 @@
 """A COCO set with its images found and its categories matched to a model's classes."""
 
-import io
 import re
 import unicodedata
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from segserve.errors import SetupError, quoted
 from segserve.geometry import Size
@@ -16,7 +13,7 @@ from segserve.imaging.classes import Class
 from segserve.tools.dataset import masks
 from segserve.tools.dataset.coco_file import CocoFile, Id, Image, read_coco
 
-Json = dict[str, Any]
+_FIX = "give the classes the set's names, in the model's order, as labels in serve.yaml"
 
 
 @dataclass(frozen=True)
@@ -55,67 +52,6 @@ class CocoSet:
                 f"it is {size} when upright, and its width and height in the set are {stated}; "
                 "annotate the upright image"
             )
-
-    def scores(self, found: dict[Path, list[Json]], classes: Sequence[Class]) -> Json:
-        """`found` holds each image's instances, as `output=instances` lists them."""
-        from pycocotools.coco import COCO
-        from pycocotools.cocoeval import COCOeval
-
-        # pycocotools sorts ids, which must then be of one type, and breaks ties of score by them.
-        ordered = sorted(self.images.values(), key=lambda i: (isinstance(i.id, str), i.id))
-        numbers = {image.id: number for number, image in enumerate(ordered)}
-        class_ids = {category: class_id for class_id, category in self.categories.items()}
-        results = [
-            {"image_id": numbers[self.images[image].id], "category_id": item["class_id"]}
-            | {"score": item["score"], "segmentation": item["rle"]}
-            for image, instances in found.items()
-            for item in instances
-            if item["class_id"] in self.categories
-        ]
-        # It takes an id of 0 for no match. An area only sorts objects by size, which is not reported.
-        annotations = [
-            {
-                "id": number,
-                "image_id": numbers[item.image_id],
-                "category_id": class_ids[item.category_id],
-                "iscrowd": bool(item.iscrowd),
-                "area": 1,
-                "segmentation": item.mask(),
-            }
-            for number, item in enumerate(self.content.annotations, 1)
-        ]
-        with redirect_stdout(io.StringIO()):
-            truth = COCO()
-            truth.dataset = {
-                "info": {},
-                "images": [image.model_dump() | {"id": numbers[image.id]} for image in ordered],
-                "categories": [{"id": class_id} for class_id in self.categories],
-                "annotations": annotations,
-            }
-            truth.createIndex()
-            scoring = COCOeval(truth, truth.loadRes(results) if results else COCO(), "segm")
-            scoring.evaluate()
-            scoring.accumulate()
-        # These are for each IoU, recall and category, at all areas and 100 detections.
-        precision, order = scoring.eval["precision"][..., 0, -1], list(scoring.params.catIds)
-        rows = [
-            {"id": item.id, "name": item.name} | _means(precision[..., order.index(item.id)])
-            for item in classes
-            if item.id in self.categories
-        ]
-        return _means(precision) | {"classes": rows}
-
-
-def _means(precision: Any) -> Json:
-    """A category with no true instance has -1 throughout, and no score."""
-    parts = {"ap": precision, "ap50": precision[0], "ap75": precision[5]}
-    return {
-        key: float(part[part >= 0].mean()) if (part >= 0).any() else None
-        for key, part in parts.items()
-    }
-
-
-_FIX = "give the classes the set's names, in the model's order, as labels in serve.yaml"
 
 
 def match_by_name(content: CocoFile, classes: Sequence[Class]) -> dict[int, Id]:

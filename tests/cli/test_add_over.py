@@ -270,3 +270,12 @@ def test_next_add_recovers_from_a_killed_force(tmp_path, road, version, renames,
         put(new, road.with_name(added))
     assert red_is(road) == answer and (folder / "notes.txt").read_text() == "mine"
     assert not list(road.parent.rglob(".replacing-*"))
+
+
+@pytest.mark.parametrize("copied", ["deploy.yaml", "model.onnx"])
+def test_half_copied_version_does_not_hide_the_settings_before_it(tmp_path, road, copied):
+    saying(0).save(road / "1", labels=list("abc"), channel_order="bgr")
+    (road / "2").mkdir()
+    shutil.copy(road / "1" / copied, road / "2")
+    put(saying(1).save(tmp_path / "new"), road, "next")
+    assert settings_of(road) == {"labels": list("abc"), "channel_order": "bgr"}

@@ -77,7 +77,8 @@ def find(model: Path, name: str, number: int | None, needs_serve: bool) -> Previ
         return None
     versions = find_versions(name, model)
     earlier = [n for n in versions if number is None or n <= number]
-    location = versions[max(earlier, default=min(versions))]
+    newest_first = [versions[n] for n in sorted(earlier, reverse=True) or [min(versions)]]
+    location = next(filter(_has_settings, newest_first), newest_first[0])
     doubt = manifest.misnamed(location.folder, None)
     if doubt:
         raise ModelError(f"{location.folder}: {doubt}")
@@ -94,6 +95,17 @@ def find(model: Path, name: str, number: int | None, needs_serve: bool) -> Previ
         log.warning("no old settings are kept, since %s", error)
         return Previous(location, None, Serve(), old)
     return Previous(location, first_file(home, serve.FILES), settings, old)
+
+
+def _has_settings(location: Location) -> bool:
+    """False for a version whose copy stopped early, which must not hide the one before it."""
+    if first_file(location.folder, serve.FILES) or manifest.misnamed(location.folder, None):
+        return True
+    try:
+        location.manifest()
+    except ModelError:
+        return False
+    return True
 
 
 def kept_task(last: Previous | None) -> str | None:

@@ -360,3 +360,26 @@ def test_labels_that_ultralytics_would_not_find_are_refused(folder, source, out)
     shutil.copytree("in", folder)
     assert "would not find" in segment(source, "-o", out, "--annotations", "yolo", ok=False)
     assert not Path(out).exists()
+
+
+YOLO = ("--annotations", "yolo")
+
+
+def test_yolo_classes_do_not_change_under_another_folders_data_yaml():
+    save("images/val/c.png", GREEN)
+    whole, part = ("images", "-o", "labels", *YOLO), ("images/val", "-o", "labels/val", *YOLO)
+    segment(*whole)
+    segment(*part)
+    before = visible("labels")
+    for run in (whole, part):
+        assert "lists other classes" in segment(*run, "--classes", "2", ok=False)
+    assert visible("labels") == before
+
+
+def test_yolo_classes_do_not_change_under_a_hand_made_label():
+    segment(*RUN, *YOLO)
+    shutil.copy("out/a.txt", "out/mine.txt")
+    Path("out/notes.txt").write_text("2 photos so far")
+    assert "mine.txt" in segment(*RUN, *YOLO, "--classes", "2", ok=False)
+    Path("out/mine.txt").unlink()
+    segment(*RUN, *YOLO, "--classes", "2")

@@ -16,6 +16,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+import yaml
+
 from segserve.cli.segmenting import ledger
 from segserve.cli.segmenting.inputs import Destination, Shard
 from segserve.cli.segmenting.ledger import Provenance
@@ -24,9 +26,10 @@ from segserve.errors import SetupError
 from segserve.formats.annotations.labelling_tools import TOOLS, Joined, Project
 from segserve.models.fingerprint import sha256_of
 from segserve.results.spec import ResultSpec
-from segserve.system.files import path_from, when_free, whole_file
+from segserve.system.files import path_from, walk, when_free, whole_file
 
 log = logging.getLogger(__name__)
+_YOLO_LINE = re.compile(rb"\s*\d+(\s+[-+.\deE]+){4}")  # A class id, and then coordinates.
 
 
 def annotation_recipe(tool_name: str, spec: ResultSpec) -> dict[str, str]:
@@ -197,6 +200,7 @@ class LabelFolder(_Folder):
         for path in self.changed_project_files(self._image_folders(targets, earlier)):
             ledger.check_replaceable(path, job.overwrite)
         self.refuse_to_mix(earlier, targets)
+        self._refuse_other_class_lists(earlier)
 
         if not self.with_other_classes(earlier):
             job.run(targets, product)
@@ -214,6 +218,33 @@ class LabelFolder(_Folder):
         results = self.results(self.job.out)
         return {path: made for path, made in results.items() if path.suffix == self.tool.suffix}
 
+    def _refuse_other_class_lists(self, labels: dict[Path, Provenance]) -> None:
+        """A data.yaml in a folder above or below this one describes some of the same labels."""
+        out = self.job.out.resolve()
+        above_labels = {folder for label in labels for folder in _real(label).parents}
+        folders = (above_labels | set(out.parents)) - {out}
+        for own, content in self.project_files([]).items():
+            for path in sorted(folder / own.name for folder in folders):
+                if not (path.is_file() and ledger.has_record(path)):
+                    continue
+                if _class_names(path.read_bytes()) != _class_names(content):
+                    raise SetupError(
+                        f"{path} lists other classes, and would be wrong for the labels in {out}; "
+                        "use the same model and --classes, choose another -o, or delete that file"
+                    )
+
+    def _refuse_unknown_labels(self, known: Container[Path]) -> None:
+        """A label file that somebody else made would keep the earlier classes' numbers."""
+        for folder, names in walk(self.job.out):
+            if isinstance(names, OSError):
+                raise names
+            for path in (folder / name for name in names if name.endswith(self.tool.suffix)):
+                if path not in known and path.is_file() and _YOLO_LINE.match(path.read_bytes()):
+                    raise SetupError(
+                        f"{path} numbers the earlier classes, and this run would not replace it; "
+                        "use the same model and --classes, move it away, or choose another -o"
+                    )
+
     def _renumber(
         self, targets: list[Destination], product: Callable[[Destination], Product]
     ) -> bool:
@@ -221,6 +252,7 @@ class LabelFolder(_Folder):
         job = self.job
         for target in targets:
             job.check_replaceable(target.result)
+        self._refuse_unknown_labels({target.result for target in targets})
         staged = [replace(t, result=self.hidden / t.result.relative_to(job.out)) for t in targets]
         job.run(staged, product)
         if job.batch.failed:
@@ -307,6 +339,13 @@ class LabelFolder(_Folder):
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path.parent), path.name)
+
+
+def _class_names(data_yaml: bytes) -> object:
+    try:
+        return yaml.safe_load(data_yaml)["names"]
+    except (yaml.YAMLError, KeyError, TypeError):
+        return None
 
 
 def _copy_of(label: Path, image: Path) -> Path:

@@ -73,6 +73,11 @@ def entry_of(path: Path) -> Content | None:
     return next((entry for entry in entries if entry.sha256 == sha256), None)
 
 
+def has_record(path: Path) -> bool:
+    """Whether segserve once wrote this file, even if it has been edited since."""
+    return _record_of(path).exists()
+
+
 def last_origin(path: Path) -> Provenance | None:
     """What segserve made this file from, even if it has been edited since."""
     _, entries = _read(_record_of(path))
@@ -103,7 +108,7 @@ def check_replaceable(path: Path, overwrite: bool) -> Content | None:
     entry = entry_of(path)
     if entry or overwrite or not path.exists():
         return entry
-    if _record_of(path).exists():
+    if has_record(path):
         cause = "it has been edited since segserve wrote it"
     else:
         cause = "segserve has no record of writing it"

@@ -383,3 +383,29 @@ def test_yolo_classes_do_not_change_under_a_hand_made_label():
     assert "mine.txt" in segment(*RUN, *YOLO, "--classes", "2", ok=False)
     Path("out/mine.txt").unlink()
     segment(*RUN, *YOLO, "--classes", "2")
+
+
+@pytest.mark.parametrize("tool", ["coco", "yolo"])
+def test_annotations_of_a_photo_that_has_moved_do_not_give_way_to_its_namesake(tool):
+    segment(*RUN, "--annotations", tool)
+    before = visible()
+    os.rename("in", "done")
+    save("next/a.png", RED)
+    assert "same name" in segment("next", "-o", "out", "--annotations", tool, ok=False)
+    assert visible() == before
+    segment("done", "-o", "out", "--annotations", tool)
+
+
+def test_coco_file_follows_a_photo_that_is_renamed_in_a_renamed_folder():
+    segment("in", *COCO)
+    os.rename("in", "pics")
+    os.rename("pics/a.png", "pics/e.png")
+    segment("pics", *COCO)
+    assert coco_names() == ["b.png", "e.png"]
+
+
+def test_coco_file_keeps_one_root_for_a_folders_photos():
+    save("in/val/c.png", RED)
+    segment("in", *COCO)
+    assert "rename only some" in segment("in/val", *COCO, ok=False)
+    assert coco_names() == ["a.png", "b.png", "val/c.png"]

@@ -71,6 +71,34 @@ class _Folder:
                 "--classes, or choose another -o"
             )
 
+    def report_name_clashes(
+        self, earlier: dict[Path, Provenance], targets: list[Destination]
+    ) -> None:
+        """A result must not give way to that of another photo with the same name."""
+        for target in self.own(targets):
+            if target.result in earlier and not self.job.overwrite:
+                try:
+                    self._check_same_image(target, earlier[target.result])
+                except (SetupError, OSError) as error:
+                    self.job.batch.report(target.image, error)
+
+    def _check_same_image(self, target: Destination, earlier: Provenance) -> None:
+        places = earlier.places(target.result)
+        other = earlier.find_image(target.result)
+        if other == _real(target.image) or not target.image.is_file():
+            return
+        if other and other.is_file():
+            sha256: str | None = sha256_of(other)
+        elif any(map(self.job.inputs.is_in_folder, places)):
+            return  # The photo has left one of this run's own folders.
+        else:
+            sha256 = earlier.hashes.get(IMAGE)
+        if sha256 and sha256 != sha256_of(target.image):
+            raise SetupError(
+                f"{self.job.out} has the annotations of {other or places[-1]} under the same name; "
+                "choose another -o, or replace them with --overwrite"
+            )
+
     def project_files(self, images: list[str]) -> dict[Path, bytes]:
         files = self.tool.project(Project(self.job.batch.spec, images))
         return {self.job.out / name: content for name, content in files.items()}
@@ -100,12 +128,8 @@ class JoinedFolder(_Folder):
         earlier = self.results(self.hidden)
         outdated = self._outdated(earlier, targets, {t.result for t in self.own(targets)})
         self.refuse_to_mix({path: earlier[path] for path in earlier.keys() - outdated}, targets)
-        for target in self.own(targets):
-            if target.result in earlier and not job.overwrite:
-                try:
-                    self._check_same_image(target, earlier[target.result])
-                except (SetupError, OSError) as error:
-                    job.batch.report(target.image, error)
+        self._refuse_second_root(earlier, targets)
+        self.report_name_clashes(earlier, targets)
 
         job.run(targets, product)
 
@@ -154,25 +178,40 @@ class JoinedFolder(_Folder):
         """The parts of images that have left this run's folders, or are `done` under another name."""
         wanted = {target.result for target in targets}
         redone = {_real(target.image) for target in targets if target.result in done}
+        hashes = {parts[path].hashes.get(IMAGE) for path in wanted & parts.keys()} - {None}
         outdated = set()
         for path in parts.keys() - wanted:
             places = parts[path].places(path)
             place = next(filter(self.job.inputs.is_in_folder, places), None)
-            # After a failure, an image that seems deleted may only be out of reach.
-            is_deleted = place and not os.path.lexists(place) and not self.job.batch.failed
-            if is_deleted or parts[path].find_image(path) in redone:
+            image = parts[path].find_image(path)
+            is_deleted = place and not os.path.lexists(place)
+            is_renamed = not image and parts[path].hashes.get(IMAGE) in hashes
+            # After a failure, an image that seems to be gone may only be out of reach.
+            is_gone = (is_deleted or is_renamed) and not self.job.batch.failed
+            if is_gone or image in redone:
                 outdated.add(path)
         return outdated
 
-    def _check_same_image(self, target: Destination, earlier: Provenance) -> None:
-        """An entry must not give way to that of another photo with the same name."""
-        other = earlier.find_image(target.result)
-        if not other or not os.path.isfile(other) or other == _real(target.image):
-            return
-        if sha256_of(other) != sha256_of(target.image):
+    def _refuse_second_root(
+        self, parts: dict[Path, Provenance], targets: list[Destination]
+    ) -> None:
+        """The images of one input folder must all keep names that start from that folder."""
+        wanted = {target.result for target in targets}
+        images = {_real(target.image) for target in targets}
+        renamed, staying = set(), set()
+        for path in parts.keys() - wanted:
+            image = parts[path].find_image(path)
+            if image:
+                root = Path(*image.parts[: -len(Path(parts[path].name).parts)])
+                if image in images:
+                    renamed.add(root)
+                else:
+                    staying.add(root)
+        if renamed & staying:
+            root = min(renamed & staying)
             raise SetupError(
-                f"{self.job.out} has the annotations of {other} under the same name; choose "
-                "another -o, or replace them with --overwrite"
+                f"{self.job.out} names its images from {root}, and this run would rename only some "
+                "of them; give that whole folder, with --skip-existing, or choose another -o"
             )
 
     def _join(self, path: Path, parts: dict[Path, Provenance], shard: Shard) -> None:
@@ -201,6 +240,7 @@ class LabelFolder(_Folder):
             ledger.check_replaceable(path, job.overwrite)
         self.refuse_to_mix(earlier, targets)
         self._refuse_other_class_lists(earlier)
+        self.report_name_clashes(earlier, targets)
 
         if not self.with_other_classes(earlier):
             job.run(targets, product)

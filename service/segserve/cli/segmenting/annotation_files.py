@@ -4,8 +4,10 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
-from segserve.cli.segmenting.annotation_folders import JoinedFolder, LabelFolder, annotation_recipe
+from segserve.cli.segmenting.annotation_folder import annotation_recipe
 from segserve.cli.segmenting.inputs import Destination
+from segserve.cli.segmenting.joined_folder import JoinedFolder
+from segserve.cli.segmenting.label_folder import LabelFolder
 from segserve.cli.segmenting.segment_run import Product, SegmentRun
 from segserve.errors import SetupError
 from segserve.formats import outputs

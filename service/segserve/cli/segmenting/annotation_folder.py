@@ -1,0 +1,108 @@
+"""Keeps the files that describe a whole folder of annotations up to date.
+
+Such a file, as annotations.json or data.yaml, is made from the ledger, and not from one run. So it
+also covers what earlier runs made, and the images that fail in this one.
+"""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from segserve.cli.segmenting import ledger
+from segserve.cli.segmenting.inputs import Destination
+from segserve.cli.segmenting.ledger import Provenance
+from segserve.cli.segmenting.segment_run import IMAGE, SegmentRun
+from segserve.errors import SetupError
+from segserve.formats.annotations.labelling_tools import TOOLS, Project
+from segserve.models.fingerprint import sha256_of
+from segserve.results.spec import ResultSpec
+from segserve.system.files import when_free
+
+
+def annotation_recipe(tool_name: str, spec: ResultSpec) -> dict[str, str]:
+    """Annotations can share a folder only if they agree on `classes`."""
+    classes = json.dumps([(index, spec.classes[index].name) for index in sorted(spec.ids)])
+    return {"annotations": tool_name, "classes": hashlib.sha256(classes.encode()).hexdigest()}
+
+
+class AnnotationFolder:
+    """What both kinds of folder do: find their results, and write the files that describe them."""
+
+    def __init__(self, tool_name: str, job: SegmentRun) -> None:
+        self.tool_name = tool_name
+        self.tool = TOOLS[tool_name]
+        self.job = job
+        self.hidden = job.out / ledger.FOLDER / tool_name
+        self._classes = annotation_recipe(tool_name, job.batch.spec)["classes"]
+
+    def results(self, folder: Path) -> dict[Path, Provenance]:
+        return {
+            path: origin
+            for path, origin in ledger.results_in(folder)
+            if origin.recipe.get("annotations") == self.tool_name
+        }
+
+    def own(self, targets: list[Destination]) -> list[Destination]:
+        return [target for target in targets if self.job.shard.holds(target.turn)]
+
+    def with_other_classes(self, results: dict[Path, Provenance]) -> set[Path]:
+        return {path for path, made in results.items() if made.recipe["classes"] != self._classes}
+
+    def refuse_to_mix(self, results: dict[Path, Provenance], targets: list[Destination]) -> None:
+        """Results with other classes are allowed only if this run makes them all again."""
+        left = self.with_other_classes(results) - {target.result for target in self.own(targets)}
+        if left:
+            raise SetupError(
+                f"{self.job.out} holds annotations with other classes, which this run would not "
+                f"replace, such as those of {results[min(left)].name}; use the same model and "
+                "--classes, or choose another -o"
+            )
+
+    def report_name_clashes(
+        self, earlier: dict[Path, Provenance], targets: list[Destination]
+    ) -> None:
+        """A result must not give way to that of another photo with the same name."""
+        for target in self.own(targets):
+            if target.result in earlier and not self.job.overwrite:
+                try:
+                    self._check_same_image(target, earlier[target.result])
+                except (SetupError, OSError) as error:
+                    self.job.batch.report(target.image, error)
+
+    def _check_same_image(self, target: Destination, earlier: Provenance) -> None:
+        places = earlier.places(target.result)
+        other = earlier.find_image(target.result)
+        if other == real_path(target.image) or not target.image.is_file():
+            return
+        if other and other.is_file():
+            sha256: str | None = sha256_of(other)
+        elif any(map(self.job.inputs.is_in_folder, places)):
+            return  # The photo has left one of this run's own folders.
+        else:
+            sha256 = earlier.hashes.get(IMAGE)
+        if sha256 and sha256 != sha256_of(target.image):
+            raise SetupError(
+                f"{self.job.out} has the annotations of {other or places[-1]} under the same name; "
+                "choose another -o, or replace them with --overwrite"
+            )
+
+    def project_files(self, images: list[str]) -> dict[Path, bytes]:
+        files = self.tool.project(Project(self.job.batch.spec, images))
+        return {self.job.out / name: content for name, content in files.items()}
+
+    def changed_project_files(self, images: list[str]) -> dict[Path, bytes]:
+        """Every shard makes the same files, so one that is already right is left alone."""
+        return {
+            path: content
+            for path, content in self.project_files(images).items()
+            if not path.is_file() or when_free(path.read_bytes) != content
+        }
+
+    def write_project(self, images: list[str]) -> None:
+        for path, content in self.changed_project_files(images).items():
+            ledger.write(path, [content], None, self.job.overwrite)
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path.parent), path.name)

@@ -6,10 +6,10 @@ from unicodedata import category
 
 from segserve.cli.arguments import add_preprocessing, listed, normalize_from, size_from, utf8
 from segserve.configs import scale
+from segserve.configs.config import Scores
 from segserve.configs.presets import PRESETS, PROMPTED_PRESETS, Overrides
 from segserve.errors import SetupError
 from segserve.options import Options
-from segserve.runtime.graph.probe import Scores
 from segserve.settings import Settings
 from segserve.tools.install.add import add
 from segserve.tools.install.flags import AddRequest

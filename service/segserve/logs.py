@@ -23,7 +23,8 @@ class _Formatter(logging.Formatter):
         fields = getattr(record, "fields", {}) | (tracing.log_fields.get() or {})
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
-        level, message = record.levelname.lower(), record.getMessage()
+        level = record.levelname.lower()
+        message = record.getMessage()
         if self._as_json:
             return json.dumps({"time": time, "level": level, "message": message, **fields})
         # Users' text must not read as more fields, nor open a quotation that swallows ours.

@@ -1,8 +1,8 @@
-"""Every setting, once. Each is a flag and a SEGSERVE_* variable; a flag wins."""
+"""Every setting is defined here. Each is a flag and a SEGSERVE_* variable; a flag wins."""
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
@@ -10,8 +10,11 @@ from segserve.errors import SetupError, explain
 from segserve.system.limits import MB, usable_cores, usable_memory
 
 Precision = Literal["float32", "bfloat16", "float16"]
+ProviderName = Literal["cpu", "openvino", "cuda", "cann", "webgpu"]
+"""Each name has a file in runtime/providers/, which holds all that is known about the provider."""
+_PROVIDERS = get_args(ProviderName)
 ALL = "all"
-"""In required_models: every model that the first scan finds."""
+"""In required_models, this stands for every model that the first scan finds."""
 
 
 class Settings(BaseModel):
@@ -21,8 +24,9 @@ class Settings(BaseModel):
 
     store: Path | None = Field(None, description="folder of models; else ./model_store")
     default_model: str | None = Field(None, description="the model to use when none is named")
-    provider: Literal["auto", "cpu", "openvino", "cuda", "cann", "webgpu"] = Field(
-        "auto", description="where the network runs: auto, cpu, openvino, cuda, cann or webgpu"
+    provider: Literal["auto", ProviderName] = Field(
+        "auto",
+        description=f"where the network runs: auto, {', '.join(_PROVIDERS[:-1])} or {_PROVIDERS[-1]}",
     )
     precision: Precision = Field(
         "float32", description="float32; bfloat16 on openvino; float16 on cuda and cann"
@@ -82,7 +86,7 @@ class Settings(BaseModel):
 
     @classmethod
     def read(cls, **given: Any) -> "Settings":
-        """The environment, overridden by the values given."""
+        """Read the environment. The values that are given override it."""
         values = {name: os.environ.get(variable(name), "").strip() for name in cls.model_fields}
         for name in ("port", "metrics_port"):
             # Kubernetes sets SEGSERVE_PORT=tcp://... in every pod near a Service of our name.

@@ -28,7 +28,8 @@ def _exporter_setting(name: str) -> str:
 
 def wanted() -> bool:
     """Whether the environment asks for traces. Raises if it asks in a way that cannot work."""
-    endpoint, protocol = _exporter_setting("ENDPOINT"), _exporter_setting("PROTOCOL")
+    endpoint = _exporter_setting("ENDPOINT")
+    protocol = _exporter_setting("PROTOCOL")
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if not endpoint or disabled or exporter == "none":
@@ -80,12 +81,13 @@ class Tracer:
             raise SetupError(
                 f"tracing cannot start ({error}); check the OTEL_* variables, {_OFF}"
             ) from None
-        self._api, self._extract = trace, propagate.extract
+        self._api = trace
+        self._extract = propagate.extract
         self._tracer = self._provider.get_tracer("segserve", ours["service.version"])
 
     @contextmanager
     def request(self, method: str, headers: Mapping[str, str]) -> Iterator["Span"]:
-        """A server span in the caller's trace, or in a new one."""
+        """Open a server span in the caller's trace, or in a new one."""
         span = self._tracer.start_span(method, self._extract(headers), self._api.SpanKind.SERVER)
         ids = span.get_span_context()
         token = log_fields.set(

@@ -81,7 +81,8 @@ def make_app(plane: DataPlane) -> FastAPI:
     tracer = tracing.Tracer() if tracing.wanted() else None
     app = _routes()
     app.add_middleware(RequestMiddleware, plane=plane, tracer=tracer, protocols=PROTOCOLS)
-    if origins := plane.settings.cors_origins.replace(",", " ").split():
+    origins = plane.settings.cors_origins.replace(",", " ").split()
+    if origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/") for origin in origins],

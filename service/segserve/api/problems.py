@@ -48,7 +48,8 @@ class HttpError(SegserveError):
 
     def __init__(self, code: str, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
-        self.code, self.headers = code, headers or {}
+        self.code = code
+        self.headers = headers or {}
 
 
 class InvalidBody(BadOption):

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from segserve.imaging.classes import Color
 from segserve.options import Output, Task
-from segserve.settings import Precision
+from segserve.settings import Precision, ProviderName
 
 _PROMPT = "For a prompted model: the index of the box that it answers, from 0."
 _ACCURACY = "With crs=wgs84: that of the datum shift, in metres."
@@ -50,9 +50,7 @@ class ModelInfo(BaseModel):
     fingerprint: str | None = Field(
         None, description="A hash of the graph, its weights and its configs."
     )
-    provider: Literal["cpu", "openvino", "cuda", "cann", "webgpu"] | None = Field(
-        None, description="The one in use."
-    )
+    provider: ProviderName | None = Field(None, description="The one in use.")
     precision: Precision | None = None
     provider_options: dict[str, str] = {}
     cpu_nodes: int | None = Field(None, description="Nodes that an accelerator left to the CPU.")

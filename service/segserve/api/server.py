@@ -21,7 +21,8 @@ from segserve.runtime.providers import Provider
 from segserve.settings import Settings
 
 log = logging.getLogger(__name__)
-_BACKLOG, _ACCEPTS = 2048, 16
+_BACKLOG = 2048
+_ACCEPTS = 16
 _KEEP_ALIVE = 75  # This many seconds is longer than proxies wait, so that they close first.
 
 
@@ -91,7 +92,8 @@ def start_loading(plane: DataPlane) -> None:
 
 
 def serve(settings: Settings) -> None:
-    store, provider = Store.to_serve(settings), provider_for(settings)
+    store = Store.to_serve(settings)
+    provider = provider_for(settings)
     listeners, settings = listen(settings)
     plane = DataPlane(store, settings, provider)
     server = uvicorn.Server(configure(make_app(plane), settings))

@@ -31,7 +31,8 @@ from segserve.system.limits import MB
 log = logging.getLogger(__name__)
 _TRACKER_BYTES = 16 * MB  # multiprocessing starts one small process of its own.
 _PING_SECONDS = 60  # A worker that does not answer the supervisor for this long is replaced.
-_TICK_SECONDS, _RETRY_SECONDS = 0.2, 2
+_TICK_SECONDS = 0.2
+_RETRY_SECONDS = 2
 
 
 class _Supervisor(Multiprocess):
@@ -54,7 +55,8 @@ class _Supervisor(Multiprocess):
 
 
 def serve(settings: Settings) -> None:
-    store, provider = Store.to_serve(settings), providers.resolve(settings.provider)
+    store = Store.to_serve(settings)
+    provider = providers.resolve(settings.provider)
     listeners, settings = server.listen(settings)
     with _shared_folder() as shared:
         # prometheus-client reads this as each worker imports it.
@@ -86,7 +88,7 @@ def _shared_folder() -> TemporaryDirectory[str]:
 
 
 def _share_of(settings: Settings) -> Settings:
-    """One worker's part of the cores, the memory and the queue."""
+    """Return the settings for one worker's part of the cores, the memory and the queue."""
     count = settings.workers
     memory = settings.max_memory_mb - (resident_memory() + _TRACKER_BYTES) / MB
     share = {
@@ -136,16 +138,20 @@ class _FirstScans:
     """Whether any of the first workers has yet to finish its first scan."""
 
     def __init__(self, shared: Path, workers: int) -> None:
-        self._shared, self._workers, self._loading = shared, workers, True
+        self._shared = shared
+        self._workers = workers
+        self._loading = True
 
     def __call__(self) -> bool:
-        self._loading = self._loading and len(list(self._shared.glob("*.scanned"))) < self._workers
+        if self._loading:
+            self._loading = len(list(self._shared.glob("*.scanned"))) < self._workers
         return self._loading
 
 
 def _report_and_watch_supervisor(plane: DataPlane, shared: Path) -> None:
     """Share this worker's state with the others, and stop it if the supervisor is killed."""
-    supervisor, marked = multiprocessing.parent_process(), False
+    supervisor = multiprocessing.parent_process()
+    marked = False
     assert supervisor
     while supervisor.is_alive():
         if plane.draining():

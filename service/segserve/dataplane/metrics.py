@@ -27,7 +27,8 @@ class Metrics(Collector):
     """The server's Prometheus metrics. Among several workers, each reports the sums of them all."""
 
     def __init__(self, models: Registry, scheduler: Scheduler, among_workers: bool) -> None:
-        self._models, self._scheduler = models, scheduler
+        self._models = models
+        self._scheduler = scheduler
         self._all = prometheus.CollectorRegistry()
         self._all.register(self)
         if among_workers:
@@ -67,7 +68,8 @@ class Metrics(Collector):
         self._requests.labels(route, model, status).inc()
 
     def time(self, model: str, total: float, stages: dict[str, float]) -> None:
-        if not (series := self._series.get(model)):  # Finding a series costs more than using it.
+        series = self._series.get(model)  # Finding a series costs more than using it.
+        if not series:
             series = self._series[model] = {s: self._stages.labels(model, s) for s in stages}
         self._durations.labels(model).observe(total)
         for stage, seconds in stages.items():
@@ -114,7 +116,8 @@ class _AllWorkers(Collector):
         supervisor = psutil.Process(os.getppid())
         pids = [supervisor.pid, *(child.pid for child in supervisor.children())]
         for file in Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).glob("gauge_livesum_*.db"):
-            if (pid := int(file.stem.rpartition("_")[2])) not in pids:
+            pid = int(file.stem.rpartition("_")[2])
+            if pid not in pids:
                 multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
         yield from multiprocess.MultiProcessCollector(None).collect()  # type: ignore[no-untyped-call]
         collectors = (

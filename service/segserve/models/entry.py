@@ -15,18 +15,19 @@ from segserve.models.model import Model
 from segserve.models.versions import Location
 
 log = logging.getLogger(__name__)
-_FIRST_RETRY, _LONGEST_RETRY = 2.0, 300.0
+_FIRST_RETRY = 2.0
+_LONGEST_RETRY = 300.0
 
 
 @dataclass(frozen=True)
-class Origin:
+class LoadedFrom:
     """What a version was loaded from. It outlives the model, so that it can be loaded again."""
 
     contents: Contents
     own_configs: watch.ConfigValues | None
-    """Of its numbered folder, if it has one."""
+    """The configs of its numbered folder, if it has one."""
     shared_configs: watch.ConfigValues | None
-    """Of the model's folder, if they could be read."""
+    """The configs of the model's folder, if they could be read."""
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Version:
 
     location: Location
     model: Model | None = None
-    origin: Origin | None = None
+    origin: LoadedFrom | None = None
     detached: bool = False
     """Whether the shared configs have been rewritten for another version, so that it keeps its own."""
     error: str | None = None
@@ -47,7 +48,7 @@ class Version:
     """The files as the last load found them."""
     load: RequestContext | None = None
     waiting: list[Future[None]] = field(default_factory=list)
-    """One for each request that waits for a load to end."""
+    """It holds a future for each request that waits for a load to end."""
     users: int = 0
     last_used: float | None = None
     """When a request last asked for it by its number."""
@@ -56,7 +57,9 @@ class Version:
 
     @property
     def state(self) -> str:
-        return "ready" if self.model else "failed" if self.error else "loading"
+        if self.model:
+            return "ready"
+        return "failed" if self.error else "loading"
 
     @property
     def retry_is_due(self) -> bool:
@@ -66,10 +69,12 @@ class Version:
         return watch.snapshot(self.location, self.weights)
 
     def fail(self, error: str, files: watch.Stats) -> None:
-        """The load will be tried again, less and less often, since its cause may pass."""
+        """Record a failed load. It is tried again, less and less often, since its cause may pass."""
         again = bool(self.error) and self.tried == files
         self._back_off = min(2 * self._back_off, _LONGEST_RETRY) if again else _FIRST_RETRY
-        self.error, self.tried, self.retry_at = error, files, monotonic() + self._back_off
+        self.error = error
+        self.tried = files
+        self.retry_at = monotonic() + self._back_off
 
     def cancel_load(self, reason: str) -> None:
         if self.load:
@@ -80,16 +85,17 @@ class Version:
             self.waiting.pop().set_result(None)
 
     def close(self) -> None:
-        """Its memory is freed when the last request that holds the model ends."""
+        """Drop the model. Its memory is freed when the last request that holds the model ends."""
         self.model = self.tried = self.last_used = self.error = None
 
     def describe(self) -> dict[str, Any]:
-        model, about = self.model, {"state": self.state, "error": self.error}
+        model = self.model
+        about = {"state": self.state, "error": self.error}
         return about | {"version": self.location.version} | (model.describe() if model else {})
 
 
 @dataclass(eq=False)
-class Entry:
+class ModelEntry:
     """One folder of the store. `versions` is always replaced whole, so readers need no lock."""
 
     name: str
@@ -97,12 +103,12 @@ class Entry:
     shared_configs: watch.ConfigValues | None = None
     """What the folder's own configs said when they could last be read."""
     versions: dict[int, Version] = field(default_factory=dict)
-    """Those that a request may name."""
+    """The versions that a request may name."""
     held_back: dict[int, Version] = field(default_factory=dict)
     wanted: Version | None = None
     """The version that the folder says should answer to the bare name."""
     serving: Version | None = None
-    """The version that does. It gives way once `wanted` has loaded."""
+    """The version that answers to the bare name now. It gives way once `wanted` has loaded."""
 
     @property
     def model(self) -> Model | None:
@@ -118,17 +124,21 @@ class Entry:
 
     @property
     def state(self) -> str:
-        return "ready" if self.model else "failed" if self.error else "loading"
+        if self.model:
+            return "ready"
+        return "failed" if self.error else "loading"
 
     @property
     def every_version(self) -> list[Version]:
-        """With the one that serves, even if its folder has gone."""
+        """Every version, including the one that serves even if its folder has gone."""
         versions = (*self.versions.values(), *self.held_back.values(), self.serving)
         return list(dict.fromkeys(filter(None, versions)))
 
     def files_of(self, version: Version, own: watch.Stats) -> watch.Stats:
         """All the files whose change makes a version load again."""
-        return own | self.layout.listing.configs if self.layout and not version.detached else own
+        if self.layout and not version.detached:
+            return own | self.layout.listing.configs
+        return own
 
     def follow(self, layout: Layout) -> None:
         """Take up what the folder says now."""
@@ -179,7 +189,8 @@ class Entry:
 
     def promote(self) -> None:
         """Give the bare name to the wanted version, if it has loaded."""
-        old, new = self.serving, self.wanted
+        old = self.serving
+        new = self.wanted
         if not (new and new.model) or new is old or self._is_outdated(new):
             return
         self.serving = new
@@ -189,7 +200,7 @@ class Entry:
                 old.close()
 
     def _is_outdated(self, version: Version) -> bool:
-        """Whether it was loaded, as a trial, before the edit of the configs that rolls it out."""
+        """Whether it was loaded on request before the edit of the configs that rolls it out."""
         if version.detached or not version.origin:
             return False
         return version.origin.shared_configs != self.shared_configs

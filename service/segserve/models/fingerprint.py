@@ -18,7 +18,7 @@ class Contents:
 
     manifest: Manifest
     graph_hashes: tuple[str, ...]
-    """Of the graphs, and then of their weight files."""
+    """The hashes of the graphs, and then of their weight files."""
     config_hashes: tuple[str, ...]
 
     @staticmethod
@@ -28,7 +28,7 @@ class Contents:
 
     @property
     def fingerprint(self) -> str:
-        """A copy in another place has the same one."""
+        """A hash of all the contents. A copy of the folder in another place has the same one."""
         # serve.yaml counts by its values, so pinning a version changes no version's fingerprint.
         settings = self.manifest.serve.model_dump_json(exclude_defaults=True)
         text = "".join((*self.graph_hashes, *self.config_hashes, settings))

@@ -10,13 +10,13 @@ from segserve.models.versions import Location, choose_versions, find_versions
 
 
 @dataclass(frozen=True)
-class Listing:
+class FolderListing:
     """A cheap look at a model's folder, which opens no file."""
 
     folder: Path
     versions: dict[int, Location] = field(default_factory=dict)
     configs: watch.Stats = frozenset()
-    """Of the configs in the folder itself, which its versions share."""
+    """The state of the configs in the folder itself, which its versions share."""
     arriving: bool = False
     """Whether a version is on its way in, for which those configs may be meant."""
     error: str | None = None
@@ -26,23 +26,24 @@ class Listing:
 class Layout:
     """A listing, and what the configs in it say."""
 
-    listing: Listing
+    listing: FolderListing
     values: watch.ConfigValues | None = None
     default: int | None = None
     held_back: frozenset[int] = frozenset()
     error: str | None = None
 
 
-def list_folder(name: str, folder: Path) -> Listing:
+def list_folder(name: str, folder: Path) -> FolderListing:
     try:
         check_name(name, folder)
-        versions, configs = find_versions(name, folder), watch.config_stats(folder)
-        return Listing(folder, versions, configs, watch.version_is_arriving(folder))
+        versions = find_versions(name, folder)
+        configs = watch.config_stats(folder)
+        return FolderListing(folder, versions, configs, watch.version_is_arriving(folder))
     except Exception as error:
-        return Listing(folder, error=printable(str(error) or repr(error)))
+        return FolderListing(folder, error=printable(str(error) or repr(error)))
 
 
-def read_layout(name: str, listing: Listing) -> Layout:
+def read_layout(name: str, listing: FolderListing) -> Layout:
     if listing.error:
         return Layout(listing, error=listing.error)
     values = None

@@ -34,7 +34,8 @@ class Model:
         return self.predictor.ambiguity
 
     def describe(self) -> dict[str, Any]:
-        predictor, serve = self.predictor, self.manifest.serve
+        predictor = self.predictor
+        serve = self.manifest.serve
         network = predictor.networks[0]
         return {
             "task": predictor.task,

@@ -9,8 +9,8 @@ from pathlib import Path
 from time import monotonic
 
 from segserve.errors import BadOption, NotReady, UnknownModel, quoted
-from segserve.models.entry import Entry, Version
-from segserve.models.layout import Layout, Listing, list_folder, read_layout
+from segserve.models.entry import ModelEntry, Version
+from segserve.models.layout import FolderListing, Layout, list_folder, read_layout
 from segserve.models.model import Model
 from segserve.models.reloading import Loader, free_memory
 from segserve.models.store import Store
@@ -32,12 +32,14 @@ class Registry:
     def __init__(
         self, store: Store, settings: Settings, provider: Provider, scheduler: Scheduler
     ) -> None:
-        self._store, self._watch, self._scheduler = store, settings.watch, scheduler
+        self._store = store
+        self._watch = settings.watch
+        self._scheduler = scheduler
         self._loader = Loader(settings, provider, scheduler, self._is_needed)
-        self._listings: dict[str, Listing | None] = {}
+        self._listings: dict[str, FolderListing | None] = {}
         """What the last poll saw. None stands for a folder that has gone."""
         self._staying_bytes = 0
-        self.entries = {name: Entry(name) for name in store.scan()}
+        self.entries = {name: ModelEntry(name) for name in store.scan()}
         named = [name for name in settings.required if name != ALL]
         found = self.entries if ALL in settings.required else ()
         self.required = list(dict.fromkeys(filter(None, (store.default, *named, *found))))
@@ -52,7 +54,7 @@ class Registry:
 
     @property
     def models(self) -> list[Model]:
-        """Every version that is loaded."""
+        """The model of every version that is loaded."""
         return list(filter(None, (version.model for version in self._every_version())))
 
     @property
@@ -72,29 +74,40 @@ class Registry:
             except UnknownModel:
                 states[name] = "missing"
                 continue
-            if not (model := (found := version or entry).model) or model.ambiguity:
-                states[name] = "ambiguous" if model else found.state
+            found = version or entry
+            model = found.model
+            if not model:
+                states[name] = found.state
+            elif model.ambiguity:
+                states[name] = "ambiguous"
         return states
 
-    def find(self, text: str | None, number: str | None = None) -> tuple[Entry, Version | None]:
+    def find(
+        self, text: str | None, number: str | None = None
+    ) -> tuple[ModelEntry, Version | None]:
         """The model that a request names, and the version, if it names one by `number` or by @."""
-        entries, text = self.entries, text or self.default
+        entries = self.entries
+        text = text or self.default
         names = ", ".join(entries) or "none"
         if not text and entries:
             raise BadOption(f"say which model to use; the models are: {names}")
         if not text:
             raise NotReady("the store has no models; copy a model folder into it")
-        name, number = split_name(text, entries) if number is None else (text, number)
-        if not (entry := entries.get(name)):
+        name = text
+        if number is None:
+            name, number = split_name(text, entries)
+        entry = entries.get(name)
+        if not entry:
             raise UnknownModel(f"there is no model {quoted(name)}; the models are: {names}")
         if number is None:
             return entry, None
-        if not (versions := entry.versions):
+        versions = entry.versions
+        if not versions:
             raise _not_ready(name, entry.error)
         return entry, versions[existing_version(name, number, versions, entry.held_back)]
 
     @contextmanager
-    def using(self, entry: Entry, version: Version) -> Iterator[Future[None]]:
+    def using(self, entry: ModelEntry, version: Version) -> Iterator[Future[None]]:
         """Keep a version loaded for a block. The future is done once it has loaded, or has failed to."""
         loaded = Future[None]()
         loaded.set_running_or_notify_cancel()
@@ -115,7 +128,7 @@ class Registry:
                 if loaded in version.waiting:
                     version.waiting.remove(loaded)
 
-    def get(self, entry: Entry, version: Version | None) -> Model:
+    def get(self, entry: ModelEntry, version: Version | None) -> Model:
         with self._loader.lock:
             model = (version or entry).model
             if model:
@@ -126,7 +139,7 @@ class Registry:
 
     @property
     def evictable_bytes(self) -> int:
-        """Of the versions that were loaded on request, and of closed ones that requests still hold."""
+        """The memory of versions that were loaded on request, and of closed ones that requests hold."""
         return self._loader.alive_bytes - _bytes_of(self._staying())
 
     def evict_one(self) -> bool:
@@ -151,17 +164,18 @@ class Registry:
         entries = self.entries.values()
         return [v for e in entries for v in e.every_version if v.load or self._is_kept(e, v)]
 
-    def _is_kept(self, entry: Entry, version: Version) -> bool:
+    def _is_kept(self, entry: ModelEntry, version: Version) -> bool:
         """Whether it is loaded with no request, and is never closed for its memory."""
         named = f"{entry.name}@{version.location.version}"
         return version in (entry.wanted, entry.serving) or named in self.required
 
-    def _is_needed(self, entry: Entry, version: Version) -> bool:
+    def _is_needed(self, entry: ModelEntry, version: Version) -> bool:
         in_use = version.model or version.waiting or self._is_kept(entry, version)
         return bool(in_use) and _can_load(entry, version)
 
     def _poll(self) -> None:
-        stopping, polled = self._loader.stopping, monotonic()
+        stopping = self._loader.stopping
+        polled = monotonic()
         self.refresh()
         while self._first_loads_remain() and not stopping.wait(0.02):
             if monotonic() - polled > _POLL_SECONDS:
@@ -190,7 +204,7 @@ class Registry:
             if load
         )
 
-    def _first_loads(self, entry: Entry) -> list[Version]:
+    def _first_loads(self, entry: ModelEntry) -> list[Version]:
         return [v for v in entry.every_version if not v.model and self._is_kept(entry, v)]
 
     def refresh(self) -> None:
@@ -223,11 +237,11 @@ class Registry:
             if not still or not (self._watch or (listing and entry and not entry.model)):
                 continue
             if listing:
-                self._update(entry or Entry(name), listing)
+                self._update(entry or ModelEntry(name), listing)
             elif entry:
                 self._remove(entry)
 
-    def _update(self, entry: Entry, listing: Listing) -> None:
+    def _update(self, entry: ModelEntry, listing: FolderListing) -> None:
         old = entry.layout
         if old and old.listing == listing and not old.error:
             return
@@ -245,23 +259,24 @@ class Registry:
         if _loaded(entry) < loaded:
             free_memory()
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: ModelEntry) -> None:
         with self._loader.lock:
             self.entries = {name: e for name, e in self.entries.items() if e is not entry}
             entry.serving = None
-            entry.follow(Layout(Listing(self._store.root / entry.name)))
+            entry.follow(Layout(FolderListing(self._store.root / entry.name)))
         log.info("model %s is removed", entry.name)
         free_memory()
 
     def _retry_if_memory_was_freed(self) -> None:
-        """A load that did not fit beside a model need not sit out its back-off once that has gone."""
+        """Retry failed loads at once when a model has gone, since they may fit now."""
         kept = [v for e in self.entries.values() for v in e.every_version if self._is_kept(e, v)]
-        before, self._staying_bytes = self._staying_bytes, _bytes_of(kept)
+        before = self._staying_bytes
+        self._staying_bytes = _bytes_of(kept)
         if self._staying_bytes < before:
             for version in self._every_version():
                 version.retry_at = 0
 
-    def _follow_version(self, entry: Entry, version: Version, is_first: bool) -> None:
+    def _follow_version(self, entry: ModelEntry, version: Version, is_first: bool) -> None:
         if not self._is_needed(entry, version):
             version.seen = None
             if version.error and entry.files_of(version, version.snapshot().read) != version.tried:
@@ -269,7 +284,8 @@ class Registry:
             return
         if version.model and not self._watch:
             return
-        before, now = version.seen, version.snapshot()
+        before = version.seen
+        now = version.snapshot()
         version.seen = now
         if version.load:
             if self._watch and before and not before.read <= now.read:
@@ -290,7 +306,7 @@ def _logging_errors(message: str) -> Iterator[None]:
         log.warning("%s: %r", message, error)
 
 
-def _can_load(entry: Entry, version: Version) -> bool:
+def _can_load(entry: ModelEntry, version: Version) -> bool:
     is_listed = bool(entry.layout and not entry.layout.listing.error)
     return is_listed and entry.versions.get(version.location.version) is version
 
@@ -300,11 +316,11 @@ def _bytes_of(versions: list[Version]) -> int:
     return sum(model.predictor.resident_bytes for model in models if model)
 
 
-def _loaded(entry: Entry) -> int:
-    return sum(bool(version.model) for version in entry.every_version)
+def _loaded(entry: ModelEntry) -> int:
+    return len([version for version in entry.every_version if version.model])
 
 
 def _not_ready(name: str, error: str | None) -> NotReady:
-    return NotReady(
-        f"model {quoted(name)} {f'failed to load: {error}' if error else 'is still loading'}"
-    )
+    if error:
+        return NotReady(f"model {quoted(name)} failed to load: {error}")
+    return NotReady(f"model {quoted(name)} is still loading")

@@ -13,7 +13,7 @@ from segserve.context import RequestContext
 from segserve.errors import Busy, Cancelled, ModelError, OverLimit, SegserveError, printable
 from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models import watch
-from segserve.models.entry import Entry, Origin, Version
+from segserve.models.entry import LoadedFrom, ModelEntry, Version
 from segserve.models.fingerprint import Contents, graph_hashes, weight_names
 from segserve.models.layout import Layout, list_folder, read_layout
 from segserve.models.load import as_load, load_model
@@ -25,11 +25,12 @@ from segserve.settings import Settings
 from segserve.system.allocator import trim_heap
 
 log = logging.getLogger(__name__)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 5.0
 
 
 class Loader:
-    """Runs each load on a thread of its own. Its lock guards every `Entry` and `Version`.
+    """Runs each load on a thread of its own. Its lock guards every `ModelEntry` and `Version`.
 
     Loads run side by side, and then never wait for memory. One that finds too little gives up all
     that it holds, and starts again once it can run alone. So no load can wait for another's memory.
@@ -40,18 +41,21 @@ class Loader:
         settings: Settings,
         provider: Provider,
         scheduler: Scheduler,
-        is_needed: Callable[[Entry, Version], bool],
+        is_needed: Callable[[ModelEntry, Version], bool],
     ) -> None:
-        self._settings, self._provider = settings, provider
-        self._scheduler, self._is_needed = scheduler, is_needed
-        self.lock, self.stopping = threading.RLock(), threading.Event()
+        self._settings = settings
+        self._provider = provider
+        self._scheduler = scheduler
+        self._is_needed = is_needed
+        self.lock = threading.RLock()
+        self.stopping = threading.Event()
         self._loading: set[Version] = set()
         self._turns = FifoLock()
         self._alive: dict[object, int] = {}
 
     @property
     def alive_bytes(self) -> int:
-        """Of every model that it has loaded, until the last request that holds one has ended."""
+        """The memory of every model that it has loaded and that something still holds."""
         return sum(self._alive.copy().values())
 
     def stop(self) -> None:
@@ -60,7 +64,7 @@ class Loader:
             for version in self._loading:
                 version.cancel_load("the server is stopping")
 
-    def start(self, entry: Entry, version: Version) -> threading.Thread | None:
+    def start(self, entry: ModelEntry, version: Version) -> threading.Thread | None:
         with self.lock:
             if version.load or self.stopping.is_set():
                 return None
@@ -83,7 +87,7 @@ class Loader:
         with self.lock:
             version.fail(message or repr(error), files)
 
-    def _load(self, entry: Entry, version: Version, context: RequestContext) -> None:
+    def _load(self, entry: ModelEntry, version: Version, context: RequestContext) -> None:
         first = not (version.model or entry.model)
         try:
             self._take_turns(entry, version, context)
@@ -100,7 +104,7 @@ class Loader:
         if not first or version.error:
             free_memory()
 
-    def _take_turns(self, entry: Entry, version: Version, context: RequestContext) -> None:
+    def _take_turns(self, entry: ModelEntry, version: Version, context: RequestContext) -> None:
         pause = _FIRST_PAUSE
         while True:
             alone = context.job.waits
@@ -121,8 +125,8 @@ class Loader:
             if not alone:
                 log.info("model %s waits for its turn, since memory is short", _label(version))
 
-    def _attempt(self, entry: Entry, version: Version, context: RequestContext) -> bool:
-        """Returns whether other work held the memory, in which case nothing has failed."""
+    def _attempt(self, entry: ModelEntry, version: Version, context: RequestContext) -> bool:
+        """Try one load. Return whether other work held the memory, in which case nothing has failed."""
         folder = version.location.model_folder
         with self.lock:
             watched = self._settings.watch or not entry.model
@@ -130,7 +134,8 @@ class Loader:
             kept = version.origin if version.detached or not watched else None
         layout = layout or read_layout(entry.name, list_folder(entry.name, folder))
         snapshot = version.snapshot()
-        version.seen, own = version.seen or snapshot, snapshot.read
+        version.seen = version.seen or snapshot
+        own = snapshot.read
         if snapshot.arriving:
             return False
         try:
@@ -156,13 +161,14 @@ class Loader:
         with self.lock:
             if not context.job.error:
                 version.detached = version.detached and origin is kept
-                version.origin, version.error = origin, None
+                version.origin = origin
+                version.error = None
                 version.tried = own if version.detached else own | layout.listing.configs
                 self._publish(version, model)
         return False
 
     def _model(
-        self, entry: Entry, version: Version, contents: Contents, context: RequestContext
+        self, entry: ModelEntry, version: Version, contents: Contents, context: RequestContext
     ) -> Model:
         old = version.model
         if old and version.origin and version.origin.contents == contents:
@@ -205,20 +211,22 @@ def _own_configs(version: Version) -> watch.ConfigValues | None:
     return watch.config_values(location.name, location.folder) if location.shared else None
 
 
-def _read(version: Version, layout: Layout, context: RequestContext) -> tuple[Origin, watch.Stats]:
+def _read(
+    version: Version, layout: Layout, context: RequestContext
+) -> tuple[LoadedFrom, watch.Stats]:
     """What a version's files hold now, and the state of its weight files before they were read."""
     manifest = version.location.manifest()
     with as_load(version.location.name, context):
         version.weights = weight_names(manifest, context)
         stats = watch.weight_stats(version.weights)
         contents = Contents.of(manifest, version.weights)
-    return Origin(contents, _own_configs(version), layout.values), stats
+    return LoadedFrom(contents, _own_configs(version), layout.values), stats
 
 
 def _unchanged(
-    origin: Origin | None, version: Version, context: RequestContext
-) -> tuple[Origin, watch.Stats] | None:
-    """As `_read`, but what a version was loaded from, if its own files still hold that."""
+    origin: LoadedFrom | None, version: Version, context: RequestContext
+) -> tuple[LoadedFrom, watch.Stats] | None:
+    """Return what a version was loaded from, as `_read` would, if its own files still hold that."""
     if not origin:
         return None
     manifest = origin.contents.manifest
@@ -232,19 +240,22 @@ def _unchanged(
 
 
 def _was_crowded(context: RequestContext, error: Exception) -> bool:
-    """Only a load that runs alone can tell that it will never fit, on a device too."""
+    """Return whether other work caused this error. Only a lone load can tell that it never fits."""
     refusal = context.job.error
     if context.job.waits:
         return isinstance(refusal, Busy)
     return isinstance(refusal or error, Busy | OverLimit)
 
 
+def _transform_types(model: Model) -> list[type]:
+    config = model.manifest.config
+    return [] if config.assumed else [type(step) for step in config.steps]
+
+
 def _refuse_cut_config(old: Model, new: Model) -> None:
-    """Half a deploy.yaml can be valid YAML. Its sign is a list that stops short of Normalize."""
-    before, after = (
-        [] if m.manifest.config.assumed else [*map(type, m.manifest.config.steps)]
-        for m in (old, new)
-    )
+    """Refuse a half-copied deploy.yaml, which is valid YAML whose list stops short of Normalize."""
+    before = _transform_types(old)
+    after = _transform_types(new)
     folded = new.predictor.input.spec.takes_pixels and new.sha256 != old.sha256
     if before[: len(after)] == after and Normalize in before[len(after) :] and not folded:
         raise ModelError(

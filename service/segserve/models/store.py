@@ -25,7 +25,7 @@ from segserve.models.versions import (
     split_name,
     version_number,
 )
-from segserve.runtime.providers import Provider
+from segserve.runtime.providers import Provider, takes_device_id
 from segserve.runtime.session import working_provider
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import ALL, Settings
@@ -41,10 +41,9 @@ def name_of(folder: Path) -> str:
 
 
 def check_name(name: str, folder: Path) -> None:
-    """No client could send the name of a folder that `name_of` had to escape."""
-    if name == name_of(folder) and name.encode() != os.fsencode(
-        os.path.basename(os.path.abspath(folder))
-    ):
+    """Refuse a name that `name_of` had to escape, since no client could send it."""
+    on_disk = os.fsencode(os.path.basename(os.path.abspath(folder)))
+    if name == name_of(folder) and name.encode() != on_disk:
         raise ModelError(f"{name}: the folder's name is not UTF-8; rename it")
 
 
@@ -54,7 +53,8 @@ def is_model(folder: Path) -> bool:
 
 def is_one_model(store: Path) -> bool:
     """Whether a store is a model's folder by its config. Other tools also write a pipeline.json."""
-    if (config := config_file(store)) and (config.name in deploy.FILES or has_graph(store)):
+    config = config_file(store)
+    if config and (config.name in deploy.FILES or has_graph(store)):
         return True
     shared = config or first_file(store, (*serve.FILES, triton.FILE))
     return bool(shared and _holds_only_versions(store))
@@ -124,7 +124,7 @@ class Store:
         return self.root.resolve() == BUILT_IN.resolve() and not self.is_named
 
     def scan(self) -> dict[str, Path]:
-        """Folders by model name."""
+        """Return each model's folder, by its name."""
         if self._is_built_in:
             return {BUILT_IN.name: self.root}
         folders = {name_of(folder): folder for folder in _subfolders(self.root)}
@@ -148,7 +148,7 @@ class Store:
         return self.default or (next(iter(names)) if len(names) == 1 else None)
 
     def find(self, model: str | None) -> Location:
-        """What a command's MODEL argument means: a folder or a name, with or without @VERSION."""
+        """Find what a command's MODEL argument means: a folder or a name, with or without @VERSION."""
         paths = (model, model.rpartition("@")[0]) if model else ()
         folders = {text: Path(text) for text in paths if text and is_any_model(Path(text))}
         if model and folders:
@@ -158,7 +158,8 @@ class Store:
         if not self.is_named and model and model.partition("@")[0] == BUILT_IN.name:
             folders.setdefault(BUILT_IN.name, BUILT_IN)
         names = ", ".join(folders) or "none"
-        if (text := model or self.default_among(folders)) is None:
+        text = model or self.default_among(folders)
+        if text is None:
             raise SetupError(f"name a model with --model; {self.root} has: {names}")
         name, version = split_name(text, folders)
         self._refuse_built_in(name)
@@ -196,8 +197,8 @@ def _chosen(name: str, folder: Path, version: str | None) -> Location:
 
 
 def provider_for(settings: Settings, model: str | None = None) -> Provider:
-    """The provider, checked on a device that the model uses, or else that one of the store's does."""
-    if settings.provider not in ("auto", "cuda", "cann"):
+    """Return the provider, after checking it on the device of this model, or of the store's first."""
+    if not takes_device_id(settings.provider):
         return working_provider(settings.provider)
     ids: list[object] = []
     names: Collection[str] = ()

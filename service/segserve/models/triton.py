@@ -1,5 +1,6 @@
 """The version policy in Triton's config.pbtxt, which says which of a model's versions are served."""
 
+import heapq
 import json
 import re
 from collections.abc import Collection
@@ -18,7 +19,7 @@ _SPECIFIC = re.compile(r"(?:versions:(?:\d{1,18}|\[[\d,]{0,9999}\])[,;]?)*")
 
 
 def allowed_versions(path: Path, versions: Collection[int]) -> list[int]:
-    """Those of `versions` that the file allows, in rising order. With no policy, that is all."""
+    """Return the versions that the file allows, in rising order. With no policy, that is all."""
     data = path.read_bytes()
     text = _STRINGS_AND_COMMENTS.sub(" ", data.decode(json.detect_encoding(data), "replace"))
     rising = sorted(versions)
@@ -26,12 +27,13 @@ def allowed_versions(path: Path, versions: Collection[int]) -> list[int]:
         return rising
     policy = _POLICY.search(text)
     if policy:
-        kind, fields = policy[1], "".join((policy[2] or "").split())
+        kind = policy[1]
+        fields = "".join((policy[2] or "").split())
         if kind in (None, "all") and not fields:
             return rising
         latest = _LATEST.fullmatch(fields)
         if kind == "latest" and latest:
-            return sorted(rising[::-1][: int(latest[1])])
+            return sorted(heapq.nlargest(int(latest[1]), rising))
         if kind == "specific" and _SPECIFIC.fullmatch(fields):
             listed = re.findall(r"\d+", policy[2])
             return [number for number in rising if str(number) in listed]

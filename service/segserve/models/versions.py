@@ -36,7 +36,7 @@ def version_number(text: str) -> int | None:
 
 
 def numbered_folders(folder: Path) -> dict[int, Path]:
-    """Beside a model's own graph, a numbered folder with no graph holds something else."""
+    """Find the version folders. Beside a model's own graph, only a folder with a graph is one."""
     is_version = has_graph if has_graph(folder) else _has_files
     numbers = ((version_number(path.name), path) for path in folder.iterdir())
     return {n: path for n, path in numbers if n is not None and path.is_dir() and is_version(path)}
@@ -47,7 +47,7 @@ def _has_files(folder: Path) -> bool:
 
 
 def find_versions(name: str, folder: Path) -> dict[int, Location]:
-    """In rising order. A plain folder is version 1."""
+    """Return the versions in rising order. A plain folder is version 1."""
     found = {n: Location(name, n, path, folder) for n, path in numbered_folders(folder).items()}
     if not found or has_graph(folder):
         found[1] = Location(name, 1, folder)

@@ -32,9 +32,9 @@ class Snapshot:
     """
 
     read: Stats
-    """Of the files that a load would read, or choose among."""
+    """The state of the files that a load would read, or choose among."""
     partial: Stats
-    """Of the files that may be copies of those on their way in."""
+    """The state of the files that may be copies of those on their way in."""
     arriving: bool
     """Whether one is hidden under the name of the weights, as rsync writes it, and is fresh."""
 
@@ -89,7 +89,7 @@ def _is_graph(path: Path) -> bool:
 
 
 def _weight_paths(weights: WeightNames) -> set[Path]:
-    """Where a graph is a link, its weights lie beside the link or beside its target."""
+    """List where the weights may lie: beside each graph, or beside its target if it is a link."""
     beside_links = {graph.parent / name for graph, name in weights}
     return beside_links | {Path(os.path.realpath(graph)).parent / name for graph, name in weights}
 
@@ -112,7 +112,7 @@ def _listed(folder: Path) -> list[Path]:
 
 
 def _stats(paths: Iterable[Path]) -> Stats:
-    """Links are followed, which is how Kubernetes swaps a volume."""
+    """Return each file's identity, size and times. Links are followed, since Kubernetes swaps them."""
     found = set()
     for path in paths:
         with suppress(OSError):  # The link may dangle, or the file may have just gone.

@@ -59,7 +59,8 @@ class _Planned(Generic[T]):
 
     @property
     def peak_bytes(self) -> int:
-        plan, decoding = self.plan, self.decoding
+        plan = self.plan
+        decoding = self.decoding
         if plan.streamed:
             return plan.peak_bytes
         writing = self.writer.memory_bytes * plan.spec.size.pixels
@@ -77,7 +78,9 @@ class SegmentTask(Generic[T]):
         max_reply_mb: float | None = None,
     ) -> None:
         """`read` is called as the task is planned, since parsing a body must stay off the event loop."""
-        self._read, self._settings, self._context = read, settings, context
+        self._read = read
+        self._settings = settings
+        self._context = context
         self._max_reply_mb = max_reply_mb
         self._planned: _Planned[T] | None = None
 
@@ -100,8 +103,11 @@ class SegmentTask(Generic[T]):
         return planned.peak_bytes
 
     def _plan(self, request: SegmentRequest[T]) -> _Planned[T]:
-        context, settings = self._context, self._settings
-        predictor, image, options = request.predictor, request.image, request.options
+        context = self._context
+        settings = self._settings
+        predictor = request.predictor
+        image = request.image
+        options = request.options
         source = open_for(image, options, settings, context, request.may_stream)
         backdrop = decoding.open_backdrop(options, settings, context)
         streaming = self._streaming(request) if request.may_stream else None
@@ -123,8 +129,12 @@ class SegmentTask(Generic[T]):
 
     def run(self) -> Outcome[T]:
         assert self._planned
-        planned, self._planned, context = self._planned, None, self._context
-        plan, writer, progress = planned.plan, planned.writer, planned.progress
+        planned = self._planned
+        self._planned = None
+        context = self._context
+        plan = planned.plan
+        writer = planned.writer
+        progress = planned.progress
 
         with context.timed("decode"):
             image, photo = planned.decoding.run(context)
@@ -147,7 +157,8 @@ class SegmentTask(Generic[T]):
         return Streaming(writer_bytes, self._context.scheduler.capacity, request.progress)
 
     def _check_reply(self, size: float, verb: str) -> None:
-        if (limit := self._max_reply_mb) and size > limit * MB:
+        limit = self._max_reply_mb
+        if limit and size > limit * MB:
             raise OverLimit(
                 "reply_too_large",
                 f"the reply {verb} {size / MB:.4g} MB, over the limit of {limit:g} MB "

@@ -36,17 +36,20 @@ class AdmissionController:
     """
 
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
-        self._scheduler, self._settings = scheduler, settings
+        self._scheduler = scheduler
+        self._settings = settings
         self._queue_slots = scheduler.slots + settings.max_queue
         self._uploading: set[Reservation] = set()
         self._admitted: set[Reservation] = set()
         self._lock = threading.Lock()
-        self._usual_seconds, self._booked_until = 0.1, 0.0
+        self._usual_seconds = 0.1
+        self._booked_until = 0.0
 
     @property
     def shortage(self) -> str | None:
         """Why no request could be served, if the memory limit is that low."""
-        if (missing := _LEAST_CAPACITY - self._scheduler.capacity) <= 0:
+        missing = _LEAST_CAPACITY - self._scheduler.capacity
+        if missing <= 0:
             return None
         limit = self._settings.max_memory_mb
         return (
@@ -55,13 +58,15 @@ class AdmissionController:
         )
 
     def admit(self, job: Job, declared_bytes: int) -> Reservation:
-        reservation, slots = Reservation(job, declared_bytes), self._scheduler.slots
+        reservation = Reservation(job, declared_bytes)
+        slots = self._scheduler.slots
         self._check_capacity(declared_bytes)
         with self._lock:
             coming = {r for r in self._uploading if reservation.began - r.began < _UPLOAD_GRACE}
             ahead = [*self._scheduler.unfinished_jobs(), *(r.job for r in coming)]
             # This refuses now what would otherwise be refused halfway through its upload.
-            sizes = {r: max(r.received, r.declared * (r in coming)) for r in self._admitted}
+            sizes = {r: r.received for r in self._admitted}
+            sizes |= {r: max(r.received, r.declared) for r in coming}
             self._check_uploads(job.model, declared_bytes, sizes)
             self._check_backlog(job.model, ahead, sizes)
             if len(ahead) >= self._queue_slots and not self._greedier_model(job.model, ahead):
@@ -85,7 +90,8 @@ class AdmissionController:
 
     def enter_queue(self, reservation: Reservation, model: str) -> None:
         """Call this from any thread, once the upload is complete and its model is known."""
-        job, displaced = reservation.job, None
+        job = reservation.job
+        displaced = None
         with self._lock:
             jobs = self._scheduler.unfinished_jobs()
             ahead = [
@@ -98,7 +104,8 @@ class AdmissionController:
             if len(ahead) >= self._queue_slots:
                 greedy = self._greedier_model(model, ahead)
                 waiting = (other for other in ahead if other.model == greedy and not other.started)
-                if not (displaced := max(waiting, key=lambda other: other.arrival, default=None)):
+                displaced = max(waiting, key=lambda other: other.arrival, default=None)
+                if not displaced:
                     raise self.busy("the queue is full")
                 displaced.error = self.busy("the queue is full")
             job.model = model
@@ -114,9 +121,9 @@ class AdmissionController:
         """The model that has the most requests, if it would still have no fewer after losing one."""
         counts = Counter(job.model for job in ahead if job.model or job.model == model)
         most = max(counts, key=counts.__getitem__, default=None)
-        return (
-            most if most and counts[most] > counts[model] + 1 and self._settings.max_queue else None
-        )
+        if most and counts[most] > counts[model] + 1 and self._settings.max_queue:
+            return most
+        return None
 
     def _received_beside(self, reservation: Reservation) -> dict[Reservation, int]:
         return {r: r.received for r in self._admitted if r is not reservation}
@@ -142,7 +149,8 @@ class AdmissionController:
     def _check_backlog(self, model: str, ahead: list[Job], sizes: dict[Reservation, int]) -> None:
         slots = self._scheduler.slots
         held = sum(size for r, size in sizes.items() if r.job.model == model)
-        if held > _QUEUED_BYTES * slots and sum(job.model == model for job in ahead) >= 2 * slots:
+        own_jobs = [job for job in ahead if job.model == model]
+        if held > _QUEUED_BYTES * slots and len(own_jobs) >= 2 * slots:
             raise self.busy("the queue is full")
 
     def record(self, seconds: float) -> None:
@@ -152,7 +160,8 @@ class AdmissionController:
     def busy(self, reason: str) -> Busy:
         # Refused clients are told to come back one after another, a little faster than they can
         # be served. If they all came at once, their uploads alone would take the cores.
-        now, step = monotonic(), 0.7 * self._usual_seconds / self._scheduler.slots
+        now = monotonic()
+        step = 0.7 * self._usual_seconds / self._scheduler.slots
         self._booked_until = min(max(self._booked_until, now) + step, now + _LONGEST_WAIT)
         wait = max(1, min(_LONGEST_WAIT, math.ceil(self._booked_until - now)))
         return Busy(f"{reason}; try again in {wait} s", wait)

@@ -21,14 +21,15 @@ class Evictable(Protocol):
     def evictable_bytes(self) -> int: ...
 
     def evict_one(self) -> bool:
-        """Returns whether there was anything idle to give up."""
+        """Give up one idle thing, and return whether there was any."""
 
 
 class MemoryBudget:
     """Shares out `limit` bytes. The scheduler's lock guards it."""
 
     def __init__(self, limit: float, baseline: float) -> None:
-        self.limit, self._baseline = limit, baseline
+        self.limit = limit
+        self._baseline = baseline
         self.reserved = 0
         """The bytes that jobs hold."""
         self.evictable: Evictable | None = None
@@ -71,7 +72,7 @@ class MemoryBudget:
             pass
 
     def refusal(self, needed: float, advice: str = "", is_load: bool = False) -> Busy | OverLimit:
-        """For work that needs more than the capacity."""
+        """Return the error for work that needs more than the capacity."""
         if self.evictable and needed <= self.capacity + self.evictable.evictable_bytes:
             return Busy("other versions that are in use hold the memory that this needs")
         if is_load:

@@ -10,7 +10,7 @@ _MOST_VISITS = 100  # Tiled work can change its stage tens of thousands of times
 
 @dataclass(frozen=True)
 class Visit:
-    """A stay in one stage, in nanoseconds since the epoch; or several, with others between them."""
+    """When a job entered and left a stage, in nanoseconds since the epoch. Visits can be merged."""
 
     stage: str
     start: int
@@ -27,14 +27,18 @@ class Timeline:
         self._visits: list[Visit] = []
         self._merged: dict[str, Visit] = {}
         self._stage: str | None = None
-        self._since, self._epoch = 0, time_ns() - perf_counter_ns()
+        self._since = 0
+        self._epoch = time_ns() - perf_counter_ns()
         self._lock = threading.Lock()
 
     def enter(self, stage: str | None) -> str | None:
-        """Returns the stage that this ends."""
+        """Begin a stage, and return the stage that this ends."""
         with self._lock:
-            left, start, now = self._stage, self._since, self._epoch + perf_counter_ns()
-            self._stage, self._since = stage, now
+            left = self._stage
+            start = self._since
+            now = self._epoch + perf_counter_ns()
+            self._stage = stage
+            self._since = now
             if left:
                 self.seconds[left] += (now - start) / 1e9
                 if self.keeps_visits:

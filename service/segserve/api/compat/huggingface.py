@@ -83,15 +83,16 @@ async def image_segmentation(request: Request, name: openapi.ModelName) -> Respo
             return SegmentRequest(model.predictor, image, asked, _writer)
         given = bodies.validated(HubRequest, bodies.json_object(body))
         parameters = given.parameters or HubParameters()
-        predictor, dense = model.predictor, model.predictor.task == "semantic"
-        own = "semantic" if dense else model.manifest.serve.task or "instance"
+        predictor = model.predictor
+        is_semantic = model.predictor.task == "semantic"
+        own = "semantic" if is_semantic else (model.manifest.serve.task or "instance")
         if parameters.subtask not in (None, own):
             raise BadOption(f"subtask {parameters.subtask} is not on offer; use {own}")
         # mask_threshold makes a binary mask of one score, so it cannot apply to an argmax.
         binary = predictor.thresholds_each_class
         pairs = options.given_in(request, parameters.model_extra)
         pairs += [("threshold", parameters.mask_threshold if binary else None)]
-        pairs += [("min_score", None if dense else parameters.threshold)]
+        pairs += [("min_score", None if is_semantic else parameters.threshold)]
         asked = options.read(pairs, model, _HONOURED)
         return SegmentRequest(model.predictor, bodies.from_base64(given.inputs), asked, _writer)
 

@@ -20,11 +20,12 @@ from segserve.api.openapi import ModelName
 from segserve.api.problems import HttpProblem, Protocol
 from segserve.dataplane.call import Call
 from segserve.errors import Malformed, NotReady
-from segserve.models.entry import Entry
+from segserve.models.entry import ModelEntry
 from segserve.models.model import Model
 
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
-_MODEL, _VERSION = "/models/{name}", "/models/{name}/versions/{version}"
+_MODEL = "/models/{name}"
+_VERSION = "/models/{name}/versions/{version}"
 _LENGTH = {
     "name": wire.JSON_LENGTH,
     "in": "header",
@@ -137,7 +138,8 @@ async def model_config(request: Request, name: ModelName) -> Response:
 @router.post(_VERSION + "/infer", include_in_schema=False)
 async def infer(request: Request, name: ModelName) -> Response:
     """The options of /segment go in `parameters`. The binary tensor extension works both ways."""
-    model, length = await _model(request, name), request.headers.get(wire.JSON_LENGTH)
+    model = await _model(request, name)
+    length = request.headers.get(wire.JSON_LENGTH)
     query = options.given_in(request)
     return await answer(request, lambda body: wire.read_request(model, body, length, query))
 
@@ -157,9 +159,9 @@ async def repository_index(request: Request) -> Response:
     received = await upload.receive(
         request, plane.settings.max_upload_mb, plane.settings.timeout, short
     )
-    only_ready = (
-        received.getvalue().strip() and bodies.json_object(received.getvalue()).get("ready") is True
-    )
+    body = received.getvalue()
+    asked = bodies.json_object(body) if body.strip() else {}
+    only_ready = asked.get("ready") is True
     return JSONResponse(
         [
             row
@@ -170,12 +172,17 @@ async def repository_index(request: Request) -> Response:
     )
 
 
-def _index_rows(entry: Entry) -> Iterator[dict[str, str]]:
-    for number, version in entry.versions.items() or [(1, None)]:
-        shown = version if version and (version.model or not entry.folder_error) else entry
-        state, reason = _STATES[shown.state], shown.error or ""
-        if version and state == "LOADING" and not (version.load or version is entry.wanted):
-            state, reason = "UNAVAILABLE", "it is loaded at its first use"
+def _index_rows(entry: ModelEntry) -> Iterator[dict[str, str]]:
+    if not entry.versions:
+        state = _STATES[entry.state]
+        yield {"name": entry.name, "version": "1", "state": state, "reason": entry.error or ""}
+    for number, version in entry.versions.items():
+        shown = version if version.model or not entry.folder_error else entry
+        state = _STATES[shown.state]
+        reason = shown.error or ""
+        if state == "LOADING" and not (version.load or version is entry.wanted):
+            state = "UNAVAILABLE"
+            reason = "it is loaded at its first use"
         yield {"name": entry.name, "version": str(number), "state": state, "reason": reason}
 
 

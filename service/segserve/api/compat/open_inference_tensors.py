@@ -57,9 +57,12 @@ class InferRequest(BaseModel):
 
 
 def signature(model: Model) -> tuple[list[Json], list[Json]]:
-    predictor, count = model.predictor, len(model.classes)
+    predictor = model.predictor
+    count = len(model.classes)
     overlapping = predictor.multilabel
-    ids = count + (predictor.task != "semantic" and not predictor.has_background)
+    ids = count
+    if predictor.task != "semantic" and not predictor.has_background:
+        ids += 1  # The pixels of no instance take an id of their own.
     shapes: dict[str, tuple[str, list[int]]] = {
         "mask": ("UINT8", [-1, -1, -1]) if overlapping else (_TYPES[id_type(ids).name], [-1, -1]),
         "probabilities": ("FP32", [count, -1, -1]),
@@ -126,7 +129,8 @@ def _number(value: object, name: str, most: int) -> int:
 
 
 def _image(tensor: InferInput, body: bytes, start: int) -> bytes:
-    size, left = (tensor.parameters or {}).get("binary_data_size"), len(body) - start
+    size = (tensor.parameters or {}).get("binary_data_size")
+    left = len(body) - start
     if tensor.data and size is None and not left:
         text = tensor.data[0]
         return bodies.from_base64(text if isinstance(text, str) else text[0])
@@ -158,7 +162,8 @@ def _tensors(
     headers: dict[str, str] = {}
 
     def write(result: SemanticResult, work: Work) -> Iterator[Part]:
-        listed, raw = [], []
+        listed = []
+        raw = []
         for (name, binary), array in zip(wanted.items(), arrays.write(result, work), strict=True):
             item: Json = {"name": name, "datatype": _TYPES[array.dtype.name], "shape": array.shape}
             if binary:

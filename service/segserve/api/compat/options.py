@@ -1,6 +1,6 @@
 """The options of /segment in other servers' protocols, whose replies have a fixed shape."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from starlette.requests import Request
@@ -19,22 +19,24 @@ def given_in(request: Request, body: Mapping[str, Any] | None = None) -> Pairs:
     return [(name, value) for name, value in pairs if name in Options.model_fields]
 
 
-def read(pairs: Pairs, model: Model, honoured: Iterable[str] = DECIDING) -> Options:
+def read(pairs: Pairs, model: Model, honoured: Collection[str] = DECIDING) -> Options:
     """Refuse any option that the protocol would otherwise have to ignore."""
-    options, honoured = Options.read(pairs), tuple(honoured)
+    options = Options.read(pairs)
     if options.model not in (None, model.name, f"{model.name}@{model.version}"):
         raise BadOption(
             f"model does not apply here, where the route gives {quoted(model.name)}; leave it out"
         )
-    for name in (name for name in options.changed if name not in ("model", *honoured)):
+    ignored = [name for name in options.changed if name not in ("model", *honoured)]
+    if ignored:
         raise BadOption(
-            f"{name} does not apply here, since this protocol fixes the reply's shape; use /segment"
+            f"{ignored[0]} does not apply here, since this protocol fixes the reply's shape; use /segment"
         )
     return options
 
 
 def require_semantic(model: Model) -> None:
-    if (task := model.predictor.task) != "semantic":
+    task = model.predictor.task
+    if task != "semantic":
         raise BadOption(
             f"this protocol holds only semantic masks, and {quoted(model.name)} is for the task "
             f"{task}; use /segment"

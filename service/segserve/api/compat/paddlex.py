@@ -75,7 +75,8 @@ def _envelope(call: Call, message: str, code: int = 0) -> dict[str, Any]:
     response_model=None,
 )
 async def health(request: Request) -> dict[str, Any]:
-    if reason := plane_of(request).why_unready:
+    reason = plane_of(request).why_unready
+    if reason:
         raise NotReady(reason)
     return _envelope(call_of(request), "Healthy")
 
@@ -88,7 +89,8 @@ async def health(request: Request) -> dict[str, Any]:
 )
 async def semantic_segmentation(request: Request) -> Response:
     """The route names no model, so the server needs just one, or --default-model."""
-    call, registry = call_of(request), plane_of(request).registry
+    call = call_of(request)
+    registry = plane_of(request).registry
     if registry.entries and not registry.default:
         raise BadOption("this route names no model; start the server with --default-model")
     model = await call_of(request).get_model(None)
@@ -96,14 +98,16 @@ async def semantic_segmentation(request: Request) -> Response:
 
     def read(body: bytes) -> SegmentRequest[bytes]:
         content = bodies.json_object(body)
-        if isinstance(log_id := content.get("logId"), str):
+        log_id = content.get("logId")
+        if isinstance(log_id, str):
             call.client_id = log_id[:256]
         given = bodies.validated(PaddleXRequest, content)
         visualize = given.visualize is not False
+        predictor = model.predictor
+        if given.targetSize is not None:
+            predictor = _resized(predictor, given.targetSize)
         return SegmentRequest(
-            model.predictor
-            if given.targetSize is None
-            else _resized(model.predictor, given.targetSize),
+            predictor,
             bodies.from_base64(given.image),
             options.read(options.given_in(request, content), model),
             lambda spec: _writer(spec, visualize, _envelope(call, "Success")),
@@ -113,7 +117,7 @@ async def semantic_segmentation(request: Request) -> Response:
 
 
 def _resized(model: Predictor, target: int | tuple[int, int]) -> Predictor:
-    """The model with this Resize for its own, under PaddleX's defaults."""
+    """Return the model with a Resize to this target in place of its own, as PaddleX does."""
     steps = model.input.preprocessor.steps
     own = next((s.model_dump(exclude_unset=True) for s in steps if isinstance(s, Resize)), {})
     size = {"target_size": -1 if target == (-1, -1) else target}
@@ -143,7 +147,7 @@ def _writer(spec: Spec, visualize: bool, envelope: dict[str, Any]) -> Writer[byt
         return tensors.document(envelope | {"result": result})
 
     digits = tensors.id_characters(len(spec.classes))
-    return encoder((layer,), write, reply_bytes=digits, scratch_bytes=12 * visualize)
+    return encoder((layer,), write, reply_bytes=digits, scratch_bytes=12 if visualize else 0)
 
 
 def _error(problem: HttpProblem, call: Call) -> Response:

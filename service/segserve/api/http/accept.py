@@ -6,7 +6,8 @@ from segserve.formats.outputs import GEOJSON, MEDIA_TYPES, OUTPUTS
 from segserve.options import Format, Options
 
 _WEIGHT = re.compile(r";\s*q\s*=\s*(\d+\.?\d*|\.\d+)\s*(?:;|$)")
-_REFUSED, _UNNAMED = -1.0, 0.0
+_REFUSED = -1.0
+_UNNAMED = 0.0
 
 
 def preferred_formats(header: str) -> list[Format]:
@@ -16,9 +17,12 @@ def preferred_formats(header: str) -> list[Format]:
     """
     weights: dict[str, float] = {}
     for item in header.lower().split(","):
-        media_type, given = item.partition(";")[0].strip(), _WEIGHT.search(item)
+        media_type = item.partition(";")[0].strip()
+        given = _WEIGHT.search(item)
         media_type = MEDIA_TYPES["json"] if media_type == GEOJSON else media_type
-        weight = min(float(given[1]) if given else 1.0, 1.0) or _REFUSED
+        weight = min(float(given[1]), 1.0) if given else 1.0
+        if weight == 0:
+            weight = _REFUSED
         weights[media_type] = max(weight, weights.get(media_type, _REFUSED))
     # Browsers and Java list HTML beside their favourite images unasked, whatever their user wants.
     if "text/html" in weights:

@@ -1,4 +1,4 @@
-"""Forms, JSON and base64. All of this runs off the event loop."""
+"""Parses forms, JSON and base64. All of this runs off the event loop."""
 
 import re
 from typing import Any, TypeVar
@@ -14,7 +14,8 @@ from segserve.context import RequestContext
 from segserve.errors import BadOption, Malformed, NotAnImage
 from segserve.system.limits import MB
 
-_MOST_PARTS, _MOST_VALUES = 100, 100_000
+_MOST_PARTS = 100
+_MOST_VALUES = 100_000
 _BLANKS = dict.fromkeys(b" \t\r\n")
 M = TypeVar("M", bound=BaseModel)
 # How the texts begin that clients send in an image's place. No image format begins like any of them.
@@ -67,7 +68,8 @@ def form_parts(
             "the form and its Content-Type"
         ) from None
     # Rebind, so that the parser's reference cycle does not keep the upload alive.
-    found, parts = parts, []
+    found = parts
+    parts = []
     return found
 
 

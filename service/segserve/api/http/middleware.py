@@ -149,7 +149,8 @@ class RequestMiddleware:
         return None
 
     def _check_access(self, scope: Scope, headers: Headers) -> None:
-        path, metrics_port = scope["path"], self._plane.settings.metrics_port
+        path = scope["path"]
+        metrics_port = self._plane.settings.metrics_port
         if metrics_port and scope["server"][1] == metrics_port:
             if path != "/metrics":
                 raise HttpError("unknown_route", "this port serves only /metrics")

@@ -9,7 +9,8 @@ from starlette.types import Message, Receive, Send
 from segserve.errors import ClientGone
 from segserve.system.limits import MB
 
-_DRAIN_SECONDS, _DRAIN_PAUSE = 120, 5
+_DRAIN_SECONDS = 120
+_DRAIN_PAUSE = 5
 _BODY = "http.response.body"
 
 
@@ -36,8 +37,11 @@ class HttpStream:
         timeout: float,
         throttle: UploadThrottle,
     ) -> None:
-        self._receive, self._send, self._id = receive, send, request_id
-        self._timeout, self._throttle = timeout, throttle
+        self._receive = receive
+        self._send = send
+        self._id = request_id
+        self._timeout = timeout
+        self._throttle = throttle
         self._unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         self.status: int | None = None
 
@@ -55,7 +59,8 @@ class HttpStream:
                 (b"x-request-id", self._id.encode()),
                 (b"x-content-type-options", b"nosniff"),
             ]
-            headers += [(b"connection", b"close")] if self._unread else []
+            if self._unread:
+                headers.append((b"connection", b"close"))
             await self._send({**message, "headers": [*message["headers"], *headers]})
         elif len(message.get("body", b"")) <= MB and not self._unread:
             await self._send(message)
@@ -66,7 +71,7 @@ class HttpStream:
                 await self._send({"type": _BODY})
 
     async def _send_in_parts(self, body: bytes) -> None:
-        """The transport would otherwise keep a copy of all that a slow client has not read."""
+        """Send a megabyte at a time, or the transport would copy all that a slow client has not read."""
         try:
             async with asyncio.timeout(self._timeout):
                 for start in range(0, len(body), MB):
@@ -76,7 +81,7 @@ class HttpStream:
             raise ClientGone("the client stopped reading its reply") from None
 
     async def _drain(self) -> None:
-        """Closing on an unread upload resets the connection, and the client never sees why."""
+        """Read the rest of the upload. Closing with it unread would reset the connection, reply and all."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 while self._unread:

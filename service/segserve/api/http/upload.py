@@ -24,9 +24,11 @@ def check_size(size: int, limit_mb: float, subject: str = "the upload") -> None:
 async def receive(
     request: Request, limit_mb: float, timeout: float, hold: Callable[[int], Awaitable[None]]
 ) -> io.BytesIO:
-    """`hold` is told the size so far, and may refuse it or wait for the memory."""
-    body, loop = io.BytesIO(), asyncio.get_running_loop()
-    deadline, pause = loop.time() + timeout, min(timeout, STALL_SECONDS)
+    """Read the body. `hold` is told the size so far, and may refuse it or wait for the memory."""
+    body = io.BytesIO()
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    pause = min(timeout, STALL_SECONDS)
     while True:
         try:
             async with asyncio.timeout_at(min(deadline, loop.time() + pause)):
@@ -52,7 +54,9 @@ def inflate(data: bytes, encoding: str, limit_mb: float, reserve: Callable[[int]
         raise Malformed(
             f"Content-Encoding {quoted(encoding)} is not read; use gzip, deflate or none"
         )
-    inflater, body, source = zlib.decompressobj(32 + zlib.MAX_WBITS), io.BytesIO(), io.BytesIO(data)
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
+    body = io.BytesIO()
+    source = io.BytesIO(data)
     try:
         while not inflater.eof:
             packed = inflater.unconsumed_tail or source.read(MB)

@@ -20,7 +20,8 @@ _PROBE = openapi.problems(503) | openapi.NO_KEY
 @router.get("/healthz", summary="Liveness, under its older name", openapi_extra=_PROBE)
 async def live(request: Request) -> Health:
     """Fails only when an accelerator has stopped working, or a run on it does not return."""
-    if reason := plane_of(request).why_dead:
+    reason = plane_of(request).why_dead
+    if reason:
         raise HttpError("device_failed", reason)
     return Health(status="ok")
 
@@ -28,7 +29,8 @@ async def live(request: Request) -> Health:
 @router.get("/readyz", summary="Readiness", openapi_extra=_PROBE)
 async def ready(request: Request) -> Health:
     """Passes once a model is ready, and every required one. Load and reloads do not change it."""
-    if reason := plane_of(request).why_unready:
+    reason = plane_of(request).why_unready
+    if reason:
         raise NotReady(reason)
     return Health(status="ok")
 

@@ -9,7 +9,8 @@ from starlette.responses import RedirectResponse, Response
 
 from segserve.system.built_in import SAMPLE_PHOTO
 
-_OWN, _SWAGGER = files("segserve.api") / "static", files("fastapi_offline") / "static"
+_OWN = files("segserve.api") / "static"
+_SWAGGER = files("fastapi_offline") / "static"
 _FILES: dict[str, tuple[Traversable, str]] = {
     "/": (_OWN / "index.html", "text/html"),
     "/static/page.css": (_OWN / "page.css", "text/css"),

@@ -24,7 +24,8 @@ from segserve.pipeline.task import SegmentRequest
 from segserve.results.spec import Spec
 
 router = APIRouter(tags=["segserve"])
-_FORM, _JSON = b"multipart/form-data", b"application/json"
+_FORM = b"multipart/form-data"
+_JSON = b"application/json"
 _BACKDROP = "background_image"
 _LONGEST_OPTION = 1 << 16
 _AS_JSON = 'send {"image": BASE64} with Content-Type: application/json'
@@ -49,9 +50,11 @@ async def segment(request: Request) -> Response:
 
     def read(body: bytes) -> SegmentRequest[bytes] | Deferred[bytes]:
         if bare:
-            image, options = bodies.image_file(body, "the body", _AS_JSON), early
+            image = bodies.image_file(body, "the body", _AS_JSON)
+            options = early
         else:
-            boundary, context = parameters.get(b"boundary"), call_of(request).context
+            boundary = parameters.get(b"boundary")
+            context = call_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
         options = with_accepted_tiff(options, accepted)
@@ -68,7 +71,8 @@ async def segment(request: Request) -> Response:
 
 def _writer(spec: Spec, accepted: list[Format]) -> Writer[bytes]:
     writer = outputs.choose(spec, accepted)
-    if ending := _ATTACHED.get(writer.media_type):
+    ending = _ATTACHED.get(writer.media_type)
+    if ending:
         named = {"Content-Disposition": f'attachment; filename="{spec.options.output}.{ending}"'}
         return replace(writer, headers=lambda: named)
     return writer
@@ -85,14 +89,14 @@ def _form(body: bytes, boundary: bytes | None, context: RequestContext) -> tuple
     fields = [(name, value) for name, value in parts if name not in ("image", "file", _BACKDROP)]
     backdrops = [(name, value) for name, value in parts if name == _BACKDROP]
     image = bodies.image_file(images[0], "the form's image", _AS_JSON)
-    return image, _short(
-        [(name, value.decode(errors="replace")) for name, value in fields]
-    ) + backdrops
+    texts = [(name, value.decode(errors="replace")) for name, value in fields]
+    return image, _short(texts) + backdrops
 
 
 def _json(body: bytes) -> tuple[bytes, Fields]:
     content = bodies.json_object(body)
-    if not isinstance(image := content.pop("image", None), str):
+    image = content.pop("image", None)
+    if not isinstance(image, str):
         raise Malformed('the JSON body needs "image": the file in base64, or as a data URL')
     backdrop = content.pop(_BACKDROP) if isinstance(content.get(_BACKDROP), str) else None
     backdrops = [(_BACKDROP, bodies.from_base64(backdrop, _BACKDROP))] if backdrop else []

@@ -22,7 +22,8 @@ def _options() -> dict[str, Json]:
         given = field.get("anyOf", [field])[0]
         schema = {key: given[key] for key in ("type", "enum", "minimum", "maximum") if key in given}
         schema = schema if schema.get("type", "array") != "array" else {"type": "string"}
-        if (default := field.get("default")) is not None:
+        default = field.get("default")
+        if default is not None:
             listed = isinstance(default, list)
             schema["default"] = ",".join(f"{item:g}" for item in default) if listed else default
         found[name] = schema | {"description": field["description"]}

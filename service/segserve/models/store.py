@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segserve.configs import deploy, serve
-from segserve.configs.manifest import Manifest, config_file, has_graph, onnx_files
+from segserve.configs.manifest import Manifest
 from segserve.configs.names import first_file
 from segserve.context import RequestContext, run_inline
 from segserve.errors import ModelError, SegserveError, SetupError, UnknownModel, quoted
 from segserve.models import triton, watch
 from segserve.models.fingerprint import Contents, weight_names
+from segserve.models.folder import config_file, has_graph, onnx_files
 from segserve.models.load import as_load, load_model
 from segserve.models.model import Model
 from segserve.models.versions import (

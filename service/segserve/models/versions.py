@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segserve.configs import serve
-from segserve.configs.manifest import Manifest, about, has_graph, read_manifest
+from segserve.configs.manifest import Manifest, about
 from segserve.configs.names import first_file
 from segserve.configs.yaml_file import read_yaml
 from segserve.errors import ModelError, UnknownModel, quoted
 from segserve.models import triton
+from segserve.models.folder import has_graph, read_manifest
 
 
 @dataclass(frozen=True)

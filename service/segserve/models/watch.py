@@ -9,10 +9,11 @@ from pathlib import Path
 from time import time
 
 from segserve.configs import serve
-from segserve.configs.manifest import CONFIG_NAMES, read_serve
+from segserve.configs.manifest import read_serve
 from segserve.configs.names import is_like, tidied
 from segserve.models import triton
 from segserve.models.fingerprint import WeightNames, sha256_of
+from segserve.models.folder import CONFIG_NAMES
 from segserve.models.versions import Location
 
 _CONFIGS = {*CONFIG_NAMES, *serve.FILES, triton.FILE}

@@ -13,7 +13,9 @@ from PIL import Image
 import segserve
 from parts import GOLDEN, graphs
 from parts.pictures import flag
+from segserve import library
 from segserve.errors import Busy
+from segserve.options import Options
 from segserve.system.built_in import SAMPLE_PHOTO
 
 PHOTO, MODEL = GOLDEN / "images/chelsea.png", GOLDEN / "models/fixed_resize"
@@ -79,6 +81,19 @@ def test_model_that_the_server_would_refuse_is_refused_at_load(tmp_path):
     with pytest.raises(segserve.SegserveError, match="labels") as caught:
         segserve.load(tmp_path / "short")
     assert caught.value.code == "model_failed"
+
+
+@pytest.mark.parametrize(
+    ("given", "plain"),
+    [
+        ({"boxes": [np.array([1, 2, 3, 4]), np.array([5, 6, 7, 8])]}, "1,2,3,4,5,6,7,8"),
+        ({"points": ((np.int64(1), np.float32(2.5)),)}, "1,2.5"),
+        ({"classes": [np.uint8(2), np.str_("red")]}, "2,red"),
+        ({"page": np.int64(2)}, "2"),
+    ],
+)
+def test_numpy_values_are_options_at_any_depth(given, plain):
+    assert library._options(given) == Options.read((name, plain) for name in given)
 
 
 def test_mistakes_raise_one_error_type(model):

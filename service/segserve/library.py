@@ -178,15 +178,20 @@ def _image(image: object) -> Image:
 
 
 def _options(given: dict[str, Any]) -> Options:
-    plain = {
-        k: v.tolist() if isinstance(v, np.ndarray) else v
-        for k, v in given.items()
-        if k != "background_image"
-    }
+    plain = {name: _plain(value) for name, value in given.items() if name != "background_image"}
     backdrop = given.get("background_image")
     if backdrop is not None:
         plain["background_image"] = _image(backdrop)
     return Options.read(plain.items())
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's arrays and numbers into Python's, at any depth of lists and tuples."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
 
 
 def _writer(spec: Spec) -> Writer[Result]:

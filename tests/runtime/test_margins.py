@@ -158,6 +158,16 @@ def test_padding_that_gives_the_size_of_another_stride_is_measured(tmp_path):
     assert margins_of(net.save(tmp_path)) == (0, 0, -32, -32)
 
 
+@pytest.mark.parametrize(("kernels", "shrink"), [((33,), 1), ((17, 17), 1), ((17, 17), 2)])
+def test_rim_that_leaves_the_size_of_a_stride_is_measured(tmp_path, kernels, shrink):
+    net = Net((1, 3, 64, 64))
+    for side in kernels:
+        net.then("Conv", np.full((3, 3, side, side), 0.01))
+    if shrink > 1:
+        net.shrink(shrink)
+    assert margins_of(net.save(tmp_path)) == (16, 16, 16, 16)
+
+
 def u_net(shape):
     """Two levels of unpadded convolutions with random weights, which leave a rim of 8."""
     rng, net = np.random.default_rng(0), Net(shape)

@@ -26,6 +26,7 @@ from segserve.runtime.graph.probe import Trial
 
 _CUTS = ("Slice", "Pad", "Gather", "Split", "Concat", "CenterCropPad")
 _RESIZES = ("Resize", "Upsample")
+_WINDOWS = ("Conv", "MaxPool", "AveragePool")
 _CHANNELS_FIRST = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "DepthToSpace")
 _REARRANGING = ("Reshape", "Transpose", "Expand")
 _NO_PICTURES = ("Shape", "Size", "SplitToSequence", "SequenceConstruct", "SequenceInsert")
@@ -61,7 +62,7 @@ class _Way:
 
 def _is_padding_for(step: _Step, node: NodeProto, result: Size) -> bool:
     """Converters write a convolution's own padding as a Pad before it. The two are one step."""
-    if step.node.op_type != "Pad" or node.op_type not in ("Conv", "MaxPool", "AveragePool"):
+    if step.node.op_type != "Pad" or node.op_type not in _WINDOWS:
         return False
     strides = lookup.attribute(node, "strides", [1, 1])
     sides = zip(step.before.size.shape, strides, strict=False)
@@ -151,6 +152,28 @@ def _stretches(node: NodeProto) -> bool:
     return node.op_type in _RESIZES and mode != "tf_crop_and_resize"
 
 
+def _slides_by_one(node: NodeProto) -> bool:
+    return node.op_type in _WINDOWS and max(lookup.attribute(node, "strides", [1])) == 1
+
+
+def _is_unpadded(node: NodeProto) -> bool:
+    automatic = lookup.attribute(node, "auto_pad", "").startswith("SAME")
+    return not automatic and not any(lookup.attribute(node, "pads", []))
+
+
+def loses_a_rim(model: Graph) -> bool:
+    """Whether some convolution has no padding, and so makes the picture smaller with no stride."""
+    made_by = lookup.producers(model.graph)
+    kernels = {tensor.name: tensor.dims[2:] for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Conv" and _slides_by_one(node) and _is_unpadded(node):
+            kernel = lookup.attribute(node, "kernel_shape", kernels.get(node.input[1], []))
+            source = made_by.get(node.input[0])
+            if max(kernel, default=1) > 1 and not (source and source.op_type == "Pad"):
+                return True
+    return False
+
+
 def _is_whole_scale(before: Size, after: Size) -> bool:
     small, large = sorted((before, after))
     return small.scaled(large.width // small.width) == large
@@ -161,7 +184,8 @@ def _margins_of(
 ) -> Array | None:
     """The margins of one step, in the form that `Marker.margins` gives."""
     before, after = step.before, step.after
-    scaled = _is_whole_scale(before.size, after.size) and step.node.op_type not in _CUTS
+    keeps_scale = step.node.op_type in _CUTS or _slides_by_one(step.node)
+    scaled = _is_whole_scale(before.size, after.size) and not keeps_scale
     if scaled or _stretches(step.node):
         return np.zeros((2, 2))
 
@@ -183,7 +207,12 @@ def _margins_of(
         return session({name: given[name] for name in needed})[0]
 
     with trial.trials.reserving(3 * 4 * largest):
-        return Marker(before, after, np.zeros(before.shape, dtype), run).margins()
+        margins = Marker(before, after, np.zeros(before.shape, dtype), run).margins()
+    if margins is None and _slides_by_one(step.node) and _is_unpadded(step.node):
+        # A wide kernel spreads every mark to an edge. Its result belongs to the kernel's middle.
+        rim = np.subtract(before.size, after.size) / 2
+        return np.array([rim, rim])
+    return margins
 
 
 def _total(size: Size, steps: tuple[_Step, ...], found: list[Array]) -> Margins:

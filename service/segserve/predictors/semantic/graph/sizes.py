@@ -74,7 +74,8 @@ def size_rule(
     assert result
     stride = None if follows and not any(fixed) else _stride(known, result)
     # An output of half the size may be a crop, and one of 16 cells for 224 pixels may be padded.
-    settled = result == known or (stride and not (any(fixed) and stride in (2, _PATCH)))
+    may_mislead = any(fixed) and (stride in (2, _PATCH) or measuring.loses_a_rim(model))
+    settled = result == known or (stride and not may_mislead)
     found = stated if stated or settled else measuring.measure(model, trial, known, layout)
     margins = found or Margins()
     doubt = None

@@ -73,6 +73,13 @@ def test_every_pixel_is_in_place(tmp_path, shape, margins):
     assert (scaled == ids).mean() > 0.99
 
 
+@pytest.mark.parametrize("rim", [60, 92])
+def test_crop_that_leaves_nothing_of_a_small_input_is_measured(tmp_path, rim):
+    folder = with_margins(Net().mix(), rim, rim, rim, rim).save(tmp_path)
+    image, ids = blocks()
+    assert (segserve.load(folder).segment(image).mask == ids).all()
+
+
 def off_centre_kernel(net):
     kernel = np.zeros((3, 3, 9, 9))
     kernel[..., 0, 8] = np.eye(3)

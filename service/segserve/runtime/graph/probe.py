@@ -34,6 +34,8 @@ class Hints:
     most_pixels: float = math.inf
     normalize: Callable[[int], Affine] = lambda channels: Affine.of((), channels)
     channels: int | None = None
+    least_side: int = 0
+    """Smaller sizes are not tried."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def first_trial(model: Graph, hints: Hints, trials: Trials) -> Trial:
         small = [_SMALL] if is_light else [_TINY, _SMALL]
         sizes = dict.fromkeys(map(spec.fitted, (*small, *hints.sizes, *_COMMON)))
         for size in sorted(sizes, key=lambda each: each.pixels > _LAST_RESORT_PIXELS):
-            if size.pixels > hints.most_pixels:
+            if size.pixels > hints.most_pixels or max(size) < hints.least_side:
                 continue
             tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
             try:

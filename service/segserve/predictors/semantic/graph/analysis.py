@@ -1,5 +1,6 @@
 """The trials of a semantic graph, which show where its scores are and what they mean."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,6 +37,7 @@ from segserve.runtime.input_spec import fold_normalize, lacks_batch_axis
 from segserve.runtime.trials import Trials
 
 MAX_CLASSES = 65_535
+_LARGE_SIDE = 512
 _OVERSHOOT = 0.25  # A resize or a linear last layer can take a probability this far past 0 or 1.
 
 
@@ -120,7 +122,15 @@ def _try_cut(
     trial = first_trial(ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
     first = trial.outputs[0]
     layout = output_spec.layout_of(first, trial.input, trial.size)
-    check_picture(model, trial, tail, layout)
+    try:
+        check_picture(model, trial, tail, layout)
+    except ModelError:
+        # A graph that crops a wide rim leaves little or nothing of a small input.
+        is_table = first.size and first.ndim < 4 and first.dtype.kind == "f"
+        if not is_table and not all(trial.input.fixed) and max(trial.size) < _LARGE_SIDE:
+            with suppress(ModelError):
+                return _try_cut(model, tail, replace(hints, least_side=_LARGE_SIDE), trials, stated)
+        raise
     values = output_spec.planes(first, layout)
     if np.isnan(values).any():
         raise ModelError("the graph gives NaN for a test image; check its weights, mean and std")

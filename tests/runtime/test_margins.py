@@ -12,7 +12,7 @@ from parts import PORTRAIT, dense
 from parts.exporting import export
 from parts.graphs import Net
 from parts.inside import loaded
-from segserve.errors import AmbiguousModel
+from segserve.errors import AmbiguousModel, OverLimit
 
 WIDTH, HEIGHT = 160, 128
 FIXED, FREE = (1, 3, HEIGHT, WIDTH), (None, 3, None, None)
@@ -78,6 +78,14 @@ def test_crop_that_leaves_nothing_of_a_small_input_is_measured(tmp_path, rim):
     folder = with_margins(Net().mix(), rim, rim, rim, rim).save(tmp_path)
     image, ids = blocks()
     assert (segserve.load(folder).segment(image).mask == ids).all()
+
+
+def test_padding_of_the_output_counts_against_the_memory_limit(tmp_path):
+    """The output alone would be 3 * 61,500 * 1,502 floats, which is 1,108 MB."""
+    folder = with_margins(Net().mix(), 0, 0, -1500, -1500).save(tmp_path)
+    model = segserve.load(folder, max_memory_mb=1000)
+    with pytest.raises(OverLimit):
+        model.segment(np.zeros((2, 60_000, 3), np.uint8), tile="none")
 
 
 def off_centre_kernel(net):

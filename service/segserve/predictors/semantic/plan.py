@@ -80,6 +80,13 @@ class SemanticPlan:
         )
 
     @property
+    def padded(self) -> Size:
+        """The network's largest input, with the padding that the graph adds to its output."""
+        spec = self.model.input.spec
+        left, top, right, bottom = (max(0, -side) for side in spec.sizes.margins)
+        return spec.fitted(Size(self.fed.width + left + right, self.fed.height + top + bottom))
+
+    @property
     def held_bytes(self) -> float:
         """The bytes of the network's outputs that wait for the windows that overlap them."""
         return self.model.network.footprint.cells * tiling.pixels_held(self.augmentations)
@@ -102,7 +109,7 @@ class SemanticPlan:
     def memory(self) -> int:
         """The bytes that preprocessing, the network and postprocessing need."""
         footprint = self.model.network.footprint
-        fed = self.fed
+        fed = self.padded
         floats = max(self._floats_for_a_run(*augmentation) for augmentation in self.augmentations)
         cells = 0.0
         if self.model.output.convert:

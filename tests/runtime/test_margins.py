@@ -183,6 +183,15 @@ def test_rim_that_leaves_the_size_of_a_stride_is_measured(tmp_path, kernels, shr
     assert margins_of(net.save(tmp_path)) == (16, 16, 16, 16)
 
 
+def test_rims_at_two_scales_that_leave_half_of_the_input_are_measured(tmp_path):
+    def kernel(side):
+        return np.full((3, 3, side, side), 0.01)
+
+    net = Net((1, 3, 128, 128)).then("Conv", kernel(9)).shrink(2).then("Conv", kernel(25))
+    net.then("Resize", "", [1.0, 1.0, 2.0, 2.0], mode="linear").then("Conv", kernel(9))
+    assert margins_of(net.save(tmp_path)) == (32, 32, 32, 32)
+
+
 def u_net(shape):
     """Two levels of unpadded convolutions with random weights, which leave a rim of 8."""
     rng, net = np.random.default_rng(0), Net(shape)

@@ -111,7 +111,7 @@ def size_rule(
         cells = result_at(larger)
         if cells and fit.error(larger, cells) > max(fit.cell):
             doubt = _WRONG_MARGINS if stated else _CHANGING_MARGINS
-    pixel_for_pixel = exact and covered == result and not any(fixed)
+    pixel_for_pixel = exact and covered == result and not any(fixed) and not doubt
     return (rule or SizeRule())._replace(margins=margins, pixel_for_pixel=pixel_for_pixel), doubt
 
 

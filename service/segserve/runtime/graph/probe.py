@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import onnx
@@ -19,7 +18,6 @@ from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.input_spec import InputSpec, possible_inputs
 from segserve.runtime.trials import Feed, Trials
 
-Scores = Literal["logits", "probabilities", "multilabel", "weights"]
 _SMALL, _TINY = Size(192, 128), Size(128, 64)
 _COMMON = (Size(512, 512), Size(1024, 512), Size(224, 224), Size(513, 513), Size(572, 572))
 _LAST_RESORT_PIXELS = 1 << 22  # A larger size from a config is tried only if no other runs.

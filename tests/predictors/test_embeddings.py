@@ -11,7 +11,7 @@ from parts.instances import copied, photo_of
 from parts.server import wait_for
 from segserve.context import RequestContext
 from segserve.errors import Cancelled
-from segserve.predictors.prompted.embeddings import Embeddings
+from segserve.predictors.prompted.predictor import Embeddings
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
 from segserve.system.limits import MB

@@ -33,7 +33,8 @@ def wrote(metadata: dict[str, str]) -> bool:
 
 
 def read(metadata: dict[str, str], source: str) -> Config:
-    if (kind := metadata["model_type"].strip('"')) != "Segmentor":
+    kind = metadata["model_type"].strip('"')
+    if kind != "Segmentor":
         raise ModelError(f"this is a Deepness {kind}, which gives no mask; use a Segmentor")
     values = {key: _value(key, metadata[key]) for key in _Metadata.model_fields if key in metadata}
     given = validated(_Metadata, values)
@@ -63,7 +64,7 @@ def _serve(given: _Metadata) -> dict[str, Any]:
     tile, overlap = given.tiles_size, given.tiles_overlap
     return {
         "range": "raw",  # Deepness divides by 255, whatever the depth.
-        "resolution": given.resolution and given.resolution / 100,
+        "resolution": given.resolution / 100 if given.resolution else None,
         "tile": tile,
         "stride": tile - int(tile * overlap / 100) if tile and overlap is not None else None,
     }

@@ -65,9 +65,9 @@ def parse_deploy(content: Any, source: str = FILES[0]) -> Config:
     listed = section.get("transforms")
     if not isinstance(listed, list | None):
         raise ModelError("transforms must be a list, each item with a type")
-    steps = (
-        (Normalize(),) if listed is None else tuple(map(_step, listed, range(1, len(listed) + 1)))
-    )
+    steps: tuple[Transform, ...] = (Normalize(),)
+    if listed is not None:
+        steps = tuple(_step(entry, number) for number, entry in enumerate(listed, 1))
     _check_order(steps)
     ours = validated(_Additions, content.get("Segserve") or {}, "Segserve")
     return Config(
@@ -86,7 +86,7 @@ def parse_deploy(content: Any, source: str = FILES[0]) -> Config:
 
 
 def write_deploy(folder: Path, config: Config, facts: dict[str, Any]) -> None:
-    """All that the exporter said stays out of serve.yaml, which outlives it under `add --force`."""
+    """Write all that the exporter said. None of it goes to serve.yaml, which `add --force` keeps."""
     # Defaults stay unwritten, since PaddleX has other ones.
     transforms = [
         {
@@ -103,7 +103,8 @@ def write_deploy(folder: Path, config: Config, facts: dict[str, Any]) -> None:
         channel_order="bgr" if config.bgr else None,
         scores=config.scores,
     )
-    if ours := additions.model_dump(mode="json", exclude_defaults=True):
+    ours = additions.model_dump(mode="json", exclude_defaults=True)
+    if ours:
         content["Segserve"] = ours
     write_yaml(folder / FILES[0], content)
 
@@ -114,8 +115,8 @@ def _step(entry: Any, number: int) -> Transform:
             f"transform {number} is {'empty' if not entry else quoted(entry)} and has no type; list "
             'the transforms of the training config\'s val_dataset, such as "- type: Normalize"'
         )
-    name, arguments = str(entry["type"]), {k: v for k, v in entry.items() if k != "type"}
-    return validated_step(TRANSFORMS, name, arguments, number)
+    arguments = {key: value for key, value in entry.items() if key != "type"}
+    return validated_step(TRANSFORMS, str(entry["type"]), arguments, number)
 
 
 def _check_order(steps: tuple[Transform, ...]) -> None:
@@ -127,7 +128,8 @@ def _check_order(steps: tuple[Transform, ...]) -> None:
         if normalized and on_bytes:
             name = type(step).__name__
             raise ModelError(f"{name} truncates to bytes, so it must come before Normalize")
-        normalized |= isinstance(step, Normalize)
+        if isinstance(step, Normalize):
+            normalized = True
     if Standardize in map(type, steps) and (normalized or Standardize in map(type, steps[:-1])):
         raise ModelError("Standardize takes the place of Normalize; list it once, and last")
 

@@ -102,13 +102,13 @@ class _Processor(Section):
 
 def holds_no_settings(path: Path) -> bool:
     """Before version 5, transformers kept the image processor out of processor_config.json."""
+    if tidied(path.name) != FILES[0]:
+        return False
     try:
-        return tidied(path.name) == FILES[0] and not read_json(path).keys() & {
-            *_PARTS,
-            *_CLASS_KEYS,
-        }
+        content = read_json(path)
     except ModelError:  # Reading it as the config reports this.
         return False
+    return not any(key in content for key in (*_PARTS, *_CLASS_KEYS))
 
 
 def read(path: Path) -> Config:
@@ -221,12 +221,17 @@ def _resizes(given: _Processor, name: str) -> tuple[list[Transform], tuple[str, 
     if size.longest_edge and not size.shortest_edge:
         return [longest_edge(size.longest_edge, interp)], ()
     if size.shortest_edge:
-        edges: dict[str, Any] = {"longest_edge": size.longest_edge, "size_divisor": divisor}
-        edges |= {"multiple": multiple, "round_short": name != "Image" or None}
-        return [
-            transforms.ResizeShortestEdge(shortest_edge=size.shortest_edge, interp=interp, **edges)
-        ], ()
-    target, unit = _sides(size, "size"), given.ensure_multiple_of
+        resize = transforms.ResizeShortestEdge(
+            shortest_edge=size.shortest_edge,
+            longest_edge=size.longest_edge,
+            size_divisor=divisor,
+            multiple=multiple,
+            round_short=None if name == "Image" else True,
+            interp=interp,
+        )
+        return [resize], ()
+    target = _sides(size, "size")
+    unit = given.ensure_multiple_of
     if given.keep_aspect_ratio:
         return [transforms.ResizeLeast(target_size=target, multiple=unit, interp=interp)], ()
     target = Size(*(max(1, round(side / unit)) * unit for side in target))

@@ -93,7 +93,7 @@ class Manifest:
         return None
 
     def write(self, folder: Path, facts: dict[str, object]) -> None:
-        """Spell it as deploy.yaml and serve.yaml. `facts` are what PaddleSeg records of a graph."""
+        """Write it as deploy.yaml and serve.yaml. `facts` are what PaddleSeg records of a graph."""
         deploy.write_deploy(folder, self.config, {"model": self.onnx.name, **facts})
         write_serve(folder, self.serve.over(self.config.serve))
 

@@ -22,7 +22,8 @@ from segserve.geometry import Size
 from segserve.imaging.preprocess import transforms
 from segserve.imaging.preprocess.transforms import PerChannel, Side, Sides, Transform
 
-FILE, VERSION_FILE = "pipeline.json", "deploy.json"
+FILE = "pipeline.json"
+VERSION_FILE = "deploy.json"
 _FILTERS: dict[str, Any] = {
     "nearest": "NEAREST",
     "bilinear": "LINEAR",
@@ -104,7 +105,8 @@ def read(path: Path) -> Config:
     except (KeyError, TypeError, ValueError):
         raise ModelError("is not MMDeploy's; export the model again with --dump-info") from None
     head = validated(_Head, _head_of(tasks), "the decode head")
-    steps = [step for number, entry in enumerate(listed, 1) if (step := _step(entry, number))]
+    parsed = [_step(entry, number) for number, entry in enumerate(listed, 1)]
+    steps = [step for step in parsed if step]
     if _gives_height_first(first_file(path.parent, [VERSION_FILE])):
         steps = [
             s.model_copy(update={"size": Size(*s.size.shape)}) if isinstance(s, _Resize) else s

@@ -113,7 +113,7 @@ class _Padding(_Step):
 
     def transform(self, version_1: bool, on_bytes: bool) -> Transform:
         return transforms.PadTo(
-            min_size=self.target_size and _sides(self.target_size, version_1),
+            min_size=_sides(self.target_size, version_1) if self.target_size else None,
             size_divisor=None if self.target_size else self.size_divisor,
             align=("start", "center", "end")[self.pad_mode],
             im_padding_value=self.im_padding_value,
@@ -144,11 +144,14 @@ def read(path: Path) -> Config:
         raise UnservedInstances(f"is for a {quoted(kind)}, not a segmenter;")
     version_1 = "TransformsMode" in content or str(content.get("version")).startswith("0.1.")
     listed = [_step(entry, number) for number, entry in enumerate(content["Transforms"], 1)]
-    steps, on_bytes = [], not version_1
+    steps = []
+    on_bytes = not version_1
     for step in filter(None, listed):
-        if transform := step.transform(version_1, on_bytes):
+        transform = step.transform(version_1, on_bytes)
+        if transform:
             steps.append(transform)
-        on_bytes &= not isinstance(step, _Normalize | _Padding)
+        if isinstance(step, _Normalize | _Padding):
+            on_bytes = False
     bgr = any(isinstance(step, _Decode) and not step.to_rgb for step in listed)
     notes = []
     if any(isinstance(step, _Padding) and step.pad_mode for step in listed):

@@ -62,7 +62,7 @@ def prompted_steps(preset: str, size: Size = SAM_SIZE) -> tuple[Transform, ...]:
 
 
 def _at_size(step: Transform, size: Size) -> Transform:
-    """A detector or a SAM keeps its letterbox."""
+    """The same step for another size, so that a letterbox stays a letterbox."""
     keys = (key for key in ("target_size", "min_size") if getattr(step, key, None))
     return step.model_copy(update=dict.fromkeys(keys, size))
 
@@ -104,7 +104,8 @@ class Overrides:
                     "nothing else gives a mean and std here; give both --mean and --std"
                 )
             steps = tuple(new if isinstance(s, Normalize | Standardize) else s for s in steps)
-            steps += () if new in steps else (new,)
+            if new not in steps:
+                steps = (*steps, new)
         return replace(config, steps=steps)
 
     def _resize(self, old: Resizing | None, size: Size) -> Transform:

@@ -23,7 +23,8 @@ def scale_doubt(step: Normalize, samples: SampleRange | None) -> str | None:
         fix = f"write {_keys(_within(step, *samples))}"
     else:
         fix = f"divide both by 255, to {_keys(_within(step, 0, _WHITE))}"
-        fix += ", and put range: raw in serve.yaml" if largest > _WHITE else ""
+        if largest > _WHITE:
+            fix += ", and put range: raw in serve.yaml"
     return (
         f"Normalize has {_keys(step)}, but its scale is 0 to 1. If they are in the units of the "
         f"samples, {fix}. If training really applied them to pixels from 0 to 1, give Normalize "

@@ -60,7 +60,8 @@ class Serve(BaseModel):
     def _names(cls, value: object) -> object:
         if isinstance(value, str) and "," in value:
             return [name.strip() for name in value.split(",")]
-        if not isinstance(names := listed_by_id(value), list | tuple):
+        names = listed_by_id(value)
+        if not isinstance(names, list | tuple):
             raise ValueError("give a list, such as [background, road]")
         return names
 

@@ -49,9 +49,10 @@ def read_yaml(path: Path, words: Collection[str] = ()) -> Any:
         if root is None:
             return None
         _refuse_bombs(root)
-        for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
-            if isinstance(key.value, str) and key.value in words:
-                _keep_as_text(value)
+        if isinstance(root, yaml.MappingNode):
+            for key, value in root.value:
+                if isinstance(key.value, str) and key.value in words:
+                    _keep_as_text(value)
         return loader.construct_document(root)
     except yaml.reader.ReaderError as error:
         raise ModelError(

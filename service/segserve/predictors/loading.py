@@ -33,7 +33,7 @@ Loaded = tuple[Predictor, dict[str, Any]]
 """A predictor, and what its graph turned out to be."""
 _ALWAYS_TRIED = 4.2e6  # A low limit on requests must not keep a graph of this size from loading.
 _BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void")
-_DENSE_KEYS = {
+_SEMANTIC_KEYS = {
     "tile",
     "stride",
     "resolution",
@@ -51,7 +51,8 @@ def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple
 
 
 def hints_of(manifest: Manifest, settings: Settings) -> Hints:
-    config, serve = manifest.config, manifest.serve
+    config = manifest.config
+    serve = manifest.serve
     steps = config.steps
     listed = [len(serve.bands or ()), *(count for step in steps for count in step.value_counts)]
     channels = max(listed) if max(listed) > 1 else None
@@ -67,10 +68,10 @@ def hints_of(manifest: Manifest, settings: Settings) -> Hints:
 
 def fitted_input(manifest: Manifest, spec: InputSpec) -> ImageInput:
     """The config's transforms, checked against the graph and fitted to it."""
-    steps, serve = manifest.config.steps, manifest.serve
-    for step in steps if spec.channels == 1 else ():
-        if isinstance(step, Normalize) and len(set(step.mean)) + len(set(step.std)) > 2:
-            raise ModelError("the graph takes one channel; give Normalize one mean and one std")
+    steps = manifest.config.steps
+    serve = manifest.serve
+    if spec.channels == 1 and any(_differs_by_channel(step) for step in steps):
+        raise ModelError("the graph takes one channel; give Normalize one mean and one std")
     if spec.takes_pixels and Standardize in map(type, steps):
         raise ModelError(
             "the graph takes bytes, which cannot hold a z-score; use --preset unscaled"
@@ -87,9 +88,12 @@ def fitted_input(manifest: Manifest, spec: InputSpec) -> ImageInput:
     return ImageInput(spec, preprocessor, serve.bands, serve.range, reverses, multiplies_alpha)
 
 
-def refuse_dense_keys(manifest: Manifest) -> None:
-    for key in sorted(manifest.serve.model_dump(exclude_defaults=True).keys() & _DENSE_KEYS):
-        raise ModelError(f"{key} in serve.yaml applies only to semantic models; leave it out")
+def refuse_semantic_keys(manifest: Manifest) -> None:
+    wrong = manifest.serve.model_dump(exclude_defaults=True).keys() & _SEMANTIC_KEYS
+    if wrong:
+        raise ModelError(
+            f"{min(wrong)} in serve.yaml applies only to semantic models; leave it out"
+        )
 
 
 def largest_input(spec: InputSpec, settings: Settings) -> Size:
@@ -101,9 +105,14 @@ def is_background(name: str) -> bool:
     return name.strip("_ ").lower() in _BACKGROUNDS
 
 
+def _differs_by_channel(step: Transform) -> bool:
+    return isinstance(step, Normalize) and (len(set(step.mean)) > 1 or len(set(step.std)) > 1)
+
+
 def _upright(step: Transform, spec: InputSpec) -> Transform:
     """Exporters disagree on the order of a size's sides, and a fixed graph shows the right one."""
-    if isinstance(step, Resize) and step.target_size == spec.fixed[::-1] and not step.keep_ratio:
+    width, height = spec.fixed
+    if isinstance(step, Resize) and step.target_size == (height, width) and not step.keep_ratio:
         return step.model_copy(update={"target_size": spec.fitted(Size(1, 1))})
     return step
 
@@ -115,7 +124,8 @@ def _check_serve(serve: Serve, spec: InputSpec) -> None:
             f"{spec.channels} channels; give one for each"
         )
     for size in serve.pad_to:
-        if (runs := spec.fitted(spec.sizes.padded(size))) != size:
+        runs = spec.fitted(spec.sizes.padded(size))
+        if runs != size:
             raise ModelError(
                 f"pad_to in serve.yaml has {size}, which the graph does not take; use {runs}"
             )

@@ -13,7 +13,7 @@ from segserve.predictors import decision
 from segserve.results.instances import Box, Mask
 
 Tables = tuple[Resampler1D, Resampler1D]
-"""For the width, and then for the height."""
+"""The resize of the width, and then that of the height."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Frame:
         return size_after(self.size, self.ops)
 
     def to_input(self, points: Array) -> Array:
-        """(..., 2) as x and y."""
+        """Moves points from the photo to the network's input. Their last axis is x and y."""
         start, end = self.corners
         moved: Array = start + points * (end - start) / self.size
         return moved
@@ -49,7 +49,7 @@ class Frame:
         return corners
 
     def tables(self, cells: Size, nearest: bool = False) -> Tables:
-        """From a grid over the input to the photo: in one resize, unless the input is padded."""
+        """The resizes from a grid over the input to the photo, with any padding cropped off."""
         resize = Resampler1D.nearest if nearest else Resampler1D.linear
 
         def table(side: int) -> Resampler1D:
@@ -65,21 +65,23 @@ class Frame:
 
 def positive(logits: Array, tables: Tables, within: Window | None = None) -> Mask:
     """Where a plane is above 0 once it is resized. Only the part that can be is computed."""
-    above, spans = logits > 0, []
-    for axis, table in enumerate(tables):
-        cells = np.flatnonzero(above.any(axis=axis))
-        start, stop = (
-            (0, len(table)) if within is None else (within[axis], within[axis] + within[axis + 2])
-        )
-        if cells.size:
-            start = max(start, int(np.searchsorted(table.first, cells[0] - table.taps + 1)))
-            stop = min(stop, int(np.searchsorted(table.first, cells[-1], "right")))
-        if not cells.size or start >= stop:
-            return Mask.of(np.zeros((0, 0), np.uint8))
-        spans.append(slice(start, stop))
-    columns, rows = spans
+    area = within or Window(0, 0, len(tables[0]), len(tables[1]))
+    above = logits > 0
+    columns = _reached(np.flatnonzero(above.any(axis=0)), tables[0], area.left, area.right)
+    rows = _reached(np.flatnonzero(above.any(axis=1)), tables[1], area.top, area.bottom)
+    if columns is None or rows is None:
+        return Mask.of(np.zeros((0, 0), np.uint8))
     region = ScoreRegion((LazyResize(logits[None], tables[1][rows], tables[0][columns]),))
     return Mask.of(decision.above(region, 0), columns.start, rows.start)
+
+
+def _reached(cells: Array, table: Resampler1D, start: int, stop: int) -> slice | None:
+    """The pixels from `start` to `stop` that a resize computes from any of these sorted cells."""
+    if not cells.size:
+        return None
+    start = max(start, int(np.searchsorted(table.first, cells[0] - table.taps + 1)))
+    stop = min(stop, int(np.searchsorted(table.first, cells[-1], "right")))
+    return slice(start, stop) if start < stop else None
 
 
 def box_of(corners: Array) -> Box:

@@ -20,7 +20,7 @@ def load(
     target: ProviderConfig,
     context: RequestContext,
 ) -> loading.Loaded:
-    loading.refuse_dense_keys(manifest)
+    loading.refuse_semantic_keys(manifest)
     model, trials = loading.open_graph(manifest.onnx, settings, context)
     hints = loading.hints_of(manifest, settings)
     family = family_of(manifest.config)

@@ -125,7 +125,8 @@ def _instances(
     side: int | None, outputs: list[Array], frame: Frame, criteria: Criteria, work: Work
 ) -> Iterator[Instance]:
     """The last class is "no object". A score is the class's times the mask's mean probability."""
-    classes, masks = softmax(outputs[0][0].T).T[:, :-1], outputs[1][0]
+    classes = softmax(outputs[0][0].T).T[:, :-1]
+    masks = outputs[1][0]
     across, down = frame.tables(size_of(_resized(masks[0], side)), nearest=True)
     for query, class_id, share in best_pairs(classes, len(classes), criteria):
         logits = _resized(masks[query], side)
@@ -143,8 +144,10 @@ def _segments(
     side: int | None, outputs: list[Array], frame: Frame, criteria: Criteria, work: Work
 ) -> Iterator[Instance]:
     """Each pixel goes to the query with the highest score times probability."""
-    classes, masks = softmax(outputs[0][0].T).T, outputs[1][0]
-    ids, scores = classes.argmax(axis=1), classes.max(axis=1)
+    classes = softmax(outputs[0][0].T).T
+    masks = outputs[1][0]
+    ids = classes.argmax(axis=1)
+    scores = classes.max(axis=1)
     kept = np.flatnonzero((ids != classes.shape[1] - 1) & (scores > criteria.min_score))
     if not kept.size:
         return

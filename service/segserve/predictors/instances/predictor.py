@@ -82,7 +82,7 @@ class OneRun:
     def kept(
         self, found: Iterable[Instance], valid: Array | None, context: RequestContext
     ) -> list[Instance]:
-        """Those that `classes` and `min_area` leave, with no nodata in their masks."""
+        """The instances that `classes` and `min_area` leave, with no nodata in their masks."""
         ids = set(self.spec.ids)
         least = self.spec.options.min_area or 0
         instances = []

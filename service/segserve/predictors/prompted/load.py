@@ -5,22 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from segserve.configs import presets
-from segserve.configs.config import IMAGENET
 from segserve.configs.manifest import Manifest
 from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
-from segserve.imaging.preprocess.preprocessor import Affine, Preprocessor
-from segserve.imaging.preprocess.transforms import MinMaxScale, Normalize, Transform
+from segserve.imaging.preprocess.preprocessor import Preprocessor
+from segserve.imaging.preprocess.transforms import MinMaxScale, Transform
 from segserve.predictors import loading
-from segserve.predictors.prompted import prompt_frame, sam
-from segserve.predictors.prompted.decoder import Decoder, check_candidates, with_optional_box
-from segserve.predictors.prompted.embeddings import Embeddings
-from segserve.predictors.prompted.predictor import PromptedPredictor
-from segserve.predictors.prompted.sam import FirstLayer
+from segserve.predictors.prompted import sam
+from segserve.predictors.prompted.predictor import Embeddings, PromptedPredictor
+from segserve.predictors.prompted.sam_decoder import (
+    Decoder,
+    check_candidates,
+    measure_frames,
+    read_frame,
+    with_optional_box,
+)
 from segserve.runtime import footprint
 from segserve.runtime.graph.image_graph import tried
 from segserve.runtime.graph.lookup import output_names
@@ -32,7 +34,8 @@ from segserve.runtime.session import Feed
 from segserve.settings import Settings
 from segserve.system.limits import MB
 
-_MOST_CACHED, _CACHE_SHARE = 256 * MB, 1 / 16
+_MOST_CACHED = 256 * MB
+_CACHE_SHARE = 1 / 16
 _DECODER_COPIES = 24  # The decoder's tensors take this many times its main embedding.
 _UNKNOWN_SCALING = (
     "neither a config nor the encoder says how pixels are normalised, and SAM and MedSAM have the "
@@ -59,21 +62,23 @@ def load(
 ) -> loading.Loaded:
     decoder_file = manifest.decoder
     assert decoder_file
-    loading.refuse_dense_keys(manifest)
-    classes, ambiguity = _classes(manifest), manifest.ambiguity
+    loading.refuse_semantic_keys(manifest)
+    classes = _classes(manifest)
+    ambiguity = manifest.ambiguity
     has_config = bool(manifest.config.steps)
 
     model, trials = loading.open_graph(manifest.onnx, settings, context)
     encoded = output_names(model)
     is_sam_2 = sam.is_sam_2(encoded)
     layer = sam.first_layer(model, trials)
-    if not (has_config or _shows_scaling(layer, is_sam_2)):
+    if not (has_config or sam.shows_scaling(layer, is_sam_2)):
         ambiguity = ambiguity or _UNKNOWN_SCALING
-    steps = _steps(manifest, layer, is_sam_2)
+    steps = sam.encoder_steps(manifest, layer, is_sam_2)
     manifest = replace(manifest, config=replace(manifest.config, steps=steps))
     graph, shapes = tried(model, loading.hints_of(manifest, settings), trials)
     image_input = loading.fitted_input(manifest, graph.input)
-    usual, scaling = image_input.preprocessor.usual_size, image_input.preprocessor.normalize
+    usual = image_input.preprocessor.usual_size
+    scaling = image_input.preprocessor.normalize
     _check_size(usual, steps)
     fed = usual or graph.probe
 
@@ -89,10 +94,10 @@ def load(
         )
         scores, masks = trials.open(second)(decoder.feed(noise, decoder.example(30, 20)))
         check_candidates(scores, masks, fed)
-        frame = prompt_frame.read(decoder, second, noise, trials)
+        frame = read_frame(decoder, second, noise, trials)
         del noise
         if not frame:
-            found = prompt_frame.measure(decoder, second, trials, graph, fed, scaling)
+            found = measure_frames(decoder, second, trials, graph, fed, scaling)
             if len(found) == 1:
                 frame = found[0]
             elif found and fed not in found:
@@ -124,51 +129,14 @@ def load(
 
 def _classes(manifest: Manifest) -> tuple[Class, ...]:
     """A single label or colour is the object's."""
-    labels, colors = manifest.labels or ("object",), manifest.serve.colors
+    labels = manifest.labels or ("object",)
+    colors = manifest.serve.colors
     if colors and (len(colors) == 1 or len(manifest.labels) == 1):
         serve = manifest.serve.model_copy(update={"colors": ((0, 0, 0), colors[0])})
         manifest = replace(manifest, serve=serve)
     if len(labels) == 1:
         labels = ("no instance" if labels[0] == "background" else "background", *labels)
     return loading.classes_of(manifest, 2, labels)
-
-
-def _scales(layer: FirstLayer) -> bool:
-    """Whether the encoder changes its input's values before its first layer."""
-    return not (np.allclose(layer.scaling.scale, 1) and np.allclose(layer.scaling.offset, 0))
-
-
-def _shows_scaling(layer: FirstLayer | None, is_sam_2: bool) -> bool:
-    """Whether the normalisation is known with no config. Every SAM 2 is trained with ImageNet's."""
-    if not layer or not _scales(layer):
-        return is_sam_2
-    if len(layer.scaling.scale) != 3:
-        return False
-    # The graph may take pixels that run to 255, or to 1.
-    imagenet, own = Affine.of((IMAGENET,), 3), layer.scaling
-    return np.allclose(own.offset, imagenet.offset, rtol=0.01) and any(
-        np.allclose(own.scale, imagenet.scale * top, rtol=0.01) for top in (1, 255)
-    )
-
-
-def _steps(manifest: Manifest, layer: FirstLayer | None, is_sam_2: bool) -> tuple[Transform, ...]:
-    """The config's preprocessing or else SAM's, less whatever the encoder does by itself."""
-    steps, preset = manifest.config.steps, manifest.serve.preset
-    if preset or not steps:
-        if preset in (None, "sam"):
-            preset = "sam2" if is_sam_2 else "sam"
-        size = layer.size if layer else None
-        steps = presets.prompted_steps(preset, size or presets.SAM_SIZE)
-    if not layer or not _scales(layer):
-        return steps
-    # A config may describe the graph's input, or what its first layer sees. Taken for the former,
-    # the latter would be normalised twice, and black to white would span far from the usual 1 to 5.
-    own = layer.scaling
-    span = 255 * np.mean(Affine.of(steps, len(own.scale)).scale * own.scale)
-    if 0.5 < span < 8:
-        return steps
-    inverse = Normalize(mean=tuple(own.offset.tolist()), std=tuple(own.scale.tolist()), divisor=1)
-    return (*steps, inverse)
 
 
 def _check_size(usual: Size | None, steps: tuple[Transform, ...]) -> None:

@@ -1,10 +1,13 @@
 """The predictor of prompted models. A photo is encoded once, and each further prompt only decoded."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from cachetools import LRUCache
 
 from segserve.context import RequestContext
 from segserve.errors import BadOption
@@ -14,12 +17,76 @@ from segserve.predictors import planning
 from segserve.predictors.instances.frame import positive, size_of
 from segserve.predictors.instances.predictor import OneRun, as_floats, run_network
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
-from segserve.predictors.prompted.decoder import Decoder
-from segserve.predictors.prompted.embeddings import Embeddings
 from segserve.predictors.prompted.prompts import Prompt, read_prompts
+from segserve.predictors.prompted.sam_decoder import Decoder
 from segserve.results.instances import Instance, Instances
 from segserve.results.semantic import Layer
 from segserve.runtime.network import Network
+from segserve.scheduling.fifo_lock import FifoLock
+
+
+@dataclass
+class _Run:
+    """The request that runs the encoder holds the lock. The result stays None if it fails."""
+
+    lock: FifoLock = field(default_factory=FifoLock)
+    result: list[Array] | None = None
+
+
+class Embeddings:
+    """A cache of embeddings. Each load has its own, so a reload empties it."""
+
+    def __init__(self, count: int, each_bytes: int) -> None:
+        self.each_bytes = each_bytes
+        self.bytes = count * each_bytes
+        self._kept = LRUCache[Hashable, list[Array]](count)
+        self._under_way: dict[Hashable, _Run] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> list[Array] | None:
+        with self._lock:
+            return self._kept.get(key)
+
+    def share(
+        self,
+        key: Hashable,
+        encode: Callable[[], list[Array]],
+        encoding_bytes: int,
+        context: RequestContext,
+    ) -> tuple[list[Array], bool]:
+        """A photo's embeddings, and whether another request computed them.
+
+        `encoding_bytes` is the part of the request's memory that only `encode` needs. A request
+        begins a run only while it has those bytes and its core, so a run never waits for a waiter.
+        """
+        while True:
+            with ExitStack() as stack:
+                with self._lock:
+                    if key in self._kept:
+                        return self._kept[key], True
+                    other = self._under_way.get(key)
+                    if not other:
+                        own = self._under_way[key] = _Run()
+                        stack.enter_context(own.lock.queued())
+                if not other:
+                    return self._run(key, own, encode), False
+            context.keep_only(max(0, context.job.held - encoding_bytes))
+            with context.without_slot(), context.holding(other.lock):
+                pass
+            if other.result:
+                return other.result, True
+            context.reserve(encoding_bytes)
+
+    def _run(self, key: Hashable, run: _Run, encode: Callable[[], list[Array]]) -> list[Array]:
+        try:
+            run.result = encode()
+            return run.result
+        finally:
+            with self._lock:
+                del self._under_way[key]
+                if run.result:
+                    self._kept[key] = run.result
+
 
 _OBJECT = 1
 _CACHED = {"X-Embedding": "cached"}
@@ -66,7 +133,8 @@ class PromptedPredictor(Predictor):
         return super().plan(request)
 
     def _plan(self, request: Request) -> Plan:
-        run, options = OneRun.of(self, request), request.options
+        run = OneRun.of(self, request)
+        options = request.options
         planning.check_network(run.frame.fed, request.settings, "raise that limit")
         prompts = read_prompts(options, run.window, run.frame, self.decoder.takes_boxes)
         if not prompts:
@@ -125,7 +193,8 @@ class PromptedPredictor(Predictor):
     def _decoded(
         self, run: OneRun, prompts: list[Prompt], embeddings: list[Array], context: RequestContext
     ) -> Iterator[Instance]:
-        least, tables = run.spec.options.min_score, None
+        least = run.spec.options.min_score
+        tables = None
         for index, prompt in enumerate(prompts):
             with context.timed("infer"):
                 feed = self.decoder.feed(embeddings, prompt)

@@ -1,4 +1,4 @@
-"""What the graphs of a SAM export take and give."""
+"""What is particular to SAM's graphs: their inputs and outputs, and the encoder's preprocessing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from segserve.configs import presets
+from segserve.configs.config import IMAGENET
+from segserve.configs.manifest import Manifest
 from segserve.errors import ModelError, quoted
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.imaging.preprocess.transforms import Normalize, Transform
 from segserve.runtime.graph import files
 from segserve.runtime.graph.editor import Editor, Node, ending_at
 from segserve.runtime.graph.image_graph import with_batch_axis
@@ -36,7 +40,8 @@ _PROMPTS = {
     *_PHOTO_SIZES,
     *("input_labels", "input_boxes", "point_labels"),
 }
-_SCORES, _MASKS = ("iou_scores", "iou_predictions"), ("pred_masks", "low_res_masks", "masks")
+_SCORES = ("iou_scores", "iou_predictions")
+_MASKS = ("pred_masks", "low_res_masks", "masks")
 # In a quantised graph, a layer's input is floats only until DynamicQuantizeLinear.
 _PIXEL_LAYERS = ("Conv", "DynamicQuantizeLinear")
 _POINT_LAYERS = ("MatMul", "Gemm", "Einsum", "GridSample", "DynamicQuantizeLinear")
@@ -49,7 +54,7 @@ class DecoderSpec:
 
     inputs: dict[str, np.dtype[Any]]
     embeddings: dict[str, int]
-    """The encoder's output that each of the inputs which are no prompt takes."""
+    """For each input that is no prompt, the index of the encoder's output that it takes."""
     is_official: bool
     """Whether it has Meta's inputs, in which a box is two points. Otherwise it has transformers'."""
     point_count: int | None
@@ -187,8 +192,10 @@ def first_layer(model: Graph, trials: Trials) -> FirstLayer | None:
         return None
     front = with_batch_axis(ending_at(model, first.inputs[:1]))
     try:
-        spec, run = possible_inputs(front)[0], trials.open(front)
-        shape, seen = (spec.channels, *spec.fitted(_TRIED).shape), []
+        spec = possible_inputs(front)[0]
+        run = trials.open(front)
+        shape = (spec.channels, *spec.fitted(_TRIED).shape)
+        seen = []
         for level in (0, 100, 200):
             planes = np.full(shape, level, np.uint8)
             (values,) = run({spec.name: spec.tensor(planes, Affine.of((), spec.channels))})
@@ -205,3 +212,45 @@ def first_layer(model: Graph, trials: Trials) -> FirstLayer | None:
         size = spec.fitted(size)
     is_fixed = all(spec.fixed) or size.width == size.height
     return FirstLayer(size if is_fixed else None, Affine((light - black) / 200, black))
+
+
+def _scales(layer: FirstLayer) -> bool:
+    """Whether the encoder changes its input's values before its first layer."""
+    return not (np.allclose(layer.scaling.scale, 1) and np.allclose(layer.scaling.offset, 0))
+
+
+def shows_scaling(layer: FirstLayer | None, is_sam_2: bool) -> bool:
+    """Whether the normalisation is known with no config. Every SAM 2 is trained with ImageNet's."""
+    if not layer or not _scales(layer):
+        return is_sam_2
+    if len(layer.scaling.scale) != 3:
+        return False
+    # The graph may take pixels that run to 255, or to 1.
+    imagenet = Affine.of((IMAGENET,), 3)
+    own = layer.scaling
+    return np.allclose(own.offset, imagenet.offset, rtol=0.01) and any(
+        np.allclose(own.scale, imagenet.scale * top, rtol=0.01) for top in (1, 255)
+    )
+
+
+def encoder_steps(
+    manifest: Manifest, layer: FirstLayer | None, is_sam_2: bool
+) -> tuple[Transform, ...]:
+    """The config's preprocessing or else SAM's, less whatever the encoder does by itself."""
+    steps = manifest.config.steps
+    preset = manifest.serve.preset
+    if preset or not steps:
+        if preset in (None, "sam"):
+            preset = "sam2" if is_sam_2 else "sam"
+        size = layer.size if layer else None
+        steps = presets.prompted_steps(preset, size or presets.SAM_SIZE)
+    if not layer or not _scales(layer):
+        return steps
+    # A config may describe the graph's input, or what its first layer sees. In the second case the
+    # pixels would be normalised twice, and black to white would span far from the usual 1 to 5.
+    own = layer.scaling
+    span = 255 * np.mean(Affine.of(steps, len(own.scale)).scale * own.scale)
+    if 0.5 < span < 8:
+        return steps
+    inverse = Normalize(mean=tuple(own.offset.tolist()), std=tuple(own.scale.tolist()), divisor=1)
+    return (*steps, inverse)

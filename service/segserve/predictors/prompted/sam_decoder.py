@@ -1,20 +1,24 @@
-"""The layouts of SAM's decoder: what each is fed for a prompt, and which of its masks is the answer."""
+"""The layouts of SAM's decoder: what each is fed, in which coordinates, and which mask it answers."""
 
 from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 
 from segserve.errors import BadOption, ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.predictors.prompted import sam
 from segserve.predictors.prompted.prompts import Prompt
 from segserve.predictors.prompted.sam import BOX_TOKENS, POINT_TOKENS, DecoderSpec
+from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 
-_PADDING, _CORNER_LABELS = -1, (2, 3)
+_PADDING = -1
+_CORNER_LABELS = (2, 3)
 _ALL_TOKENS = 2**30
 
 
@@ -33,7 +37,7 @@ class Decoder:
 
     @property
     def points_needed(self) -> int | None:
-        """For a graph with a fixed number of points, those of a prompt with no box."""
+        """How many points a prompt with no box must have, where the graph fixes their number."""
         count = self.spec.point_count
         return count - 1 if count and self._needs_padding else count
 
@@ -52,7 +56,8 @@ class Decoder:
         return Prompt(np.full((count, 2), (x, y), float), np.ones(count), None)
 
     def check(self, prompt: Prompt) -> None:
-        wanted, given = self.spec.point_count, len(self._points(prompt)[0])
+        wanted = self.spec.point_count
+        given = len(self._points(prompt)[0])
         if wanted not in (None, given):
             raise BadOption(
                 f"this model's decoder was exported for exactly {wanted} points, and this prompt "
@@ -60,11 +65,13 @@ class Decoder:
             )
 
     def feed(self, embeddings: list[Array], prompt: Prompt) -> Feed:
-        spec, box = self.spec, prompt.box
+        spec = self.spec
+        box = prompt.box
         points, labels = self._points(prompt)
         finest = max(embeddings[index].shape[-1] for index in spec.embeddings.values())
         side = finest if self.is_sam_2 else 4 * finest
-        no_mask, size = np.zeros((1, 1, side, side)), np.array([side, side])
+        no_mask = np.zeros((1, 1, side, side))
+        size = np.array([side, side])
         # A traced graph needs a box to run, and then drops its tokens.
         no_box = np.zeros((1, 1 if self._is_traced else 0, 4))
         values = {
@@ -101,7 +108,7 @@ class Decoder:
         return points, labels
 
     def answer(self, scores: Array, masks: Array) -> tuple[float, Array]:
-        """Of four, the first is the model's one-mask mode, which SAM leaves out of the choice."""
+        """The best mask and its score. The first of four is the one-mask mode's, which SAM skips."""
         scores, masks = scores.ravel(), masks.reshape(-1, *masks.shape[-2:])
         if len(scores) == 4 and self.prefers_single_mask:
             return float(scores[0]), masks[0]
@@ -112,7 +119,7 @@ class Decoder:
 def with_optional_box(
     decoder: Decoder, model: Graph, embeddings: list[Array], trials: Trials
 ) -> tuple[Decoder, Graph]:
-    """Some decoders take an empty `input_boxes` for no box. One that was traced is edited to."""
+    """Some decoders take an empty `input_boxes` for no box. A traced one is edited to do so."""
     if "input_boxes" not in decoder.spec.inputs:
         return decoder, model
     join = sam.box_join(model)
@@ -149,3 +156,76 @@ def check_candidates(scores: Array, masks: Array, fed: Size) -> None:
             f"the decoder's masks are cropped for a photo of {width}x{height}; export one that "
             "gives low_res_masks"
         )
+
+
+_STEP = 128
+_USUAL_SIDES = (1, 256, 512, 1024, 2048)
+# The drawn disc, in shares of the input's sides. A click at half or twice its place misses it.
+_CENTRE = np.array([0.45, 0.35])
+_RADIUS = 0.15
+_CLICKS = (_CENTRE, 0.84 * _CENTRE, 1.16 * _CENTRE)
+_DISC = (220, 40, 40)
+_GROUND = (40, 40, 220)
+_LEAST_OVERLAP = 0.5
+
+
+def read_frame(
+    decoder: Decoder, model: Graph, embeddings: list[Array], trials: Trials
+) -> Size | None:
+    """The frame of the prompts: the size that the encoder's input has in their coordinates.
+
+    It is usually the encoder's own size. But EfficientViT-SAM, for one, encodes 512 pixels and keeps
+    SAM's decoder, whose points run to 1024. SAM scales its frame to -1..1 before any layer, so two
+    points there show the frame.
+    """
+    tensor = sam.scaled_points(model)
+    if not tensor:
+        return None
+    feeds = [decoder.feed(embeddings, decoder.example(place, place)) for place in (0, _STEP)]
+    try:
+        start, end = (sam.value_of(model, tensor, feed, trials).astype(float) for feed in feeds)
+    except ModelError:
+        return None
+    if start.shape[-1:] != (2,) or not start.size:
+        return None
+    start, end = start.reshape(-1, 2)[0], end.reshape(-1, 2)[0]
+    if not np.all(end > start):
+        return None
+    sides = 2 * _STEP / (end - start)
+    # The origin lies at -1, or half a pixel further.
+    if not np.all(np.abs(start + 1) < 1.1 / sides + 1e-3):
+        return None
+    return Size(*(max(1, round(side)) for side in sides.tolist()))
+
+
+def measure_frames(
+    decoder: Decoder, model: Graph, trials: Trials, encoder: ImageGraph, fed: Size, scaling: Affine
+) -> list[Size]:
+    """The likely frames in which clicks on a drawn disc find it."""
+    colours = np.array([_DISC, _GROUND], np.uint8)[..., None, None]
+    planes = np.where(_disc(fed), colours[0], colours[1])
+    tensor = encoder.input.tensor(planes[: encoder.input.channels], scaling)
+    embeddings = encoder.trials.open(encoder.model)({encoder.input.name: tensor})
+    decode = trials.open(model)
+
+    def finds_disc(x: float, y: float) -> bool:
+        _, logits = decoder.answer(*decode(decoder.feed(embeddings, decoder.example(x, y))))
+        found = cv2.resize(logits.astype(np.float32), (256, 256)) > 0
+        disc = _disc(Size(256, 256))
+        return bool((found & disc).sum() > _LEAST_OVERLAP * (found | disc).sum())
+
+    frames = []
+    for frame in dict.fromkeys((fed, *(Size(side, side) for side in _USUAL_SIDES))):
+        try:
+            if all(finds_disc(*(click * frame)) for click in _CLICKS):
+                frames.append(frame)
+        except ModelError:  # A decoder may fail on a point beyond its frame.
+            continue
+    return frames
+
+
+def _disc(size: Size) -> Array:
+    x = (np.arange(size.width) + 0.5) / size.width - _CENTRE[0]
+    y = (np.arange(size.height) + 0.5) / size.height - _CENTRE[1]
+    inside: Array = np.hypot(x[None], y[:, None]) < _RADIUS
+    return inside

@@ -313,7 +313,8 @@ def test_name_that_differs_only_as_windows_hides_is_read(tmp_path, name):
         *(["serve (1).yaml"], ["serve - Copy.yml"], ["server.yaml"], ["serve.ymal"]),
         *(["serve.json"], ["serve.yaml.rtf"], ["config (2).json"], ["deploy copy.yaml"]),
         *(["serve.yaml", "serve.yml"], ["serve.yaml", "serve(1).yaml"]),
-        ["preprocessor_config (1).json"],
+        *(["preprocessor_config (1).json"], ["segserve.yaml"], ["SegServe.yml"], ["serve.conf"]),
+        ["onnx/serve.yaml"],
     ],
     ids=str,
 )
@@ -322,6 +323,7 @@ def test_other_near_miss_loads_and_is_named_to_each_request(tmp_path, names, ver
     exported(tmp_path / version, body())
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(SEGFORMER))
     for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(f"description: {name}")
     model = segserve.load(tmp_path)
     with pytest.raises(AmbiguousModel, match=re.escape(names[-1])):

@@ -10,8 +10,11 @@ _OTHER_COPY = re.compile(r"^copy of |( - [^.]+| copy[ \d]*|[ _-]\d+)(?=\.)|\.(rt
 _MAY_BE_CONFIG = re.compile(
     "ya?ml|json|serve|deploy|inference|config|pipeline|model", re.IGNORECASE
 )
-_OTHER_ENDINGS = {
-    "serve.yaml": ("serve", "serve.txt", "serve.json", "serve.toml", "serve.ini"),
+_LIKELY_NAMES = {
+    "serve.yaml": (
+        *("serve", "serve.txt", "serve.json", "serve.toml", "serve.ini", "serve.conf", "serve.cfg"),
+        *("segserve.yaml", "segserve.json", "segserve.toml"),
+    ),
     "deploy.yaml": ("deploy", "deploy.txt"),
 }
 
@@ -39,7 +42,7 @@ def is_like(name: str, config: str) -> bool:
     if name == "model.yaml" or name.endswith((".xml", "~")) or name.startswith(("_", "#")):
         return False
     name = _one_spelling(_OTHER_COPY.sub("", _NUMBERED_COPY.sub("", name)))
-    return name in _OTHER_ENDINGS.get(config, ()) or _within_one_slip(name, config)
+    return name in _LIKELY_NAMES.get(config, ()) or _within_one_slip(name, config)
 
 
 def near_miss(folder: Path, config: str) -> str | None:

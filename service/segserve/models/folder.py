@@ -135,6 +135,9 @@ def misnamed(folder: Path, source: str | None) -> str | None:
         doubt = near_miss(folder, config)
         if doubt:
             return doubt
+    beside_graphs = first_file(folder / "onnx", serve.FILES)
+    if beside_graphs and not first_file(folder, serve.FILES):
+        return f"onnx/{beside_graphs.name} is not read there; move it up one folder, or remove it"
     return None
 
 

@@ -1,5 +1,6 @@
 """A request's points and boxes, checked against its photo and its decoder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,14 @@ class Prompt:
         return Prompt(self.points * factors, self.labels, box)
 
 
+def _are_fractions(points: Sequence[Sequence[float]], boxes: Sequence[Sequence[float]]) -> bool:
+    """Whether the coordinates are shares of the photo's sides. A click on pixel 0 or 1 is not."""
+    values = np.concatenate([np.ravel(points), np.ravel(boxes)])
+    if values.min() < 0 or values.max() > 1:
+        return False
+    return bool(boxes) or not np.isin(values, (0, 1)).all()
+
+
 def read_prompts(options: Options, window: Window, frame: Frame, takes_boxes: bool) -> list[Prompt]:
     """One prompt for each box, or else one for the points."""
     inside, outside = options.points or (), options.negative_points or ()
@@ -42,6 +51,11 @@ def read_prompts(options: Options, window: Window, frame: Frame, takes_boxes: bo
         raise BadOption(f"this model needs a prompt; send points=x,y on the object{other}")
     if len(boxes) > 1 and (inside or outside):
         raise BadOption("points go with at most one box; send boxes alone, or a request for each")
+    if _are_fractions([*inside, *outside], boxes) and max(window.right, window.bottom) > 2:
+        raise BadOption(
+            "every coordinate is from 0 to 1; give them in pixels, by multiplying x by the "
+            "photo's width and y by its height"
+        )
     where = (
         f"the {'roi' if options.roi else 'upright photo'}; send x from {window.left} to "
         f"{window.right} and y from {window.top} to {window.bottom}"

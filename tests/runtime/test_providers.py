@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from parts.pictures import flag
 from parts.server import cli
 from segserve.errors import ModelError
 from segserve.runtime import providers, session
+from segserve.runtime.device_limits import DeviceLimits
 
 CUDA = providers.PROVIDERS["cuda"]
 CANN = providers.PROVIDERS["cann"]
@@ -64,6 +66,27 @@ def test_session_that_onnxruntime_moved_to_the_cpu_is_an_error():
     absent = CANN if built_for("cuda") else CUDA
     with pytest.raises(ModelError, match=absent.ort_name):
         session.open_session(Net().mix().model().SerializeToString(), {}, absent, {}, 1)
+
+
+def test_every_provider_file_is_a_setting_of_the_same_name():
+    files = {path.stem for path in Path(providers.__file__).parent.glob("*.py")}
+    assert files - {"__init__", "provider"} == providers.PROVIDERS.keys()
+    assert all(provider.name == name for name, provider in providers.PROVIDERS.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tensor", "memory"),
+    [
+        ("cpu", {}, math.inf, math.inf),
+        ("cuda", {"gpu_mem_limit": 1000}, 4 * 2**31, 1000),
+        ("cann", {}, math.inf, math.inf),
+        ("cann", {"npu_mem_limit": 1000}, math.inf, 1000),
+        ("webgpu", {"maxStorageBufferBindingSize": 1000}, 1000, math.inf),
+    ],
+)
+def test_device_limits_follow_the_provider_and_its_options(name, options, tensor, memory):
+    target = providers.ProviderConfig(providers.PROVIDERS[name], {name: options})
+    assert DeviceLimits.of(target) == DeviceLimits(tensor, memory)
 
 
 def test_serve_yaml_overrides_our_exact_defaults():

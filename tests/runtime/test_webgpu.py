@@ -14,7 +14,7 @@ import pytest
 import segserve
 from parts import PORTRAIT, graphs
 from parts.graphs import Net
-from parts.pictures import clouds, encode, flag, flat
+from parts.pictures import clouds, decode, encode, flag, flat
 from parts.server import cli, refused
 
 pytestmark = pytest.mark.devices
@@ -69,7 +69,10 @@ def test_tensor_that_the_gpu_cannot_address_is_refused_and_not_garbled(tmp_path,
     """Lavapipe binds 128 MB. Past that the plugin gives this network zeros, and no error."""
     server = serve(Net().mix().save(tmp_path), "--max-network-megapixels", 20, *WEBGPU)
     photo = encode(flat((0, 0, 255), 3400, 3400))
-    refused(server.segment(photo), 413, "network_too_large", "132 MB", "128 MB", "tile")
+    whole = server.segment(photo, tile=3400, stride=3400)
+    refused(whole, 413, "network_too_large", "132 MB", "128 MB", "tile")
+    unasked = server.segment(photo)
+    assert unasked.headers["x-tiled"] == "true" and (decode(unasked.content) == 2).all()
     assert (server.result(photo, tile=1700, stride=1700) == 2).all()
 
 

@@ -1,6 +1,7 @@
 """Listing a tree of folders, and writing files that appear whole or not at all."""
 
 import errno
+import hashlib
 import os
 import re
 import secrets
@@ -91,12 +92,17 @@ def parents_of(path: Path) -> Iterator[None]:
         raise
 
 
+def partial_prefix(name: str) -> str:
+    """How the hidden names start under which `whole_file` writes a file of this name."""
+    return f".{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
+
+
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A path to write to. If the block succeeds, that file replaces `path`."""
     refuse_url(path)
     target = path.resolve()  # A link keeps pointing to the result.
-    partial = target.with_name(f".{secrets.token_hex(8)}.part")
+    partial = target.with_name(f"{partial_prefix(target.name)}-{secrets.token_hex(8)}.part")
     _partial_files.add(partial)
     try:
         with parents_of(target):

@@ -15,7 +15,7 @@ from parts.pictures import encode
 from parts.rasters import UTM, blobs, geotiff, painted
 from parts.server import refused
 from segserve.errors import BadOption
-from segserve.imaging.io.decode import OPENCV_READS_JPEG2000
+from segserve.imaging.io.jpeg2000 import OPENCV_READS_JPEG2000
 
 PAGES = [blobs(60, 40, seed=seed) for seed in range(3)]
 IMAGE = painted(PAGES[0])

@@ -13,7 +13,7 @@ from parts.pictures import RED, encode, flat
 from parts.rasters import geotiff
 from scheduling.test_memory import SLACK_MB, measure_requests
 from segserve.errors import UnsupportedImage
-from segserve.imaging.io.tiff_tags import with_tags
+from segserve.imaging.io.tiff_directories import with_tags
 
 
 def segment(marker, body):

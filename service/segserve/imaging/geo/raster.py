@@ -15,9 +15,10 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.geo import gdal, sidecars
 from segserve.imaging.geo.georeference import Georeference
 from segserve.imaging.geo.sidecars import Sidecars, UnreadSidecar
-from segserve.imaging.io.metered import decoding
+from segserve.imaging.io.decoders import decoding
 from segserve.imaging.io.source import Source
-from segserve.imaging.io.tiff_tags import TiffTags, crs_text
+from segserve.imaging.io.tiff_directories import crs_text
+from segserve.imaging.io.tiff_tags import TiffTags
 from segserve.work import Work
 
 _GRID_FILE = re.compile(
@@ -94,9 +95,6 @@ class Raster(Source):
         pixels = block.pixels * self._dataset.count * tags.bands.dtype.itemsize
         mask = tags.mask_block.pixels if tags.mask_block else 0
         return int(_BLOCK_COPIES * (pixels + mask) + tags.block_bytes)
-
-    def picture(self, grey: bool, least: Size | None = None) -> Array:
-        raise TypeError("a raster gives only samples")
 
     def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
         numbers, dtype = [index + 1 for index in indexes], self.meaning.stored.dtype

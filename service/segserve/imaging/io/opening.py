@@ -1,4 +1,4 @@
-"""Opening an image: which reader it gets, and the sources that need no GDAL."""
+"""Opening an image: which reader it gets, and what its sidecars add."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,23 +17,25 @@ from segserve.imaging.geo.extra import INSTALL, has_geo
 from segserve.imaging.geo.sidecars import Sidecars
 from segserve.imaging.io import tiff_meaning
 from segserve.imaging.io.bands import Bands
-from segserve.imaging.io.decode import (
-    decode,
-    decode_samples,
-    decode_tiff,
-    decoding_bytes,
-    tiff_decoding_bytes,
-)
-from segserve.imaging.io.header import Header, read_header
+from segserve.imaging.io.formats import format_of
+from segserve.imaging.io.heif import Avif, Heic
+from segserve.imaging.io.image_file import ImageFile
+from segserve.imaging.io.jpeg import Jpeg
+from segserve.imaging.io.jpeg2000 import Jpeg2000
 from segserve.imaging.io.meaning import Meaning
+from segserve.imaging.io.png import Png
+from segserve.imaging.io.simple_formats import Bmp, Gif, Netpbm, WebP
 from segserve.imaging.io.source import Source
-from segserve.imaging.io.tiff_tags import TiffTags, check_page, is_tiff, read_tags
+from segserve.imaging.io.tiff_directories import is_tiff
+from segserve.imaging.io.tiff_tags import Tiff, TiffTags, check_page, read_tags
 from segserve.work import Work
 
 Image = bytes | Path | Array
 """A file's bytes, its path, or upright pixels."""
 
-
+_READERS = {
+    reader.format: reader for reader in (Jpeg, Png, WebP, Avif, Heic, Bmp, Gif, Netpbm, Jpeg2000)
+}
 _NO_GEO = f"only the geo extra reads it; install that: {INSTALL}"
 
 
@@ -47,19 +49,21 @@ def open_source(
     if isinstance(image, np.ndarray):
         check_page(page, 1)
         return ArraySource(image)
-    if tags := tiff_tags_of(image, page, context):
+    tags = tiff_tags_of(image, page, context)
+    if tags:
         return _open_tiff(image, tags, by_window(tags.size), context)
     check_page(page, 1)
     data = _bytes_of(image, context)
-    photo, beside = _Photo(data, read_header(data, context)), Sidecars.of(image)
-    photo.add_nodata(beside)
-    if beside.places or sidecars.has_geo_box(data, photo.header.format):
-        photo.place(image, beside, context)
-    return photo
+    file = _READERS[format_of(data)](data, context)
+    beside = Sidecars.of(image)
+    _add_nodata(file, beside)
+    if beside.places or sidecars.has_geo_box(data, file.format):
+        _add_place(file, image, beside, context)
+    return file
 
 
 def _open_tiff(image: bytes | Path, tags: TiffTags, by_window: bool, context: Work) -> Source:
-    """Which library gives the samples is a matter of what each can do, and never of their meaning."""
+    """Choose the library that can give the samples. The tags alone say what the samples mean."""
     beside = Sidecars.of(image)
     meaning = tiff_meaning.with_roles(tags.meaning, beside.auxiliary.roles)
     tags = replace(tags, meaning=meaning.with_nodata(beside.auxiliary.nodata))
@@ -82,7 +86,7 @@ def _open_tiff(image: bytes | Path, tags: TiffTags, by_window: bool, context: Wo
         from segserve.imaging.geo.raster import Raster
 
         return Raster(image, tags, beside, context)
-    tiff = _Tiff(_bytes_of(image, context), tags)
+    tiff = Tiff(_bytes_of(image, context), tags)
     tiff.unread_georeference = _NO_GEO if placed else None
     return tiff
 
@@ -110,73 +114,40 @@ def tiff_tags_of(image: bytes | Path, page: int | None, context: Work) -> TiffTa
         return read_tags(data, page, context) if is_tiff(data) else None
 
 
-class _Photo(Source):
-    """A file of any format but TIFF."""
-
-    def __init__(self, data: bytes, header: Header) -> None:
-        self.data, self.header, self.stored_bytes = data, header, len(data)
-        self.size, self.meaning = header.size, header.meaning
-        self.profile, self.dpi = header.profile, header.dpi
-
-    def add_nodata(self, beside: Sidecars) -> None:
-        auxiliary, has_alpha = beside.auxiliary, self.bands.alpha is not None
-        # The decoders give a palette's colours, and a nodata value is one of its indexes.
-        by_index = auxiliary.nodata is not None and self.header.mode == "P"
-        unread = auxiliary.path if (auxiliary.masks or by_index) and not has_alpha else beside.mask
-        if unread:
-            raise UnsupportedImage(
-                f"{unread.name} says where the image has data in a way that is read only beside a "
-                "TIFF; convert the image, as with gdal_translate"
-            )
-        if not by_index:
-            self.meaning = self.meaning.with_nodata(auxiliary.nodata)
-
-    def place(self, image: bytes | Path, beside: Sidecars, context: Work) -> None:
-        """Read the georeference that the file is known to have."""
-        if not has_geo():
-            self.unread_georeference = _NO_GEO
-        elif self.header.orientation != 1 or self.header.format not in sidecars.DRIVERS:
-            self.unread_georeference = (
-                "it is not read beside this format, or EXIF's orientation; convert the image "
-                "to a GeoTIFF"
-            )
-        elif isinstance(image, bytes):  # GDAL would follow the files and URLs that it names.
-            self.unread_georeference = (
-                "that of an upload is read only from a GeoTIFF; convert it, or use segserve segment"
-            )
-        else:
-            from segserve.imaging.geo.raster import read_place
-
-            place = read_place(image, self.header.format, beside, context)
-            self.georeference, self.unread_georeference = place
-
-    def decoding_bytes(self, samples: bool) -> int:
-        return decoding_bytes(self.header, len(self.data), samples)
-
-    def picture(self, grey: bool, least: Size | None = None) -> Array:
-        return decode(self.data, self.header, grey, least)
-
-    def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
-        return decode_samples(self.data, self.header, indexes)[window.slices]
+def _add_nodata(file: ImageFile, beside: Sidecars) -> None:
+    auxiliary = beside.auxiliary
+    # The decoders give a palette's colours, and a nodata value is one of its indexes.
+    by_index = auxiliary.nodata is not None and file.mode == "P"
+    unread = beside.mask
+    if (auxiliary.masks or by_index) and file.bands.alpha is None:
+        unread = auxiliary.path
+    if unread:
+        raise UnsupportedImage(
+            f"{unread.name} says where the image has data in a way that is read only beside a "
+            "TIFF; convert the image, as with gdal_translate"
+        )
+    if not by_index:
+        file.meaning = file.meaning.with_nodata(auxiliary.nodata)
 
 
-class _Tiff(Source):
-    """A TIFF that OpenCV or Pillow decodes whole."""
+def _add_place(file: ImageFile, image: bytes | Path, beside: Sidecars, context: Work) -> None:
+    """Read the georeference that the file is known to have."""
+    if not has_geo():
+        file.unread_georeference = _NO_GEO
+    elif file.orientation != 1 or file.format not in sidecars.DRIVERS:
+        file.unread_georeference = (
+            "it is not read beside this format, or EXIF's orientation; convert the image "
+            "to a GeoTIFF"
+        )
+    elif isinstance(image, bytes):  # GDAL would follow the files and URLs that it names.
+        file.unread_georeference = (
+            "that of an upload is read only from a GeoTIFF; convert it, or use segserve segment"
+        )
+    else:
+        from segserve.imaging.geo.raster import read_place
 
-    def __init__(self, data: bytes, tags: TiffTags) -> None:
-        self._data, self._tags, self.stored_bytes = data, tags, len(data)
-        self.size, self.meaning, self.is_tiff = tags.size, tags.meaning, True
-        self.profile, self.dpi = tags.profile, tags.dpi
-
-    def decoding_bytes(self, samples: bool) -> int:
-        return tiff_decoding_bytes(self._tags, len(self._data))
-
-    def picture(self, grey: bool, least: Size | None = None) -> Array:
-        raise TypeError("a TIFF gives only samples")
-
-    def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
-        whole = decode_tiff(self._data, self._tags, indexes)
-        return whole if window.size == self.size else whole[window.slices].copy()
+        place = read_place(image, file.format, beside, context)
+        file.georeference, file.unread_georeference = place
 
 
 class ArraySource(Source):
@@ -188,7 +159,8 @@ class ArraySource(Source):
                 f"the array is {array.dtype} {array.shape}; pass numbers as (height, width, bands), "
                 "such as uint8 RGB"
             )
-        self._array, self.size = np.atleast_3d(array), Size(*array.shape[1::-1])
+        self._array = np.atleast_3d(array)
+        self.size = Size(array.shape[1], array.shape[0])
         count, dtype = self._array.shape[2], array.dtype
         colors = {1: (0,), 3: (0, 1, 2), 4: (0, 1, 2)}.get(count, ())
         white = np.iinfo(dtype).max if dtype.kind == "u" else None

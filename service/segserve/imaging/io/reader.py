@@ -10,11 +10,12 @@ import numpy as np
 
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.io.bands import BandSelection
+from segserve.imaging.io.bands import BandSelection, select_bands
 from segserve.imaging.io.source import Source
 
 _DIM = 64  # A deep image with no brighter pixel is brightened under an overlay.
-_SURVEYED = 256
+_VIEWING_BYTES = 32  # Making a deep image fit to look at takes this much for each pixel.
+_SURVEYED_ROWS = 256
 SURVEYED_PIXELS = 1 << 20
 
 
@@ -34,8 +35,45 @@ class ImageReader:
     """Reads windows of one source with one selection of bands."""
 
     def __init__(self, source: Source, selection: BandSelection) -> None:
-        self._source, self._selection, self._bands = source, selection, source.bands
+        self._source = source
+        self._selection = selection
+        self._bands = source.bands
+        self._is_deep = source.bands.white != 255
         self._unscaled = not selection.range and (self._bands.white or 0) >= 65535
+
+    def kept_bytes(self, window: Window, with_mask: bool, with_photo: bool) -> int:
+        """The memory of the pixels that `read` gives, and of their mask and photo if asked for."""
+        return self._kept_pixel_bytes(with_mask, with_photo) * window.size.pixels
+
+    def peak_bytes(self, window: Window, with_mask: bool, with_photo: bool) -> int:
+        """The most memory that is held at once while those are made."""
+        selection = self._selection
+        needs_samples = self._is_deep or self._reads_alpha(with_mask, with_photo)
+        pixel_bytes = selection.converting_bytes
+        if needs_samples or with_mask:
+            # The image is decoded a second time, while the first result is held.
+            pixel_bytes += self._kept_pixel_bytes(with_mask, with_photo)
+            if selection.as_picture:
+                pixel_bytes += self._bands.stored_bytes
+        elif with_photo:
+            pixel_bytes += 1  # A model's grey pixels are held while the colours are decoded.
+        if with_photo and self._is_deep:
+            pixel_bytes += _VIEWING_BYTES
+        decoder = self._source.decoding_bytes(samples=needs_samples or not selection.as_picture)
+        return decoder + pixel_bytes * window.size.pixels
+
+    def _kept_pixel_bytes(self, with_mask: bool, with_photo: bool) -> int:
+        total = max(4, self._selection.pixel_bytes)
+        if with_mask:
+            total += 2
+        if with_photo and self._is_deep:
+            total += 4
+        if self._reads_alpha(with_mask, with_photo):
+            total += 1
+        return total
+
+    def _reads_alpha(self, with_mask: bool, with_photo: bool) -> bool:
+        return self._bands.alpha is not None and (with_mask or with_photo)
 
     def read(self, window: Window, least: Size | None = None) -> Array:
         """(height, width, channels), in pixel units. A whole JPEG may be shrunk towards `least`."""
@@ -58,7 +96,8 @@ class ImageReader:
     def valid(self, window: Window, samples: Array | None = None) -> Array | None:
         """Where the image has data; None if that is everywhere. One band with data is enough."""
         masks = [self._source.mask(window)]
-        if (alpha := self._alpha(window)) is not None:
+        alpha = self._alpha(window)
+        if alpha is not None:
             masks.append(alpha > 0)
         if self._bands.nodata is not None or self._bands.dtype.kind == "f":
             samples = self._samples(window) if samples is None else samples
@@ -72,17 +111,17 @@ class ImageReader:
         """The samples, with nodata masked. A raster's come a part at a time."""
         rows, columns = window.height, window.width
         if self._source.block_height:
-            rows = min(
-                _SURVEYED,
-                max(1, _SURVEYED // self._source.block_height) * self._source.block_height,
-            )
+            blocks = max(1, _SURVEYED_ROWS // self._source.block_height)
+            rows = min(_SURVEYED_ROWS, blocks * self._source.block_height)
             columns = SURVEYED_PIXELS // rows
         for top, left in product(range(0, window.height, rows), range(0, window.width, columns)):
             part = Window(left, top, columns, rows).moved(*window[:2]).overlap(window)
             assert part
             samples = self._samples(part)
             valid = self.valid(part, samples)
-            counted = self._has_data(samples) & (True if valid is None else valid[..., None])
+            counted = self._has_data(samples)
+            if valid is not None:
+                counted &= valid[..., None]
             yield np.ma.masked_array(samples, ~counted)
 
     def photo(self, pixels: Array, window: Window, size: Size, is_cutout: bool) -> Photo:
@@ -113,9 +152,9 @@ class ImageReader:
             rgb = cv2.resize(rgb, size, interpolation=how)
             alpha = None if alpha is None else cv2.resize(alpha, size, interpolation=how)
         profile = self._source.profile
-        return Photo(
-            rgb, alpha, profile if in_color and profile and profile[16:20] == b"RGB " else None
-        )
+        if not (in_color and profile and profile[16:20] == b"RGB "):
+            profile = None
+        return Photo(rgb, alpha, profile)
 
     def _viewable(self, pixels: Array, stretch: bool) -> Array:
         """The red, green and blue bands, or else the first three, as bytes."""
@@ -126,7 +165,8 @@ class ImageReader:
             pixels = pixels[..., [0, 1, 2] if pixels.shape[2] > 3 else [0, 0, 0]]
         if pixels.dtype == np.uint8:
             return np.ascontiguousarray(pixels)
-        pixels, greatest = np.maximum(pixels, 0, order="C"), float(pixels.max())
+        greatest = float(pixels.max())
+        pixels = np.maximum(pixels, 0, order="C")
         return cv2.convertScaleAbs(pixels, alpha=255 / greatest if stretch and greatest > 0 else 1)
 
     def _samples(self, window: Window) -> Array:
@@ -134,7 +174,8 @@ class ImageReader:
 
     def _has_data(self, plane: Array) -> Array:
         found: Array = np.isfinite(plane) if plane.dtype.kind == "f" else np.ones(plane.shape, bool)
-        if (nodata := self._bands.nodata) is not None:
+        nodata = self._bands.nodata
+        if nodata is not None:
             found &= plane != (plane.dtype.type(nodata) if plane.dtype.kind == "f" else nodata)
         return found
 
@@ -144,3 +185,21 @@ class ImageReader:
         if alpha is None or alpha in self._selection.indexes:
             return None
         return self._source.samples((alpha,), window)[..., 0]
+
+
+def covering(source: Source, size: Size) -> Photo:
+    """The middle of a picture, at the least scale that fills this size."""
+    scale = min(own / side for own, side in zip(source.size, size, strict=True))
+    width, height = size.scaled(scale)
+    left = (source.size.width - width) // 2
+    top = (source.size.height - height) // 2
+    window = Window(left, top, width, height)
+    reader = ImageReader(source, select_bands(source.bands, 3, False, None, None))
+    return reader.photo(reader.read(window), window, size, is_cutout=True)
+
+
+def covering_bytes(source: Source, size: Size) -> int:
+    """The most memory that `covering` holds at once."""
+    pixel_bytes = 8 if source.bands.white == 255 else 16 + _VIEWING_BYTES
+    pixel_bytes += source.bands.stored_bytes
+    return source.decoding_bytes(samples=True) + pixel_bytes * source.size.pixels + 4 * size.pixels

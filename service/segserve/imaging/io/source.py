@@ -53,6 +53,7 @@ class Source(Protocol):
 
         Given `least`, they may be shrunk towards that size, where that saves time.
         """
+        raise TypeError("this source gives only samples")
 
     def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
         """These of `meaning.stored`, upright but otherwise as the file holds them."""

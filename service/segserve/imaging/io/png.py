@@ -1,12 +1,16 @@
-"""A PNG's chunks: those that describe its pixels, and those that no decoder should see.
+"""PNG: the chunks that describe its pixels, and those that no decoder should see.
 
 A few kilobytes of compressed text can inflate to gigabytes, in Pillow and in libpng alike.
 """
 
+import struct
 import zlib
 from dataclasses import dataclass
 
-from segserve.imaging.io.metered import MOST_READS, damaged
+from segserve.imaging.io.bands import Bands
+from segserve.imaging.io.decoders import MOST_READS, MeteredFile, damaged
+from segserve.imaging.io.image_file import ImageFile
+from segserve.imaging.io.meaning import Meaning
 from segserve.system.limits import MB
 from segserve.work import Work
 
@@ -19,9 +23,36 @@ _MOST_SPANS = 1000
 _PHYS_BYTES = 21
 
 
+class Png(ImageFile):
+    """A PNG, or the first frame of an animated one."""
+
+    format = "PNG"
+    by_opencv = True
+    decoder_pixel_bytes = 8
+
+    def _read_header(self, context: Work) -> None:
+        chunks = _read_chunks(self.data, context)
+        self._read_with_pillow(MeteredFile(chunks.metadata, self.format, context), context)
+        self.spans = chunks.spans
+        self.profile = _inflated_profile(self.data[chunks.profile]) if chunks.profile else None
+        if chunks.animated:
+            self.decoder_pixel_bytes = 36  # OpenCV then keeps several frames.
+
+        depth, color_type = chunks.metadata[24:26]
+        clear = self.data[chunks.transparent_color] if chunks.transparent_color else b""
+        # The decoders look a palette's colours and alpha up by themselves.
+        alpha = color_type in (4, 6) or (color_type == 3 and bool(clear))
+        bands = Bands.of_picture(color_type in (0, 4), alpha, 65535 if depth == 16 else 255)
+        transparent = None
+        if not alpha and len(clear) == 2 * bands.count:
+            widening = 255 // (2**depth - 1) if depth < 8 else 1
+            transparent = tuple(widening * value for (value,) in struct.iter_unpack(">H", clear))
+        self.meaning = Meaning(bands, transparent=transparent)
+
+
 @dataclass(frozen=True)
-class PngLayout:
-    """What `scan` finds."""
+class _Chunks:
+    """Where a PNG keeps what we need of it."""
 
     metadata: bytes
     """A PNG with no pixels, but with the size and the orientation, wherever the file had them."""
@@ -34,7 +65,7 @@ class PngLayout:
     """The body of the iCCP chunk."""
 
 
-def scan(data: bytes, context: Work) -> PngLayout:
+def _read_chunks(data: bytes, context: Work) -> _Chunks:
     metadata: dict[bytes, slice] = {}
     spans: list[slice] = []
     others: dict[bytes, slice] = {}
@@ -47,7 +78,8 @@ def scan(data: bytes, context: Work) -> PngLayout:
         if not name.isalpha() or len(spans) > _MOST_SPANS:
             raise damaged("PNG", f"there is no valid chunk at byte {start}")
         if name in _TEXT:
-            spans += [slice(kept_from, start)] if kept_from < start else []
+            if kept_from < start:
+                spans.append(slice(kept_from, start))
             kept_from = end
             for keyword in _EXIF_KEYWORDS:
                 if data.startswith(keyword, start + 8):
@@ -63,7 +95,7 @@ def scan(data: bytes, context: Work) -> PngLayout:
         raise damaged("PNG", f"it has over {MOST_READS} chunks")
     if len(metadata.keys() - {b"pHYs"}) > 1:
         context.reserve(sum(_INFLATED_TEXT + 2 * (s.stop - s.start) for s in metadata.values()))
-    return PngLayout(
+    return _Chunks(
         b"".join([data[:_SIGNATURE], *(data[part] for part in metadata.values()), _EMPTY_IDAT]),
         (*spans, slice(kept_from, None)) if spans else (),
         b"acTL" in others,
@@ -72,7 +104,7 @@ def scan(data: bytes, context: Work) -> PngLayout:
     )
 
 
-def inflated_profile(chunk: bytes) -> bytes | None:
+def _inflated_profile(chunk: bytes) -> bytes | None:
     """The ICC profile in an iCCP chunk, unless it is broken or absurdly large."""
     inflater = zlib.decompressobj()
     try:

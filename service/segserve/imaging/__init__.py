@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: decoding, transforms, windows and the inverse transform."""
+"""Reading images, transforming them for a network, and resampling its scores."""

@@ -4,6 +4,7 @@ Two bilinear resizes in a row are not one bilinear resize, but they are one tabl
 is a weighted sum of a few neighbouring cells, which are the samples of the source.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -44,7 +45,8 @@ class Resampler1D:
         cells: int, pixels: int, alignment: Alignment = "half_pixel", scale: float | None = None
     ) -> "Resampler1D":
         """`scale` is for a resize given by its factor, which need not equal pixels / cells."""
-        step, index = 1 / scale if scale else cells / pixels, np.arange(pixels)
+        step = 1 / scale if scale else cells / pixels
+        index = np.arange(pixels)
         if alignment == "half_pixel":
             position: Array = (index + 0.5) * step - 0.5
         elif alignment == "align_corners":
@@ -63,7 +65,7 @@ class Resampler1D:
         if pixels >= cells:
             return Resampler1D.linear(cells, pixels)
         edges = np.arange(pixels + 1)[:, None] * cells / pixels
-        indices = edges[:-1].astype(np.intp) + np.arange(-(-cells // pixels) + 1)
+        indices = edges[:-1].astype(np.intp) + np.arange(math.ceil(cells / pixels) + 1)
         covered = np.minimum(indices + 1, edges[1:]) - np.maximum(indices, edges[:-1])
         return _table(indices, np.maximum(covered, 0) * pixels / cells, cells)
 

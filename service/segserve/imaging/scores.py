@@ -32,7 +32,8 @@ class RawOutput:
     @property
     def size(self) -> Size:
         """The size that the uncut graph would give."""
-        sides = zip(self.upsample, self.values.shape[:0:-1], strict=True)
+        _, height, width = self.values.shape
+        sides = zip(self.upsample, (width, height), strict=True)
         return Size(*(step.pixels if step else side for step, side in sides))
 
 

@@ -27,7 +27,8 @@ class ImageInput:
 
     def select(self, source: Source, options: Options) -> BandSelection:
         preprocessor = self.preprocessor
-        numbers, samples = options.bands or self.bands, options.range or self.range
+        numbers = options.bands or self.bands
+        samples = options.range or self.range
         if (
             self.reverses_tiff_bands
             and source.is_tiff
@@ -64,6 +65,6 @@ class ImageInput:
         return {
             "input": spec.describe() | {"channel_order": "bgr" if self.preprocessor.bgr else "rgb"},
             "transforms": transforms,
-            "bands": self.bands and list(self.bands),
+            "bands": list(self.bands) if self.bands else None,
             "range": list(self.range) if isinstance(self.range, tuple) else self.range,
         }

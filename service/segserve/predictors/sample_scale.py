@@ -21,15 +21,16 @@ _FAR = 8  # No training set has an image whose every band is this many deviation
 def check_samples(
     input: ImageInput, plan: Plan, source: Source, reader: ImageReader, context: RequestContext
 ) -> None:
-    """A request that gives `range` has said what its samples mean."""
+    """Raise if the scale is plainly wrong. A request that gives `range` is taken at its word."""
     selection = plan.selection
     if plan.spec.options.range or selection.equalized or input.preprocessor.standardizes:
         return
     part_bytes = SURVEYED_PIXELS * (source.bands.dtype.itemsize + 4) * len(selection.indexes)
+    white = selection.bands.white or 0
     if selection.range == "raw":
-        with context.reserving(part_bytes * (selection.bands.white != _WHITE)):
+        with context.reserving(0 if white == _WHITE else part_bytes):
             _check_raw(input, plan, reader)
-    elif not selection.range and (white := selection.bands.white or 0) >= 65_535:
+    elif not selection.range and white >= 65_535:
         with context.reserving(part_bytes):
             # A dark roi says nothing of the image, so the rest is read if it must be.
             windows = dict.fromkeys((plan.window, Window.whole(source.size)))
@@ -39,7 +40,8 @@ def check_samples(
 def _check_depth(parts: Iterable[Array], white: int) -> None:
     greatest = 0
     for part in parts:
-        if (greatest := max(greatest, int(np.ma.filled(part.max(), 0)))) > white >> _UNUSED_BITS:
+        greatest = max(greatest, int(np.ma.filled(part.max(), 0)))
+        if greatest > white >> _UNUSED_BITS:
             return
     if greatest:
         raise UnsupportedImage(
@@ -51,8 +53,10 @@ def _check_depth(parts: Iterable[Array], white: int) -> None:
 
 
 def _check_raw(input: ImageInput, plan: Plan, reader: ImageReader) -> None:
-    normalize, channels = input.preprocessor.normalize, plan.selection.channels
-    takes_bytes, dtype = input.spec.takes_pixels, plan.selection.bands.dtype
+    normalize = input.preprocessor.normalize
+    channels = plan.selection.channels
+    takes_bytes = input.spec.takes_pixels
+    dtype = plan.selection.bands.dtype
     mean, deviation = -normalize.offset / normalize.scale, np.abs(1 / normalize.scale)
     trained_deep = not takes_bytes and (mean.max() > _WHITE or deviation.max() > 2 * _WHITE)
     # Dividing by 255, or by nothing, shows only that a model of photos was trained on bytes.
@@ -67,7 +71,9 @@ def _check_raw(input: ImageInput, plan: Plan, reader: ImageReader) -> None:
         return
     if unknown and not trained_deep:
         return
-    greatest, sums, counts = 0.0, np.zeros(channels), np.zeros(channels)
+    greatest = 0.0
+    sums = np.zeros(channels)
+    counts = np.zeros(channels)
     for part in reader.levels(plan.window):
         greatest = max(greatest, float(np.ma.filled(part.max(), 0)))
         sums += np.ma.filled(part.sum(axis=(0, 1), dtype=float), 0)

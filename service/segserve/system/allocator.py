@@ -43,7 +43,10 @@ def release_idle_memory() -> None:
 
 
 def free_promptly() -> None:
-    """For a program that is not ours and has reached its limit: its threads' heaps cannot be trimmed."""
+    """Have large blocks go back to the system as they are freed.
+
+    This is for a caller's own program at its limit, whose threads' heaps cannot be trimmed.
+    """
     if _GLIBC and not _tuned:
         _GLIBC.mallopt(_MMAP_THRESHOLD, MB)
         _GLIBC.mallopt(_TRIM_THRESHOLD, MB)
@@ -51,7 +54,7 @@ def free_promptly() -> None:
 
 @contextmanager
 def mapping_large_blocks() -> Iterator[None]:
-    """For a model load, whose copies of the weights would leave holes in the heap twice their size."""
+    """Keep large blocks off the heap while a model loads, since its weights would leave holes."""
     if not (_GLIBC and _tuned):
         yield
         return

@@ -122,7 +122,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 def remove_partial_files() -> None:
-    """For a process that must end while other threads are still writing."""
+    """Remove what other threads are still writing, before the process ends."""
     for partial in _partial_files.copy():
         with suppress(OSError):
             partial.unlink()

@@ -24,9 +24,8 @@ if TYPE_CHECKING:
 
 _WGS84, _GEOCENTRIC = "EPSG:4326", "EPSG:4978"
 _CORNERS = ((0, 0), (1, 0), (0, 1), (1, 1))
-_TRUE_TO_SCALE = (
-    0.01  # UTM and national grids are within this, and a GIS takes their units as true.
-)
+# UTM and national grids are true to scale within this, and a GIS takes their units as true.
+_TRUE_TO_SCALE = 0.01
 
 
 @dataclass(frozen=True)
@@ -77,14 +76,16 @@ class Georeference:
         if not self.has_control_points:
             return {"crs": self.crs, "transform": self.transform}
         # The transform then leads from this grid's pixels to those of the whole image.
-        inverse, found = ~self.transform, dict[str, Any]()
+        inverse = ~self.transform
+        found: dict[str, Any] = {}
         if self.points:
             found["crs"] = self.points[1] or CRS()
-            found["gcps"] = [
-                GroundControlPoint(*(inverse @ (p.col, p.row))[::-1], p.x, p.y, p.z)
-                for p in self.points[0]
-            ]
-        if rpcs := self.rpcs:
+            found["gcps"] = []
+            for point in self.points[0]:
+                column, row = inverse @ (point.col, point.row)
+                found["gcps"].append(GroundControlPoint(row, column, point.x, point.y, point.z))
+        rpcs = self.rpcs
+        if rpcs:
             # These count from the centre of the first pixel.
             column, row = inverse @ (rpcs.samp_off + 0.5, rpcs.line_off + 0.5)
             offsets = {"samp_off": column - 0.5, "line_off": row - 0.5}

@@ -38,7 +38,13 @@ class Raster(Source):
         self, image: bytes | Path, tags: TiffTags, beside: Sidecars, context: Work
     ) -> None:
         gdal.count_in_budget(context)
-        self.on_disk, self._tags, opened = isinstance(image, Path), tags, ExitStack()
+        self.on_disk = isinstance(image, Path)
+        self._tags = tags
+        self.meaning = tags.meaning
+        self.profile = tags.profile
+        self.dpi = tags.dpi
+        self.is_tiff = True
+        opened = ExitStack()
         weakref.finalize(self, opened.close)
         with self._reading():
             if isinstance(image, Path):
@@ -47,7 +53,8 @@ class Raster(Source):
                 # PROJ would open it along with the TIFF.
                 raise UnsupportedImage(_OTHER_FILE)
             else:
-                self.stored_bytes, file = len(image), rasterio.MemoryFile(image)
+                self.stored_bytes = len(image)
+                file = rasterio.MemoryFile(image)
                 opened.callback(file.close)
                 path = file.name
             if tags.offset:
@@ -58,8 +65,7 @@ class Raster(Source):
             opened.callback(dataset.close)
             if not self.on_disk and _names_other_files(dataset):
                 raise UnsupportedImage(_OTHER_FILE)
-            self.size, self.profile = Size(dataset.width, dataset.height), tags.profile
-            self.meaning, self.dpi, self.is_tiff = tags.meaning, tags.dpi, True
+            self.size = Size(dataset.width, dataset.height)
             self.georeference, self.unread_georeference = _place(dataset, beside)
             self.block_height = dataset.block_shapes[0][0]
             self._has_own_mask = _has_mask(dataset)
@@ -91,13 +97,14 @@ class Raster(Source):
     def decoding_bytes(self, samples: bool) -> int:
         tags = self._tags
         # GDAL shows one long strip as many rows, but may still load all that the strip stores.
-        block = Size(*self._dataset.block_shapes[0][::-1])
-        pixels = block.pixels * self._dataset.count * tags.bands.dtype.itemsize
+        rows, columns = self._dataset.block_shapes[0]
+        pixels = rows * columns * self._dataset.count * tags.bands.dtype.itemsize
         mask = tags.mask_block.pixels if tags.mask_block else 0
         return int(_BLOCK_COPIES * (pixels + mask) + tags.block_bytes)
 
     def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
-        numbers, dtype = [index + 1 for index in indexes], self.meaning.stored.dtype
+        numbers = [index + 1 for index in indexes]
+        dtype = self.meaning.stored.dtype
         with self._reading():
             planes: Array = self._dataset.read(
                 numbers, window=gdal.window_of(window), out_dtype=dtype

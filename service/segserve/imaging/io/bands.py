@@ -11,7 +11,6 @@ from segserve.imaging.arrays import Array
 
 SampleRange = tuple[float, float] | Literal["raw"]
 """The samples that become 0 and 255. With `raw`, samples are neither scaled nor clipped."""
-_EQUALIZING_BYTES, _MULTIPLYING_BYTES = 32, 13
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -36,12 +35,13 @@ class Bands:
 
     @staticmethod
     def of_picture(grey: bool, alpha: bool, white: int = 255) -> "Bands":
-        colors, dtype = (0,) if grey else (0, 1, 2), np.dtype("u1" if white < 256 else "u2")
+        colors = (0,) if grey else (0, 1, 2)
+        dtype = np.dtype("u1" if white < 256 else "u2")
         # OpenCV would take a file of another depth, such as 12 bits, for a dark one of 16.
         usual = white in (255, 65535)
-        return Bands(
-            len(colors) + alpha, dtype, white, colors, len(colors) if alpha else None, usual
-        )
+        if alpha:
+            return Bands(len(colors) + 1, dtype, white, colors, len(colors), usual)
+        return Bands(len(colors), dtype, white, colors, None, usual)
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ class BandSelection:
 
     @property
     def gives_floats(self) -> bool:
-        whole = self.range in (None, "raw", (0, 255)) and self.bands.white == 255
-        return not (self.as_picture or self.equalized) and not (
-            whole and self.bands.dtype == np.uint8
-        )
+        if self.as_picture or self.equalized:
+            return False
+        unscaled = self.range in (None, "raw", (0, 255)) and self.bands.white == 255
+        return not (unscaled and self.bands.dtype == np.uint8)
 
     @property
     def pixel_bytes(self) -> int:
@@ -78,9 +78,12 @@ class BandSelection:
         if self.as_picture:
             return 0
         each = self.bands.dtype.itemsize + 1 + (6 if self.gives_floats else 0)
-        others = self.bands.stored_bytes + (_EQUALIZING_BYTES if self.equalized else 0)
-        others += _MULTIPLYING_BYTES if self.multiplies_alpha else 0
-        return len(self.indexes) * each + self.pixel_bytes + others
+        total = len(self.indexes) * each + self.pixel_bytes + self.bands.stored_bytes
+        if self.equalized:
+            total += 32  # Ranking a band holds four planes of float64.
+        if self.multiplies_alpha:
+            total += 13  # The colours, their alpha and the product are each copied.
+        return total
 
     def convert(self, samples: Array) -> Array:
         """From (height, width, len(indexes)) to (height, width, channels)."""
@@ -145,7 +148,8 @@ def select_bands(
                 f"the model takes {channels}, numbered from 1"
             )
         # The preprocessor takes RGB, and swaps it for a model that wants BGR.
-        indexes = tuple(number - 1 for number in numbers)[:: -1 if bgr else 1]
+        in_rgb_order = reversed(numbers) if bgr else numbers
+        indexes = tuple(number - 1 for number in in_rgb_order)
     else:
         indexes = _usual_indexes(bands, channels)
     if equalize and bands.white != 255 and not sample_range:
@@ -174,9 +178,12 @@ def _usual_indexes(bands: Bands, channels: int) -> tuple[int, ...]:
         return bands.colors
     # Near-infrared is often stored as if it were alpha.
     for left_out in (None, bands.alpha):
-        if len(indexes := tuple(i for i in range(bands.count) if i != left_out)) == channels:
+        indexes = tuple(i for i in range(bands.count) if i != left_out)
+        if len(indexes) == channels:
             return indexes
-    example = ",".join(map(str, range(1, min(channels, 4) + 1))) + ",..." * (channels > 4)
+    example = ",".join(map(str, range(1, min(channels, 4) + 1)))
+    if channels > 4:
+        example += ",..."
     fix = (
         f"choose them with bands, such as bands={example}"
         if bands.count > channels
@@ -188,4 +195,4 @@ def _usual_indexes(bands: Bands, channels: int) -> tuple[int, ...]:
 
 
 def _counted(count: int) -> str:
-    return f"{count} band{'s' * (count != 1)}"
+    return "1 band" if count == 1 else f"{count} bands"

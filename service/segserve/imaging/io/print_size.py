@@ -14,7 +14,7 @@ _PER_INCH = {2: 1.0, 3: 2.54}  # The units of TIFF and EXIF are 2 for inches and
 
 
 def checked(given: Any, turned: bool, factor: float = 1) -> Dpi | None:
-    """Two numbers as a file gives them. Nonsense is left out, since it does not spoil the pixels."""
+    """The resolution that a file gives, or None if it is nonsense, which spoils no pixel."""
     with suppress(TypeError, ValueError, ArithmeticError):
         across, down = (float(value) * factor for value in given)
         if 1 < across <= 65_535 and 1 < down <= 65_535:

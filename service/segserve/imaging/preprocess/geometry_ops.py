@@ -60,9 +60,8 @@ class Stretch:
         if self.filter == "SPLINE":
             return 4 * self.after.pixels + 2 * self.before.pixels + 3 * first_pass
         if self.filter in PILLOW_FILTERS:  # Pillow holds a copy, and the result of its first pass.
-            return self.after.pixels + (self.before.pixels + first_pass) // (
-                4 if self.on_bytes else 1
-            )
+            values_per_float = 4 if self.on_bytes else 1
+            return self.after.pixels + (self.before.pixels + first_pass) // values_per_float
         whole = not (self.on_bytes or self._in_bands)
         return self.after.pixels + (self.before.pixels if whole else 0)
 
@@ -73,10 +72,9 @@ class Stretch:
             return LazyResize(image.transpose(2, 0, 1), down, across).values().transpose(1, 2, 0)
         if self.filter == "SPLINE":
             return spline.resize(image, self.after, self.on_bytes)
-        # Pillow resizes RGB bytes or a single channel, and not all of OpenCV's filters take over four.
-        most = (
-            4 if self.filter not in PILLOW_FILTERS else 3 if self.on_bytes and channels == 3 else 1
-        )
+        most = 4  # Not all of OpenCV's filters take more channels.
+        if self.filter in PILLOW_FILTERS:  # Pillow resizes RGB bytes, or a single channel.
+            most = 3 if self.on_bytes and channels == 3 else 1
         if channels > most:
             parts = (image[..., start : start + most] for start in range(0, channels, most))
             return np.concatenate(list(map(self.apply, parts)), axis=2)
@@ -106,7 +104,8 @@ class Stretch:
 
     def _shrink(self, image: Array) -> Array:
         """cv2.resize on float32, casting only the rows that it would read, a few at a time."""
-        rows, channels = Resampler1D.linear(self.before.height, self.after.height), image.shape[2]
+        rows = Resampler1D.linear(self.before.height, self.after.height)
+        channels = image.shape[2]
         result = np.empty((self.after.height, self.after.width * channels), np.float32)
         step = max(1, PIECE // (2 * rows.taps * self.before.width * channels))
         indices = rows.indices

@@ -38,9 +38,11 @@ class Affine:
         scale, offset = np.ones(channels), np.zeros(channels)
         for step in steps:
             # A grey model's config often keeps the three equal values of a colour one.
-            for count in step.value_counts - {1, channels, 3 if channels == 1 else 1}:
+            allowed = {1, 3} if channels == 1 else {1, channels}
+            wrong = step.value_counts - allowed
+            if wrong:
                 raise ModelError(
-                    f"{type(step).__name__} has {count} values, but the graph takes {channels} "
+                    f"{type(step).__name__} has {min(wrong)} values, but the graph takes {channels} "
                     "channels; give one value, or one for each channel"
                 )
             if isinstance(step, Normalize):
@@ -115,7 +117,8 @@ class Preprocessor:
             if isinstance(step, LoadImages | Normalize):
                 on_bytes = isinstance(step, LoadImages)
             for planned in step.plan(size):
-                for op in self._fit(planned, index) if isinstance(planned, Pad) else [planned]:
+                fitted = self._fit(planned, index) if isinstance(planned, Pad) else [planned]
+                for op in fitted:
                     ops.append(replace(op, on_bytes=True) if on_bytes else op)
                     size = op.after
         ops.append(Stretch(size, size.fitted(self.fixed), on_bytes=on_bytes))

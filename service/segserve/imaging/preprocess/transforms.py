@@ -132,6 +132,10 @@ def _rounded_up(size: Size, unit: int | None) -> Size:
     return Size(*(math.ceil(side / unit) * unit for side in size)) if unit else size
 
 
+def _rounded_down(size: Size, unit: int) -> Size:
+    return Size(*(max(1, side // unit) * unit for side in size))
+
+
 class Resize(Resizing):
     """Resizes to `target_size`, or with `keep_ratio` to fit inside it either way up."""
 
@@ -143,7 +147,8 @@ class Resize(Resizing):
     random_interp: bool = Field(False, exclude=True)
 
     def resized(self, size: Size) -> Size | None:
-        if (target := self.target_size) == -1:
+        target = self.target_size
+        if target == -1:
             return None
         if self.keep_ratio:
             factor = min(max(target) / max(size), min(target) / min(size))
@@ -183,8 +188,8 @@ class ResizeShortestEdge(Resizing):
                 long = max(size) if short == min(size) else int(exact * max(size) / min(size))
         elif self.longest_edge and long > self.longest_edge:
             short, long = max(1, int(self.longest_edge * short / long)), self.longest_edge
-        if unit := self.multiple:
-            short, long = (max(1, side // unit) * unit for side in (short, long))
+        if self.multiple:
+            short, long = _rounded_down(Size(short, long), self.multiple)
         upright = size.width <= size.height
         return _rounded_up(Size(short, long) if upright else Size(long, short), self.size_divisor)
 
@@ -212,7 +217,7 @@ class ResizeAround(Resizing):
     def resized(self, size: Size) -> Size:
         if not min(size) <= self.shortest_edge <= max(size):
             size = Size(*(int(side / min(size) * self.shortest_edge) for side in size))
-        return Size(*(max(1, side // self.multiple) * self.multiple for side in size))
+        return _rounded_down(size, self.multiple)
 
 
 class ResizeByLong(Resizing):
@@ -275,8 +280,7 @@ class ResizeToIntMult(Transform):
     mult_int: Side = 32
 
     def plan(self, size: Size) -> list[GeometryOp]:
-        unit = self.mult_int
-        return [Stretch(size, Size(*(max(1, side // unit) * unit for side in size)))]
+        return [Stretch(size, _rounded_down(size, self.mult_int))]
 
 
 class Padding(Transform):

@@ -1,5 +1,7 @@
 """Sidecar files are read or refused by name, and longitudes come with their accuracy."""
 
+import time
+
 import numpy as np
 import pytest
 import rasterio
@@ -114,12 +116,18 @@ def test_images_whose_names_differ_in_case_keep_their_own_sidecars(tmp_path):
     assert files_of(tmp_path / "A.png") == []
 
 
-def test_a_large_folder_shows_a_new_or_removed_world_file_at_once(tmp_path):
-    for name in ("a.png", "a.Wld", *map(str, range(1100))):
+@pytest.mark.parametrize("quiet_seconds", [0, 2.1])
+def test_a_large_folder_shows_a_new_or_removed_world_file_at_once(tmp_path, quiet_seconds):
+    for name in ("a.png", *map(str, range(1100))):
         (tmp_path / name).touch()
-    assert files_of(tmp_path / "a.png") == [tmp_path / "a.Wld"]
-    (tmp_path / "a.Wld").rename(tmp_path / "a.PGW")
-    assert files_of(tmp_path / "a.png") == [tmp_path / "a.PGW"]
+    assert files_of(tmp_path / "a.png") == []
+    time.sleep(quiet_seconds)  # The listing of a folder that has been quiet is kept.
+    assert files_of(tmp_path / "a.png") == []
+    for name in ("a.Pgw", "A.wLd", "a.PGW", "a.png.Aux.xml"):
+        (tmp_path / name).touch()
+        assert files_of(tmp_path / "a.png") == [tmp_path / name]
+        (tmp_path / name).unlink()
+        assert files_of(tmp_path / "a.png") == []
 
 
 AIRY = "+proj=tmerc +lat_0=49 +lon_0=-2 +k=0.9996012717 +x_0=400000 +y_0=-100000 +ellps=airy"

@@ -6,6 +6,7 @@ GDAL passes over such a file in silence if it cannot parse it. Here it is read, 
 import codecs
 import math
 import os
+import re
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -33,7 +34,9 @@ DERIVED = (".ovr", ".aux.xml", ".msk", ".msk.ovr")
 _GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
 _READ_BY_GDAL = (".tab", ".rpb", "_rpc.txt", ".rpc")
 _PLACES = ("GeoTransform", "GCPList", ".//GeodataXform", "Metadata[@domain='RPC']")
-_LARGE_FOLDER, _LISTING_SECONDS = 1000, 10
+_LARGE_FOLDER = 1000
+_CLOCK_SECONDS = 2  # Some file systems keep a folder's time only this finely.
+_LISTING_SECONDS = 10  # A mounted bucket keeps no time for a folder, so no listing lasts longer.
 
 
 class UnreadSidecar(Exception):
@@ -143,12 +146,12 @@ def _found(image: Path) -> dict[str, list[Path]]:
         "mask": [f"{image.name}.msk"],
     }
     folder = image.parent.absolute()
-    listing = _listing(folder)
+    listing = _names_starting(folder, image.stem)
     # Where scan.png lies beside SCAN.png, each has only the files that spell its own name.
     has_twin = len(listing.get(image.name.lower(), ())) > 1
 
     def spellings(name: str) -> list[Path]:
-        # A large folder's listing may be a few seconds old, so the usual spellings are tried too.
+        # A folder may not be listed, or not show that it changed, so the usual spellings are tried.
         usual = [name, image.stem + name.removeprefix(image.stem).upper()]
         found = listing.get(name.lower(), usual)
         found = [other for other in found if os.path.lexists(os.path.join(folder, other))]
@@ -158,25 +161,44 @@ def _found(image: Path) -> dict[str, list[Path]]:
     return {kind: [path for name in names[kind] for path in spellings(name)] for kind in names}
 
 
-def _listing(folder: Path) -> dict[str, list[str]]:
-    """Listing a large folder for each of its images would take longer than segmenting them."""
+def _names_starting(folder: Path, start: str) -> dict[str, list[str]]:
+    """The names that start so in any letter case, by their lower case."""
     try:
-        recent = _recent_names(folder, time.monotonic() // _LISTING_SECONDS)
-        return recent if len(recent) > _LARGE_FOLDER else _names_by_lower_case(folder)
+        listing = _listing(folder)
     except OSError:  # A folder may let its files be opened by name, and not be listed.
         return {}
+    found = re.findall(f"/({re.escape(start)}[^/]*)", listing, re.IGNORECASE)
+    names = defaultdict(list)
+    for name in sorted(found, reverse=True):  # This puts lower case first.
+        names[name.lower()].append(name)
+    return dict(names)
+
+
+def _listing(folder: Path) -> str:
+    """Each name in a folder, after a slash. A large one is listed again only if it has changed."""
+    status = folder.stat()
+    state = (folder, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    now = time.monotonic()
+    # Until the folder's clock has moved on, another change could leave its time the same.
+    if now - _first_seen(state) > _CLOCK_SECONDS:
+        kept = _kept_listing(folder, state, now // _LISTING_SECONDS)
+        if kept.count("/") > _LARGE_FOLDER:
+            return kept
+    return _new_listing(folder)
 
 
 @lru_cache(maxsize=2)
-def _recent_names(folder: Path, period: float) -> dict[str, list[str]]:
-    return _names_by_lower_case(folder)
+def _first_seen(state: object) -> float:
+    return time.monotonic()
 
 
-def _names_by_lower_case(folder: Path) -> dict[str, list[str]]:
-    names = defaultdict(list)
-    for name in sorted(os.listdir(folder), reverse=True):  # This puts lower case first.
-        names[name.lower()].append(name)
-    return dict(names)
+@lru_cache(maxsize=2)
+def _kept_listing(folder: Path, state: object, period: float) -> str:
+    return _new_listing(folder)
+
+
+def _new_listing(folder: Path) -> str:
+    return "/" + "/".join(os.listdir(folder))
 
 
 def _auxiliary(path: Path, image: Path) -> Auxiliary:

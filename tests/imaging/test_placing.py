@@ -52,6 +52,10 @@ def result(model, tmp_path):
         ("a.png", "a.png.pgw", "a.png.prj"),
         ("a.jpeg", "a.jgw.txt", "a.prj.txt"),
         ("a.jp2", "a.j2w", "a.prj"),
+        ("a.jpeg", "a.jpgw", "a.prj"),
+        ("a.jpg", "a.jpegw", "a.prj"),
+        ("a.tiff", "a.tifw", "a.prj"),
+        ("a.jpg", "a.jgwx", "a.prj"),
     ],
 )
 def test_world_file_and_prj_are_read_as_people_save_them(
@@ -69,6 +73,8 @@ def test_world_file_and_prj_are_read_as_people_save_them(
         {"a.wld": WORLD.replace("101.125", "east")},
         {"a.wld": "0\n" * 6},
         {"a.wld": ""},
+        {"a.wld": WORLD.replace("101.125", "500 000.5")},
+        {"a.wld": WORLD.replace("101.125", "500,000")},
         {"a.prj": "UTM 33", "a.wld": WORLD},
         {"a.tab": "!table"},
         {"a.RPB": "LINE_OFF"},

@@ -32,7 +32,7 @@ class DatumShift:
             raise BadOption(
                 f"no shift to WGS 84 is known here for the image's datum ({_datum(crs)}), so "
                 "longitudes could be hundreds of metres off; use crs=source, or give the image a "
-                "CRS that names its datum, such as an EPSG code"
+                "CRS whose datum has a known shift, or one that states it as TOWGS84"
             )
         covering = [way for way in known if _covers(way, corners)]
         self._transformer = (covering or known)[0]

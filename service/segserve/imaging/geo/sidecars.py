@@ -33,6 +33,7 @@ DERIVED = (".ovr", ".aux.xml", ".msk", ".msk.ovr")
 
 _GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
 _READ_BY_GDAL = (".tab", ".rpb", "_rpc.txt", ".rpc")
+_WORLD_ENDINGS = {"tif": [".tiffw"], "tiff": [".tifw"], "jpg": [".jpegw"], "jpeg": [".jpgw"]}
 _PLACES = ("GeoTransform", "GCPList", ".//GeodataXform", "Metadata[@domain='RPC']")
 _LARGE_FOLDER = 1000
 _CLOCK_SECONDS = 2  # Some file systems keep a folder's time only this finely.
@@ -113,9 +114,14 @@ def read_text(path: Path) -> str:
 def read_world_file(path: Path) -> tuple[float, ...]:
     """The affine transform of pixels' corners, in the order of rasterio's coefficients."""
     # Some locales write a decimal comma, and DOS ends a text with Ctrl-Z.
-    words = read_text(path).replace(",", ".").rstrip("\0\x1a").split()
+    text = read_text(path).rstrip("\0\x1a")
+    # Where each number has a line, a space inside a line separates thousands, and is refused.
+    lines = [line for line in text.splitlines() if line.strip()]
+    words = lines[:6] if len(lines) >= 6 else text.split()
     try:
-        a, d, b, e, x, y = map(float, words[:6])
+        if any("," in word for word in words) and any("." in word for word in words):
+            _check_decimal_commas(words)
+        a, d, b, e, x, y = (float(word.replace(",", ".")) for word in words)
         if not all(map(math.isfinite, (a, d, b, e, x, y))) or a * e == b * d:
             raise ValueError
     except ValueError:
@@ -126,12 +132,18 @@ def read_world_file(path: Path) -> tuple[float, ...]:
     return a, b, x - (a + b) / 2, d, e, y - (d + e) / 2
 
 
+def _check_decimal_commas(words: list[str]) -> None:
+    """Beside numbers with a decimal point, 500,000 could be five hundred or half a million."""
+    if any(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", word.strip()) for word in words):
+        raise ValueError
+
+
 def _found(image: Path) -> dict[str, list[Path]]:
     """The files of each kind, in any letter case, with the likeliest first."""
     ending = image.suffix[1:]
     worlds = [f".{ending[0]}{ending[-1]}w", f".{ending[:2]}w", f".{ending}w"] if ending else []
-    if ending.lower() == "tif":
-        worlds.append(".tiffw")
+    worlds += _WORLD_ENDINGS.get(ending.lower(), ())
+    worlds += [f"{world}x" for world in worlds]  # ArcGIS's georeferencer writes these.
 
     def as_typed(*endings: str) -> list[str]:
         """People keep the image's own ending in the name, and Notepad adds one."""

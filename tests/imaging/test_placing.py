@@ -5,8 +5,10 @@ import time
 import numpy as np
 import pytest
 import rasterio
+import shapely
 from affine import Affine
 from PIL import Image
+from pyproj import Transformer
 
 import segserve
 from parts.rasters import blobs, brightest_band, geotiff, opened, painted
@@ -181,3 +183,42 @@ def test_a_crs_on_wgs84_needs_no_shift(server, crs, corner):
 )
 def test_a_datum_with_no_known_shift_is_refused(server, crs, corner):
     refused(in_degrees(server, crs, corner), 422, "invalid_option", "datum", "crs=source")
+
+
+def polygons_in_degrees(server, ids, crs, grid):
+    file = geotiff(painted(ids), crs=crs, transform=grid)
+    features = server.result(file, "rgb", output="polygons", crs="wgs84")["features"]
+    return [shapely.geometry.shape(feature["geometry"]) for feature in features]
+
+
+@pytest.mark.parametrize(
+    ("crs", "degrees"),
+    [
+        ("EPSG:28430", (180, 67)),  # Pulkovo 1942 has several shifts, each for another area.
+        ("EPSG:3460", (180, -16.8)),
+        ("EPSG:3413", (180, 75)),
+    ],
+)
+def test_a_region_that_is_cut_at_the_antimeridian_fits_its_neighbours(server, crs, degrees):
+    x, y = Transformer.from_crs("EPSG:4326", crs, always_xy=True).transform(*degrees)
+    ids = np.zeros((20, 40), int)
+    ids[2:5, 1:4] = ids[2:5, 36:39] = ids[12:15, 10:30] = 1
+    grid = Affine(1000, 0, x - 20_000, 0, -1000, y + 10_000)
+    around, *islands = sorted(polygons_in_degrees(server, ids, crs, grid), key=lambda g: -g.area)
+    assert around.is_valid and around.bounds[::2] == (-180, 180) and len(islands) == 3
+    for island in islands:
+        corners = shapely.points(shapely.get_coordinates(island))
+        assert shapely.distance(corners, around.boundary).max() < 1e-9
+
+
+@pytest.mark.parametrize(("crs", "pole"), [("EPSG:3413", 90), ("EPSG:3031", -90)])
+def test_regions_round_a_pole_cover_each_longitude(server, crs, pole):
+    ids = np.zeros((40, 40), int)
+    ids[15:25, 15:25] = 1
+    grid = Affine(10_000, 0, -200_000, 0, -10_000, 200_000)
+    cap, band = sorted(polygons_in_degrees(server, ids, crs, grid), key=lambda g: g.area)
+    longitudes = np.arange(-179.5, 180)
+    for latitude, inside, outside in ((pole * 0.998, cap, band), (pole * 0.985, band, cap)):
+        assert inside.is_valid and inside.geom_type == "Polygon"
+        assert shapely.contains_xy(inside, longitudes, latitude).all()
+        assert not shapely.contains_xy(outside, longitudes, latitude).any()

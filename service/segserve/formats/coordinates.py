@@ -1,12 +1,13 @@
 """`crs`: regions in pixels, in the raster's own CRS, or in longitude and latitude."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import shapely
 from shapely import affinity
-from shapely.geometry import mapping, shape
+from shapely.geometry import mapping
 
 from segserve.imaging.arrays import Array
 from segserve.results.spec import ResultSpec
@@ -60,8 +61,8 @@ class Coordinates:
 
     def geometries(self, regions: Regions) -> Iterator[dict[str, Any]]:
         """GeoJSON geometries whose rings are arrays. Outlines run anticlockwise on a map."""
-        grid, in_degrees = self._grid, self._crs == "wgs84"
-        regions = self._densified(regions) if in_degrees else regions
+        if self._crs == "wgs84":
+            regions = self._densified(regions)
         placed = regions.with_points(self.place(regions.points))
         x, y = (
             placed.points
@@ -69,18 +70,16 @@ class Coordinates:
         ).T
         # A grid or a CRS may be mirrored, so the direction is known only now.
         clockwise = placed.edge_sums((x[:-1] + x[1:]) * np.diff(y)) < 0
-        longitudes = placed.points[:, 0]
-        # A region that jumps from 180 to -180 would otherwise be drawn round the rest of the world.
-        jumps = placed.edge_sums(np.abs(np.diff(longitudes)) > 180) * in_degrees
-        beyond = placed.edge_sums(np.abs(longitudes[1:]) > 180) * in_degrees
+        crosses = np.zeros(len(clockwise), bool)
+        if self._crs == "wgs84":
+            # A region that jumps from 180 to -180 would be drawn round the rest of the world.
+            longitudes = placed.points[:, 0]
+            jumps = np.abs(np.diff(longitudes)) > 180
+            beyond = np.abs(longitudes[1:]) > 180
+            crosses = placed.edge_sums(jumps | beyond) > 0
         for index, polygons in enumerate(placed.nested()):
-            if grid and jumps[index]:
-                own = regions.take(np.array([index]))
-                (polygons,) = own.with_points(grid.to_source(own.points - self._origin)).nested()
-                cut = grid.cut_at_antimeridian({"type": "MultiPolygon", "coordinates": polygons})
-                yield mapping(shapely.orient_polygons(shape(cut)))
-            elif beyond[index]:
-                yield _wrapped(placed.take(np.array([index])).geometries()[0])
+            if crosses[index]:
+                yield _cut_at_antimeridian(polygons, self._nearer_pole)
             else:
                 if clockwise[index]:
                     polygons = [[ring[::-1].copy() for ring in rings] for rings in polygons]
@@ -89,23 +88,50 @@ class Coordinates:
                 else:
                     yield {"type": "MultiPolygon", "coordinates": polygons}
 
+    @cached_property
+    def _nearer_pole(self) -> float:
+        """The latitude of the pole that the image may hold."""
+        assert self._grid
+        ((_, latitude),) = self._grid.to_wgs84(np.divide([self._grid.size], 2))
+        return 90 if latitude > 0 else -90
+
     def _densified(self, regions: Regions) -> Regions:
         assert self._grid
         most = min(_STRAIGHT_PIXELS, max(1, _STRAIGHT_METRES / max(self._grid.pixel_metres)))
         lengths = np.hypot(*np.diff(regions.points, axis=0).T)
-        if not (added := int(regions.edge_sums(np.ceil(lengths / most) - 1).sum())):
+        added = int(regions.edge_sums(np.ceil(lengths / most) - 1).sum())
+        if not added:
             return regions
         with self._context.reserving(SHAPELY_BYTES_PER_POINT * (len(regions.points) + added)):
             return regions.with_geometries(shapely.segmentize(regions.geometries(), most))
 
 
-def _wrapped(geometry: Any) -> dict[str, Any]:
-    """A raster in degrees may run past 180. Those parts are cut off, and moved round the world."""
-    west, south, east, north = geometry.bounds
+def _cut_at_antimeridian(polygons: list[list[Array]], pole: float) -> dict[str, Any]:
+    """One GeoJSON geometry, from the rings of a region in degrees that crosses longitude 180."""
     parts = []
-    for turn in range(int((west + 180) // 360), int((east + 180) // 360) + 1):
-        world = shapely.box(360 * turn - 180, south, 360 * turn + 180, north)
-        inside = shapely.get_parts(affinity.translate(geometry & world, -360 * turn))
-        parts += [part for part in inside if part.area]
-    whole = parts[0] if len(parts) == 1 else shapely.union_all(parts)
-    return dict(mapping(shapely.orient_polygons(whole)))
+    for outline, *holes in polygons:
+        cut_holes = shapely.union_all([_enclosed(hole, pole) for hole in holes])
+        parts.append(_enclosed(outline, pole) - cut_holes)
+    return dict(mapping(shapely.orient_polygons(shapely.union_all(parts))))
+
+
+def _enclosed(ring: Array, pole: float) -> Any:
+    """The area inside a ring, in parts that lie between -180 and 180."""
+    # The ring starts nearest to the pole, so that a line from there to the pole does not cross it.
+    start = int(np.abs(ring[:-1, 1] - pole).argmin())
+    ring = np.concatenate([ring[start:-1], ring[: start + 1]])
+    turns = np.cumsum(np.rint(np.diff(ring[:, 0], prepend=ring[0, 0]) / 360))
+    ring[:, 0] -= 360 * turns
+    if turns[-1]:
+        # It goes round the pole. It is repeated to both sides, so that no seam lies in the world.
+        laps = [ring[:-1] - (360 * turns[-1] * lap, 0) for lap in range(-2, 3)]
+        ring = np.concatenate([*laps, [(laps[-1][-1, 0], pole), (laps[0][0, 0], pole)]])
+    area = shapely.make_valid(shapely.Polygon(ring))
+
+    west, _, east, _ = area.bounds
+    worlds = [0] if turns[-1] else range(int((west + 180) // 360), int((east + 180) // 360) + 1)
+    parts = []
+    for world in worlds:
+        inside = affinity.translate(area, -360 * world) & shapely.box(-180, -91, 180, 91)
+        parts += [part for part in shapely.get_parts(inside) if part.area]
+    return shapely.union_all(parts)

@@ -138,11 +138,6 @@ class Georeference:
             corners = np.array([[longitude, latitude]])
         return DatumShift(self.crs.to_wkt(version="WKT2_2019"), (longitude, latitude), corners)
 
-    def cut_at_antimeridian(self, geometry: dict[str, Any]) -> dict[str, Any]:
-        """A GeoJSON geometry in the CRS, in longitude and latitude."""
-        with gdal.environment():
-            return dict(warp.transform_geom(self.crs, _WGS84, geometry))
-
     @cached_property
     def _ground_steps(self) -> Array:
         """How far a column and a row reach at the centre, as two vectors in metres."""

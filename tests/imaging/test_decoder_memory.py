@@ -9,7 +9,7 @@ from PIL import Image
 
 from parts.graphs import NORMALIZE, Net, resize
 from parts.inside import source_of
-from parts.pictures import RED, encode, flat
+from parts.pictures import RED, encode, flat, noise
 from parts.rasters import geotiff
 from scheduling.test_memory import SLACK_MB, measure_requests
 from segserve.errors import UnsupportedImage
@@ -49,6 +49,21 @@ def cropped_heic():
     return file[:start] + struct.pack(">8i", 64, 1, 64, 1, 0, 1, 0, 1) + file[start + 32 :]
 
 
+def webp_of_many_groups():
+    """A lossless WebP of 1024 by 1024, in which each block of 4 by 4 has its own Huffman codes."""
+
+    def bits(value, count):
+        return format(value, f"0{count}b")[::-1]  # The lowest bit comes first.
+
+    only_zero = "1000"
+    any_byte = "0" + bits(8, 4) + "000" * 11 + bits(1, 3) + "1" + bits(3, 3) + bits(254, 8)
+    heading = bits(0x2F, 8) + 2 * bits(1023, 14) + "0000" + "001" + bits(0, 3)
+    numbers = "".join(bits(group, 16) for group in range(65_536))
+    stream = heading + "0" + 2 * any_byte + 3 * only_zero + numbers + 65_536 * 5 * only_zero
+    body = int(stream[::-1], 2).to_bytes(len(stream) // 16 * 2 + 8, "little")
+    return struct.pack("<4sI8sI", b"RIFF", len(body) + 12, b"WEBPVP8L", len(body)) + body
+
+
 def tall_last_strip():
     """A TIFF of 16 rows, whose one strip is a progressive JPEG of 6000."""
     jpeg = encode(flat(RED, 2000, 6000), "JPEG", progressive=True, subsampling=0)
@@ -72,6 +87,7 @@ def test_each_takes_no_more_than_it_reserves(tmp_path):
         "cropped HEIC": cropped_heic(),
         "HEIC grid": heic(2048, tile_size=512),
         "thin AVIF": encode(Image.new("RGBA", (32_000, 1)), "AVIF", speed=10, subsampling="4:4:4"),
+        "WebP groups": webp_of_many_groups(),
         "TIFF tile": tiled.getvalue(),
         "TIFF strip": tall_last_strip(),
         "LERC tile": geotiff(flat(RED), compress="lerc", **tile),
@@ -95,3 +111,18 @@ def test_a_jpeg2000_palette_of_many_bands_is_refused():
     start = file.index(b"jp2c") - 4
     with pytest.raises(UnsupportedImage, match="bands"):
         source_of(file[:start] + box + file[start:])
+
+
+def test_only_the_lossless_part_of_a_webp_reserves_tables():
+    photo = Image.fromarray(noise(256, 256))
+    half_clear = photo.copy()
+    half_clear.putalpha(photo.getchannel(0))
+    animated = {"save_all": True, "append_images": [photo.rotate(180)]}
+
+    def table_bytes(image, **options):
+        return source_of(encode(image, "WEBP", method=0, **options)).decoder_extra_bytes
+
+    assert table_bytes(photo) == table_bytes(photo, **animated) == 0
+    # Each of the 4096 blocks could have five tables of a kilobyte or more.
+    assert table_bytes(half_clear) > 4096 * 5000
+    assert table_bytes(photo, lossless=True, **animated) > 4096 * 5000

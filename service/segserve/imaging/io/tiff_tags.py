@@ -25,6 +25,7 @@ from segserve.imaging.io.decoders import (
 )
 from segserve.imaging.io.meaning import Meaning
 from segserve.imaging.io.print_size import Dpi
+from segserve.imaging.io.simple_formats import webp_table_bytes
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_directories import (
     MASK,
@@ -42,6 +43,7 @@ _Tag = ExifTags.Base
 _GEO_TAGS = {33922, 34264, 50844}  # These are tie points, a transform and RPCs.
 _BLOCKS = ((_Tag.StripOffsets, _Tag.StripByteCounts), (_Tag.TileOffsets, _Tag.TileByteCounts))
 _JPEG = 7
+_WEBP = 50001
 _USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
 _COMPRESSIONS = {
     34712: "JPEG 2000",
@@ -197,7 +199,7 @@ def read_tags(data: bytes | mmap, page: int | None, context: Work) -> TiffTags:
             compression,
             needs_pillow,
             chosen.block,
-            block_bytes=_block_bytes(data, tags),
+            block_bytes=_block_bytes(data, tags, chosen.block),
             mask_block=max(masks, key=lambda block: block.pixels, default=None),
             georeferenced=not _GEO_TAGS.isdisjoint(tags),
             profile=profile if isinstance(profile, bytes) else None,
@@ -227,8 +229,10 @@ def _check_stack(description: str, page: int | None, count: int) -> None:
         )
 
 
-def _block_bytes(data: bytes | mmap, tags: ImageFileDirectory_v2) -> int:
+def _block_bytes(data: bytes | mmap, tags: ImageFileDirectory_v2, block: Size) -> int:
     stored = max(max(numbers(tags, counts, 0)) for _, counts in _BLOCKS)
+    if tags.get(_Tag.Compression) == _WEBP:
+        return stored + webp_table_bytes(stored, block)
     if tags.get(_Tag.Compression) != _JPEG:
         return stored
     # libtiff lets the last strip of each band hold a JPEG of any height.

@@ -2,33 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
 
 from segserve.errors import BadOption, quoted, suggest
 
 Color = tuple[int, int, int]
-
-
-class Kind(Enum):
-    """What a network's output holds."""
-
-    CLASS_LOGITS = "logits"
-    """A channel for each class."""
-    CLASS_WEIGHTS = "weights"
-    """A channel for each class, never negative. A class's probability is its share of the sum."""
-    BINARY_LOGIT = "logit"
-    """One channel: the log-odds of class 1 against class 0."""
-    PROBABILITY = "probability"
-    """One channel: the probability of class 1, or an alpha."""
-    MULTILABEL = "multilabel"
-    """An independent logit for each class."""
-    LABELS = "labels"
-    """Class ids, with no scores behind them."""
-
-    @property
-    def has_winner(self) -> bool:
-        """Whether the classes compete, each with a channel of its own."""
-        return self in (Kind.CLASS_LOGITS, Kind.CLASS_WEIGHTS)
 
 
 @dataclass(frozen=True)

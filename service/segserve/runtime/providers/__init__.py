@@ -1,6 +1,6 @@
 """Where networks run. A provider that cannot work is refused, and never replaced by another.
 
-To add one, write a file here that defines `PROVIDER`, and add its name to those in settings.py.
+To add one, write a file here that defines `PROVIDER`, and add its name to `ProviderName` in settings.py.
 """
 
 import importlib
@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from segserve.errors import ModelError, SetupError
 from segserve.runtime.providers.provider import Provider, ProviderConfig
-from segserve.settings import Precision, Settings
+from segserve.settings import Precision, ProviderName
 from segserve.system.limits import has_bfloat16
 
 __all__ = [
@@ -27,9 +27,7 @@ __all__ = [
 ]
 
 PROVIDERS: dict[str, Provider] = {
-    name: importlib.import_module(f"{__name__}.{name}").PROVIDER
-    for name in get_args(Settings.model_fields["provider"].annotation)
-    if name != "auto"
+    name: importlib.import_module(f"{__name__}.{name}").PROVIDER for name in get_args(ProviderName)
 }
 CPU = PROVIDERS["cpu"]
 _BY_WHEEL = {provider.wheel: provider for provider in PROVIDERS.values() if provider.wheel}

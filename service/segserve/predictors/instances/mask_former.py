@@ -81,10 +81,6 @@ def _load(manifest: Manifest, model: Graph, run_trial: RunTrial) -> FamilyGraph:
     return FamilyGraph(graph, decoding, shapes[0][2] - 1, labels, has_background=has_background)
 
 
-def _class_scores(manifest: Manifest, model: Graph) -> Graph:
-    return class_scores(model, _mask_side(manifest))
-
-
 def _queries(model: Graph) -> Graph:
     """The graph that gives the queries' classes and then their masks, mended for onnxruntime."""
     editor = Editor(model)
@@ -99,8 +95,9 @@ def _queries(model: Graph) -> Graph:
     return editor.to_model(_OUTPUTS if set(_OUTPUTS) <= set(editor.outputs) else editor.outputs[:2])
 
 
-def class_scores(model: Graph, size: int | None) -> Graph:
+def _class_scores(manifest: Manifest, model: Graph) -> Graph:
     """Its one output is, for each class, the sum over queries of its probability times the mask."""
+    size = _mask_side(manifest)
     editor = Editor(_queries(model))
     add = editor.add
     classes, masks = (add("Cast", name, to=TensorProto.FLOAT) for name in editor.outputs)

@@ -14,6 +14,7 @@ import yaml
 from parts.commands import segment
 from parts.pictures import BLUE, GREEN, RED, decode, encode, flat, put
 from segserve.cli.segmenting import segment_run
+from segserve.system.files import whole_file
 
 RUN = ("in", "-o", "out")
 RESUME = (*RUN, "--skip-existing")
@@ -246,7 +247,9 @@ def test_run_resumes_after_sigkill(rename):
         save(f"in/{name}.png", RED)
     command = [sys.executable, "-c", KILLED, str(rename), "segment", *RUN, "--threads", "1"]
     assert subprocess.run(command).returncode == -9
+    assert list(Path("out").rglob("*.part"))
     assert f"{rename - 2} skipped" in segment(*RESUME)
+    assert not list(Path("out").rglob("*.part"))
     assert (class_in("out/a.png"), class_in("out/b.png")) == (0, 0)
 
 
@@ -409,3 +412,15 @@ def test_coco_file_keeps_one_root_for_a_folders_photos():
     segment("in", *COCO)
     assert "rename only some" in segment("in/val", *COCO, ok=False)
     assert coco_names() == ["a.png", "b.png", "val/c.png"]
+
+
+def test_partial_file_of_another_shard_stays_unless_it_is_abandoned():
+    abandoned, foreign = Path(f"out/.{'0' * 16}-{'0' * 16}.part"), Path("out/.download.part")
+    for path in (abandoned, foreign):
+        put(path, b"old")
+        os.utime(path, (0, 0))
+    with whole_file(Path("out/b.png")) as partial:
+        partial.write_bytes(b"the other shard's")
+        segment(*RUN, "--shard", "0/2")
+    assert Path("out/b.png").read_bytes() == b"the other shard's" and class_in("out/a.png") == 1
+    assert foreign.exists() and not abandoned.exists()

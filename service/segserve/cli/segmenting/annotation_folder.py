@@ -100,6 +100,8 @@ class AnnotationFolder:
         }
 
     def write_project(self, images: list[str]) -> None:
+        if self.job.shard.total == 1:  # Otherwise another shard may be writing these files.
+            ledger.remove_leftovers(self.project_files(images))
         for path, content in self.changed_project_files(images).items():
             ledger.write(path, [content], None, self.job.overwrite)
 

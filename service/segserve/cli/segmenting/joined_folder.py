@@ -34,6 +34,7 @@ class JoinedFolder(AnnotationFolder):
         self._refuse_second_root(earlier, targets)
         self.report_name_clashes(earlier, targets)
 
+        ledger.remove_leftovers(path for path, shard in files.items() if shard == job.shard)
         job.run(targets, product)
 
         parts = self.results(self.hidden)

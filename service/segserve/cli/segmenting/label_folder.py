@@ -95,6 +95,7 @@ class LabelFolder(AnnotationFolder):
         for path in self.project_files([]):  # No list of classes is true while the files change.
             ledger.check_replaceable(path, job.overwrite)
             ledger.remove(path)
+        ledger.remove_leftovers(target.result for target in targets)
         for target, new in zip(targets, staged, strict=True):
             origin = ledger.last_origin(new.result)
             assert origin
@@ -122,6 +123,7 @@ class LabelFolder(AnnotationFolder):
 
     def _copy_images(self, done: list[Destination]) -> None:
         """Put images beside the label files that the tool would not find from where they are."""
+        ledger.remove_leftovers(_copy_of(target.result, target.image) for target in done)
         copies = set()
         for target in done:
             if self._is_found(target):

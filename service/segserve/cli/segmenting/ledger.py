@@ -9,16 +9,22 @@ ledger therefore knows the file that is there.
 import hashlib
 import json
 import os
+import re
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from segserve.errors import SetupError
 from segserve.models.fingerprint import sha256_of
-from segserve.system.files import path_from, when_free, whole_file
+from segserve.system.files import partial_prefix, path_from, when_free, whole_file
 
 FOLDER = ".segserve"
+_PARTIAL = re.compile(r"(?P<prefix>\.[0-9a-f]{16})(-[0-9a-f]{16})?\.part")
+_ABANDONED_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,33 @@ def write(path: Path, parts: Iterable[bytes], origin: Provenance | None, overwri
 def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
     _record_of(path).unlink(missing_ok=True)
+
+
+def remove_leftovers(own: Iterable[Path]) -> None:
+    """Remove the partial files that a killed run left of these files, and of their records.
+
+    Any other partial file beside them may be another shard's, perhaps on another machine. So it
+    is removed only if nothing has been written to it for a day.
+    """
+    prefixes = defaultdict(set)
+    for path in own:
+        for file in (path, _record_of(path)):
+            real = Path(os.path.realpath(file))
+            prefixes[real.parent].add(partial_prefix(real.name))
+    for folder in prefixes:
+        with suppress(OSError):  # The folder may be new. Any other fault is reported on writing.
+            for name in os.listdir(folder):
+                _remove_if_left_over(folder / name, prefixes[folder])
+
+
+def _remove_if_left_over(path: Path, own_prefixes: set[str]) -> None:
+    found = _PARTIAL.fullmatch(path.name)
+    if not found:
+        return
+    with suppress(OSError):  # Its writer may have finished meanwhile.
+        is_abandoned = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+        if found["prefix"] in own_prefixes or is_abandoned:
+            path.unlink()
 
 
 def _record_of(path: Path) -> Path:

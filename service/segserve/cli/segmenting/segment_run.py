@@ -62,6 +62,7 @@ class SegmentRun:
             for target in targets
             if self.shard.holds(target.turn) and target.image not in self.batch.failed
         }
+        ledger.remove_leftovers(target.result for target in own.values())
         recipe = _recipe(self.batch)
 
         def make_task(image: Path, context: RequestContext) -> SegmentTask[Any]:

@@ -12,9 +12,9 @@ import segserve
 from parts.instances import FIXTURES
 from parts.pictures import clouds
 from parts.server import cli
-from segserve.configs.manifest import read_manifest
 from segserve.geometry import Size
 from segserve.imaging.preprocess.preprocessor import Preprocessor
+from segserve.models.folder import read_manifest
 
 SAM = FIXTURES / "hf-sam"
 SCAN = clouds(90, 60, cell=6) // 2 + 40

@@ -16,6 +16,7 @@ from segserve.formats import instances, tensors
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
 from segserve.options import DECIDING, USES
+from segserve.predictors.instances.families import family_of
 from segserve.results import semantic
 from segserve.results.instances import Instances
 from segserve.results.semantic import SemanticResult
@@ -148,10 +149,11 @@ def _score_instances(arguments: Namespace, batch: Batch) -> int:
     if batch.options.min_score is None:
         batch.use(batch.options.model_copy(update={"min_score": _LEAST_SCORE}))
     manifest = batch.model.manifest
-    is_mask_rcnn = manifest.config.postprocess.family == "mask_rcnn"
+    family = family_of(manifest.config)
+    reserves_class_0 = bool(family and family.reserves_class_0)
     # Its class 0 is never an instance's.
-    classes = predictor.classes[1:] if is_mask_rcnn else predictor.classes
-    by_id = is_mask_rcnn and not manifest.labels
+    classes = predictor.classes[1:] if reserves_class_0 else predictor.classes
+    by_id = reserves_class_0 and not manifest.labels
     truth = CocoSet.read(arguments.masks, arguments.images, classes, by_id)
     mask_ap = MaskAp(truth)
 

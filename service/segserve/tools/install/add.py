@@ -10,18 +10,24 @@ from tempfile import TemporaryDirectory
 
 from segserve.configs import deploy, huggingface, manifest, serve
 from segserve.configs.config import Config
-from segserve.configs.manifest import (
-    SAM_FILES,
-    SAM_WITHOUT_CONFIG,
-    Manifest,
-    config_file,
-    has_graph,
-    onnx_files,
-    paddle_graph,
-)
+from segserve.configs.manifest import Manifest
 from segserve.configs.names import first_file, tidied
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError, quoted
+from segserve.models.folder import (
+    SAM_FILES,
+    SAM_WITHOUT_CONFIG,
+    config_file,
+    config_files,
+    find_encoder_and_decoder,
+    find_onnx,
+    has_graph,
+    misnamed,
+    onnx_files,
+    paddle_graph,
+    read_config,
+    read_metadata,
+)
 from segserve.models.store import LOCAL, is_one_model, location_at
 from segserve.models.versions import Location, numbered_folders, version_number
 from segserve.runtime.graph import files
@@ -153,7 +159,7 @@ def _fill(
     """Copy a model's folder, or one ONNX file. Returns the source's own config."""
     source = path if path.is_dir() else _folder_configuring(path)
     config = _source_config(source, name, request, whole_folder=path.is_dir()) if source else None
-    pair = manifest.find_encoder_and_decoder(source, config) if source else None
+    pair = find_encoder_and_decoder(source, config) if source else None
     flags.check_preset(request.preset, prompted=bool(pair))
     onnx = folder / "model.onnx"
     program = paddle_graph(path) if path.is_dir() else None
@@ -165,14 +171,14 @@ def _fill(
     elif program and not onnx_files(path):
         paddle.convert(program, onnx, trials)
     else:
-        files.copy(manifest.find_onnx(path, config.onnx if config else onnx.name), onnx)
+        files.copy(find_onnx(path, config.onnx if config else onnx.name), onnx)
     if source:
-        configs = manifest.config_files(source, None if request.overridden else config)
+        configs = config_files(source, None if request.overridden else config)
         for file in filter(None, (*configs, first_file(source, serve.FILES))):
             shutil.copyfile(file, folder / tidied(file.name))
             log.info("using the source's %s", file.name)
         staging.copy_credits(source, folder)
-    return config if config or pair else manifest.read_metadata(onnx, name)
+    return config if config or pair else read_metadata(onnx, name)
 
 
 def _configure(
@@ -189,9 +195,9 @@ def _configure(
             stated.setdefault("preset", last.serve.preset)
         elif request.version:
             inherited = last.config_folder
-            config = manifest.read_config(inherited, name)
+            config = read_config(inherited, name)
 
-    if config and config.postprocess.mask_queries and not request.preset:
+    if config and config.serves_several_tasks and not request.preset:
         stated["task"] = stated.get("task") or previous.kept_task(last)
         if not stated["task"]:
             raise SetupError(
@@ -215,7 +221,7 @@ def _configure(
         stated = serve.parse_serve(stated).over(config.serve).model_dump(exclude_unset=True)
         _write_deploy(onnx, config)
     elif inherited and not shares_config:
-        for file in manifest.config_files(inherited, config):
+        for file in config_files(inherited, config):
             shutil.copyfile(file, folder / tidied(file.name))
     decoder = folder / SAM_FILES[1] if prompted else None
     return Manifest(onnx, config, serve.parse_serve(stated), decoder=decoder)
@@ -233,13 +239,13 @@ def _folder_configuring(onnx: Path) -> Path | None:
         folder = folder.parent
     file = config_file(folder)
     if not file:
-        has_settings = first_file(folder, serve.FILES) or manifest.misnamed(folder, "")
+        has_settings = first_file(folder, serve.FILES) or misnamed(folder, "")
         return folder if onnx_files(folder) == [onnx] and has_settings else None
     if tidied(file.name) in huggingface.FILES:  # Every variant of a repository's graph shares it.
         return folder
     try:
-        config = manifest.read_config(folder, folder.name)
-        return folder if config and manifest.find_onnx(folder, config.onnx) == onnx else None
+        config = read_config(folder, folder.name)
+        return folder if config and find_onnx(folder, config.onnx) == onnx else None
     except ModelError as error:
         log.warning("the config beside the file is not used, since %s", error)
         return None
@@ -251,7 +257,7 @@ def _source_config(
     """The source's own config, unless the flags take its place."""
     file = config_file(source)
     in_use = tidied(file.name) if file else ""
-    doubt = manifest.misnamed(source, None if request.says_all else in_use)
+    doubt = misnamed(source, None if request.says_all else in_use)
     if doubt:
         raise ModelError(f"in the source, {doubt}")
     if file and in_use in deploy.FILES and request.overridden:
@@ -262,7 +268,7 @@ def _source_config(
         if request.says_all:
             return None
     try:
-        return manifest.read_config(source, name)
+        return read_config(source, name)
     except ModelError as error:
         if not request.says_all:
             raise

@@ -6,10 +6,11 @@ from typing import Any
 
 from segserve.configs import presets
 from segserve.configs.config import Config
-from segserve.configs.manifest import SAM_WITHOUT_CONFIG
 from segserve.configs.presets import PRESETS, PROMPTED_PRESETS, Overrides
 from segserve.errors import SetupError
 from segserve.geometry import Size
+from segserve.models.folder import SAM_WITHOUT_CONFIG
+from segserve.predictors.instances.families import family_of
 from segserve.runtime.graph import files
 from segserve.runtime.input_spec import possible_inputs
 from segserve.tools.install.previous import is_sam_2
@@ -64,7 +65,8 @@ def with_flags(own: Config | None, request: AddRequest, onnx: Path) -> Config:
     """The config of a model of one graph."""
     overrides = request.overrides
     family = own.postprocess.family if own else None
-    if family == "mask_rcnn" or (family and request.preset):
+    row = family_of(own) if own else None
+    if (row and row.preprocesses_itself) or (family and request.preset):
         raise SetupError(
             "this instance model has its own preprocessing; leave out --preset, --size, --mean and --std"
         )

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from segserve.configs import serve
 from segserve.configs.config import read_json
-from segserve.configs.manifest import COMPANIONS, READERS, SAM_FILES
 from segserve.errors import SetupError, quoted
+from segserve.models.folder import COMPANIONS, READERS, SAM_FILES
 from segserve.runtime.graph import files
 from segserve.tools import export_sam
 from segserve.tools.install import sources

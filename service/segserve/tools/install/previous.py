@@ -16,6 +16,7 @@ from segserve.configs.serve import Serve, parse_serve
 from segserve.configs.yaml_file import read_yaml, write_yaml
 from segserve.context import RequestContext
 from segserve.errors import ModelError
+from segserve.models.folder import config_file, misnamed, serve_folder
 from segserve.models.versions import Location, find_versions
 from segserve.predictors.prompted import sam
 from segserve.predictors.semantic.load import examine
@@ -42,7 +43,7 @@ class Previous:
     @property
     def config_folder(self) -> Path:
         own = self.location.folder
-        return own if manifest.config_file(own) else self.location.model_folder
+        return own if config_file(own) else self.location.model_folder
 
     def has_graphs_like(self, onnx: Path, prompted: bool) -> bool:
         """Whether its preprocessing could be for this graph."""
@@ -79,14 +80,14 @@ def find(model: Path, name: str, number: int | None, needs_serve: bool) -> Previ
     earlier = [n for n in versions if number is None or n <= number]
     newest_first = [versions[n] for n in sorted(earlier, reverse=True) or [min(versions)]]
     location = next(filter(_has_settings, newest_first), newest_first[0])
-    doubt = manifest.misnamed(location.folder, None)
+    doubt = misnamed(location.folder, None)
     if doubt:
         raise ModelError(f"{location.folder}: {doubt}")
     try:
         old = location.manifest()
     except ModelError:
         old = None
-    home = manifest.serve_folder(location.folder, location.shared)
+    home = serve_folder(location.folder, location.shared)
     try:
         settings = manifest.read_serve(home, name)
     except ModelError as error:
@@ -99,7 +100,7 @@ def find(model: Path, name: str, number: int | None, needs_serve: bool) -> Previ
 
 def _has_settings(location: Location) -> bool:
     """False for a version whose copy stopped early, which must not hide the one before it."""
-    if first_file(location.folder, serve.FILES) or manifest.misnamed(location.folder, None):
+    if first_file(location.folder, serve.FILES) or misnamed(location.folder, None):
         return True
     try:
         location.manifest()
@@ -110,7 +111,7 @@ def _has_settings(location: Location) -> bool:
 
 def kept_task(last: Previous | None) -> str | None:
     """The task that a new MaskFormer inherits, which it does only from another MaskFormer."""
-    if not last or (last.manifest and not last.manifest.config.postprocess.mask_queries):
+    if not last or (last.manifest and not last.manifest.config.serves_several_tasks):
         return None
     return last.serve.task
 
@@ -121,7 +122,7 @@ def merged_serve(
     """`new.serve`, over the old keys that still hold. `own` is the config that the source brought."""
     stated, old = new.serve.model_dump(exclude_unset=True), last.serve
     kept: dict[str, Any] = old.model_dump(exclude_defaults=True, exclude={"preset", "task"})
-    if old.task == new.task and not new.config.postprocess.mask_queries:
+    if old.task == new.task and not new.config.serves_several_tasks:
         kept["task"] = old.task
     if last.manifest and _task(last.manifest) != new.task:
         kept = {key: value for key, value in kept.items() if key in _FOR_ANY_TASK}
@@ -150,7 +151,7 @@ def merged_serve(
 
 def _task(old: Manifest) -> str:
     """A serve.yaml that contradicts its graph must not keep the model from being replaced."""
-    task = old.serve.task if old.config.postprocess.mask_queries else None
+    task = old.serve.task if old.config.serves_several_tasks else None
     return replace(old, serve=Serve(task=task)).task
 
 

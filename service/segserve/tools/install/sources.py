@@ -20,6 +20,14 @@ from tqdm import tqdm
 from segserve.configs import manifest, serve
 from segserve.configs.names import first_file, is_like
 from segserve.errors import ModelError, SetupError, quoted
+from segserve.models.folder import (
+    config_file,
+    has_graph,
+    misnamed,
+    onnx_files,
+    paddle_graph,
+    read_metadata,
+)
 from segserve.models.store import is_any_model, location_at
 from segserve.models.versions import version_number
 from segserve.runtime.graph import lookup
@@ -137,7 +145,7 @@ def model_in(root: Path) -> Path:
         if not any(n.startswith((".", "__MACOSX")) for n in p.relative_to(root).parts)
     )
     folders = [root, *filter(Path.is_dir, visible)]
-    found = [folder for folder in folders if is_any_model(folder) or manifest.paddle_graph(folder)]
+    found = [folder for folder in folders if is_any_model(folder) or paddle_graph(folder)]
     outermost = [folder for folder in found if not set(folder.parents) & set(found)]
     if len(outermost) == 1:
         return outermost[0]
@@ -157,15 +165,15 @@ def as_served(path: Path, scratch: Path) -> Path:
         return path
     location = location_at(path if path.is_dir() else path.absolute().parent, None)
     folder, shared = location.folder, location.shared
-    if not (shared and manifest.has_graph(folder)):
+    if not (shared and has_graph(folder)):
         return path
-    doubt = manifest.misnamed(shared, None)
+    doubt = misnamed(shared, None)
     if doubt:
         raise ModelError(f"in the source, {doubt}")
     inherited = credits_in(shared)
-    graphs = manifest.onnx_files(folder) if path.is_dir() else [path]
-    has_metadata = len(graphs) == 1 and manifest.read_metadata(graphs[0], location.name)
-    if not (manifest.config_file(folder) or has_metadata):
+    graphs = onnx_files(folder) if path.is_dir() else [path]
+    has_metadata = len(graphs) == 1 and read_metadata(graphs[0], location.name)
+    if not (config_file(folder) or has_metadata):
         configs = manifest.CONFIG_NAMES
         inherited += [p for p in shared.iterdir() if any(is_like(p.name, c) for c in configs)]
     if not first_file(folder, serve.FILES):

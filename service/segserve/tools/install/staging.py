@@ -15,6 +15,7 @@ from segserve.configs import manifest, names, serve
 from segserve.configs.manifest import Manifest
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError
+from segserve.models.folder import has_graph, paddle_graph
 from segserve.models.load import load_to_serve
 from segserve.models.store import name_of
 from segserve.models.versions import Location
@@ -128,8 +129,8 @@ log = logging.getLogger(__name__)
 
 def refuse_other_than_model(target: Path) -> None:
     if target.is_dir() and (
-        manifest.has_graph(target)
-        or manifest.paddle_graph(target)
+        has_graph(target)
+        or paddle_graph(target)
         or names.first_file(target, (*manifest.READERS, *serve.FILES))
     ):
         return

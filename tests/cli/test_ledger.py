@@ -424,3 +424,34 @@ def test_partial_file_of_another_shard_stays_unless_it_is_abandoned():
         segment(*RUN, "--shard", "0/2")
     assert Path("out/b.png").read_bytes() == b"the other shard's" and class_in("out/a.png") == 1
     assert foreign.exists() and not abandoned.exists()
+
+
+def test_mask_does_not_replace_the_photo_of_a_training_set():
+    segment(*RUN, *YOLO)
+    before = visible()
+    assert "another kind" in segment(*RUN, ok=False)
+    assert visible() == before
+
+
+def test_result_replaces_a_link_and_not_the_file_that_it_leads_to():
+    segment(*RUN)
+    Path("out/b.png").unlink()
+    Path("out/b.png").symlink_to("a.png")
+    segment(*RUN, "--overwrite")
+    assert (class_in("out/a.png"), class_in("out/b.png")) == (1, 2)
+
+
+def test_yolo_photo_that_is_redone_under_another_name_is_there_once():
+    save("in/a.bmp", RED, "BMP")
+    segment(*RUN, *YOLO)
+    Path("in/a.bmp").unlink()
+    segment(*RUN, *YOLO)
+    assert "a.png" in visible() and not {"a.png.png", "a.png.txt"} & visible().keys()
+
+
+def test_file_or_pipe_in_the_way_is_named():
+    Path("file").touch()
+    assert "file is a file" in segment("in", "-o", "file/out", ok=False)
+    os.mkdir("out")
+    os.mkfifo("out/a.png")
+    assert "is a pipe" in segment(*RUN, "--overwrite", ok=False)

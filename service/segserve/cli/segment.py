@@ -57,11 +57,16 @@ def _shard(text: str) -> Shard:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    out, shard = arguments.out, arguments.shard
+    out = arguments.out
     refuse_url(out)
+    files = [path for path in (out, *out.parents) if path.exists() and not path.is_dir()]
+    if files:
+        raise SetupError(f"{files[0]} is a file, and results go into a folder; choose another -o")
     batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
     inputs = Inputs(arguments.paths, out)
-    job = SegmentRun(batch, inputs, out, shard, arguments.skip_existing, arguments.overwrite)
+    job = SegmentRun(
+        batch, inputs, out, arguments.shard, arguments.skip_existing, arguments.overwrite
+    )
     if not inputs.images and not inputs.unlisted:
         raise SetupError("there are no images there")
     for folder, error in inputs.unlisted.items():

@@ -43,7 +43,9 @@ class LabelFolder(AnnotationFolder):
             log.warning("%s keeps its earlier classes until every image is done", job.out)
             return
 
-        self._copy_images([t for t in self.own(targets) if t.image not in job.batch.failed])
+        done = [target for target in self.own(targets) if target.image not in job.batch.failed]
+        self._copy_images(done)
+        self._remove_renamed(targets, [t for t in done if t.image not in job.batch.failed])
         labels = self._labels()
         self.refuse_to_mix(labels, [])
         if labels:
@@ -100,6 +102,7 @@ class LabelFolder(AnnotationFolder):
             origin = ledger.last_origin(new.result)
             assert origin
             origin = replace(origin, paths=ledger.paths_to(target.image, target.result))
+            ledger.remove_link(target.result)
             ledger.write(target.result, [new.result.read_bytes()], origin, job.overwrite)
         shutil.rmtree(self.hidden)
         return True
@@ -141,6 +144,17 @@ class LabelFolder(AnnotationFolder):
             if is_stale and not self.job.inputs.includes(path):
                 ledger.remove(path)
 
+    def _remove_renamed(self, targets: list[Destination], done: list[Destination]) -> None:
+        """An image that is `done` under a new name must not be trained on under its old one too."""
+        images = {real_path(target.image) for target in done}
+        for old in _earlier_targets(self._labels(), targets):
+            if old.image not in images or self._is_found(old) or not ledger.entry_of(old.result):
+                continue
+            copy = _copy_of(old.result, old.image)
+            if ledger.entry_of(copy) and not self.job.inputs.includes(copy):
+                ledger.remove(copy)
+                ledger.remove(old.result)
+
     def _copy_image(self, target: Destination, copy: Path) -> None:
         """A link would not survive an upload of the folder, and needs a privilege on Windows."""
         origin = ledger.last_origin(target.result)
@@ -150,6 +164,7 @@ class LabelFolder(AnnotationFolder):
         entry = self.job.check_replaceable(copy)
         if entry and entry.sha256 == origin.hashes.get(IMAGE):
             return
+        ledger.remove_link(copy)
         with whole_file(copy) as written:
             shutil.copyfile(target.image, written)
             if sha256_of(written) != origin.hashes.get(IMAGE):

@@ -111,6 +111,8 @@ def check_replaceable(path: Path, overwrite: bool) -> Content | None:
     """Refuse to lose somebody's work. Returns the entry of the file that is there, if it has one."""
     if path.is_dir():
         raise SetupError(f"{path} is a folder; move it away, or choose another -o")
+    if path.exists() and not path.is_file():
+        raise SetupError(f"{path} is a pipe or a device; move it away, or choose another -o")
     entry = entry_of(path)
     if entry or overwrite or not path.exists():
         return entry
@@ -129,11 +131,27 @@ def record(path: Path, written: Path, origin: Provenance | None, overwrite: bool
     entries = [Content(sha256_of(written), origin)]
     # Somebody may have saved a file here while the network ran.
     replaced = check_replaceable(path, overwrite)
+    if replaced and not overwrite and _use_of(replaced.origin) not in (None, _use_of(origin)):
+        raise SetupError(
+            f"{path} belongs to annotations of another kind; choose another -o, or replace it "
+            "with --overwrite"
+        )
     if replaced and replaced.sha256 != entries[0].sha256:
         entries.append(replaced)
     content = {"file": path.name, "entries": [asdict(entry) for entry in entries]}
     with whole_file(_record_of(path)) as partial:
         partial.write_text(json.dumps(content), encoding="ascii")
+
+
+def _use_of(origin: Provenance | None) -> str | None:
+    """What a file is part of. A plain result, such as a mask, is part of nothing."""
+    return origin.recipe.get("annotations") if origin else "the folder's description"
+
+
+def remove_link(path: Path) -> None:
+    """Call this before a result is written, since a link may lead to another image's result."""
+    if path.is_symlink():
+        path.unlink()
 
 
 def write(path: Path, parts: Iterable[bytes], origin: Provenance | None, overwrite: bool) -> None:

@@ -143,6 +143,7 @@ class _ImageTask(SegmentTask[Any]):
         if self._keeps:
             self._planned = None
             return Outcome(True, "", {})
+        ledger.remove_link(self._target.result)
         return super().run()
 
     def _request(self, may_stream: bool) -> SegmentRequest[None]:

@@ -226,3 +226,17 @@ def test_no_mask_is_kept_and_what_is_kept_is_counted(read):
     tracemalloc.stop()
     assert kept < len(coco_mask.encode(speckled)["counts"])
     assert mask_ap.memory > MaskAp(checked).memory
+
+
+def test_sets_that_would_score_wrongly_are_refused(read):
+    images, annotations = truth()["images"], truth()["annotations"]
+    again = images[0] | {"id": 9, "file_name": "../photos/wide.png"}
+    changes = {
+        "repeats an earlier one": {"annotations": annotations * 2},
+        "iscrowd": {"annotations": [item | {"iscrowd": 1} for item in annotations]},
+        "is absolute": {"images": [i | {"file_name": f"/upload/{i['file_name']}"} for i in images]},
+        "an image twice": {"images": [*images, again]},
+    }
+    for cause, change in changes.items():
+        with pytest.raises(SetupError, match=cause):
+            read(truth() | change)

@@ -73,6 +73,7 @@ class RunLengths(_Entry):
 class Annotation(_Entry):
     """An entry of `annotations`: one object, or a crowd of them."""
 
+    id: Any = None
     image_id: Id
     category_id: Id
     iscrowd: bool | None = None
@@ -137,8 +138,17 @@ def _check(content: CocoFile) -> None:
         raise ValueError("two categories have the same id; give each its own")
     if not content.annotations:
         raise ValueError("it has no annotations; export the set with its masks")
+    if all(annotation.iscrowd for annotation in content.annotations):
+        raise ValueError(
+            "every annotation has iscrowd: 1, so none would be scored; set it to 0 for single objects"
+        )
+    latest: dict[tuple[str, Id], Annotation] = {}
     for index, annotation in enumerate(content.annotations):
         entry = f"annotations[{index}]"
+        key = str(annotation.id), annotation.image_id
+        if annotation.id is not None and latest.get(key) == annotation:
+            raise ValueError(f"{entry} repeats an earlier one, with its id; list each object once")
+        latest[key] = annotation
         if annotation.image_id not in sizes:
             raise ValueError(
                 f"the image_id of {entry} is {quoted(annotation.image_id)}, which no image has; "

@@ -1,11 +1,12 @@
 """A COCO set with its images found and its categories matched to a model's classes."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from segserve.errors import SetupError, quoted
 from segserve.geometry import Size
@@ -31,10 +32,16 @@ class CocoSet:
         content = read_coco(path)
         match = match_by_id if by_id else match_by_name
         images = {folder / image.file_name.replace("\\", "/"): image for image in content.images}
-        if len(images) < len(content.images):
+        if len({os.path.abspath(image) for image in images}) < len(content.images):
             raise SetupError(f"{path} lists an image twice; give each one entry")
         truth = CocoSet(content, images, match(content, classes))
         for image in images:
+            name = images[image].file_name
+            if not image.is_file() and PureWindowsPath(name).root:
+                raise SetupError(
+                    f"{image} is missing, and its file_name in {path} is absolute; give each "
+                    f"file_name as a path within {folder}"
+                )
             if not image.is_file():
                 raise SetupError(
                     f"{image} is missing; give the folder that the file names of {path} start from"

@@ -455,3 +455,16 @@ def test_file_or_pipe_in_the_way_is_named():
     os.mkdir("out")
     os.mkfifo("out/a.png")
     assert "is a pipe" in segment(*RUN, "--overwrite", ok=False)
+
+
+@pytest.mark.parametrize("flags", [(), ("--annotations", "coco"), YOLO], ids=str)
+def test_run_into_a_folder_of_links_leaves_the_folder_that_they_lead_to(flags):
+    def contents():
+        return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+    segment(*RUN, *flags)
+    before = contents()
+    shutil.copytree(Path("out").absolute(), "links", copy_function=os.symlink)
+    save("in/a.png", BLUE)
+    segment("in", "-o", "links", *flags)
+    assert contents() == before and visible("links") != visible("out")

@@ -102,7 +102,6 @@ class LabelFolder(AnnotationFolder):
             origin = ledger.last_origin(new.result)
             assert origin
             origin = replace(origin, paths=ledger.paths_to(target.image, target.result))
-            ledger.remove_link(target.result)
             ledger.write(target.result, [new.result.read_bytes()], origin, job.overwrite)
         shutil.rmtree(self.hidden)
         return True
@@ -164,7 +163,7 @@ class LabelFolder(AnnotationFolder):
         entry = self.job.check_replaceable(copy)
         if entry and entry.sha256 == origin.hashes.get(IMAGE):
             return
-        ledger.remove_link(copy)
+        ledger.remove_link(copy, origin, self.job.overwrite)
         with whole_file(copy) as written:
             shutil.copyfile(target.image, written)
             if sha256_of(written) != origin.hashes.get(IMAGE):

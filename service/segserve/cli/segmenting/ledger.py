@@ -130,17 +130,25 @@ def record(path: Path, written: Path, origin: Provenance | None, overwrite: bool
     """Call this just before the file `written` takes the name `path`."""
     entries = [Content(sha256_of(written), origin)]
     # Somebody may have saved a file here while the network ran.
+    replaced = _check_same_use(path, origin, overwrite)
+    if replaced and replaced.sha256 != entries[0].sha256:
+        entries.append(replaced)
+    content = {"file": path.name, "entries": [asdict(entry) for entry in entries]}
+    if _record_of(path).is_symlink():  # It leads to another folder's record.
+        _record_of(path).unlink()
+    with whole_file(_record_of(path)) as partial:
+        partial.write_text(json.dumps(content), encoding="ascii")
+
+
+def _check_same_use(path: Path, origin: Provenance | None, overwrite: bool) -> Content | None:
+    """As `check_replaceable`, but a file of annotations gives way only to one of its own kind."""
     replaced = check_replaceable(path, overwrite)
     if replaced and not overwrite and _use_of(replaced.origin) not in (None, _use_of(origin)):
         raise SetupError(
             f"{path} belongs to annotations of another kind; choose another -o, or replace it "
             "with --overwrite"
         )
-    if replaced and replaced.sha256 != entries[0].sha256:
-        entries.append(replaced)
-    content = {"file": path.name, "entries": [asdict(entry) for entry in entries]}
-    with whole_file(_record_of(path)) as partial:
-        partial.write_text(json.dumps(content), encoding="ascii")
+    return replaced
 
 
 def _use_of(origin: Provenance | None) -> str | None:
@@ -148,13 +156,15 @@ def _use_of(origin: Provenance | None) -> str | None:
     return origin.recipe.get("annotations") if origin else "the folder's description"
 
 
-def remove_link(path: Path) -> None:
+def remove_link(path: Path, origin: Provenance | None, overwrite: bool) -> None:
     """Call this before a result is written, since a link may lead to another image's result."""
     if path.is_symlink():
+        _check_same_use(path, origin, overwrite)
         path.unlink()
 
 
 def write(path: Path, parts: Iterable[bytes], origin: Provenance | None, overwrite: bool) -> None:
+    remove_link(path, origin, overwrite)
     with whole_file(path) as partial:
         with partial.open("wb") as file:
             file.writelines(parts)

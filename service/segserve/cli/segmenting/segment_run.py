@@ -143,7 +143,7 @@ class _ImageTask(SegmentTask[Any]):
         if self._keeps:
             self._planned = None
             return Outcome(True, "", {})
-        ledger.remove_link(self._target.result)
+        ledger.remove_link(self._target.result, self._origin, self._owner.overwrite)
         return super().run()
 
     def _request(self, may_stream: bool) -> SegmentRequest[None]:

@@ -11,9 +11,8 @@ from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.scores import ScoreRegion
 from segserve.predictors.semantic.block_store import BlockStore
+from segserve.predictors.semantic.filters import median_filter, sieve
 from segserve.predictors.semantic.layers import LayerReader, needs_probabilities
-from segserve.predictors.semantic.median import median_filter
-from segserve.predictors.semantic.sieve import sieve
 from segserve.results.semantic import Block, Layer
 from segserve.results.spec import SemanticSpec
 from segserve.work import Work

@@ -10,7 +10,7 @@ from segserve.geometry import Size
 from segserve.imaging.io.reader import ImageReader
 from segserve.options import Output
 from segserve.predictors.predictor import Plan, Predictor, Request
-from segserve.predictors.semantic import predict, sieve
+from segserve.predictors.semantic import filters, predict
 from segserve.predictors.semantic.graph.output_spec import OutputSpec
 from segserve.predictors.semantic.grids import grids_for
 from segserve.predictors.semantic.plan import SemanticPlan, make_plan
@@ -67,7 +67,7 @@ class SemanticPredictor(Predictor):
         streaming = request.streaming
         spec = plan.spec
         headers = {"X-Tiled": "true"} if plan.tiled else {}
-        sieving = sieve.BYTES_PER_PIXEL if spec.filtered else 0
+        sieving = filters.SIEVE_BYTES_PER_PIXEL if spec.filtered else 0
         make = partial(Plan, spec, plan.window, plan.selection, headers=headers)
         if not (plan.streamed and streaming):
             peak = plan.memory + sieving * spec.size.pixels

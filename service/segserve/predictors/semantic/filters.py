@@ -1,7 +1,7 @@
-"""`min_area`: a small region takes the class of its largest neighbour.
+"""The filters on a finished plane of labels: the median, and `min_area`.
 
-Regions are numbered block by block and joined across the seams, so the result does not depend on
-how the plane is cut into blocks.
+`min_area` gives a small region the class of its largest neighbour. Regions are numbered block by
+block and joined across the seams, so the result does not depend on how the plane is cut into blocks.
 """
 
 from collections.abc import Iterator
@@ -16,9 +16,34 @@ from segserve.imaging.arrays import Array, row_bands
 from segserve.predictors.semantic.block_store import Plane
 from segserve.work import Work
 
-BYTES_PER_PIXEL = 14
-_BYTES_PER_REGION, _BYTES_PER_SEAM_PIXEL = 80, 24
+SIEVE_BYTES_PER_PIXEL = 14
+_BYTES_PER_REGION = 80
+_BYTES_PER_SEAM_PIXEL = 24
 _STEPS = {4: ((0, 1), (1, 0)), 8: ((0, 1), (1, 0), (1, 1), (1, -1))}  # down, across
+
+
+def median_filter(plane: Plane, side: int, context: Work) -> None:
+    """Replace each label by the median of the square around it. Nodata counts as class 0.
+
+    QGIS Deepness smooths its masks in this way.
+    """
+
+    def filtered(window: Window) -> Array:
+        context.check_cancelled()
+        grown = Window(0, 0, window.width + side - 1, window.height + side - 1)
+        around = grown.moved(window.left - side // 2, window.top - side // 2)
+        inside = around.overlap(Window.whole(plane.size))
+        assert inside
+        labels = np.empty(inside.size.shape, np.uint8)
+        for index, other in enumerate(plane.windows):
+            part = other.overlap(inside)
+            if part:
+                own, valid = plane.read(index)
+                own = own if valid is None else own * valid
+                labels[part.within(inside)] = own[part.within(other)]
+        return cv2.medianBlur(labels, side)[window.within(inside)]
+
+    plane.rewrite(map(filtered, plane.windows))
 
 
 def sieve(plane: Plane, least: int, connectivity: int, context: Work) -> None:

@@ -28,7 +28,8 @@ def _session(model: onnx.ModelProto, threads: int) -> ort.InferenceSession:
 
 def _row(path: Path, size: Size, threads: int, seconds: float) -> str:
     context = RequestContext(Scheduler(1, MemoryBudget(2**40, 0)))
-    analysis = analyse(files.read(path), Hints(sizes=[size]), Trials({}, context, timeout=600))
+    trials = Trials({}, context, timeout=600)
+    analysis = analyse(files.read(path), Hints(sizes=[size]), trials)
     spec, size = analysis.input, analysis.input.fitted(size)
     result = optimize(analysis, size, provider="cpu")
     files.embed(result.model, result.weights)

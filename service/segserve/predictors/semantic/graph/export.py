@@ -88,7 +88,8 @@ def reshaped(source: SemanticGraph, shape: InputShape) -> SemanticGraph:
         batch = 1
     if all(spec.fixed) and spec.fixed != (width, height) and _pools_to_bins(source.model):
         raise ModelError(
-            f"the size {source.probe} is built into this network's adaptive pooling; {lookup.REEXPORT_FIXED}"
+            f"the size {source.probe} is built into this network's adaptive pooling; "
+            f"{lookup.REEXPORT_FIXED}"
         )
     spec = replace(spec, batch=batch, fixed=(width, height))
     model = with_input(source.model, spec)

@@ -96,6 +96,12 @@ def test_numpy_values_are_options_at_any_depth(given, plain):
     assert library._options(given) == Options.read((name, plain) for name in given)
 
 
+def test_limit_on_images_does_not_apply_to_the_warm_up(store):
+    image, ids = flag(24, 24)
+    model = segserve.load(store / "rgb", max_megapixels=0.001)
+    assert np.array_equal(model.segment(image).mask, ids)
+
+
 def test_mistakes_raise_one_error_type(model):
     for image, options in (
         (np.zeros((4, 4, 3)), {}),

@@ -1,6 +1,7 @@
 """A load, from the folder to the warm-up, for the server, the commands and Python alike."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -134,4 +135,7 @@ def _request(predictor: Predictor, size: Size, settings: Settings, context: Requ
     # An ambiguous model is listed all the same, and its requests name the fix.
     predictor = replace(predictor, ambiguity=None)
     request = SegmentRequest(predictor, photo, Options.read(given.items()), outputs.choose)
-    context.scheduler.run(SegmentTask(lambda: request, settings, context))
+    # The limit on users' images says nothing of the model, and a raster read by window may exceed it.
+    limit = max(settings.max_megapixels, math.ceil(size.pixels / 1e6))
+    lifted = settings.model_copy(update={"max_megapixels": limit})
+    context.scheduler.run(SegmentTask(lambda: request, lifted, context))

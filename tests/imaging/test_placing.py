@@ -194,7 +194,8 @@ def polygons_in_degrees(server, ids, crs, grid):
 @pytest.mark.parametrize(
     ("crs", "degrees"),
     [
-        ("EPSG:28430", (180, 67)),  # Pulkovo 1942 has several shifts, each for another area.
+        ("EPSG:26940", (180, 54)),  # GDAL changes to another shift in a part of this image.
+        ("EPSG:28430", (180, 67)),
         ("EPSG:3460", (180, -16.8)),
         ("EPSG:3413", (180, 75)),
     ],
@@ -202,8 +203,8 @@ def polygons_in_degrees(server, ids, crs, grid):
 def test_a_region_that_is_cut_at_the_antimeridian_fits_its_neighbours(server, crs, degrees):
     x, y = Transformer.from_crs("EPSG:4326", crs, always_xy=True).transform(*degrees)
     ids = np.zeros((20, 40), int)
-    ids[2:5, 1:4] = ids[2:5, 36:39] = ids[12:15, 10:30] = 1
-    grid = Affine(1000, 0, x - 20_000, 0, -1000, y + 10_000)
+    ids[2:5, 1:4] = ids[16:19, 36:39] = ids[12:15, 10:30] = 1
+    grid = Affine(50_000, 0, x - 1e6, 0, -50_000, y + 5e5)
     around, *islands = sorted(polygons_in_degrees(server, ids, crs, grid), key=lambda g: -g.area)
     assert around.is_valid and around.bounds[::2] == (-180, 180) and len(islands) == 3
     for island in islands:

@@ -10,9 +10,9 @@ import onnxruntime as ort
 
 from segserve.context import RequestContext
 from segserve.geometry import Size, parse_size
-from segserve.predictors.semantic.graph.analysis import analyse
+from segserve.predictors.semantic.graph.semantic_graph import try_semantic_graph
 from segserve.runtime.graph import files
-from segserve.runtime.graph.probe import Hints
+from segserve.runtime.graph.image_graph import InputHints
 from segserve.runtime.optimize import optimize
 from segserve.runtime.trials import Trials
 from segserve.scheduling.memory import MemoryBudget
@@ -29,7 +29,7 @@ def _session(model: onnx.ModelProto, threads: int) -> ort.InferenceSession:
 def _row(path: Path, size: Size, threads: int, seconds: float) -> str:
     context = RequestContext(Scheduler(1, MemoryBudget(2**40, 0)))
     trials = Trials({}, context, timeout=600)
-    analysis = analyse(files.read(path), Hints(sizes=[size]), trials)
+    analysis = try_semantic_graph(files.read(path), InputHints(sizes=[size]), trials)
     spec, size = analysis.input, analysis.input.fitted(size)
     result = optimize(analysis, size, provider="cpu")
     files.embed(result.model, result.weights)

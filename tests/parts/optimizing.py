@@ -8,9 +8,9 @@ import onnxruntime as ort
 
 from segserve.context import RequestContext
 from segserve.geometry import Size
-from segserve.predictors.semantic.graph.analysis import analyse
+from segserve.predictors.semantic.graph.semantic_graph import try_semantic_graph
 from segserve.runtime.graph import files, lookup
-from segserve.runtime.graph.probe import Hints
+from segserve.runtime.graph.image_graph import InputHints
 from segserve.runtime.optimize import optimize
 from segserve.runtime.trials import Trials
 from segserve.scheduling.memory import MemoryBudget
@@ -42,7 +42,7 @@ def analysed(model, memory=2**40):
     for tensor in lookup.tensors(model.graph):
         files.set_apart(tensor, weights)
     context = RequestContext(Scheduler(1, MemoryBudget(memory, 0)))
-    return analyse(model, Hints(), Trials(weights, context, timeout=60))
+    return try_semantic_graph(model, InputHints(), Trials(weights, context, timeout=60))
 
 
 def whole(model, weights):

@@ -17,7 +17,7 @@ from segserve.context import RequestContext
 from segserve.formats import outputs
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, SegmentTask
-from segserve.runtime.device_limits import DeviceLimits
+from segserve.runtime.footprint import DeviceLimits
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings

@@ -17,7 +17,7 @@ from parts.pictures import flag
 from parts.server import cli
 from segserve.errors import ModelError
 from segserve.runtime import providers, session
-from segserve.runtime.device_limits import DeviceLimits
+from segserve.runtime.footprint import DeviceLimits
 
 CUDA = providers.PROVIDERS["cuda"]
 CANN = providers.PROVIDERS["cann"]

@@ -14,7 +14,7 @@ from segserve.context import RequestContext
 from segserve.errors import SetupError
 from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.models.store import Store
-from segserve.predictors.semantic.load import examine
+from segserve.predictors.semantic.load import try_folder
 from segserve.runtime.input_spec import InputSpec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
@@ -44,7 +44,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         location = Store.of(settings).find(arguments.model)
         manifest, name = location.manifest(), location.name
         with RequestContext(Scheduler.of_process(settings)) as context, about(name):
-            graph, preprocessor = examine(manifest, settings, context)
+            graph, preprocessor = try_folder(manifest, settings, context)
         onnx = str(manifest.onnx)
         spec = graph.input
         if normalize:

@@ -13,10 +13,10 @@ from segserve.errors import ModelError, printable
 from segserve.models.folder import onnx_files
 from segserve.models.store import Store, open_model, provider_for
 from segserve.predictors.loading import open_graph
-from segserve.predictors.semantic.graph.analysis import analyse
+from segserve.predictors.semantic.graph.semantic_graph import try_semantic_graph
 from segserve.predictors.semantic.graph.tail import tail_operators
 from segserve.runtime.graph import summary
-from segserve.runtime.graph.probe import Hints
+from segserve.runtime.graph.image_graph import InputHints
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 
@@ -49,7 +49,7 @@ def _file(path: Path, with_nodes: bool, settings: Settings, scheduler: Scheduler
         graph, trials = open_graph(path, settings, context)
         report = summary.describe(graph, tail_operators(graph, None), with_nodes)
         try:
-            found = analyse(graph, Hints(), trials)
+            found = try_semantic_graph(graph, InputHints(), trials)
         except ModelError as error:
             return report | {"serving": None, "problem": str(error)}
     serving = {"input": found.input.describe(), "classes": found.output.classes, **found.describe()}

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -48,12 +47,6 @@ class Postprocess(Section, extra="allow"):
     """Where no channel of the graph's own output reaches this, the class is 0."""
     median: int | None = Field(None, ge=3, le=255)
     """The side of a median filter on the class ids, in the network's pixels."""
-
-    @property
-    def mask_queries(self) -> Any:
-        """For the callers that do not ask the table of families yet."""
-        given = (self.model_extra or {}).get("mask_queries")
-        return None if given is None else SimpleNamespace(size=given.get("size"))
 
     def with_keys(self, **keys: Any) -> "Postprocess":
         return Postprocess(**(self.model_dump() | keys))

@@ -1,11 +1,9 @@
 """What a model folder says, as one value. models/folder.py reads it from the files."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from segserve.configs import (
     deploy,
@@ -132,10 +130,3 @@ def write_serve(folder: Path, settings: Serve) -> None:
     if settings != read_serve(folder, folder.name):
         content = settings.model_dump(mode="json", exclude_defaults=True)
         write_yaml(first_file(folder, serve.FILES) or folder / serve.FILES[0], content)
-
-
-def __getattr__(name: str) -> Any:
-    """Forwards the names that have moved, until their importers have followed."""
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("segserve.models.folder"), name)

@@ -18,9 +18,8 @@ from segserve.imaging.resampler import Alignment
 from segserve.predictors.image_input import ImageInput
 from segserve.predictors.predictor import Predictor
 from segserve.runtime.graph import files, lookup
-from segserve.runtime.graph.image_graph import ImageGraph
+from segserve.runtime.graph.image_graph import ImageGraph, InputHints
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Hints
 from segserve.runtime.input_spec import InputSpec
 from segserve.runtime.optimize import optimize
 from segserve.runtime.optimize.timing import fastest
@@ -50,7 +49,7 @@ def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple
     return model, Trials(weights, context, settings.load_timeout)
 
 
-def hints_of(manifest: Manifest, settings: Settings) -> Hints:
+def hints_of(manifest: Manifest, settings: Settings) -> InputHints:
     config = manifest.config
     serve = manifest.serve
     steps = config.steps
@@ -58,7 +57,7 @@ def hints_of(manifest: Manifest, settings: Settings) -> Hints:
     channels = max(listed) if max(listed) > 1 else None
     usual = Preprocessor(steps, channels or 3).network_size(Size(640, 480))
     sizes = [usual, config.input_size, serve.tile, *serve.pad_to]
-    return Hints(
+    return InputHints(
         sizes=[size for size in sizes if size],
         most_pixels=max(settings.max_network_megapixels * 1e6, _ALWAYS_TRIED),
         normalize=lambda channels: Affine.of(steps, channels),

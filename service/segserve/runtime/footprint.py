@@ -1,4 +1,4 @@
-"""How much memory a run of a graph needs, at any input size.
+"""How much memory a run of a graph needs at any input size, and how much a device allows.
 
 Every tensor's size is worked out for a large input, a wider one and a taller one, which tells how it
 grows with each side: not at all, in proportion, or with its square, as attention does. A tensor
@@ -21,6 +21,7 @@ from segserve.runtime.graph.editor import ending_at
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.memory import BLOCK, RUN_OVERHEAD
 from segserve.runtime.graph.shapes import Step, Tensor
+from segserve.runtime.providers import ProviderConfig
 
 _LARGE_SIDE = 2048  # At this size, padding to whole windows no longer hides how a tensor grows.
 _MOST_MEASURED = 256 * 512
@@ -67,7 +68,7 @@ class _Growth:
 
 
 def measure(graph: ImageGraph) -> Footprint:
-    steps = _steps(graph, graph.probe)
+    steps = _steps(graph, graph.trial_size)
     growths = _inferred(graph, steps)
     unknown = [name for step in steps for name in step.node.output if name and name not in growths]
     try:
@@ -78,7 +79,9 @@ def measure(graph: ImageGraph) -> Footprint:
         terms = _terms(steps, growths) + guess
         return Footprint(terms, _UNMEASURED / 4, np.maximum(guess, _widest(graph, growths)))
     first = growths[lookup.output_names(graph.model)[0]]
-    cells = (first.factor * _powers(graph.probe)[first.powers] + first.extra) / graph.probe.pixels
+    cells = (
+        first.factor * _powers(graph.trial_size)[first.powers] + first.extra
+    ) / graph.trial_size.pixels
     return Footprint(_terms(steps, growths), cells, _widest(graph, growths))
 
 
@@ -137,15 +140,15 @@ def _power(before: float, after: float, stretch: float) -> int:
 
 def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[str | int, _Growth]:
     """How each tensor of known shape grows. Its key is its name, and a node's scratch has its index."""
-    probe = graph.probe
-    times = math.ceil(_LARGE_SIDE / min(probe))
-    large = _runnable(graph, Size(times * probe.width, times * probe.height))
+    trial_size = graph.trial_size
+    times = math.ceil(_LARGE_SIDE / min(trial_size))
+    large = _runnable(graph, Size(times * trial_size.width, times * trial_size.height))
     wider, taller = _doubled(graph, large)
-    found = {probe: _bytes_of(steps)}
-    for size in {large, wider, taller} - {probe}:
+    found = {trial_size: _bytes_of(steps)}
+    for size in {large, wider, taller} - {trial_size}:
         found[size] = _bytes_of(_steps(graph, size))
     growths = {}
-    for name, small in found[probe].items():
+    for name, small in found[trial_size].items():
         if all(name in each for each in found.values()):
             taken = found[large][name]
             powers = (
@@ -153,7 +156,9 @@ def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[str | int, _Growth]:
                 _power(taken, found[taller][name], taller.height / large.height),
             )
             factor = taken / _powers(large)[powers]
-            growths[name] = _Growth(factor, powers, max(0, small - factor * _powers(probe)[powers]))
+            growths[name] = _Growth(
+                factor, powers, max(0, small - factor * _powers(trial_size)[powers])
+            )
     return growths
 
 
@@ -169,23 +174,40 @@ def _bytes_of(steps: list[Step]) -> dict[str | int, int]:
 
 def _measured(graph: ImageGraph, names: list[str]) -> dict[str | int, _Growth]:
     spec = graph.input
-    probe = graph.probe
+    trial_size = graph.trial_size
     run = graph.trials.open(ending_at(graph.model, names, "Size"))
 
     def sizes(size: Size) -> list[float]:
         tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
         return [4.0 * max(1, int(count)) for count in run({spec.name: tensor})]
 
-    first = sizes(probe)
+    first = sizes(trial_size)
     powers = [[1] * len(names), [1] * len(names)]
-    for side, size in enumerate(_doubled(graph, probe)):
-        stretch = size[side] / probe[side]
+    for side, size in enumerate(_doubled(graph, trial_size)):
+        stretch = size[side] / trial_size[side]
         if stretch != 1 and size.pixels <= _MOST_MEASURED:
             with suppress(ModelError):  # The graph runs at few sizes, so growth hardly matters.
                 powers[side] = [
                     _power(*pair, stretch) for pair in zip(first, sizes(size), strict=True)
                 ]
     return {
-        name: _Growth(size / _powers(probe)[across, down], (across, down))
+        name: _Growth(size / _powers(trial_size)[across, down], (across, down))
         for name, size, across, down in zip(names, first, *powers, strict=True)
     }
+
+
+@dataclass(frozen=True)
+class DeviceLimits:
+    """The bytes of a run's largest tensor, and of all its tensors together."""
+
+    tensor: float = math.inf
+    memory: float = math.inf
+
+    @staticmethod
+    def of(target: ProviderConfig) -> "DeviceLimits":
+        provider = target.provider
+        options = target.options()
+        return DeviceLimits(provider.largest_tensor(options), provider.device_memory(options))
+
+    def allow(self, footprint: Footprint, size: Size) -> bool:
+        return footprint.largest(size) <= self.tensor and footprint.peak(size) <= self.memory

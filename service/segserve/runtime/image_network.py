@@ -18,8 +18,7 @@ from segserve.runtime.footprint import Footprint
 from segserve.runtime.graph import for_device, lookup, memory
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
-from segserve.runtime.network import Example, Network
-from segserve.runtime.opening import Examples, open_network
+from segserve.runtime.network import Example, Examples, Network, open_network
 from segserve.runtime.providers import ProviderConfig
 from segserve.runtime.session import Feed
 from segserve.scheduling.fifo_lock import FifoLock
@@ -75,7 +74,7 @@ class ImageNetwork:
         expected = [
             s for s in inputs.expected if footprint.peak(s) <= room and self._addressable(s)
         ]
-        self.known_size = self._last_size = expected[0] if expected else graph.probe
+        self.known_size = self._last_size = expected[0] if expected else graph.trial_size
         """An input size that has been seen to run."""
         self._tidied = 0.0
         self._opening = FifoLock()
@@ -114,10 +113,10 @@ class ImageNetwork:
             )
         # These closures must not hold `self`, or its sessions would wait for the garbage collector.
         feed = partial(_test_feed, spec, self._inputs.normalize, self._classes)
-        sizes = expected or [spec.fitted(graph.probe)]
-        further = Size(graph.probe.width + 128, graph.probe.height + 128)
+        sizes = expected or [spec.fitted(graph.trial_size)]
+        further = Size(graph.trial_size.width + 128, graph.trial_size.height + 128)
         resets = dict.fromkeys(
-            spec.fitted(spec.sizes.padded(size)) for size in (further, graph.probe)
+            spec.fitted(spec.sizes.padded(size)) for size in (further, graph.trial_size)
         )
         examples = Examples(
             [Example(size, partial(feed, size), self.footprint.peak(size)) for size in sizes],

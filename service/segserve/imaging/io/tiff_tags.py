@@ -29,13 +29,12 @@ from segserve.imaging.io.simple_formats import webp_table_bytes
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_directories import (
     MASK,
+    directory,
     pages_among,
     read_directories,
     reserve_directory,
     with_tags,
 )
-from segserve.imaging.io.tiff_directories import directory as directory
-from segserve.imaging.io.tiff_directories import is_tiff as is_tiff
 from segserve.imaging.io.tiff_meaning import GDAL_METADATA, numbers
 from segserve.work import Work
 

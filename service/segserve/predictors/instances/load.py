@@ -7,7 +7,7 @@ from segserve.predictors import loading
 from segserve.predictors.instances.families import family_of
 from segserve.predictors.instances.predictor import InstancePredictor
 from segserve.runtime import footprint
-from segserve.runtime.graph.image_graph import tried
+from segserve.runtime.graph.image_graph import try_graph
 from segserve.runtime.image_network import ExpectedInputs, ImageNetwork
 from segserve.runtime.providers import ProviderConfig
 from segserve.settings import Settings
@@ -26,7 +26,7 @@ def load(
     family = family_of(manifest.config)
     if not family:
         raise ModelError("its config is for an encoder and a decoder; put both in the folder")
-    found = family.load(manifest, model, lambda edited: tried(edited, hints, trials))
+    found = family.load(manifest, model, lambda edited: try_graph(edited, hints, trials))
     graph = found.graph
     classes = loading.classes_of(manifest, found.class_count, found.labels)
     image_input = loading.fitted_input(manifest, graph.input)

@@ -81,7 +81,7 @@ def _load(manifest: Manifest, model: Graph, run_trial: RunTrial) -> FamilyGraph:
     head_bytes = 4 * 3 * head.cap * _MASK_CELLS * max(head.channels, head.classes)
     # This shape reaches both of the usual bounds on its sides.
     wide = graph.input.fitted(Size(200, 120))
-    measured = footprint.measure(replace(graph, probe=wide)).at_any_size(
+    measured = footprint.measure(replace(graph, trial_size=wide)).at_any_size(
         wide, _PHOTO_BYTES, head_bytes
     )
     decoding = Decoding(partial(_decode, head.cap))

@@ -24,11 +24,10 @@ from segserve.predictors.prompted.sam_decoder import (
     with_optional_box,
 )
 from segserve.runtime import footprint
-from segserve.runtime.graph.image_graph import tried
+from segserve.runtime.graph.image_graph import try_graph
 from segserve.runtime.graph.lookup import output_names
 from segserve.runtime.image_network import ExpectedInputs, ImageNetwork
-from segserve.runtime.network import Example
-from segserve.runtime.opening import Examples, open_network
+from segserve.runtime.network import Example, Examples, open_network
 from segserve.runtime.providers import ProviderConfig
 from segserve.runtime.session import Feed
 from segserve.settings import Settings
@@ -75,12 +74,12 @@ def load(
         ambiguity = ambiguity or _UNKNOWN_SCALING
     steps = sam.encoder_steps(manifest, layer, is_sam_2)
     manifest = replace(manifest, config=replace(manifest.config, steps=steps))
-    graph, shapes = tried(model, loading.hints_of(manifest, settings), trials)
+    graph, shapes = try_graph(model, loading.hints_of(manifest, settings), trials)
     image_input = loading.fitted_input(manifest, graph.input)
     usual = image_input.preprocessor.usual_size
     scaling = image_input.preprocessor.normalize
     _check_size(usual, steps)
-    fed = usual or graph.probe
+    fed = usual or graph.trial_size
 
     second, trials = loading.open_graph(decoder_file, settings, context)
     second, spec = sam.read_decoder(second, encoded)

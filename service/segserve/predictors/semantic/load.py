@@ -14,22 +14,22 @@ from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategory
 from segserve.predictors import loading
 from segserve.predictors.instances.families import with_class_scores
-from segserve.predictors.semantic.graph.analysis import (
+from segserve.predictors.semantic.graph.output_spec import Kind, OutputSpec
+from segserve.predictors.semantic.graph.semantic_graph import (
     OutputHints,
     SemanticGraph,
-    analyse,
+    try_semantic_graph,
     with_folded_normalize,
 )
-from segserve.predictors.semantic.graph.output_spec import Kind, OutputSpec
 from segserve.predictors.semantic.predictor import SemanticPredictor
 from segserve.runtime import footprint
-from segserve.runtime.device_limits import DeviceLimits
+from segserve.runtime.footprint import DeviceLimits
 from segserve.runtime.image_network import ExpectedInputs, ImageNetwork
 from segserve.runtime.providers import ProviderConfig
 from segserve.settings import Settings
 
 
-def examine(
+def try_folder(
     manifest: Manifest, settings: Settings, context: RequestContext, cut_resize: bool = True
 ) -> tuple[SemanticGraph, Preprocessor]:
     """Read a folder's graph, run its trials, and fit the folder's transforms to it."""
@@ -50,7 +50,7 @@ def examine(
     model, trials = loading.open_graph(manifest.onnx, settings, context)
     model = with_class_scores(manifest, model)
     whole_output = postprocess.min_max or postprocess.least_output
-    graph = analyse(model, hints, trials, stated, cut_resize and not whole_output)
+    graph = try_semantic_graph(model, hints, trials, stated, cut_resize and not whole_output)
     if postprocess.min_max and (graph.channels > 1 or graph.output.kind is Kind.LABELS):
         raise ModelError(
             "min_max, which the background removers' presets set, needs one channel of scores, "
@@ -66,7 +66,7 @@ def load(
     target: ProviderConfig,
     context: RequestContext,
 ) -> loading.Loaded:
-    graph, preprocessor = examine(manifest, settings, context)
+    graph, preprocessor = try_folder(manifest, settings, context)
     serve = manifest.serve
     postprocess = manifest.config.postprocess
     labels = manifest.labels

@@ -15,7 +15,7 @@ from segserve.predictors.semantic.graph.output_spec import OutputSpec
 from segserve.predictors.semantic.grids import grids_for
 from segserve.predictors.semantic.plan import SemanticPlan, make_plan
 from segserve.predictors.semantic.strips import cut_into_strips
-from segserve.runtime.device_limits import DeviceLimits
+from segserve.runtime.footprint import DeviceLimits
 
 
 @dataclass(frozen=True, kw_only=True)

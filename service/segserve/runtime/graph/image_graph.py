@@ -1,14 +1,103 @@
-"""A graph that takes one image, whatever it gives."""
+"""A graph that takes one image, whatever it gives, and the first trial that finds its input."""
 
-from dataclasses import KW_ONLY, dataclass
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+import numpy as np
+import onnx
+
+from segserve.errors import ModelError
 from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.preprocess.preprocessor import Affine
+from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor, ending_at
 from segserve.runtime.graph.lookup import Graph, output_names
-from segserve.runtime.graph.probe import Hints, first_trial
-from segserve.runtime.input_spec import InputSpec
-from segserve.runtime.trials import Trials
+from segserve.runtime.input_spec import InputSpec, possible_inputs
+from segserve.runtime.trials import Feed, Trials
+
+_SMALL, _TINY = Size(192, 128), Size(128, 64)
+_COMMON = (Size(512, 512), Size(1024, 512), Size(224, 224), Size(513, 513), Size(572, 572))
+_LAST_RESORT_PIXELS = 1 << 22  # A larger size from a config is tried only if no other runs.
+_MOST_VALUES = 1 << 23  # A graph with a larger tensor at the small size is tried smaller still.
+
+
+@dataclass(frozen=True)
+class InputHints:
+    """What the config files say of a graph's input. Where the graph says otherwise, it wins."""
+
+    sizes: Sequence[Size] = ()
+    most_pixels: float = math.inf
+    normalize: Callable[[int], Affine] = lambda channels: Affine.of((), channels)
+    channels: int | None = None
+    least_side: int = 0
+    """Smaller sizes are not tried."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of a graph at load: the input that it took, what it gave, and a way to run more."""
+
+    run: Callable[[Feed], list[Array]]
+    input: InputSpec
+    size: Size
+    tensor: Array
+    outputs: list[Array]
+    trials: Trials
+
+    def at(self, size: Size) -> list[Array] | None:
+        """The outputs for another size, unless the graph fails at it."""
+        blank = np.zeros((self.input.channels, *self.input.fitted(size).shape), np.uint8)
+        with suppress(ModelError):
+            return self.run({self.input.name: self.input.tensor(blank, Affine.of((), len(blank)))})
+        return None
+
+
+def first_trial(model: Graph, hints: InputHints, trials: Trials) -> Trial:
+    """Run on the first input that the graph takes, small where it may be."""
+    run = trials.open(model)
+    failures = []
+    for spec in possible_inputs(model, hints.channels):
+        is_light = _largest_tensor(model, spec, spec.fitted(_SMALL)) <= _MOST_VALUES
+        small = [_SMALL] if is_light else [_TINY, _SMALL]
+        sizes = dict.fromkeys(map(spec.fitted, (*small, *hints.sizes, *_COMMON)))
+        for size in sorted(sizes, key=lambda each: each.pixels > _LAST_RESORT_PIXELS):
+            if size.pixels > hints.most_pixels or max(size) < hints.least_side:
+                continue
+            tensor = spec.tensor(spec.test_image(size), hints.normalize(spec.channels))
+            try:
+                return Trial(run, spec, size, tensor, run({spec.name: tensor}), trials)
+            except ModelError as error:
+                failures.append(f"{size}: {error}")
+    if not failures:
+        raise ModelError(
+            f"the graph's input of {spec.fitted(_SMALL)} is over max_network_megapixels; raise "
+            "that limit, or export the graph with a smaller input"
+        )
+    fix = "check that the export runs in its own framework"
+    if not all(spec.fixed):
+        fix += ", and if it takes only one size, give that with segserve add --size or a Resize"
+    raise ModelError(f"the graph fails on a test image of {failures[0]}; {fix}")
+
+
+def _largest_tensor(model: Graph, spec: InputSpec, size: Size) -> int:
+    """The most values in a tensor for an input of this size, as far as is known without a run."""
+    fixed = ending_at(model, lookup.output_names(model))
+    sides = fixed.graph.input[0].type.tensor_type.shape.dim
+    del sides[:]
+    for side in replace(spec, fixed=size).shape:
+        sides.add(dim_value=side or 1)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        fixed = onnx.shape_inference.infer_shapes(fixed, data_prop=True)
+    computed = {fixed.graph.input[0].name}  # Weights do not grow with the input.
+    for node in fixed.graph.node:
+        if not computed.isdisjoint(lookup.reads(node)):
+            computed.update(node.output)
+    shapes = (v.type.tensor_type.shape.dim for v in fixed.graph.value_info if v.name in computed)
+    return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)
 
 
 @dataclass(frozen=True)
@@ -19,7 +108,7 @@ class ImageGraph:
     trials: Trials
     """Runs the graph, and holds its large weights."""
     input: InputSpec
-    probe: Size
+    trial_size: Size
     """An input size that runs."""
     _: KW_ONLY
     notes: tuple[str, ...] = ()
@@ -29,7 +118,9 @@ class ImageGraph:
         return {"rewrites": list(self.rewrites), "notes": list(self.notes)}
 
 
-def tried(model: Graph, hints: Hints, trials: Trials) -> tuple[ImageGraph, list[tuple[int, ...]]]:
+def try_graph(
+    model: Graph, hints: InputHints, trials: Trials
+) -> tuple[ImageGraph, list[tuple[int, ...]]]:
     """The graph once it has run, and its outputs' shapes in that run."""
     model = with_batch_axis(ending_at(model, output_names(model)))
     trial = first_trial(model, hints, trials)

@@ -71,7 +71,7 @@ class ReferenceTrials:
     def __init__(self, graph: ImageGraph, usual: Size | None) -> None:
         self._model = graph.model
         self._input = graph.input
-        self._first_size = graph.probe
+        self._first_size = graph.trial_size
         self.trials = replace(graph.trials, is_optional=True)
         self._usual = self._input.fitted(usual or ASSUMED_SIZE)
         self.fixed_size = all(self._input.fixed)

@@ -13,9 +13,9 @@ from segserve.imaging.preprocess.transforms import Normalize, Transform
 from segserve.models.versions import Location
 from segserve.predictors.loading import optimized
 from segserve.predictors.semantic.graph import export as graph_export
-from segserve.predictors.semantic.graph.analysis import SemanticGraph
 from segserve.predictors.semantic.graph.export import InputShape, OutputOp
-from segserve.predictors.semantic.load import examine
+from segserve.predictors.semantic.graph.semantic_graph import SemanticGraph
+from segserve.predictors.semantic.load import try_folder
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
 from segserve.tools.install import staging
@@ -48,7 +48,7 @@ def write_copy(
     manifest, name = source.manifest(), source.name
     with RequestContext(scheduler) as context:
         with about(name):
-            graph, preprocessor = examine(manifest, settings, context, cut_resize=False)
+            graph, preprocessor = try_folder(manifest, settings, context, cut_resize=False)
         op = _output_op(changes.op, graph, manifest)
         with about(name):
             ambiguity = manifest.ambiguity or graph.ambiguity

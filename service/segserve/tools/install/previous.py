@@ -19,7 +19,7 @@ from segserve.errors import ModelError
 from segserve.models.folder import config_file, misnamed, serve_folder
 from segserve.models.versions import Location, find_versions
 from segserve.predictors.prompted import sam
-from segserve.predictors.semantic.load import examine
+from segserve.predictors.semantic.load import try_folder
 from segserve.runtime.graph import files
 from segserve.settings import Settings
 
@@ -180,7 +180,7 @@ def _real_names(config: Config | None) -> tuple[str, ...]:
 def _has_classes(new: Manifest, count: int, settings: Settings, context: RequestContext) -> bool:
     if new.task != "semantic":  # Where the export lists no classes, the load checks their count.
         return len(new.config.labels) in (0, count)
-    output = examine(new, settings, context)[0].output
+    output = try_folder(new, settings, context)[0].output
     # A single name stands for the foreground of two classes.
     return max(2, count) == output.classes or output.hides_class_count
 

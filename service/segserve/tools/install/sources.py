@@ -17,10 +17,11 @@ from urllib.request import urlopen
 
 from tqdm import tqdm
 
-from segserve.configs import manifest, serve
+from segserve.configs import serve
 from segserve.configs.names import first_file, is_like
 from segserve.errors import ModelError, SetupError, quoted
 from segserve.models.folder import (
+    CONFIG_NAMES,
     config_file,
     has_graph,
     misnamed,
@@ -174,7 +175,7 @@ def as_served(path: Path, scratch: Path) -> Path:
     graphs = onnx_files(folder) if path.is_dir() else [path]
     has_metadata = len(graphs) == 1 and read_metadata(graphs[0], location.name)
     if not (config_file(folder) or has_metadata):
-        configs = manifest.CONFIG_NAMES
+        configs = CONFIG_NAMES
         inherited += [p for p in shared.iterdir() if any(is_like(p.name, c) for c in configs)]
     if not first_file(folder, serve.FILES):
         inherited += filter(None, [first_file(shared, serve.FILES)])

@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from segserve.configs import manifest, names, serve
+from segserve.configs import names, serve
 from segserve.configs.manifest import Manifest
 from segserve.context import RequestContext
 from segserve.errors import ModelError, SetupError
-from segserve.models.folder import has_graph, paddle_graph
+from segserve.models.folder import CONFIG_NAMES, READERS, has_graph, paddle_graph
 from segserve.models.load import load_to_serve
 from segserve.models.store import name_of
 from segserve.models.versions import Location
@@ -131,7 +131,7 @@ def refuse_other_than_model(target: Path) -> None:
     if target.is_dir() and (
         has_graph(target)
         or paddle_graph(target)
-        or names.first_file(target, (*manifest.READERS, *serve.FILES))
+        or names.first_file(target, (*READERS, *serve.FILES))
     ):
         return
     refuse_existing(
@@ -207,7 +207,7 @@ def _keep(path: Path, target: Path) -> None:
     if path.is_file() and kept.is_file() and filecmp.cmp(path, kept, shallow=False):
         path.unlink()
         return
-    configs = (*manifest.CONFIG_NAMES, *serve.FILES)
+    configs = (*CONFIG_NAMES, *serve.FILES)
     if path.suffix.lower() == ".onnx" or any(names.is_like(path.name, name) for name in configs):
         kept = target / f"{path.name}.old"
     while os.path.lexists(kept):

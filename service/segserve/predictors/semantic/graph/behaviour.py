@@ -14,8 +14,8 @@ from segserve.predictors.semantic.graph.output_spec import OutputLayout
 from segserve.predictors.semantic.graph.tail import Tail, ends_in
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.image_graph import InputHints, Trial, first_trial
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Hints, Trial, first_trial
 from segserve.runtime.trials import Trials
 
 _QUANTIZING_ERROR = 0.02
@@ -71,7 +71,7 @@ def is_bounded(run: Callable[[Array], Array], tensor: Array) -> bool:
 
 
 def finest_output(
-    model: Graph, hints: Hints, trials: Trials, classes: int | None
+    model: Graph, hints: InputHints, trials: Trials, classes: int | None
 ) -> tuple[str, str | None]:
     """The output to serve where none is named, and why that choice is in doubt, if it is.
 

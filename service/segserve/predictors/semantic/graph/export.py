@@ -14,8 +14,8 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array, argmax, sigmoid, softmax
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.predictors.semantic.graph import output_spec
-from segserve.predictors.semantic.graph.analysis import SemanticGraph
 from segserve.predictors.semantic.graph.output_spec import Kind
+from segserve.predictors.semantic.graph.semantic_graph import SemanticGraph
 from segserve.runtime.graph import files, lookup, verify
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.lookup import Graph
@@ -88,12 +88,12 @@ def reshaped(source: SemanticGraph, shape: InputShape) -> SemanticGraph:
         batch = 1
     if all(spec.fixed) and spec.fixed != (width, height) and _pools_to_bins(source.model):
         raise ModelError(
-            f"the size {source.probe} is built into this network's adaptive pooling; "
+            f"the size {source.trial_size} is built into this network's adaptive pooling; "
             f"{lookup.REEXPORT_FIXED}"
         )
     spec = replace(spec, batch=batch, fixed=(width, height))
     model = with_input(source.model, spec)
-    return replace(source, model=model, input=spec, probe=spec.fitted(source.probe))
+    return replace(source, model=model, input=spec, trial_size=spec.fitted(source.trial_size))
 
 
 def _pools_to_bins(model: Graph) -> bool:
@@ -179,14 +179,14 @@ def _compare(
         ours, theirs = trials.open(model), source.trials.open(free)
     except ModelError:  # The source loads, so only the new shape can be at fault.
         raise ModelError(
-            f"the size {source.probe} is built into this network; {lookup.REEXPORT_FIXED}"
+            f"the size {source.trial_size} is built into this network; {lookup.REEXPORT_FIXED}"
         ) from None
 
     def run_source(size: Size) -> Array:
         tensor = source.input.tensor(spec.test_image(size), normalize)
         return output_spec.planes(theirs({source.input.name: tensor})[0], source.output.layout)
 
-    start = source.probe
+    start = source.trial_size
     results = []
     usual = run_source(start).shape[1:]
     for size in dict.fromkeys(map(spec.fitted, (start, Size(start.width + 64, start.height + 64)))):

@@ -21,8 +21,8 @@ from segserve.predictors.semantic.graph.marks import Marker, Picture
 from segserve.predictors.semantic.graph.output_spec import OutputLayout
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor, ending_at
+from segserve.runtime.graph.image_graph import Trial
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Trial
 
 _CUTS = ("Slice", "Pad", "Gather", "Split", "Concat", "CenterCropPad")
 _RESIZES = ("Resize", "Upsample")

@@ -18,8 +18,8 @@ from segserve.predictors.semantic.graph import margins as measuring
 from segserve.predictors.semantic.graph.behaviour import result_size
 from segserve.predictors.semantic.graph.output_spec import OutputLayout
 from segserve.predictors.semantic.graph.tail import Tail
+from segserve.runtime.graph.image_graph import Trial
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Trial
 
 _PATCH = 14  # Some vision transformers have patches of this size, which is no power of two.
 _MULTIPLES = (1, 2, 4, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)

@@ -30,9 +30,14 @@ from segserve.predictors.semantic.graph.tail import (
 )
 from segserve.runtime.graph import lookup, verify
 from segserve.runtime.graph.editor import Editor, ending_at
-from segserve.runtime.graph.image_graph import ImageGraph, with_batch_axis
+from segserve.runtime.graph.image_graph import (
+    ImageGraph,
+    InputHints,
+    Trial,
+    first_trial,
+    with_batch_axis,
+)
 from segserve.runtime.graph.lookup import Graph
-from segserve.runtime.graph.probe import Hints, Trial, first_trial
 from segserve.runtime.input_spec import fold_normalize, lacks_batch_axis
 from segserve.runtime.trials import Trials
 
@@ -71,9 +76,9 @@ class SemanticGraph(ImageGraph):
         return {"scores": self.output.kind.value, "cut": self.tail.ops} | super().describe()
 
 
-def analyse(
+def try_semantic_graph(
     model: Graph,
-    hints: Hints,
+    hints: InputHints,
     trials: Trials,
     stated: OutputHints = OutputHints(),
     cut_resize: bool = True,
@@ -116,7 +121,7 @@ def _is_float(element_type: int) -> bool:
 
 
 def _try_cut(
-    model: Graph, tail: Tail, hints: Hints, trials: Trials, stated: OutputHints
+    model: Graph, tail: Tail, hints: InputHints, trials: Trials, stated: OutputHints
 ) -> SemanticGraph:
     """Cut the tail off, run what is left, and check that we can do the tail's work."""
     trial = first_trial(ending_at(model, [tail.source, *tail.side_inputs]), hints, trials)
@@ -247,7 +252,7 @@ def _many_channels(
 
 
 def _label_count(
-    model: Graph, output: str, labels: Array, hints: Hints, trials: Trials, stated: OutputHints
+    model: Graph, output: str, labels: Array, hints: InputHints, trials: Trials, stated: OutputHints
 ) -> int:
     """The class count of a graph whose scores are out of reach."""
     known = 2 if labels.dtype == bool else 0
@@ -268,7 +273,7 @@ def with_folded_normalize(graph: SemanticGraph, normalize: Affine) -> SemanticGr
         return graph
     model, spec = fold_normalize(graph.model, graph.input, normalize)
     folded = replace(graph, model=model, input=spec)
-    image = graph.input.test_image(graph.probe)
+    image = graph.input.test_image(graph.trial_size)
     ours, theirs = (
         each.trials.open(each.model)({each.input.name: each.input.tensor(image, normalize)})[0]
         for each in (folded, graph)

@@ -58,7 +58,7 @@ pins:
 	$(PIN) requirements/cann.in --no-emit-package onnxruntime -o requirements/cann.txt
 	$(PIN) requirements/openvino.in --no-emit-package onnxruntime -o requirements/openvino.txt
 	$(FLOORS) | $(PIN) --extra test --extra webgpu -c - -o requirements/lowest.txt
-	for extra in geo tracing; do \
+	for extra in geo tracing video; do \
 		$(PIN) --extra $$extra -c requirements/dev.txt | grep -vwFf <(cut -d' ' -f1 requirements/cpu.txt) \
 			> requirements/$$extra.txt; \
 	done

@@ -17,7 +17,8 @@ Output = Literal[
     "mask", "probabilities", "confidence", "overlay", "cutout", "polygons", "regions", "instances"
 ]
 Task = Literal["semantic", "instance", "prompted"]
-Format = Literal["png", "json", "npy", "tiff", "jpeg", "webp"]
+VideoFormat = Literal["mp4", "webm", "mov", "mkv", "jsonl"]
+Format = Literal["png", "json", "npy", "tiff", "jpeg", "webp", VideoFormat]
 Scale = Annotated[float, Field(gt=0, le=2)]
 Coordinates = tuple[tuple[float, ...], ...]
 _MOST_PROMPTS = 256
@@ -37,6 +38,8 @@ class Scope:
 
 _DECIDES = Scope(decides=True)
 _SEMANTIC = Scope(("semantic",), decides=True)
+_TILED = Scope(("semantic", "instance"), decides=True)
+_PROMPTED = Scope(("prompted",), decides=True)
 _DECIDING_LIST = Scope(decides=True, is_list=True)
 _PROMPT = Scope(("prompted",), decides=True, is_list=True)
 _CUTOUT = Scope(outputs=("cutout",))
@@ -160,7 +163,7 @@ class Options(BaseModel):
         le=1,
         description="The score that an instance must pass; else the model's usual.",
     )
-    iou: Annotated[float | None, Scope(("instance",), decides=True)] = Field(
+    iou: Annotated[float | None, Scope(("instance", "prompted"), decides=True)] = Field(
         None, ge=0, le=1, description="The overlap above which the worse of two boxes is dropped."
     )
     points: Annotated[Coordinates | None, _rows_of("x", "y"), _PROMPT] = Field(
@@ -172,13 +175,19 @@ class Options(BaseModel):
     boxes: Annotated[Coordinates | None, _rows_of("x", "y", "width", "height"), _PROMPT] = Field(
         None, description="x,y,width,height,...: one instance for each box."
     )
+    grid: Annotated[int | None, _PROMPTED] = Field(
+        None, ge=1, le=64, description="Segment everything: click the centres of N by N cells."
+    )
+    min_stability: Annotated[float | None, _PROMPTED] = Field(
+        None, ge=0, le=1, description="With grid: the stability that a mask must pass; else 0.95."
+    )
     size: Annotated[Literal["source", "model"], _SEMANTIC] = Field(
         "source", description="The image's size, or the network's input size less padding."
     )
-    tile: Annotated[Size | Literal["none"] | None, _SEMANTIC] = Field(
+    tile: Annotated[Size | Literal["none"] | None, _TILED] = Field(
         None, description="Sliding windows of 512 or WxH pixels; none forbids them."
     )
-    stride: Annotated[Size | None, _SEMANTIC] = Field(
+    stride: Annotated[Size | None, _TILED] = Field(
         None, description="Step between windows; else 3/4 of the tile."
     )
     blend: Annotated[Literal["mean", "smooth"] | None, _SEMANTIC] = Field(
@@ -193,6 +202,12 @@ class Options(BaseModel):
         max_length=5,
         description="Average over up to 5 factors, each up to 2.",
     )
+    smooth: Annotated[float, _SEMANTIC] = Field(
+        0, ge=0, lt=1, description="For video: the weight of the last frame's probabilities."
+    )
+    downsample_ratio: Annotated[float | None, _SEMANTIC] = Field(
+        None, gt=0, le=1, description="For recurrent matting; else min(1, 512 / the long side)."
+    )
     bands: Annotated[BandNumbers | None, _DECIDING_LIST] = Field(
         None, description="Band numbers from 1, in the model's order; else RGB, grey, or all."
     )
@@ -203,7 +218,7 @@ class Options(BaseModel):
     page: Annotated[int | None, _DECIDES] = Field(
         None, ge=1, description="For a TIFF of several pages: which, from 1."
     )
-    pixel_size: Annotated[float | None, _SEMANTIC] = Field(
+    pixel_size: Annotated[float | None, _TILED] = Field(
         None, ge=1e-9, le=1e6, description="Metres a pixel, for a model with a resolution."
     )
     roi: Annotated[Annotated[Window, BeforeValidator(_roi)] | None, _DECIDING_LIST] = Field(

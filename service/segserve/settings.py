@@ -61,12 +61,19 @@ class Settings(BaseModel):
     cors_origins: str = Field("", description="origins that browsers may call from, with commas")
     max_upload_mb: float = Field(128, gt=0, description="largest request body")
     max_response_mb: float = Field(256, gt=0, description="largest reply")
+    max_frames: int = Field(36_000, ge=1, description="most frames in an uploaded video")
     max_queue: int = Field(64, ge=0, le=10_000, description="requests that may wait for a core")
     timeout: float = Field(
         120, gt=0, description="seconds for an upload, for its work, and for one run at load"
     )
     drain_seconds: float = Field(0, ge=0, description="seconds to keep serving after SIGTERM")
     watch: bool = Field(True, description="pick up changed model folders")
+    label_studio_url: str | None = Field(
+        None, description="address of the Label Studio whose images may be fetched"
+    )
+    label_studio_token: SecretStr | None = Field(
+        None, description="its personal access token, or a legacy one"
+    )
 
     @field_validator(
         "provider", "precision", "preprocess", "log_level", "log_format", mode="before"
@@ -116,6 +123,9 @@ SERVER_ONLY = (
     "max_queue",
     "drain_seconds",
     "watch",
+    "max_frames",
+    "label_studio_url",
+    "label_studio_token",
 )
 
 

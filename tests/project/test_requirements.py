@@ -30,16 +30,16 @@ def pins(*names):
 
 def test_every_dependency_has_a_floor_and_ci_installs_that_very_release():
     lowest = pins("lowest")
-    for requirement in declared("geo", "tracing", "webgpu"):
+    for requirement in declared("geo", "tracing", "video", "webgpu"):
         floors = {Version(s.version) for s in requirement.specifier if s.operator == ">="}
         assert lowest[requirement.name] == floors, f"{requirement}: give it a floor, and make pins"
 
 
 @pytest.mark.parametrize("target", ["cpu", "openvino", "cuda", "cann"])
-def test_an_image_with_both_extras_gets_one_allowed_version_of_each_package(target):
-    installed = pins(target, "geo", "tracing")
+def test_an_image_with_every_extra_gets_one_allowed_version_of_each_package(target):
+    installed = pins(target, "geo", "tracing", "video")
     assert not [name for name, versions in installed.items() if len(versions) > 1]
-    for requirement in declared("geo", "tracing"):
+    for requirement in declared("geo", "tracing", "video"):
         if requirement.name != "onnxruntime" or target == "cpu":
             assert min(installed[requirement.name]) in requirement.specifier
 

@@ -145,7 +145,9 @@ class Options(BaseModel):
         "mask", description="What to compute; else mask, or a model's instances."
     )
     format: Format | None = Field(
-        None, description="Else follows Accept; else png, or json where no PNG can hold the answer."
+        None,
+        description="Else follows Accept; else json for instances, png wherever a PNG can hold the answer, "
+        "and for a video mkv (masks), mp4, or webm (transparent).",
     )
     encoding: Literal["compact", "array"] = Field(
         "compact", description="For JSON: RLE and base64, or nested numbers."
@@ -243,7 +245,7 @@ class Options(BaseModel):
         description="Coordinates of polygons and regions; else source for a raster's polygons.",
     )
     background: Annotated[Background | None, _CUTOUT] = Field(
-        None, description="Behind a cut-out: a CSS colour, or blur."
+        None, description="Behind a cut-out: a CSS colour, blur, or transparent (the default)."
     )
     background_image: Annotated[Any, BeforeValidator(_picture), _CUTOUT] = Field(
         None, description="A picture behind a cut-out, scaled to cover it.", exclude=True
@@ -366,6 +368,8 @@ def _is_absent(name: str, value: object) -> bool:
     # A detector that finds nothing gives a list of no boxes, which a query can spell in no other way.
     if name == "boxes":
         return value is None
+    if name == "background" and str(value).strip().lower() == "transparent":
+        return True
     return value is None or (isinstance(value, str | bytes) and not value)
 
 

@@ -73,6 +73,7 @@ class ModelInfo(BaseModel):
     resolution: float | None = Field(
         None, description="Ground metres a pixel, which a georeferenced raster is resampled to."
     )
+    min_score: float | None = Field(None, description="The default of the option min_score.")
     outputs: list[Output] = Field([], description="With the default first.")
     options: list[str] = Field([], description="Those of /segment that it takes.")
     scores: str | None = Field(None, description="What the network's output holds.")

@@ -17,6 +17,7 @@ from segserve.imaging.io.source import Source
 from segserve.options import Options
 from segserve.pipeline import decoding
 from segserve.pipeline.decoding import Decoding
+from segserve.predictors.frame_state import FrameState
 from segserve.predictors.planning import is_large, over_limit
 from segserve.predictors.predictor import Plan, Predictor, Progress, Request, Streaming
 from segserve.results.spec import Spec
@@ -39,6 +40,8 @@ class SegmentRequest(Generic[T]):
     may_stream: bool = False
     """Whether the writer saves blocks to a file, so that a raster may be larger than memory."""
     progress: Progress = lambda done, total: None
+    state: FrameState | None = None
+    """The state of the video or the stream, if the image is one of its frames."""
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,10 @@ class Predictor(ABC):
     def options(self) -> frozenset[str]:
         return options_of(self.task)
 
+    def needs_order(self, options: Options) -> bool:
+        """Whether a frame's result depends on the frames before it, so that they run one by one."""
+        return bool(options.smooth)
+
     def example_options(self, size: Size) -> dict[str, object]:
         """What a request for a made-up photo of this size needs."""
         return {}

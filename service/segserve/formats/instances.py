@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from segserve.errors import BadOption
 from segserve.formats import png, rle, tensors
 from segserve.formats.writer import Part, Writer, encoder, heading, npy_writer, tiff_writer
-from segserve.geometry import Window
-from segserve.imaging.arrays import Array
-from segserve.results.instances import NUMBER_DTYPE, Instance, Instances, colors
-from segserve.results.semantic import Block
+from segserve.results.instances import NUMBER_DTYPE, Instance, Instances, colors, number_dtype
 from segserve.results.spec import InstanceSpec
 from segserve.work import Work
 
 _HUGE_PAGE = 2 << 20
 
 
-def prompt_entry(instance: Instance) -> dict[str, int]:
+def prompt_entry(instance: Instance) -> dict[str, int | str]:
     """Some prompts give no entry, so each entry says which one it answers."""
-    return {} if instance.prompt is None else {"prompt": instance.prompt}
+    known = {"prompt": instance.prompt, "prompt_id": instance.prompt_id}
+    return {key: value for key, value in known.items() if value is not None}
 
 
 def _entry(instance: Instance, spec: InstanceSpec) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def _entry(instance: Instance, spec: InstanceSpec) -> dict[str, Any]:
     bbox = left + spec.origin[0], top + spec.origin[1], width, height
     return {
         "class_id": instance.class_id,
-        "name": spec.classes[instance.class_id].name,
+        "name": instance.class_in(spec).name,
         "score": round(instance.score, 6),
         "bbox": [round(value, 3) for value in bbox],
         "pixels": instance.mask.pixels,
@@ -76,7 +76,12 @@ def as_npy(spec: InstanceSpec) -> Writer[bytes]:
 
 def as_png(spec: InstanceSpec) -> Writer[bytes]:
     def parts(result: Instances, work: Work) -> Iterator[Part]:
-        numbers, count = result.numbers(), len(result.items)
+        count = len(list(result.items))
+        if number_dtype(count) != NUMBER_DTYPE:
+            raise BadOption(
+                f"there are {count} instances, more than a PNG can number; use format=tiff or npy"
+            )
+        numbers = result.numbers()
         if not spec.options.palette or count >= 255:
             return png.encode(numbers, dpi=spec.dpi)
         clear = 255 if spec.has_nodata else None
@@ -88,9 +93,19 @@ def as_png(spec: InstanceSpec) -> Writer[bytes]:
 
 
 def as_tiff(spec: InstanceSpec) -> Writer[bytes]:
-    def blocks(result: Instances) -> Iterator[tuple[Block, Array]]:
-        yield Block(Window.whole(spec.size), {}, result.valid), result.numbers()
+    def of_type(dtype: np.dtype[Any]) -> Writer[bytes]:
+        return tiff_writer(spec, (), lambda blocks: blocks, dtype, ["instance"])
 
-    writer = tiff_writer(spec, (), blocks, NUMBER_DTYPE, ["instance"])
-    scratch_bytes = writer.scratch_bytes + NUMBER_DTYPE.itemsize
-    return replace(writer, scratch_bytes=scratch_bytes, honours=("palette",))
+    def write(result: Instances, work: Work) -> bytes:
+        dtype, blocks = result.number_blocks(work)
+        return of_type(dtype).write(blocks, work)
+
+    def save(result: Instances, path: Path, work: Work) -> None:
+        dtype, blocks = result.number_blocks(work)
+        writer = of_type(dtype)
+        assert writer.save
+        writer.save(blocks, path, work)
+
+    usual = of_type(NUMBER_DTYPE)
+    scratch_bytes = usual.scratch_bytes + NUMBER_DTYPE.itemsize
+    return replace(usual, write=write, save=save, scratch_bytes=scratch_bytes, honours=("palette",))

@@ -64,7 +64,7 @@ def _parsed(entry: Json, work: Work) -> Any:
     return tensors.loads(text)
 
 
-def _prompt_of(regions: Regions) -> dict[str, int]:
+def _prompt_of(regions: Regions) -> dict[str, int | str]:
     return prompt_entry(regions.instance) if regions.instance else {}
 
 

@@ -105,11 +105,11 @@ def for_any_result(make: Callable[[SemanticSpec], Writer[T]], spec: Spec) -> Wri
     writer = make(spec.as_semantic())
 
     def write(result: Instances, work: Work) -> T:
-        return writer.write(result.as_semantic(), work)
+        return writer.write(result.as_semantic(work), work)
 
     def save(result: Instances, path: Path, work: Work) -> None:
         assert writer.save
-        writer.save(result.as_semantic(), path, work)
+        writer.save(result.as_semantic(work), path, work)
 
     scratch_bytes = writer.scratch_bytes + writer.array_bytes
     return replace(writer, layers=(), write=write, save=save, scratch_bytes=scratch_bytes)

@@ -47,4 +47,4 @@ def load(
         family=family,
         decoding=found.decoding,
     )
-    return predictor, graph.describe()
+    return predictor, graph.describe() | {"min_score": found.decoding.min_score}

@@ -36,6 +36,21 @@ def with_background(model: Predictor) -> tuple[Class, ...]:
     return (*model.classes, Class(len(model.classes), name, (0, 0, 0)))
 
 
+def instance_spec(model: Predictor, request: Request, window: Window) -> InstanceSpec:
+    count = len(model.classes)
+    classes = with_background(model)
+    foreground = range(1 if model.has_background else 0, count)
+    common = planning.result_spec(model.name, request, window, window.size, classes, foreground)
+    rest = 0 if model.has_background else count
+    spec = InstanceSpec(**common.common_fields(), background_id=rest)
+    if request.options.classes and rest in spec.ids:
+        raise BadOption(
+            f"classes chooses instances, and {quoted(classes[rest].name)} is what lies in none; "
+            f"leave it out, or take output=mask, where its id is {rest}"
+        )
+    return spec
+
+
 @dataclass(frozen=True)
 class OneRun:
     """A plan for one run of the network on the whole window."""
@@ -50,7 +65,6 @@ class OneRun:
     def of(model: Predictor, request: Request) -> "OneRun":
         source = request.source
         settings = request.settings
-        count = len(model.classes)
         window = planning.window_of(source.size, request.options)
         selection = model.input.select(source, request.options)
         planning.check_size(
@@ -61,18 +75,9 @@ class OneRun:
         )
         for op in frame.ops:
             planning.check_size("the model's transforms make this image", op.after, settings)
-        classes = with_background(model)
-        foreground = range(1 if model.has_background else 0, count)
-        common = planning.result_spec(model.name, request, window, window.size, classes, foreground)
         floats = 2 * frame.fed.pixels + 2 * max((op.floats_held for op in frame.ops), default=0)
         peak = 4 * model.input.spec.channels * floats + model.network.footprint.peak(frame.fed)
-        rest = 0 if model.has_background else count
-        spec = InstanceSpec(**common.common_fields(), background_id=rest)
-        if request.options.classes and rest in spec.ids:
-            raise BadOption(
-                f"classes chooses instances, and {quoted(classes[rest].name)} is what lies in none; "
-                f"leave it out, or take output=mask, where its id is {rest}"
-            )
+        spec = instance_spec(model, request, window)
         return OneRun(spec, window, selection, frame, peak)
 
     @property

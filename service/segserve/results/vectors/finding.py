@@ -37,7 +37,7 @@ def find_regions(prediction: Prediction, context: Work) -> Iterator[Regions]:
 
 
 def _of_instance(instance: Instance, spec: InstanceSpec, context: Work) -> Regions:
-    of, mask = spec.classes[instance.class_id], instance.mask
+    of, mask = instance.class_in(spec), instance.mask
     parts = list(trace(of, mask.crop(), None, mask.bounds.moved(*spec.origin)[:2], 4, context))
     rings, polygons = (
         np.cumsum([0, *np.concatenate([np.diff(part.offsets[level]) for part in parts])])

@@ -7,13 +7,20 @@ import pytest
 import tifffile
 from PIL import Image
 
+import segserve
 from parts.graphs import NORMALIZE, Net, resize
 from parts.inside import source_of
-from parts.pictures import RED, encode, flat, noise
+from parts.pictures import RED, clouds, encode, flat, noise
 from parts.rasters import geotiff
 from scheduling.test_memory import SLACK_MB, measure_requests
+from segserve.context import RequestContext
 from segserve.errors import UnsupportedImage
+from segserve.geometry import Window
+from segserve.imaging.io.opening import open_source
 from segserve.imaging.io.tiff_directories import with_tags
+from segserve.scheduling.memory import MemoryBudget
+from segserve.scheduling.scheduler import Scheduler
+from segserve.system.limits import MB
 
 
 def segment(marker, body):
@@ -49,19 +56,36 @@ def cropped_heic():
     return file[:start] + struct.pack(">8i", 64, 1, 64, 1, 0, 1, 0, 1) + file[start + 32 :]
 
 
-def webp_of_many_groups():
-    """A lossless WebP of 1024 by 1024, in which each block of 4 by 4 has its own Huffman codes."""
+def webp_of_many_groups(side=1024, transforms=""):
+    """A lossless WebP in which each block of 4 by 4 has its own Huffman codes."""
 
     def bits(value, count):
         return format(value, f"0{count}b")[::-1]  # The lowest bit comes first.
 
     only_zero = "1000"
     any_byte = "0" + bits(8, 4) + "000" * 11 + bits(1, 3) + "1" + bits(3, 3) + bits(254, 8)
-    heading = bits(0x2F, 8) + 2 * bits(1023, 14) + "0000" + "001" + bits(0, 3)
-    numbers = "".join(bits(group, 16) for group in range(65_536))
-    stream = heading + "0" + 2 * any_byte + 3 * only_zero + numbers + 65_536 * 5 * only_zero
+    greens = "0" + any_byte + 4 * only_zero  # A sub-image then has a byte for each pixel.
+    blocks = (side // 4) ** 2
+    stream = bits(0x2F, 8) + 2 * bits(side - 1, 14) + "0000"
+    if transforms == "predictor":
+        stream += "1" + bits(0, 2) + bits(0, 3) + greens + blocks * "00000001"
+    if transforms == "palette":  # With two colours, eight pixels are packed into one.
+        stream += "1" + bits(3, 2) + bits(1, 8) + greens + 2 * "00000001"
+        blocks //= 8
+    stream += "001" + bits(0, 3) + "0" + 2 * any_byte + 3 * only_zero
+    stream += "".join(f"{group % 256:08b}{group // 256:08b}" for group in range(blocks))
+    stream += blocks * 5 * only_zero
     body = int(stream[::-1], 2).to_bytes(len(stream) // 16 * 2 + 8, "little")
     return struct.pack("<4sI8sI", b"RIFF", len(body) + 12, b"WEBPVP8L", len(body)) + body
+
+
+def webp_tiff(webp, side):
+    """A TIFF whose one strip is this WebP."""
+    tifffile.imwrite(
+        file := io.BytesIO(), flat(RED, side, side), compression="zlib", rowsperstrip=side
+    )
+    tiff = file.getvalue()
+    return with_tags(tiff + webp, None, {259: 50001, 273: len(tiff), 279: len(webp)})
 
 
 def tall_last_strip():
@@ -88,6 +112,7 @@ def test_each_takes_no_more_than_it_reserves(tmp_path):
         "HEIC grid": heic(2048, tile_size=512),
         "thin AVIF": encode(Image.new("RGBA", (32_000, 1)), "AVIF", speed=10, subsampling="4:4:4"),
         "WebP groups": webp_of_many_groups(),
+        "WebP groups in a TIFF": webp_tiff(webp_of_many_groups(), 1024),
         "TIFF tile": tiled.getvalue(),
         "TIFF strip": tall_last_strip(),
         "LERC tile": geotiff(flat(RED), compress="lerc", **tile),
@@ -113,16 +138,53 @@ def test_a_jpeg2000_palette_of_many_bands_is_refused():
         source_of(file[:start] + box + file[start:])
 
 
-def test_only_the_lossless_part_of_a_webp_reserves_tables():
-    photo = Image.fromarray(noise(256, 256))
+def test_an_ordinary_webp_reserves_little_for_tables():
+    photo = Image.fromarray(clouds(320, 240, cell=20) ^ (noise(320, 240) & 3))
     half_clear = photo.copy()
     half_clear.putalpha(photo.getchannel(0))
     animated = {"save_all": True, "append_images": [photo.rotate(180)]}
 
     def table_bytes(image, **options):
-        return source_of(encode(image, "WEBP", method=0, **options)).decoder_extra_bytes
+        file = encode(image, "WEBP", method=1, quality=20, **options)
+        return source_of(file).decoder_extra_bytes
 
     assert table_bytes(photo) == table_bytes(photo, **animated) == 0
-    # Each of the 4096 blocks could have five tables of a kilobyte or more.
-    assert table_bytes(half_clear) > 4096 * 5000
-    assert table_bytes(photo, lossless=True, **animated) > 4096 * 5000
+    assert 0 < table_bytes(half_clear) < 8 * MB
+    assert 0 < table_bytes(photo, lossless=True, **animated) < 8 * MB
+    for colors in (2, 4, 16, 200):
+        few = Image.fromarray(noise(320, 240)).quantize(colors)
+        assert 0 < table_bytes(few, lossless=True) < 8 * MB
+
+
+@pytest.mark.parametrize("transforms", ["", "predictor", "palette"])
+def test_groups_of_a_webp_are_counted_behind_its_transforms(transforms):
+    file = webp_of_many_groups(64, transforms)
+    Image.open(io.BytesIO(file)).load()  # libwebp finds the stream whole.
+    # Bytes after the stream's end make the bound by its length useless.
+    padded = struct.pack("<4sI8sI", b"RIFF", 100_012, b"WEBPVP8L", 100_000) + file[20:]
+    groups = 16 * (2 if transforms == "palette" else 16)
+    assert source_of(padded.ljust(100_020, b"\0")).decoder_extra_bytes == groups * 21_000
+
+
+def test_lossless_webp_in_a_tiff_is_read_within_a_small_budget(tmp_path):
+    pixels = clouds(1024, 1024, cell=50) ^ (noise(1024, 1024) & 3)
+    file = webp_tiff(encode(pixels, "WEBP", lossless=True, method=1, quality=0), 1024)
+    model = Net().mix().save(tmp_path / "m", [resize(8, 8), NORMALIZE])
+    model = segserve.load(model, max_memory_mb=500)
+    assert (model.segment(file).mask == model.segment(pixels).mask).all()
+    with pytest.raises(segserve.SegserveError, match="max_memory_mb"):
+        model.segment(webp_tiff(webp_of_many_groups(), 1024))
+
+
+@pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
+def test_only_the_webp_tiles_that_are_read_reserve_tables():
+    plain = encode(flat(RED, 512, 512), "WEBP", lossless=True, method=0)
+    tiles = [plain, plain, plain, webp_of_many_groups(512), plain, plain]
+    layout = {"shape": (1024, 1536, 3), "dtype": "uint8", "tile": (512, 512)}
+    tifffile.imwrite(file := io.BytesIO(), iter(tiles), compression="zlib", **layout)
+    context = RequestContext(Scheduler(1, MemoryBudget(200 * MB, 0)))
+    source = open_source(with_tags(file.getvalue(), None, {259: 50001}), context)
+    for window in (Window(0, 0, 1536, 512), Window(512, 0, 1024, 1024)):
+        assert (source.samples((0, 1, 2), window) == RED).all()
+    with pytest.raises(segserve.SegserveError, match="max_memory_mb"):
+        source.samples((0, 1, 2), Window(511, 511, 2, 2))

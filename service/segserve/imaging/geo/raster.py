@@ -18,7 +18,7 @@ from segserve.imaging.geo.sidecars import Sidecars, UnreadSidecar
 from segserve.imaging.io.decoders import decoding
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_directories import crs_text
-from segserve.imaging.io.tiff_tags import TiffTags
+from segserve.imaging.io.tiff_tags import TiffTags, WebPTables
 from segserve.work import Work
 
 _GRID_FILE = re.compile(
@@ -40,6 +40,7 @@ class Raster(Source):
         gdal.count_in_budget(context)
         self.on_disk = isinstance(image, Path)
         self._tags = tags
+        self._tables = WebPTables(image, tags, context)
         self.meaning = tags.meaning
         self.profile = tags.profile
         self.dpi = tags.dpi
@@ -105,7 +106,7 @@ class Raster(Source):
     def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
         numbers = [index + 1 for index in indexes]
         dtype = self.meaning.stored.dtype
-        with self._reading():
+        with self._tables.reserving(window), self._reading():
             planes: Array = self._dataset.read(
                 numbers, window=gdal.window_of(window), out_dtype=dtype
             )
@@ -115,7 +116,7 @@ class Raster(Source):
         by_value = super().mask(window)
         if not self._has_own_mask:
             return by_value
-        with self._reading():
+        with self._tables.reserving(window), self._reading():
             valid: Array = self._dataset.read_masks(1, window=gdal.window_of(window)) > 0
         return valid if by_value is None else valid & by_value
 

@@ -24,10 +24,11 @@ from segserve.imaging.io.jpeg import Jpeg
 from segserve.imaging.io.jpeg2000 import Jpeg2000
 from segserve.imaging.io.meaning import Meaning
 from segserve.imaging.io.png import Png
-from segserve.imaging.io.simple_formats import Bmp, Gif, Netpbm, WebP
+from segserve.imaging.io.simple_formats import Bmp, Gif, Netpbm
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_directories import is_tiff
 from segserve.imaging.io.tiff_tags import Tiff, TiffTags, check_page, read_tags
+from segserve.imaging.io.webp import WebP
 from segserve.work import Work
 
 Image = bytes | Path | Array
@@ -86,7 +87,7 @@ def _open_tiff(image: bytes | Path, tags: TiffTags, by_window: bool, context: Wo
         from segserve.imaging.geo.raster import Raster
 
         return Raster(image, tags, beside, context)
-    tiff = Tiff(_bytes_of(image, context), tags)
+    tiff = Tiff(_bytes_of(image, context), tags, context)
     tiff.unread_georeference = _NO_GEO if placed else None
     return tiff
 

@@ -1,9 +1,13 @@
 """A TIFF's page: what its tags say, its guards, and decoding it without GDAL."""
 
+import io
+import math
 import re
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from mmap import mmap
 from operator import add
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -13,7 +17,7 @@ from PIL.TiffImagePlugin import ImageFileDirectory_v2
 from segserve.errors import BadOption, DamagedImage, UnsupportedImage
 from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
-from segserve.imaging.io import jpeg, print_size, tiff_meaning
+from segserve.imaging.io import jpeg, print_size, tiff_meaning, webp
 from segserve.imaging.io.bands import Bands
 from segserve.imaging.io.decoders import (
     decoding,
@@ -25,7 +29,6 @@ from segserve.imaging.io.decoders import (
 )
 from segserve.imaging.io.meaning import Meaning
 from segserve.imaging.io.print_size import Dpi
-from segserve.imaging.io.simple_formats import webp_table_bytes
 from segserve.imaging.io.source import Source
 from segserve.imaging.io.tiff_directories import (
     MASK,
@@ -36,6 +39,7 @@ from segserve.imaging.io.tiff_directories import (
     with_tags,
 )
 from segserve.imaging.io.tiff_meaning import GDAL_METADATA, numbers
+from segserve.system.limits import MB
 from segserve.work import Work
 
 _Tag = ExifTags.Base
@@ -72,6 +76,8 @@ class TiffTags:
     """A strip or a tile. A tile may be far larger than its image."""
     block_bytes: int
     """The most that a codec holds of one block, beside its pixels."""
+    webp_blocks: list[tuple[int, int]]
+    """The start and the length of each block, if they are WebP."""
     mask_block: Size | None
     """The block of the directory that says where there is data, if there is one."""
     georeferenced: bool
@@ -93,12 +99,45 @@ class TiffTags:
         return self.meaning.stored
 
 
+class WebPTables:
+    """Reserves libwebp's tables as blocks are read, since a raster has too many to look at first."""
+
+    def __init__(self, image: bytes | Path, tags: TiffTags, context: Work) -> None:
+        self._image, self._tags, self._context = image, tags, context
+        self._known: dict[int, int] = {}
+
+    def reserving(self, window: Window) -> AbstractContextManager[None]:
+        blocks, block, stored = self._tags.webp_blocks, self._tags.block, self._tags.stored
+        if not (blocks and block.pixels):
+            return nullcontext()
+        across = math.ceil(stored.width / block.width)
+        down = math.ceil(stored.height / block.height)
+        rows, columns = np.divmod(np.arange(len(blocks)) % (across * down), across)
+        tops, lefts = rows * block.height, columns * block.width
+        touched = (tops < window.bottom) & (tops + block.height > window.top)
+        touched &= (lefts < window.right) & (lefts + block.width > window.left)
+        sizes = map(self._of_block, np.flatnonzero(touched).tolist())
+        return self._context.reserving(max(sizes, default=0))
+
+    def _of_block(self, index: int) -> int:
+        if index not in self._known:
+            self._context.check_cancelled()
+            start, length = self._tags.webp_blocks[index]
+            image = self._image
+            with io.BytesIO(image) if isinstance(image, bytes) else image.open("rb") as file:
+                file.seek(start)
+                # A tile of 256 by 256 stays under this, and counting its groups is slow for its size.
+                self._known[index] = webp.table_bytes(file.read(length), small=84 * MB)
+        return self._known[index]
+
+
 class Tiff(Source):
     """A TIFF that has no obstacle, so that OpenCV or Pillow decodes it whole."""
 
     is_tiff = True
 
-    def __init__(self, data: bytes, tags: TiffTags) -> None:
+    def __init__(self, data: bytes, tags: TiffTags, context: Work) -> None:
+        self._tables = WebPTables(data, tags, context)
         self._data = data
         self._tags = tags
         self.stored_bytes = len(data)
@@ -117,7 +156,8 @@ class Tiff(Source):
 
     def stored_samples(self, indexes: tuple[int, ...], window: Window) -> Array:
         bands = self._tags.bands
-        whole = self._decode()
+        with self._tables.reserving(Window(0, 0, *self._tags.stored)):
+            whole = self._decode()
         if bands.white and bands.white < 255:  # Both libraries widen packed samples to bytes.
             whole //= 255 // bands.white
         whole = upright(whole, self._tags.orientation)
@@ -198,7 +238,8 @@ def read_tags(data: bytes | mmap, page: int | None, context: Work) -> TiffTags:
             compression,
             needs_pillow,
             chosen.block,
-            block_bytes=_block_bytes(data, tags, chosen.block),
+            block_bytes=_block_bytes(data, tags),
+            webp_blocks=_webp_blocks(tags),
             mask_block=max(masks, key=lambda block: block.pixels, default=None),
             georeferenced=not _GEO_TAGS.isdisjoint(tags),
             profile=profile if isinstance(profile, bytes) else None,
@@ -228,10 +269,16 @@ def _check_stack(description: str, page: int | None, count: int) -> None:
         )
 
 
-def _block_bytes(data: bytes | mmap, tags: ImageFileDirectory_v2, block: Size) -> int:
+def _webp_blocks(tags: ImageFileDirectory_v2) -> list[tuple[int, int]]:
+    if tags.get(_Tag.Compression) != _WEBP:
+        return []
+    starts = tags.get(_Tag.TileOffsets) or tags.get(_Tag.StripOffsets, ())
+    lengths = tags.get(_Tag.TileByteCounts) or tags.get(_Tag.StripByteCounts, ())
+    return list(zip(starts, lengths, strict=False))
+
+
+def _block_bytes(data: bytes | mmap, tags: ImageFileDirectory_v2) -> int:
     stored = max(max(numbers(tags, counts, 0)) for _, counts in _BLOCKS)
-    if tags.get(_Tag.Compression) == _WEBP:
-        return stored + webp_table_bytes(stored, block)
     if tags.get(_Tag.Compression) != _JPEG:
         return stored
     # libtiff lets the last strip of each band hold a JPEG of any height.

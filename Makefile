@@ -17,10 +17,11 @@ lint: .venv/lint.done
 	$(BIN)/lint-imports
 
 # WORKLOADS is a folder of Paddle exports and photos; docs/performance.md says what it holds.
-bench: .venv/serve.done $(if $(WORKLOADS),.venv-convert/done)
+bench: .venv/video.done $(if $(WORKLOADS),.venv-convert/done)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.speed $(WORKLOADS) $(FLAGS)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.fast_paths $(WORKLOADS) $(FLAGS)
 	$(BIN)/python -m benchmarks.tasks
+	$(BIN)/python -m benchmarks.video
 stress: .venv/geo.done
 	$(BIN)/python -m benchmarks.stress $(CASES)
 

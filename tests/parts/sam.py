@@ -74,6 +74,32 @@ def brightness_decoder(folder, points="n"):
     save(folder / "decoder.onnx", net, inputs | _maps(["image_embeddings"]), outputs)
 
 
+_RADII, _SLOPES = np.array([9.0, 21.0, 45.0]), np.array([0.5, 12.0, 6.0])
+_CENTRES = (np.indices((CELLS, CELLS))[::-1] + 0.5) * SIDE / CELLS
+_BASE_SCORES, _SCORE_STEPS = np.array([0.93, 0.86, 0.83]), np.array([[4.1e-4], [1.3e-4]])
+
+
+def cones(points):
+    """The scores and logits of `cone_decoder`: three discs around each click, the first blurred."""
+    distances = np.linalg.norm(_CENTRES - points[..., None, None], axis=1, keepdims=True)
+    logits = (_RADII[:, None, None] - distances) * _SLOPES[:, None, None]
+    return _BASE_SCORES + points @ _SCORE_STEPS, logits.astype(np.float32)
+
+
+def cone_decoder(folder, batch):
+    """The official interface, with `batch` as its first axis."""
+    net = Net()
+    points = net.node("Gather", "point_coords", 0, axis=1)
+    steps = net.node("Sub", net.node("Unsqueeze", points, [2, 3]), _CENTRES)
+    inside = net.node("Sub", _RADII[:, None, None], net.node("ReduceL2", steps, axes=[1]))
+    nothing = net.node("Mul", net.node("ReduceMax", "image_embeddings"), 0.0)
+    masks = net.node("Add", net.node("Mul", inside, _SLOPES[:, None, None]), nothing)
+    gains = net.node("ReduceSum", net.node("Mul", points, _SCORE_STEPS.T), [1])
+    inputs = {"point_coords": (FLOAT, [batch, "n", 2]), "point_labels": (FLOAT, [batch, "n"])}
+    outputs = {"low_res_masks": masks, "iou_predictions": net.node("Add", gains, _BASE_SCORES)}
+    save(folder / "decoder.onnx", net, inputs | _maps(["image_embeddings"]), outputs)
+
+
 SAM_2_MAPS = {
     "samexporter": ("high_res_feats_0", "high_res_feats_1", "image_embed"),
     "onnxruntime": ("image_features_0", "image_features_1", "image_embeddings"),

@@ -21,6 +21,7 @@ from segserve.predictors.prompted.sam_decoder import (
     check_candidates,
     measure_frames,
     read_frame,
+    takes_batches,
     with_optional_box,
 )
 from segserve.runtime import footprint
@@ -36,6 +37,9 @@ from segserve.system.limits import MB
 _MOST_CACHED = 256 * MB
 _CACHE_SHARE = 1 / 16
 _DECODER_COPIES = 24  # The decoder's tensors take this many times its main embedding.
+# On a processor, larger batches leave the cache, and are no faster.
+_CPU_BATCH, _DEVICE_BATCH = 4, 16
+_BATCH_SHARE = 1 / 8
 _UNKNOWN_SCALING = (
     "neither a config nor the encoder says how pixels are normalised, and SAM and MedSAM have the "
     "same graphs; put preset: sam or preset: medsam in serve.yaml, or give segserve add --preset "
@@ -94,6 +98,11 @@ def load(
         scores, masks = trials.open(second)(decoder.feed(noise, decoder.example(30, 20)))
         check_candidates(scores, masks, fed)
         frame = read_frame(decoder, second, noise, trials)
+        batch = _DEVICE_BATCH if target.provider.is_device else _CPU_BATCH
+        batch = min(batch, int(_BATCH_SHARE * settings.max_memory_mb * MB // peak))
+        with context.reserving(2 * peak if batch > 2 else 0):
+            if batch <= 2 or not takes_batches(decoder, second, noise, trials):
+                batch = 1
         del noise
         if not frame:
             found = measure_frames(decoder, second, trials, graph, fed, scaling)
@@ -120,6 +129,7 @@ def load(
         decoder=decoder,
         decoder_network=open_network(second, trials, target, Examples([example]), peak),
         decoder_bytes=peak,
+        batch_size=batch,
         prompt_frame=frame,
         embeddings=embeddings,
     )

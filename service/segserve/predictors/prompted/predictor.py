@@ -1,7 +1,7 @@
 """The predictor of prompted models. A photo is encoded once, and each further prompt only decoded."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,12 +13,14 @@ from segserve.context import RequestContext
 from segserve.errors import BadOption
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
+from segserve.options import Options
 from segserve.predictors import planning
-from segserve.predictors.instances.frame import positive, size_of
+from segserve.predictors.instances.frame import Frame, positive, size_of
 from segserve.predictors.instances.predictor import OneRun, as_floats, run_network
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
-from segserve.predictors.prompted.prompts import Prompt, read_prompts
-from segserve.predictors.prompted.sam_decoder import Decoder
+from segserve.predictors.prompted import grid
+from segserve.predictors.prompted.prompts import OBJECT, Prompt, read_prompts
+from segserve.predictors.prompted.sam_decoder import Decoder, best
 from segserve.results.instances import Instance, Instances
 from segserve.results.semantic import Layer
 from segserve.runtime.network import Network
@@ -88,19 +90,24 @@ class Embeddings:
                     self._kept[key] = run.result
 
 
-_OBJECT = 1
+_GRID_OPTIONS = ("min_stability", "iou")
 _CACHED = {"X-Embedding": "cached"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptedPredictor(Predictor):
-    """Gives the object at some points, or one for each box. `network` is the encoder."""
+    """Gives the object at some points, one for each box, or all that a grid of clicks finds.
+
+    `network` is the encoder.
+    """
 
     task = "prompted"
     decoder: Decoder
     decoder_network: Network
     decoder_bytes: int
-    """The peak of one run of the decoder."""
+    """The peak of the decoder, for one prompt."""
+    batch_size: int
+    """How many of a grid's clicks are decoded at once."""
     prompt_frame: Size | None
     """The size of the encoder's input in the decoder's coordinates. None leaves it as it is."""
     embeddings: Embeddings
@@ -115,12 +122,18 @@ class PromptedPredictor(Predictor):
 
     @property
     def options(self) -> frozenset[str]:
-        return super().options if self.decoder.takes_boxes else super().options - {"boxes"}
+        offered = super().options
+        if not self.decoder.takes_boxes:
+            offered -= {"boxes"}
+        if self.decoder.points_needed not in (None, 1):
+            offered -= {"grid", *_GRID_OPTIONS}
+        return offered
 
     def example_options(self, size: Size) -> dict[str, object]:
-        """A decoder that was exported for several points gets that many."""
+        """One click, in place of any grid. A decoder that was exported for more gets that many."""
         count = self.decoder.points_needed or 1
-        return {"points": ((size.width / 2, size.height / 2),) * count}
+        points = ((size.width / 2, size.height / 2),) * count
+        return {"points": points} | dict.fromkeys(("grid", *_GRID_OPTIONS))
 
     def plan(self, request: Request) -> Plan:
         options = request.options
@@ -136,19 +149,23 @@ class PromptedPredictor(Predictor):
         run = OneRun.of(self, request)
         options = request.options
         planning.check_network(run.frame.fed, request.settings, "raise that limit")
-        prompts = read_prompts(options, run.window, run.frame, self.decoder.takes_boxes)
+        if options.grid:
+            prompts = _clicks(options, run.frame)
+        else:
+            refuse_grid_options(options)
+            prompts = read_prompts(options, run.window, run.frame, self.decoder.takes_boxes)
         if not prompts:
             predict = partial(_no_instances, run)
             return Plan(
                 run.spec, run.window, run.selection, run.mask_bytes, predict, needs_pixels=False
             )
         self.decoder.check(prompts[0])
-        factors = np.divide(self.prompt_frame or run.frame.fed, run.frame.fed)
-        prompts = [prompt.scaled(factors) for prompt in prompts]
 
         key = request.digest(), options.page, options.bands, options.range, run.window
         cached = self.embeddings.get(key)
-        decoding_bytes = self.decoder_bytes + run.mask_bytes
+        decoding_bytes = (
+            self.batch_size if options.grid else 1
+        ) * self.decoder_bytes + run.mask_bytes
         encoding_bytes = 0 if cached else max(0, run.network_bytes - decoding_bytes)
         # Only the run shows whether another request has encoded the photo meanwhile.
         headers: dict[str, str] = {}
@@ -186,24 +203,61 @@ class PromptedPredictor(Predictor):
         wanted: Sequence[Layer],
         context: RequestContext,
     ) -> Instances:
-        found = self._decoded(run, prompts, embed(image, context), context)
-        instances = run.kept(found, image.valid, context)
-        return Instances(run.spec, instances, image.valid)
+        options = run.spec.options
+        embeddings = embed(image, context)
+        if options.grid:
+            answers = self.decode(prompts, run.frame, embeddings, context, self.batch_size)
+            found = grid.everything(answers, run.frame, options, context)
+        else:
+            answers = self.decode(prompts, run.frame, embeddings, context)
+            found = best_of_each(answers, run.frame, options.min_score)
+        return Instances(run.spec, run.kept(found, image.valid, context), image.valid)
 
-    def _decoded(
-        self, run: OneRun, prompts: list[Prompt], embeddings: list[Array], context: RequestContext
-    ) -> Iterator[Instance]:
-        least = run.spec.options.min_score
-        tables = None
-        for index, prompt in enumerate(prompts):
+    def decode(
+        self,
+        prompts: list[Prompt],
+        frame: Frame,
+        embeddings: list[Array],
+        context: RequestContext,
+        batch_size: int = 1,
+    ) -> Iterator[tuple[Array, Array]]:
+        """The scores and the logits of each prompt's candidates."""
+        factors = np.divide(self.prompt_frame or frame.fed, frame.fed)
+        for start in range(0, len(prompts), batch_size):
+            own = [prompt.scaled(factors) for prompt in prompts[start : start + batch_size]]
+            # A full last batch spares a device from compiling another shape.
+            batch = own + own[-1:] * (batch_size - len(own))
+            shape = own[0].kind if batch_size == 1 else f"{batch_size} x {own[0].kind}"
             with context.timed("infer"):
-                feed = self.decoder.feed(embeddings, prompt)
-                outputs = self.decoder_network.run(feed, prompt.kind, context)
-            score, logits = self.decoder.answer(*as_floats(outputs))
-            tables = tables or run.frame.tables(size_of(logits))
-            if least is None or score >= least:
-                yield Instance(_OBJECT, score, positive(logits, tables), prompt=index)
+                feed = self.decoder.feed(embeddings, *batch)
+                scores, masks = as_floats(self.decoder_network.run(feed, shape, context))
+            yield from self.decoder.candidates(scores, masks, batch_size)[: len(own)]
             context.yield_slot()
+
+
+def best_of_each(
+    answers: Iterable[tuple[Array, Array]], frame: Frame, min_score: float | None
+) -> Iterator[Instance]:
+    tables = None
+    for index, answer in enumerate(answers):
+        score, logits = best(*answer)
+        tables = tables or frame.tables(size_of(logits))
+        if min_score is None or score >= min_score:
+            yield Instance(OBJECT, score, positive(logits, tables), prompt=index)
+
+
+def _clicks(options: Options, frame: Frame) -> list[Prompt]:
+    assert options.grid
+    if options.points or options.negative_points or options.boxes:
+        raise BadOption("grid clicks all over the photo; leave out points and boxes, or grid")
+    centres = frame.to_input(grid.cell_centres(options.grid, frame.size))
+    return [Prompt(centre[None], np.ones(1), None) for centre in centres]
+
+
+def refuse_grid_options(options: Options) -> None:
+    for name in _GRID_OPTIONS:
+        if getattr(options, name) is not None:
+            raise BadOption(f"with a prompted model, {name} applies only to grid; leave it out")
 
 
 def _no_instances(

@@ -11,6 +11,9 @@ from segserve.imaging.arrays import Array
 from segserve.options import Options
 from segserve.predictors.instances.frame import Frame
 
+OBJECT = 1
+"""The class of a prompted model's masks."""
+
 
 @dataclass(frozen=True)
 class Prompt:

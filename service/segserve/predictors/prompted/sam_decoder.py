@@ -1,5 +1,6 @@
 """The layouts of SAM's decoder: what each is fed, in which coordinates, and which mask it answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import cv2
@@ -24,7 +25,7 @@ _ALL_TOKENS = 2**30
 
 @dataclass(frozen=True)
 class Decoder:
-    """Turns prompts into a decoder's inputs, and its outputs into one mask."""
+    """Turns prompts into a decoder's inputs, and its outputs into masks."""
 
     spec: DecoderSpec
     is_sam_2: bool
@@ -64,30 +65,31 @@ class Decoder:
                 f"makes {given}, with any corners and padding; export it with that axis dynamic"
             )
 
-    def feed(self, embeddings: list[Array], prompt: Prompt) -> Feed:
+    def feed(self, embeddings: list[Array], *prompts: Prompt) -> Feed:
+        """Several prompts must be of one kind, and the graph must take a batch."""
         spec = self.spec
-        box = prompt.box
-        points, labels = self._points(prompt)
+        points, labels = map(np.stack, zip(*map(self._points, prompts), strict=True))
         finest = max(embeddings[index].shape[-1] for index in spec.embeddings.values())
         side = finest if self.is_sam_2 else 4 * finest
         no_mask = np.zeros((1, 1, side, side))
         size = np.array([side, side])
         # A traced graph needs a box to run, and then drops its tokens.
-        no_box = np.zeros((1, 1 if self._is_traced else 0, 4))
+        no_box = np.zeros((1, len(prompts) if self._is_traced else 0, 4))
+        boxes = [each.box for each in prompts if each.box is not None]
         values = {
-            "point_coords": points[None],
-            "point_labels": labels[None],
+            "point_coords": points,
+            "point_labels": labels,
             "mask_input": no_mask,
             "input_masks": no_mask,
             "has_mask_input": np.zeros(1),
             "has_input_masks": np.zeros(1),
             "orig_im_size": size,
             "original_image_size": size,
-            "input_points": points[None, None],
-            "input_labels": labels[None, None],
-            "input_boxes": no_box if box is None else box.reshape(1, 1, 4),
-            POINT_TOKENS: np.array([_ALL_TOKENS if len(prompt.points) else 0]),
-            BOX_TOKENS: np.array([0 if box is None else _ALL_TOKENS]),
+            "input_points": points[None],
+            "input_labels": labels[None],
+            "input_boxes": np.reshape(boxes, (1, -1, 4)) if boxes else no_box,
+            POINT_TOKENS: np.array([_ALL_TOKENS if len(prompts[0].points) else 0]),
+            BOX_TOKENS: np.array([_ALL_TOKENS if boxes else 0]),
         } | {name: embeddings[index] for name, index in spec.embeddings.items()}
         return {
             name: np.ascontiguousarray(values[name], dtype) for name, dtype in spec.inputs.items()
@@ -107,13 +109,41 @@ class Decoder:
             return np.zeros((count, 2)), np.full(count, _PADDING)
         return points, labels
 
-    def answer(self, scores: Array, masks: Array) -> tuple[float, Array]:
-        """The best mask and its score. The first of four is the one-mask mode's, which SAM skips."""
-        scores, masks = scores.ravel(), masks.reshape(-1, *masks.shape[-2:])
-        if len(scores) == 4 and self.prefers_single_mask:
-            return float(scores[0]), masks[0]
-        scores, masks = scores[-3:], masks[-3:]
-        return float(scores.max()), masks[scores.argmax()]
+    def candidates(self, scores: Array, masks: Array, count: int) -> list[tuple[Array, Array]]:
+        """The scores and the masks for each of `count` prompts.
+
+        The first of four masks is the one-mask mode's, which SAM skips.
+        """
+        scores = scores.reshape(count, -1)
+        masks = masks.reshape(count, -1, *masks.shape[-2:])
+        is_single = scores.shape[1] == 4 and self.prefers_single_mask
+        used = slice(1) if is_single else slice(-3, None)
+        return list(zip(scores[:, used], masks[:, used], strict=True))
+
+
+def best(scores: Array, masks: Array) -> tuple[float, Array]:
+    """One prompt's answer: the candidate with the highest score."""
+    return float(scores.max()), masks[scores.argmax()]
+
+
+def takes_batches(decoder: Decoder, model: Graph, embeddings: list[Array], trials: Trials) -> bool:
+    """Whether clicks get the same answers together as alone. A free axis does not prove that."""
+    # With two clicks, an axis of prompts could be mistaken for one of points, or of x and y.
+    clicks = [decoder.example(x, y) for x, y in ((30, 20), (100, 60), (70, 110))]
+    decode = trials.open(model)
+    try:
+        together = decode(decoder.feed(embeddings, *clicks))
+    except ModelError:
+        return False
+    alone = zip(*(decode(decoder.feed(embeddings, click)) for click in clicks), strict=True)
+    return all(map(_is_stack_of, together, alone))
+
+
+def _is_stack_of(batch: Array, parts: Sequence[Array]) -> bool:
+    stack = np.ravel(parts)
+    if batch.size != stack.size:
+        return False
+    return np.allclose(batch.ravel(), stack, rtol=0, atol=1e-3 * np.abs(stack).max())
 
 
 def with_optional_box(
@@ -209,7 +239,8 @@ def measure_frames(
     decode = trials.open(model)
 
     def finds_disc(x: float, y: float) -> bool:
-        _, logits = decoder.answer(*decode(decoder.feed(embeddings, decoder.example(x, y))))
+        scores, masks = decode(decoder.feed(embeddings, decoder.example(x, y)))
+        _, logits = best(*decoder.candidates(scores, masks, 1)[0])
         found = cv2.resize(logits.astype(np.float32), (256, 256)) > 0
         disc = _disc(Size(256, 256))
         return bool((found & disc).sum() > _LEAST_OVERLAP * (found | disc).sum())

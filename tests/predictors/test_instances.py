@@ -76,7 +76,8 @@ def test_every_output_shows_the_same_instances(server, found):
     )
     assert (server.result(PHOTO, YOLO, output="cutout")[..., 3] == 255 * anywhere).all()
     overlay = server.result(PHOTO, YOLO, output="overlay", opacity=1)
-    assert len(np.unique(overlay[anywhere], axis=0)) == len(found)
+    # Each instance has a colour, and the outlines add black.
+    assert len(np.unique(overlay[anywhere], axis=0)) == len(found) + 1
     assert (overlay[~anywhere] == decode(PHOTO)[~anywhere]).all()
     features = server.result(PHOTO, YOLO, output="polygons")["features"]
     regions = server.result(PHOTO, YOLO, output="regions")["regions"]

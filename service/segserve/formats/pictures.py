@@ -43,8 +43,7 @@ def overlay(spec: SemanticSpec) -> Writer[Array]:
 
 def instance_overlay(spec: InstanceSpec) -> Writer[Array]:
     def draw(result: Instances, work: Work) -> Array:
-        assert result.photo
-        return paint.instance_overlay(result.photo.rgb, result.numbers(), spec.options.opacity)
+        return paint.instance_overlay(result, spec.options.opacity)
 
     scratch_bytes = paint.bytes_per_pixel(spec) + NUMBER_DTYPE.itemsize
     return Writer((), draw, scratch_bytes=scratch_bytes, needs_photo=True)

@@ -16,6 +16,9 @@ from segserve.results.spec import ResultSpec, SemanticSpec
 
 _BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
 _BLUR_SIGMA = 4
+# An outline thickens with the picture's long side, but stays thin beside its object's short one.
+_PICTURE_PER_LINE = 800
+_OBJECT_PER_LINE = 16
 
 
 def bytes_per_pixel(spec: ResultSpec) -> int:
@@ -49,19 +52,44 @@ def overlay(photo: Photo, mask: Array, spec: SemanticSpec) -> Array:
     return result
 
 
-def instance_overlay(rgb: Array, ids: Array, share: float) -> Array:
+def instance_overlay(found: instances.Instances, share: float) -> Array:
+    """Each instance is tinted and outlined. With a share of 0, the photo is as it was."""
+    assert found.photo
+    rgb = found.photo.rgb
     result = rgb.copy()
+    if not share:
+        return result
+    items = list(found.items)
+    colors = instances.colors(len(items))
+    palette = np.array([(0, 0, 0), *colors], np.uint8)
+    numbers = found.numbers()
     for rows in row_bands(rgb):
-        part = ids[rows]
-        inside = (part > 0) & (part < np.iinfo(part.dtype).max)
-        colors = np.array(
-            [(0, 0, 0), *instances.colors(int(part.max(initial=0, where=inside)))], np.uint8
-        )
-        mixed = cv2.addWeighted(
-            rgb[rows], 1 - share, colors.take(part, axis=0, mode="clip"), share, 0
-        )
+        part = numbers[rows]
+        inside = (part > 0) & (part <= len(colors))
+        tint = palette.take(part, axis=0, mode="clip")
+        mixed = cv2.addWeighted(rgb[rows], 1 - share, tint, share, 0)
         cv2.copyTo(mixed, inside.view(np.uint8), result[rows])
+    # Outlines follow the whole masks, so an instance that lies under a better one still shows.
+    colored_instances = zip(items, colors, strict=True)
+    for instance, color in sorted(colored_instances, key=lambda pair: pair[0].score):
+        if instance.mask.pixels:
+            _outline(result, instance.mask, color)
     return result
+
+
+def _outline(picture: Array, mask: instances.Mask, color: Color) -> None:
+    """A black line and a coloured one, just inside the mask. No photo can match both."""
+    for_picture = max(picture.shape[:2]) // _PICTURE_PER_LINE
+    for_object = min(mask.bounds.size) // _OBJECT_PER_LINE
+    width = max(1, min(for_picture, for_object))
+    kernel = np.ones((2 * width + 1, 2 * width + 1), np.uint8)
+    region = picture[mask.bounds.slices]
+    outer = mask.crop()
+    for ink in ((0, 0, 0), color):
+        inner = cv2.erode(outer, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(0,))
+        for rows in row_bands(region):
+            region[rows][outer[rows] > inner[rows]] = ink
+        outer = inner
 
 
 def cutout(photo: Photo, alpha: Array, spec: ResultSpec) -> Array:

@@ -24,6 +24,14 @@ def plane_of(request: Request) -> DataPlane:
     return call_of(request).plane
 
 
+def model_headers(call: Call) -> dict[str, str]:
+    return {
+        "X-Model": quote(call.model_name, safe=""),
+        "X-Model-Version": str(call.version),
+        "X-Model-Fingerprint": call.fingerprint,
+    }
+
+
 async def answer(
     request: Request,
     read: Callable[[bytes], SegmentRequest[bytes] | Deferred[bytes]],
@@ -59,10 +67,5 @@ async def answer(
     # After the body, the only message that can come is a disconnect.
     outcome = await call.run(unpack, until_gone=request.receive)
     timings = (f"{stage};dur={seconds * 1000:.2f}" for stage, seconds in call.stage_seconds.items())
-    headers = {
-        "X-Model": quote(call.model_name, safe=""),
-        "Server-Timing": ", ".join(timings),
-        "X-Model-Version": str(call.version),
-        "X-Model-Fingerprint": call.fingerprint,
-    }
+    headers = model_headers(call) | {"Server-Timing": ", ".join(timings)}
     return Response(outcome.value, 200, headers | outcome.headers, outcome.media_type)

@@ -135,6 +135,10 @@ class Batch:
                 progress.update()
         self._scheduler.workers.join()
 
+    def recipe_of(self, path: Path) -> dict[str, Any]:
+        """What this image's result depends on, beside the files, the model and the options."""
+        return {}
+
     def tiled_unasked(self, headers: dict[str, str]) -> bool:
         serve = self.model.manifest.serve
         return "X-Tiled" in headers and not (self.options.tile or serve.tile or serve.resolution)

@@ -10,7 +10,7 @@ _REFUSED = -1.0
 _UNNAMED = 0.0
 
 
-def preferred_formats(header: str) -> list[Format]:
+def preferred_formats(header: str, media_types: dict[Format, str] = MEDIA_TYPES) -> list[Format]:
     """The formats that the client ranks above some other, most wanted first.
 
     Equals keep our own order, so a header that ranks nothing leaves each output its default.
@@ -27,7 +27,7 @@ def preferred_formats(header: str) -> list[Format]:
     # Browsers and Java list HTML beside their favourite images unasked, whatever their user wants.
     if "text/html" in weights:
         return []
-    ranks = {form: _weight_of(media_type, weights) for form, media_type in MEDIA_TYPES.items()}
+    ranks = {form: _weight_of(media_type, weights) for form, media_type in media_types.items()}
     wanted = [form for form, rank in ranks.items() if rank > min(ranks.values())]
     return sorted(wanted, key=lambda form: -ranks[form])
 

@@ -13,6 +13,7 @@ from segserve.api.http import bodies
 from segserve.api.http.accept import preferred_formats, with_accepted_tiff
 from segserve.api.inference import answer, call_of, plane_of
 from segserve.api.routes.segment_reference import SEGMENT
+from segserve.api.video import IsVideo, VideoResponse
 from segserve.context import RequestContext
 from segserve.dataplane.call import Deferred
 from segserve.errors import BadOption, Malformed
@@ -22,6 +23,7 @@ from segserve.models.model import Model
 from segserve.options import Format, Options
 from segserve.pipeline.task import SegmentRequest
 from segserve.results.spec import Spec
+from segserve.video.containers import is_video
 
 router = APIRouter(tags=["segserve"])
 _FORM = b"multipart/form-data"
@@ -34,7 +36,7 @@ _ATTACHED = {"application/x-npy": "npy", "image/tiff": "tif"}
 Fields = list[tuple[str, Any]]
 
 
-@router.post("/segment", summary="Segment an image", response_class=Response, openapi_extra=SEGMENT)
+@router.post("/segment", summary="Segment an image or a video", response_class=Response, openapi_extra=SEGMENT)
 async def segment(request: Request) -> Response:
     """Send a multipart form, the file itself, or JSON. Options go in the query or beside the image."""
     query = request.query_params.multi_items()
@@ -46,7 +48,8 @@ async def segment(request: Request) -> Response:
     early = Options.read(query)
     if early.model or (bare and plane_of(request).registry.default):
         await call_of(request).get_model(early.model)
-    accepted = preferred_formats(",".join(request.headers.getlist("accept")))
+    accept = ",".join(request.headers.getlist("accept"))
+    accepted = preferred_formats(accept)
 
     def read(body: bytes) -> SegmentRequest[bytes] | Deferred[bytes]:
         if bare:
@@ -57,16 +60,20 @@ async def segment(request: Request) -> Response:
             context = call_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
             options = Options.read([*query, *fields])
-        options = with_accepted_tiff(options, accepted)
 
         def make(model: Model) -> SegmentRequest[bytes]:
-            return SegmentRequest(
-                model.predictor, image, options, partial(_writer, accepted=accepted)
-            )
+            if is_video(image):
+                raise IsVideo(model.predictor, image, options, accept)
+            writer = partial(_writer, accepted=accepted)
+            return SegmentRequest(model.predictor, image, with_accepted_tiff(options, accepted), writer)
 
         return call_of(request).request_for(options.model, len(body), make)
 
-    return await answer(request, read, bare)
+    try:
+        return await answer(request, read, bare)
+    except IsVideo as found:
+        found.__traceback__ = None  # Its frames hold the copies of the upload.
+        return VideoResponse(call_of(request), found.request)
 
 
 def _writer(spec: Spec, accepted: list[Format]) -> Writer[bytes]:

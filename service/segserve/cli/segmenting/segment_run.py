@@ -178,7 +178,7 @@ class _ImageTask(SegmentTask[Any]):
 
     def _origin_with(self, headers: dict[str, str]) -> Provenance:
         batch, target = self._owner.batch, self._target
-        recipe = self._recipe | self._product.recipe
+        recipe = self._recipe | self._product.recipe | batch.recipe_of(target.image)
         if batch.tiled_unasked(headers):  # These then decide the size of a tile.
             recipe["tiling"] = batch.settings.model_dump(include=_TILING_SETTINGS)
         return Provenance(

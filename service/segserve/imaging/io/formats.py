@@ -13,7 +13,14 @@ FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "
 _GAP = rb"(?:\s|#[^\r\n]*+)++"
 NETPBM = re.compile(rb"P(?:[14]%b\d+%b\d+|[2356]%b\d+%b\d+%b(\d{1,5}))\s" % ((_GAP,) * 5))
 """The header of a PBM, PGM or PPM. Its group is the greatest sample."""
-_START = 4096
+HEADER_BYTES = 4096
+"""This much of a file's start tells its format."""
+_CONTAINERS = {
+    "mp4": re.compile(rb"....ftyp|\0...(moov|wide|free|skip)|....mdat", re.DOTALL),
+    "matroska": re.compile(rb"\x1a\x45\xdf\xa3"),
+    "avi": re.compile(rb"RIFF....AVI ", re.DOTALL),
+    "mpegts": re.compile(rb"G[\x40-\x5f].[\x10-\x3f].{184}(G.{187}){3}|(....G.{187}){4}", re.DOTALL),
+}
 
 Image.init()
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -28,20 +35,40 @@ _GDAL_SIDECARS = (".ovr", ".msk")  # These are TIFFs that belong to the raster b
 
 
 def format_of(data: bytes) -> str:
+    name = _image_format(data)
+    if name:
+        return name
+    if container_of(data):
+        raise NotAnImage(
+            "the file is a video, and only an image will do here; send one of its frames"
+        )
+    what = "the file is not an image that segserve reads" if data else "the file is empty"
+    raise NotAnImage(
+        f"{what}; send a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF, PPM, PGM or JPEG 2000"
+    )
+
+
+def container_of(data: bytes) -> str | None:
+    """FFmpeg's name for a video's container. Only those that hold their own frames are known."""
+    for name, start in _CONTAINERS.items():
+        # HEIC, AVIF and Canon's raw photos have the same boxes as an MP4.
+        if start.match(data) and not _image_format(data) and data[8:12] != b"crx ":
+            return name
+    return None
+
+
+def _image_format(data: bytes) -> str | None:
     # AVIF shares its generic brands with HEIF, and "BM" or "P1" starts many a text.
     unconfirmed = {
         "AVIF": b"avi" not in data[8:48],
         "BMP": data[15:18] != bytes(3),
-        "PPM": not NETPBM.match(data, 0, _START),
+        "PPM": not NETPBM.match(data, 0, HEADER_BYTES),
     }
     for name in FORMATS:
         accepts = Image.OPEN[name][1]
         if accepts and accepts(data[:16]) is True and not unconfirmed.get(name):
             return name
-    what = "the file is not an image that segserve reads" if data else "the file is empty"
-    raise NotAnImage(
-        f"{what}; send a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF, PPM, PGM or JPEG 2000"
-    )
+    return None
 
 
 def has_image_suffix(path: Path) -> bool:
@@ -54,7 +81,7 @@ def looks_like_image(path: Path) -> bool:
         return True
     try:
         with path.open("rb") as file:
-            return path.suffix.lower() not in _GDAL_SIDECARS and bool(format_of(file.read(_START)))
+            return path.suffix.lower() not in _GDAL_SIDECARS and bool(format_of(file.read(HEADER_BYTES)))
     except (NotAnImage, OSError):
         return False
 

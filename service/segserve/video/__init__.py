@@ -1,0 +1,1 @@
+"""Video files. Only `color`, `reading`, `sound` and `writing` import PyAV, which is an extra."""

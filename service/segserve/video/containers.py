@@ -1,0 +1,115 @@
+"""Whether a file is a video, and whether it is whole, judged from its bytes alone."""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import BinaryIO
+
+from segserve.errors import DamagedImage, NotAnImage
+from segserve.imaging.io.formats import HEADER_BYTES, container_of, format_of
+
+_SUFFIXES = ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv".split()
+_MP4_CONTENT = (b"moov", b"moof", b"mdat")
+_SEGMENT = 0x18538067
+_CLUSTER = 0x1F43B675
+
+
+def require_extra() -> None:
+    if find_spec("av") is None:
+        raise NotAnImage(
+            "the file is a video, which needs the video extra; install it: pip install '.[video]' "
+            "(in segserve's checkout)"
+        )
+
+
+def is_video(file: bytes | Path) -> bool:
+    """A file's bytes decide. Its name counts where they say nothing, so that its fault is reported."""
+    if isinstance(file, bytes):
+        return container_of(file) is not None
+    start = _start_of(file)
+    if container_of(start):
+        return True
+    try:
+        format_of(start)
+    except NotAnImage:
+        return file.suffix.lower() in _SUFFIXES
+    return False
+
+
+def looks_like_video(path: Path) -> bool:
+    """For a folder's files, where sound and raw photos come in the same containers as videos."""
+    if path.exists() and not path.is_file():
+        return False
+    suffix = path.suffix.lower()
+    return suffix in _SUFFIXES or (suffix in ("", ".ts") and is_video(path))
+
+
+def _start_of(path: Path) -> bytes:
+    try:
+        if not path.is_file():  # A pipe can be read only once.
+            return b""
+        with path.open("rb") as file:
+            return file.read(HEADER_BYTES)
+    except OSError:
+        return b""
+
+
+def damaged(cause: str) -> DamagedImage:
+    return DamagedImage(f"the video is damaged: {cause}; copy or export it again")
+
+
+def check_whole(file: BinaryIO, container: str, check_cancelled: Callable[[], None]) -> None:
+    """Follow the lengths of a file's parts to its end. FFmpeg takes a cut for the end of the video."""
+    size = file.seek(0, os.SEEK_END)
+    if container == "mpegts":
+        file.seek(0)
+        packet_bytes = 188 if file.read(1) == b"G" else 192
+        if size % packet_bytes:
+            raise damaged("it is cut short")
+        return
+    step_of = {"mp4": _mp4_step, "matroska": _matroska_step, "avi": _avi_step}[container]
+    position = 0
+    while position < size:
+        check_cancelled()
+        file.seek(position)
+        step = step_of(file.read(16), size - position)
+        if step is None:
+            return
+        position += step
+    if position > size:
+        raise damaged("it is cut short")
+
+
+def _mp4_step(header: bytes, left: int) -> int | None:
+    """The bytes to the next box, or None where the boxes end. Some phones add data of their own."""
+    length = int.from_bytes(header[:4])
+    if length == 1:
+        length = int.from_bytes(header[8:16])
+    if length < 8 or (length > left and header[4:8] not in _MP4_CONTENT):
+        return None
+    return length
+
+
+def _avi_step(header: bytes, left: int) -> int | None:
+    length = int.from_bytes(header[4:8], "little")
+    # A file that was written to a pipe states no length.
+    if not header.startswith(b"RIFF") or length in (0, 0xFFFFFFFF):
+        return None
+    return 8 + length
+
+
+def _matroska_step(header: bytes, left: int) -> int:
+    """The bytes to the next element, which is the first child of a segment or a cluster."""
+    header = header.ljust(16, b"\xff")
+    id_bytes = 9 - header[0].bit_length()
+    length_bytes = 9 - header[id_bytes].bit_length()
+    if id_bytes > 4 or length_bytes > 8:
+        raise damaged("a part of it is overwritten")
+    header_bytes = id_bytes + length_bytes
+    unknown = (1 << (7 * length_bytes)) - 1  # A live recording gives this for a length.
+    length = int.from_bytes(header[id_bytes:header_bytes]) & unknown
+    is_parent = int.from_bytes(header[:id_bytes]) in (_SEGMENT, _CLUSTER)
+    if is_parent and (length == unknown or header_bytes + length <= left):
+        return header_bytes
+    return header_bytes + length

@@ -1,0 +1,281 @@
+"""A video's frames as a player shows them: upright, with square pixels, each at its own time."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+import cv2
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+
+from segserve.context import RequestContext
+from segserve.errors import NotAnImage, OverLimit, UnsupportedImage
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.imaging.io.formats import HEADER_BYTES, container_of
+from segserve.predictors.planning import check_size
+from segserve.settings import Settings
+from segserve.video import color
+from segserve.video.containers import check_whole, damaged
+from segserve.video.frame import Frame
+
+_DECODER_FRAMES = 20  # H.264 and HEVC may keep 16 frames to predict from, and a few to reorder.
+_PROBING_BYTES = 16  # FFmpeg decodes a frame or two as it opens a file, at this much a pixel.
+_FULL_HD = 1920 * 1088
+_MISSING_SECONDS = 1  # A header's length may be this much more than its packets cover.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+
+
+@dataclass(frozen=True)
+class _View:
+    """How the stored pixels become those that are shown."""
+
+    stretched: Size
+    transposed: bool
+    flips_x: bool
+    flips_y: bool
+    has_alpha: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        width, height = self.stretched[::-1] if self.transposed else self.stretched
+        return height, width, 4 if self.has_alpha else 3
+
+    def pixels(self, frame: av.VideoFrame) -> Array:
+        with _decoding_errors("a frame's colours cannot be read"):
+            pixels = color.to_rgb(frame, self.has_alpha)
+        if self.stretched != (frame.width, frame.height):
+            pixels = cv2.resize(pixels, self.stretched, interpolation=cv2.INTER_CUBIC)
+        if self.transposed:
+            pixels = cv2.transpose(pixels)
+        if self.flips_x:
+            pixels = cv2.flip(pixels, 1)
+        if self.flips_y:
+            pixels = cv2.flip(pixels, 0)
+        return pixels
+
+
+class VideoReader:
+    """One open video. Opening it reads all of its packets, so that most damage shows before any work."""
+
+    def __init__(
+        self,
+        video: bytes | Path,
+        settings: Settings,
+        context: RequestContext,
+        max_frames: int | None = None,
+    ) -> None:
+        self._video = video
+        self._settings = settings
+        self._context = context
+        self._max_frames = max_frames
+        self._opened = ExitStack()
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _open(self) -> None:
+        with self._file() as file:
+            name = container_of(file.read(HEADER_BYTES))
+            if not name:
+                raise NotAnImage(
+                    "the file is not a video that segserve reads; send an MP4, MOV, WebM, MKV, AVI "
+                    "or MPEG-TS"
+                )
+            check_whole(file, name, self._context.check_cancelled)
+        self._container_name = name
+        with _decoding_errors("its header cannot be read"):
+            container = self.open_container()
+            stream = _video_stream(container)
+            self._stored = Size(stream.width, stream.height)
+            check_size("the video's frames are", self._stored, self._settings)
+            self._check_count(stream.frames)
+            assert stream.time_base
+            self.time_base: Fraction = stream.time_base
+            self.rate: Fraction = stream.guessed_rate or stream.average_rate or Fraction(25)
+            self.start = Fraction(0)
+            """The time in the file that counts as 0. A broadcast's clock starts anywhere."""
+            if name == "mpegts":
+                self.start = Fraction(container.start_time or 0, av.time_base)
+            with self.open_container() as surveyed:
+                self.count = self._survey(surveyed, stream.index)
+        self.frame_bytes = self._stored.pixels * _pixel_bytes(stream)
+        """The memory of one decoded frame."""
+        self._context.reserve(_DECODER_FRAMES * self.frame_bytes)
+        decoded = self._decode(container, stream)
+        first = next(decoded, None)
+        if first is None:
+            raise damaged("none of its frames can be decoded")
+        self.first = first
+        self._view = _view_of(first, stream.sample_aspect_ratio)
+        self.shape = self._view.shape
+        self._decoded = chain([first], decoded)
+
+    def _file(self) -> BinaryIO:
+        video = self._video
+        return io.BytesIO(video) if isinstance(video, bytes) else video.open("rb")
+
+    def open_container(self) -> InputContainer:
+        """The file from its start. FFmpeg is told its format, and may open nothing by itself."""
+        affordable = self._context.scheduler.capacity / _PROBING_BYTES
+        most_pixels = min(self._settings.max_megapixels * 1e6, max(affordable, 1), 2**31 - 1)
+        container = av.open(
+            self._opened.enter_context(self._file()),
+            "r",
+            format=self._container_name,
+            options={"protocol_whitelist": "none", "max_pixels": str(int(most_pixels))},
+            metadata_errors="replace",
+        )
+        return self._opened.enter_context(container)
+
+    def _survey(self, container: InputContainer, index: int) -> int:
+        """Count the frames, and check that the file holds all that its header promises."""
+        listed = len(container.streams[index].index_entries)
+        packets = 0
+        shown = 0
+        end = 0.0
+        for packet in container.demux():
+            self._context.check_cancelled()
+            if not packet.size:
+                continue
+            if packet.is_corrupt:
+                raise damaged("a part of it is missing")
+            ticks = packet.dts if packet.pts is None else packet.pts
+            if ticks is not None and packet.time_base:
+                end = max(end, float((ticks + (packet.duration or 0)) * packet.time_base))
+            if packet.stream_index == index:
+                packets += 1
+                if not packet.is_discard:
+                    shown += 1
+                self._check_count(shown)
+        if self._container_name == "mp4" and packets < listed:
+            raise damaged(f"its header lists {listed} frames, and it holds {packets}")
+        stated = (container.duration or 0) / av.time_base
+        # The last frame may be shown for as long as any other, though no packet says so.
+        allowed = _MISSING_SECONDS + end / max(shown, 1)
+        if shown and stated > end + allowed:
+            raise damaged(f"its header says {stated:.1f} s, and it ends after {end:.1f} s")
+        return shown
+
+    def _check_count(self, count: int) -> None:
+        limit = self._max_frames
+        if limit and count > limit:
+            raise OverLimit(
+                "too_many_frames",
+                f"the video has over {limit} frames (max_frames); send it in shorter parts",
+            )
+
+    def _decode(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+        decoder = _decoder_of(stream)
+        decoder.thread_count = 1  # With more, FFmpeg loses some errors.
+        # There is room to see a change of size and name it, but not for a frame that is far larger.
+        most_pixels = min(max(4 * self._stored.pixels, _FULL_HD), 2**31 - 1)
+        decoder.options = {"err_detect": "crccheck+explode", "max_pixels": str(most_pixels)}
+        size = None
+        count = 0
+        with _decoding_errors("a frame cannot be decoded, or is not of the size in its header"):
+            for packet in container.demux(stream):
+                self._context.check_cancelled()
+                for frame in decoder.decode(packet):
+                    size = size or Size(frame.width, frame.height)
+                    if size != (frame.width, frame.height):
+                        raise UnsupportedImage(
+                            f"the video's size changes from {size} to {frame.width}x{frame.height} "
+                            f"at frame {count}; split it there, or scale it to one size"
+                        )
+                    if frame.is_corrupt:
+                        raise damaged(f"frame {count} cannot be decoded")
+                    count += 1
+                    self._check_count(count)
+                    yield frame
+
+    def frames(self) -> Iterator[Frame]:
+        """Each frame, later than the one before it even where the file's clock jumps back."""
+        usual = max(1, round(1 / (self.rate * self.time_base)))
+        offset = -round(self.start / self.time_base)
+        last: int | None = None
+        for frame in self._decoded:
+            # An AVI has times only in the order of decoding.
+            stated = frame.dts if self._container_name == "avi" else frame.pts
+            if last is None:
+                if self._container_name == "avi":
+                    offset = -(stated or 0)
+                ticks = offset + stated if stated is not None else 0
+            elif stated is None or stated + offset < last:
+                ticks = last + usual
+            else:
+                ticks = max(stated + offset, last + 1)
+            last = ticks
+            convert: Callable[[], Array] = partial(self._view.pixels, frame)
+            duration = frame.duration or usual
+            yield Frame(self.shape, convert, ticks * self.time_base, duration * self.time_base)
+
+
+@contextmanager
+def _decoding_errors(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError:
+        raise damaged(cause) from None
+
+
+def _video_stream(container: InputContainer) -> av.VideoStream:
+    """The main video. An album's cover is stored as one too."""
+    streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+    if not streams:
+        raise NotAnImage("the file has no video in it; send one that has pictures")
+    stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+    if stream.codec_context is None:
+        raise UnsupportedImage("the video's codec is not one that segserve reads; export it as H.264")
+    return stream
+
+
+def _decoder_of(stream: av.VideoStream) -> av.VideoCodecContext:
+    """FFmpeg's own decoders for WebM drop its alpha."""
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    name = _ALPHA_DECODERS.get(stream.codec_context.name)
+    if name and tags.get("alpha_mode") == "1":
+        decoder = av.CodecContext.create(name, "r")
+        assert isinstance(decoder, av.VideoCodecContext)
+        for tag in ("colorspace", "color_range", "color_primaries", "color_trc"):
+            setattr(decoder, tag, getattr(stream.codec_context, tag))
+        return decoder
+    return stream.codec_context
+
+
+def _pixel_bytes(stream: av.VideoStream) -> int:
+    stored = stream.codec_context.format
+    return stored.padded_bits_per_pixel // 8 + 1 if stored else 8
+
+
+def _view_of(frame: av.VideoFrame, pixel_aspect: Fraction | None) -> _View:
+    """Pixels that are not square are stretched along their longer side, so that none is lost."""
+    width, height = frame.width, frame.height
+    if pixel_aspect and pixel_aspect > 1:
+        width = 2 * round(width * pixel_aspect / 2)
+    elif pixel_aspect and pixel_aspect < 1:
+        height = 2 * round(height / pixel_aspect / 2)
+    # The display matrix takes (x, y) to (ax + cy, bx + dy).
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    if min(abs(a), abs(b)) > max(abs(a), abs(b)) / 100:
+        raise UnsupportedImage(
+            f"the video is to be shown turned by {frame.rotation} degrees; export it upright"
+        )
+    stretched = Size(width, height)
+    if abs(b) > abs(a):
+        return _View(stretched, True, c < 0, b < 0, color.has_alpha(frame))
+    return _View(stretched, False, a < 0, d < 0, color.has_alpha(frame))

@@ -1,7 +1,8 @@
 """segserve from Python, through the same pipeline and scheduler as HTTP."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from segserve.context import RequestContext
 from segserve.errors import BadOption, UnsupportedImage, quoted
 from segserve.formats import masks, outputs
 from segserve.formats.writer import Writer, for_any_result, together
@@ -19,12 +21,17 @@ from segserve.models.model import Model
 from segserve.models.store import open_model, provider_for
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
+from segserve.predictors.frame_state import FrameState
 from segserve.results import Prediction
 from segserve.results.spec import Spec
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
+from segserve.scheduling.workers import Workers
 from segserve.settings import Settings
-from segserve.system.limits import MB
+from segserve.system.files import whole_file
+from segserve.system.limits import MB, usable_cores
+from segserve.video.containers import is_video
+from segserve.video.run import VideoRequest, VideoRun, check_model
 from segserve.work import Work
 
 T = TypeVar("T")
@@ -99,6 +106,41 @@ class Segmenter:
         parsed.require_arrays()
         return self._run(SegmentRequest(self._model.predictor, _image(image), parsed, _writer))
 
+    def frames(
+        self, source: str | os.PathLike[str] | bytes | Iterable[Any], **options: Any
+    ) -> Iterator[Result]:
+        """Yield a result for each frame of a video's path or bytes, or of any iterable of images.
+
+        Each call has a state of its own, for `smooth` and for recurrent models. An iterable is
+        read one image at a time, so it may be a camera.
+
+        >>> model = segserve.load("portrait")
+        >>> [result.mask.shape for result in model.frames(["photo.jpg"] * 2, smooth=0.5)]
+        [(512, 512), (512, 512)]
+        """
+        parsed = _options(options)
+        parsed.require_arrays()
+        check_model(self._model.predictor)
+        if isinstance(source, str | os.PathLike | bytes):
+            video = source if isinstance(source, bytes) else Path(source)
+            return self._video_frames(VideoRequest(self._model.predictor, video, parsed))
+        if isinstance(source, np.ndarray) and source.ndim != 4:
+            raise UnsupportedImage(
+                f"the array is {source.shape}; pass (frames, height, width, bands), or a list of images"
+            )
+        return self._image_frames(source, parsed)
+
+    def _video_frames(self, request: VideoRequest) -> Iterator[Result]:
+        with RequestContext(self._scheduler) as context:
+            yield from VideoRun(request, self._settings, context).results(_writer)
+
+    def _image_frames(self, images: Iterable[Any], options: Options) -> Iterator[Result]:
+        state = FrameState()
+        for image in images:
+            yield self._run(
+                SegmentRequest(self._model.predictor, _image(image), options, _writer, state=state)
+            )
+
     def save(
         self,
         image: str | os.PathLike[str] | bytes | Array,
@@ -110,7 +152,7 @@ class Segmenter:
 
         From a TIFF's path to a TIFF, polygons or regions, the image may be larger than memory.
         `progress` is told the pixels that are done, and how many there are: after each block of a
-        large raster, and once for any other image.
+        large raster, and once for any other image. For a video, it is told the frames.
 
         >>> import json, pathlib
         >>> segserve.load("portrait").save("photo.jpg", "person.geojson")
@@ -129,6 +171,13 @@ class Segmenter:
         parsed = _options(implied | options)
         if "model" in parsed.model_fields_set:
             raise BadOption("model does not apply here, where the model is given")
+        if not isinstance(source, np.ndarray) and is_video(source):
+            # Without a format, a target such as .geojson would get JSON lines under its name.
+            parsed = parsed.model_copy(update={"format": parsed.format or "json"})
+            self._save_video(
+                VideoRequest(self._model.predictor, source, parsed, (), progress), path
+            )
+            return
 
         def to_file(spec: Spec) -> Writer[None]:
             return outputs.choose(spec).to_file(path)
@@ -138,6 +187,15 @@ class Segmenter:
                 self._model.predictor, source, parsed, to_file, outputs.by_block(parsed), progress
             )
         )
+
+    def _save_video(self, request: VideoRequest, path: Path) -> None:
+        with (
+            RequestContext(self._scheduler) as context,
+            closing(VideoRun(request, self._settings, context)) as run,
+        ):
+            run.open()
+            with whole_file(path) as partial:
+                run.save(partial)
 
     def _run(self, request: SegmentRequest[T]) -> T:
         return run_request(request, self._settings, self._scheduler).value
@@ -159,9 +217,14 @@ def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
 @cache
 def _scheduler(max_memory_mb: float) -> Scheduler:
     """Models that are loaded with the same limit share it."""
-    scheduler = Scheduler(1, MemoryBudget.of_library(max_memory_mb * MB))
+    scheduler = Scheduler(usable_cores(), MemoryBudget.of_library(max_memory_mb * MB))
+
+    def start_afresh() -> None:
+        scheduler.forget_jobs()
+        scheduler.workers = Workers()
+
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=scheduler.forget_jobs)
+        os.register_at_fork(after_in_child=start_afresh)
     return scheduler
 
 

@@ -93,11 +93,23 @@ class VideoResponse(Response):
             if chunk == b"":
                 continue
             if not has_started:
-                await send({"type": "http.response.start", "status": 200, "headers": self._headers_of_run()})
+                await send(
+                    {
+                        "type": "http.response.start",
+                        "status": 200,
+                        "headers": self._headers_of_run(),
+                    }
+                )
                 has_started = True
             try:
                 async with asyncio.timeout(timeout):
-                    await send({"type": "http.response.body", "body": chunk or b"", "more_body": bool(chunk)})
+                    await send(
+                        {
+                            "type": "http.response.body",
+                            "body": chunk or b"",
+                            "more_body": bool(chunk),
+                        }
+                    )
             except TimeoutError:
                 raise ClientGone("the client stopped reading its reply") from None
             if chunk is None:

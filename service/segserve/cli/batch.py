@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.results.spec import Spec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.video.run import VideoRequest, VideoRun
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,11 +47,12 @@ def photos_in(paths: Sequence[Path]) -> list[Path]:
     return found
 
 
-class _RasterProgress:
+class _Progress:
     """Shows a bar on a terminal. Elsewhere, as in a cluster's log, it logs a line for each tenth."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, unit: str) -> None:
         self._path = path
+        self._unit = unit
         self._tenths = 0
         self._bar: Any = None
         self._begun = False
@@ -67,10 +69,14 @@ class _RasterProgress:
         if self._bar is None:
             name = printable(self._path.name)
             self._bar = tqdm(
-                desc=name, total=total, unit="px", unit_scale=True, miniters=1, leave=False
+                desc=name, total=total, unit=self._unit, unit_scale=True, miniters=1, leave=False
             )
         self._bar.update(done - self._bar.n)
         if done == total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
             self._bar.close()
 
 
@@ -106,7 +112,7 @@ class Batch:
     def request(
         self, path: Path, choose_writer: Callable[[Spec], Writer[T]], may_stream: bool = False
     ) -> SegmentRequest[T]:
-        progress = _RasterProgress(path)
+        progress = _Progress(path, "px")
         return SegmentRequest(
             self.model.predictor, path, self.options, choose_writer, may_stream, progress
         )
@@ -133,6 +139,20 @@ class Batch:
                         _say(path, _TILED)
                     yield outcome.value
                 progress.update()
+        self._scheduler.workers.join()
+
+    @contextmanager
+    def open_video(self, path: Path) -> Iterator[VideoRun]:
+        with (
+            closing(_Progress(path, "frame")) as progress,
+            RequestContext(self._scheduler) as context,
+        ):
+            request = VideoRequest(self.model.predictor, path, self.options, progress=progress)
+            with closing(VideoRun(request, self.settings, context)) as video:
+                video.open()
+                if self.tiled_unasked(video.headers):
+                    _say(path, _TILED)
+                yield video
         self._scheduler.workers.join()
 
     def recipe_of(self, path: Path) -> dict[str, Any]:

@@ -16,6 +16,9 @@ from segserve.formats.annotations.labelling_tools import TOOLS
 from segserve.options import Options
 from segserve.settings import Settings
 from segserve.system.files import refuse_url
+from segserve.video import formats as video_formats
+from segserve.video.containers import require_extra
+from segserve.video.run import check_model
 
 _OPTIONS = [name for name in Options.model_fields if name != "model"]
 _SUFFIXES = {media: f".{form}" for form, media in outputs.MEDIA_TYPES.items()} | {
@@ -23,11 +26,17 @@ _SUFFIXES = {media: f".{form}" for form, media in outputs.MEDIA_TYPES.items()} |
     outputs.MEDIA_TYPES["tiff"]: ".tif",
     outputs.MEDIA_TYPES["jpeg"]: ".jpg",
 }
+_NO_IMAGES = "there are no images there; a folder's videos need a --format, such as mkv or mp4"
+_NO_VIDEOS = "there are no videos there; for a folder's images, choose another --format"
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", type=Path, metavar="PATH", help="an image, or a folder of them"
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="an image or a video, or a folder of them",
     )
     parser.add_argument(
         "-o", "--out", required=True, type=Path, metavar="DIR", help="where results go"
@@ -63,22 +72,42 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if files:
         raise SetupError(f"{files[0]} is a file, and results go into a folder; choose another -o")
     batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
-    inputs = Inputs(arguments.paths, out)
+    takes_videos = batch.options.format in video_formats.FORMATS
+    inputs = Inputs(arguments.paths, out, takes_videos)
     job = SegmentRun(
         batch, inputs, out, arguments.shard, arguments.skip_existing, arguments.overwrite
     )
     if not inputs.images and not inputs.unlisted:
-        raise SetupError("there are no images there")
+        raise SetupError(_NO_VIDEOS if takes_videos else _NO_IMAGES)
     for folder, error in inputs.unlisted.items():
         batch.report(folder, error)
     if arguments.annotations:
         annotate(arguments.annotations, job)
     else:
-        suffix = _SUFFIXES[outputs.choose(batch.spec).media_type]
-        job.run(inputs.targets(out, suffix), _mask, outputs.by_block(batch.options))
+        _segment(job)
     skipped = f", {job.skipped} skipped" if arguments.skip_existing else ""
     print(f"{job.written} written to {out}{skipped}, {len(batch.failed)} failed", file=sys.stderr)
     return 1 if batch.failed else 0
+
+
+def _segment(job: SegmentRun) -> None:
+    """Options that suit no input are refused here, and not once for each file."""
+    batch = job.batch
+    videos = job.inputs.videos
+    has_images = len(videos) < len(job.inputs.images)
+    suffix = _SUFFIXES[outputs.choose(batch.spec).media_type] if has_images else ""
+    video_suffix = ""
+    if videos:
+        require_extra()
+        check_model(batch.model.predictor)
+        form = video_formats.choose(batch.spec)
+        video_formats.frame_writer(batch.spec, form)
+        video_suffix = f".{form}"
+    targets = job.inputs.targets(job.out, suffix, video_suffix=video_suffix)
+    if has_images:
+        images = [target for target in targets if target.image not in videos]
+        job.run(images, _mask, outputs.by_block(batch.options))
+    job.run_videos([target for target in targets if target.image in videos])
 
 
 def _mask(target: Destination) -> Product:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from segserve.errors import DamagedImage, NotAnImage
 from segserve.imaging.io.formats import HEADER_BYTES, container_of, format_of
 
-_SUFFIXES = ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv".split()
+_SUFFIXES = ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv"
 _MP4_CONTENT = (b"moov", b"moof", b"mdat")
 _SEGMENT = 0x18538067
 _CLUSTER = 0x1F43B675
@@ -33,7 +33,7 @@ def is_video(file: bytes | Path) -> bool:
     try:
         format_of(start)
     except NotAnImage:
-        return file.suffix.lower() in _SUFFIXES
+        return has_video_suffix(file)
     return False
 
 
@@ -41,8 +41,11 @@ def looks_like_video(path: Path) -> bool:
     """For a folder's files, where sound and raw photos come in the same containers as videos."""
     if path.exists() and not path.is_file():
         return False
-    suffix = path.suffix.lower()
-    return suffix in _SUFFIXES or (suffix in ("", ".ts") and is_video(path))
+    return has_video_suffix(path) or (path.suffix.lower() in ("", ".ts") and is_video(path))
+
+
+def has_video_suffix(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES.split()
 
 
 def _start_of(path: Path) -> bytes:

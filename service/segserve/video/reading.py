@@ -239,7 +239,9 @@ def _video_stream(container: InputContainer) -> av.VideoStream:
         raise NotAnImage("the file has no video in it; send one that has pictures")
     stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
     if stream.codec_context is None:
-        raise UnsupportedImage("the video's codec is not one that segserve reads; export it as H.264")
+        raise UnsupportedImage(
+            "the video's codec is not one that segserve reads; export it as H.264"
+        )
     return stream
 
 
@@ -270,7 +272,9 @@ def _view_of(frame: av.VideoFrame, pixel_aspect: Fraction | None) -> _View:
         height = 2 * round(height / pixel_aspect / 2)
     # The display matrix takes (x, y) to (ax + cy, bx + dy).
     matrix = frame.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    a, b, _, c, d = (
+        np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    )
     if min(abs(a), abs(b)) > max(abs(a), abs(b)) / 100:
         raise UnsupportedImage(
             f"the video is to be shown turned by {frame.rotation} degrees; export it upright"

@@ -256,7 +256,9 @@ class VideoRun:
         result.add_done_callback(lambda _: context.close())
         return _Running(frame, context, result)
 
-    def _wait_for(self, running: deque[_Running[T]], choose_writer: Callable[[Spec], Writer[T]]) -> T:
+    def _wait_for(
+        self, running: deque[_Running[T]], choose_writer: Callable[[Spec], Writer[T]]
+    ) -> T:
         """Return the oldest frame's result. One that gave way to other work is queued again."""
         for _ in range(Busy.retries):
             if not isinstance(self._error_of(running[0]), Busy):
@@ -267,7 +269,9 @@ class VideoRun:
 
     def _error_of(self, item: _Running[T]) -> BaseException | None:
         """Wait for a frame's task, which is cancelled if the video is."""
-        with self._context.interruptible(lambda: item.context.cancel(Cancelled("its video was stopped"))):
+        with self._context.interruptible(
+            lambda: item.context.cancel(Cancelled("its video was stopped"))
+        ):
             error = item.result.exception()
         self._context.check_cancelled()
         return error
@@ -279,7 +283,9 @@ class VideoRun:
         state = self._state
 
         def request_for(pixels: Array) -> SegmentRequest[T]:
-            return SegmentRequest(request.predictor, pixels, request.options, choose_writer, state=state)
+            return SegmentRequest(
+                request.predictor, pixels, request.options, choose_writer, state=state
+            )
 
         max_reply_mb = self._settings.max_response_mb if request.is_upload else None
         return _FrameTask(frame, request_for, self._settings, context, max_reply_mb)

@@ -80,7 +80,9 @@ def _can_copy(track: av.AudioStream, form: VideoFormat) -> bool:
 
 
 def _add_encoder(output: OutputContainer, codec: str, channels: int) -> av.AudioStream:
-    stream = output.add_stream(_ENCODERS[codec], _SAMPLE_RATE, layout=_LAYOUTS.get(channels, "stereo"))
+    stream = output.add_stream(
+        _ENCODERS[codec], _SAMPLE_RATE, layout=_LAYOUTS.get(channels, "stereo")
+    )
     assert isinstance(stream, av.AudioStream)
     stream.bit_rate = _BITS_A_CHANNEL * stream.channels
     return stream

@@ -36,7 +36,12 @@ _ATTACHED = {"application/x-npy": "npy", "image/tiff": "tif"}
 Fields = list[tuple[str, Any]]
 
 
-@router.post("/segment", summary="Segment an image or a video", response_class=Response, openapi_extra=SEGMENT)
+@router.post(
+    "/segment",
+    summary="Segment an image or a video",
+    response_class=Response,
+    openapi_extra=SEGMENT,
+)
 async def segment(request: Request) -> Response:
     """Send a multipart form, the file itself, or JSON. Options go in the query or beside the image."""
     query = request.query_params.multi_items()
@@ -65,7 +70,9 @@ async def segment(request: Request) -> Response:
             if is_video(image):
                 raise IsVideo(model.predictor, image, options, accept)
             writer = partial(_writer, accepted=accepted)
-            return SegmentRequest(model.predictor, image, with_accepted_tiff(options, accepted), writer)
+            return SegmentRequest(
+                model.predictor, image, with_accepted_tiff(options, accepted), writer
+            )
 
         return call_of(request).request_for(options.model, len(body), make)
 

@@ -13,6 +13,7 @@ from segserve.cli.segmenting import ledger
 from segserve.formats.signature import is_result
 from segserve.imaging.io.formats import has_image_suffix, looks_like_image
 from segserve.system.files import walk
+from segserve.video.containers import has_video_suffix, is_video, looks_like_video
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Inputs:
     machines that can read different files still agree on each image's shard and on its name.
     """
 
-    def __init__(self, paths: list[Path], out: Path) -> None:
+    def __init__(self, paths: list[Path], out: Path, takes_videos: bool = False) -> None:
+        """A folder gives its images, or its videos if it `takes_videos`."""
+        self._takes_videos = takes_videos
         self._paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
         self._out = out.resolve()
         self.folders = [path for path in self._paths if _is_meant_as_folder(path)]
@@ -65,16 +68,24 @@ class Inputs:
         for position, path in enumerate(self._paths):
             for found in self._named_by(path, position):
                 self.images.setdefault(found.image, found)
+        named = set(self._paths)
+        self.videos = {
+            path for path in self.images if (takes_videos or path in named) and is_video(path)
+        }
+        """Those of `images` that are videos."""
         self._identities = {_identity(image) for image in self.images} - {None}
 
-    def targets(self, folder: Path, suffix: str, keep_ending: bool = False) -> list[Destination]:
+    def targets(
+        self, folder: Path, suffix: str, keep_ending: bool = False, video_suffix: str = ""
+    ) -> list[Destination]:
         """Each result goes into `folder`, under the shortest name that no other image wants."""
         shared = os.path.commonpath([image.parent for image in self.images] or [self._out])
 
         def choices(found: Input) -> list[tuple[Path, str]]:
             longest = found.image.relative_to(shared)
-            whole = [(found.name, f"{found.name}{suffix}"), (longest, f"{longest}{suffix}")]
-            short = (found.name, str(found.name.with_suffix(suffix)))
+            ending = video_suffix if video_suffix and found.image in self.videos else suffix
+            whole = [(found.name, f"{found.name}{ending}"), (longest, f"{longest}{ending}")]
+            short = (found.name, str(found.name.with_suffix(ending)))
             return whole if keep_ending else [short, *whole]
 
         wanted = Counter[str]()
@@ -88,14 +99,14 @@ class Inputs:
         return targets
 
     def includes(self, path: Path) -> bool:
-        """Whether a file is an image that was named, or a photo anywhere in an input folder."""
+        """Whether a file is an image that was named, or a photo or video anywhere in an input folder."""
         if _identity(path) in self._identities:
             return True
         # An output folder within an input folder is not listed, but it may hold photos too.
         return (
             path.is_file()
             and self.is_in_folder(path.resolve())
-            and looks_like_image(path)
+            and (looks_like_image(path) or looks_like_video(path))
             and not _is_earlier_result(path)
         )
 
@@ -110,6 +121,7 @@ class Inputs:
         real = path.resolve()
         inner = path / self._out.relative_to(real) if real in self._out.parents else None
         mixed = self._out == real or self._out in real.parents
+        is_input = looks_like_video if self._takes_videos else _is_meant_as_image
         for parent, names in walk(path):
             if inner and parent.is_relative_to(inner):
                 continue
@@ -119,9 +131,9 @@ class Inputs:
             # Folders start at different turns, or a shard could get the first image of each.
             turn = position + _scatter("/".join(parent.relative_to(path).parts))
             for image in (parent / name for name in names):
-                if not _is_meant_as_image(image) or (mixed and _is_earlier_result(image)):
+                if not is_input(image) or (mixed and _is_earlier_result(image)):
                     continue
-                if has_image_suffix(image):
+                if has_image_suffix(image) or has_video_suffix(image):
                     yield Input(image, image.relative_to(base), turn)
                     turn += 1
                 else:  # Only its bytes show that it is an image, and not every machine may see them.
@@ -135,7 +147,8 @@ def _scatter(name: str) -> int:
 
 def _is_meant_as_folder(path: Path) -> bool:
     """A folder that is missing on this machine must not change the names of the others' results."""
-    return os.path.isdir(path) or not (os.path.exists(path) or has_image_suffix(path))
+    is_named_as_file = has_image_suffix(path) or has_video_suffix(path)
+    return os.path.isdir(path) or not (os.path.exists(path) or is_named_as_file)
 
 
 def _is_meant_as_image(path: Path) -> bool:
@@ -146,7 +159,8 @@ def _is_meant_as_image(path: Path) -> bool:
         if not has_image_suffix(path):
             path.open("rb").close()
     except OSError:
-        return has_image_suffix(path) or path.suffix.lower() not in mimetypes.types_map
+        is_known = path.suffix.lower() in mimetypes.types_map or has_video_suffix(path)
+        return has_image_suffix(path) or not is_known
     return looks_like_image(path)
 
 

@@ -13,12 +13,13 @@ from segserve.cli.segmenting import ledger
 from segserve.cli.segmenting.inputs import Destination, Inputs, Shard
 from segserve.cli.segmenting.ledger import Content, Provenance
 from segserve.context import RequestContext
-from segserve.errors import SetupError
+from segserve.errors import SegserveError, SetupError
 from segserve.formats.writer import Writer, outdated_sidecars
 from segserve.imaging.geo import sidecars
 from segserve.models.fingerprint import sha256_of
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.results.spec import Spec
+from segserve.system.files import whole_file
 
 IMAGE = "image"
 """The key of the image's own hash, among an origin's hashes."""
@@ -57,22 +58,51 @@ class SegmentRun:
         may_stream: bool = False,
     ) -> None:
         """Give this shard's images their results. Those that fail are reported to the batch."""
-        own = {
-            target.image: target
-            for target in targets
-            if self.shard.holds(target.turn) and target.image not in self.batch.failed
-        }
-        ledger.remove_leftovers(target.result for target in own.values())
+        own = self._own(targets)
         recipe = _recipe(self.batch)
 
         def make_task(image: Path, context: RequestContext) -> SegmentTask[Any]:
             return _ImageTask(self, own[image], product, recipe, may_stream, context)
 
         for was_kept in self.batch.run(list(own), make_task):
-            if was_kept:
-                self.skipped += 1
-            else:
-                self.written += 1
+            self._count(was_kept)
+
+    def run_videos(self, targets: list[Destination]) -> None:
+        """As `run`, for videos. They go one at a time, since each one's frames take every core."""
+        recipe = _recipe(self.batch)
+        for video, target in self._own(targets).items():
+            try:
+                self._count(self._segment_video(target, recipe))
+            except (SegserveError, OSError) as error:
+                self.batch.report(video, error)
+
+    def _segment_video(self, target: Destination, recipe: dict[str, Any]) -> bool:
+        """Return whether the file that was there is kept."""
+        entry = _Entry(self, target, recipe)
+        with self.batch.open_video(target.image) as video:
+            if entry.settle(video.headers):
+                return True
+            entry.remove_link()
+            with whole_file(target.result) as written:
+                video.save(written)
+                entry.record(written)
+        return False
+
+    def _own(self, targets: list[Destination]) -> dict[Path, Destination]:
+        """This shard's targets, cleared of what a killed run left of them."""
+        own = {
+            target.image: target
+            for target in targets
+            if self.shard.holds(target.turn) and target.image not in self.batch.failed
+        }
+        ledger.remove_leftovers(target.result for target in own.values())
+        return own
+
+    def _count(self, was_kept: bool) -> None:
+        if was_kept:
+            self.skipped += 1
+        else:
+            self.written += 1
 
     def check_replaceable(self, path: Path) -> Content | None:
         """Refuse to replace somebody's work, or an input even with --overwrite."""
@@ -128,31 +158,50 @@ class _ImageTask(SegmentTask[Any]):
         self._recipe = recipe
 
     def plan(self) -> int:
-        job, target = self._owner, self._target
-        self._product = self._product_of(target)
-        self._before = self._read_inputs()
-        existing = job.check_replaceable(target.result)
+        self._product = self._product_of(self._target)
+        self._entry = _Entry(self._owner, self._target, self._recipe | self._product.recipe)
         peak = super().plan()
         assert self._planned
-        self._origin = self._origin_with(self._planned.plan.headers)
-        is_same = existing and existing.origin == self._origin and IMAGE in self._before
-        self._keeps = job.skip_existing and bool(is_same)
+        self._keeps = self._entry.settle(self._planned.plan.headers)
         return 0 if self._keeps else peak
 
     def run(self) -> Outcome[Any]:
         if self._keeps:
             self._planned = None
             return Outcome(True, "", {})
-        ledger.remove_link(self._target.result, self._origin, self._owner.overwrite)
+        self._entry.remove_link()
         return super().run()
 
     def _request(self, may_stream: bool) -> SegmentRequest[None]:
         def to_file(spec: Spec) -> Writer[None]:
-            return self._product.choose_writer(spec).to_file(self._target.result, self._record)
+            return self._product.choose_writer(spec).to_file(
+                self._target.result, self._entry.record
+            )
 
         return self._owner.batch.request(self._target.image, to_file, may_stream)
 
-    def _record(self, written: Path) -> None:
+
+class _Entry:
+    """One result's entry in the ledger, from before its input is read until its file is written."""
+
+    def __init__(self, job: SegmentRun, target: Destination, recipe: dict[str, Any]) -> None:
+        self._owner = job
+        self._target = target
+        self._recipe = recipe
+        self._before = self._read_inputs()
+        self._existing = job.check_replaceable(target.result)
+
+    def settle(self, headers: dict[str, str]) -> bool:
+        """Take the headers of the plan, and return whether the file that is there can stay."""
+        self._origin = self._origin_with(headers)
+        existing = self._existing
+        is_same = existing and existing.origin == self._origin and IMAGE in self._before
+        return self._owner.skip_existing and bool(is_same)
+
+    def remove_link(self) -> None:
+        ledger.remove_link(self._target.result, self._origin, self._owner.overwrite)
+
+    def record(self, written: Path) -> None:
         # The readers open the files themselves, so the hashes hold only if nothing has changed.
         if self._read_inputs() != self._before:
             raise InputChanged("it kept changing while it was read; run again once it is written")
@@ -178,7 +227,7 @@ class _ImageTask(SegmentTask[Any]):
 
     def _origin_with(self, headers: dict[str, str]) -> Provenance:
         batch, target = self._owner.batch, self._target
-        recipe = self._recipe | self._product.recipe | batch.recipe_of(target.image)
+        recipe = self._recipe | batch.recipe_of(target.image)
         if batch.tiled_unasked(headers):  # These then decide the size of a tile.
             recipe["tiling"] = batch.settings.model_dump(include=_TILING_SETTINGS)
         return Provenance(

@@ -19,7 +19,9 @@ _CONTAINERS = {
     "mp4": re.compile(rb"....ftyp|\0...(moov|wide|free|skip)|....mdat", re.DOTALL),
     "matroska": re.compile(rb"\x1a\x45\xdf\xa3"),
     "avi": re.compile(rb"RIFF....AVI ", re.DOTALL),
-    "mpegts": re.compile(rb"G[\x40-\x5f].[\x10-\x3f].{184}(G.{187}){3}|(....G.{187}){4}", re.DOTALL),
+    "mpegts": re.compile(
+        rb"G[\x40-\x5f].[\x10-\x3f].{184}(G.{187}){3}|(....G.{187}){4}", re.DOTALL
+    ),
 }
 
 Image.init()
@@ -81,7 +83,9 @@ def looks_like_image(path: Path) -> bool:
         return True
     try:
         with path.open("rb") as file:
-            return path.suffix.lower() not in _GDAL_SIDECARS and bool(format_of(file.read(HEADER_BYTES)))
+            return path.suffix.lower() not in _GDAL_SIDECARS and bool(
+                format_of(file.read(HEADER_BYTES))
+            )
     except (NotAnImage, OSError):
         return False
 

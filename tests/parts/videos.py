@@ -38,7 +38,9 @@ def write(path, pictures=None, codec="libx264", pixels="yuv420p", times=None, **
             add_tone(file, more["sound"], more.get("seconds", times[-1] / 1000 + 0.04))
         for picture, time in zip(pictures, times, strict=True):
             layout = "rgba" if picture.shape[2] == 4 else "rgb24"
-            frame = av.VideoFrame.from_ndarray(picture, "rgb48le" if picture.itemsize == 2 else layout)
+            frame = av.VideoFrame.from_ndarray(
+                picture, "rgb48le" if picture.itemsize == 2 else layout
+            )
             matrix = {1: "ITU709", 9: "BT2020"}.get(tags.get("colorspace"))
             frame = frame.reformat(
                 format=pixels, dst_colorspace=matrix, dst_color_range=tags.get("color_range")

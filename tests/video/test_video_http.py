@@ -58,14 +58,20 @@ def test_a_video_comes_in_a_form_or_in_json(server, clip):
 
 def test_refusals_come_before_the_reply_starts(server, clip):
     refused(server.segment(clip, "rgb", format="mp4"), 422, "invalid_option", "lossy", "mkv")
-    refused(server.segment(clip, "rgb", output="overlay", format="mov"), 422, "invalid_option", "webm")
+    refused(
+        server.segment(clip, "rgb", output="overlay", format="mov"), 422, "invalid_option", "webm"
+    )
     refused(server.segment(clip[:-200], "rgb"), 422, "damaged_image", "cut short")
-    refused(server.segment(encode(videos.scene()), "rgb", format="mkv"), 422, "invalid_option", "png")
+    refused(
+        server.segment(encode(videos.scene()), "rgb", format="mkv"), 422, "invalid_option", "png"
+    )
 
 
 def test_a_playlist_is_no_video(server, tmp_path):
     videos.write(tmp_path / "private.ts")
-    playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{tmp_path}/private.ts\n#EXT-X-ENDLIST\n"
+    playlist = (
+        f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{tmp_path}/private.ts\n#EXT-X-ENDLIST\n"
+    )
     for text in (playlist, f"ffconcat version 1.0\nfile {tmp_path}/private.ts\n"):
         refused(server.segment(text.encode(), "rgb"), 415, "not_an_image")
 
@@ -86,7 +92,9 @@ def test_a_long_video_shares_the_core_and_ends_when_its_client_leaves(serve, tmp
     quick = {"preset": "ultrafast"}
     video = videos.write(tmp_path / "a.mp4", [picture] * 3000, options=quick).read_bytes()
 
-    with httpx.stream("POST", f"{server.url}/segment?model=slow", content=video, timeout=60) as reply:
+    with httpx.stream(
+        "POST", f"{server.url}/segment?model=slow", content=video, timeout=60
+    ) as reply:
         chunks = reply.iter_raw()
         next(chunks)
         for model in ("slow", "quick"):

@@ -16,7 +16,7 @@ from segserve.api.compat import fastdeploy, huggingface, open_inference, paddlex
 from segserve.api.compat.open_inference_tensors import JSON_LENGTH
 from segserve.api.http.middleware import RequestMiddleware
 from segserve.api.problems import HttpError
-from segserve.api.routes import health, models, page, segment
+from segserve.api.routes import health, models, page, segment, stream
 from segserve.dataplane.plane import DataPlane
 from segserve.errors import quoted
 
@@ -38,6 +38,7 @@ def _routes() -> FastAPI:
     )
     routers = (
         segment.router,
+        stream.router,
         models.router,
         health.router,
         *(p.router for p in PROTOCOLS),
@@ -81,11 +82,11 @@ def make_app(plane: DataPlane) -> FastAPI:
     tracer = tracing.Tracer() if tracing.wanted() else None
     app = _routes()
     app.add_middleware(RequestMiddleware, plane=plane, tracer=tracer, protocols=PROTOCOLS)
-    origins = plane.settings.cors_origins.replace(",", " ").split()
+    origins = stream.allowed_origins(plane.settings)
     if origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=[origin.rstrip("/") for origin in origins],
+            allow_origins=origins,
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
             expose_headers=_EXPOSED,

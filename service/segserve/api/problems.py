@@ -1,5 +1,7 @@
 """Errors as HTTP sees them: the status of each code, and the shape of each protocol's replies."""
 
+import errno
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -13,10 +15,12 @@ from segserve.dataplane.call import Call
 from segserve.errors import BadOption, Busy, SegserveError, Unauthorized, printable, quoted
 from segserve.formats import tensors
 
+log = logging.getLogger(__name__)
 PROBLEM_JSON = "application/problem+json"
 CODES = {
     400: ("malformed_request",),
     401: ("unauthorized",),
+    403: ("forbidden_origin",),
     404: ("unknown_model", "unknown_route"),
     405: ("wrong_method",),
     408: ("stalled_upload",),
@@ -35,6 +39,7 @@ CODES = {
         "unsupported_size",
         "ambiguous_model",
     ),
+    429: ("frame_dropped",),
     499: ("client_gone",),  # As in nginx, this is only for logs and metrics.
     500: ("internal_error", "model_failed"),
     503: ("busy", "model_not_ready", "device_failed"),
@@ -99,6 +104,25 @@ class Protocol:
     error: Callable[[HttpProblem, Call], Response]
     probes: tuple[str, ...] = ()
     """Paths that need no API key, and stay out of the metrics."""
+
+
+def problem_of(error: Exception, request_id: str) -> HttpProblem:
+    """What a client is told of any exception. One that segserve did not mean to raise is logged."""
+    if isinstance(error, SegserveError):
+        # Its traceback holds the upload and the arrays, in a cycle with the future.
+        error.__traceback__ = error.__context__ = None
+        return HttpProblem.of(error)
+    if _is_shortage(error):
+        log.warning("the system is short of resources: %r", error)
+        return HttpProblem.of(Busy("the system is short of memory, threads or files"))
+    log.error("unexpected error", exc_info=error, extra={"fields": {"request_id": request_id}})
+    return HttpProblem.of(SegserveError(f"a fault in segserve; its log has request {request_id}"))
+
+
+def _is_shortage(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return isinstance(error, MemoryError) or "can't start new thread" in str(error)
 
 
 def as_rfc_9457(problem: HttpProblem, request_id: str) -> Response:

@@ -14,11 +14,13 @@ import uvicorn
 from segserve import tracing
 from segserve.api.app import make_app
 from segserve.api.http.connection import Connection
+from segserve.api.http.websocket import WebSocketConnection
 from segserve.dataplane.plane import DataPlane
 from segserve.errors import SetupError
 from segserve.models.store import Store, provider_for
 from segserve.runtime.providers import Provider
 from segserve.settings import Settings
+from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
 _BACKLOG = 2048
@@ -57,7 +59,9 @@ def configure(app: Any, settings: Settings, **more: Any) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         http=partial(Connection, settings.timeout),  # type: ignore[arg-type]
-        ws="none",
+        ws=partial(WebSocketConnection, settings.timeout),  # type: ignore[arg-type]
+        ws_max_size=int(settings.max_upload_mb * MB),
+        ws_per_message_deflate=False,  # Images are compressed already, and it would block the loop.
         lifespan="on" if tracing.wanted() else "off",
         log_config=None,
         access_log=False,

@@ -68,6 +68,9 @@ class Call:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with self._lock:
             self._closed = True
         self._held.close()
@@ -75,6 +78,7 @@ class Call:
     @cached_property
     def context(self) -> RequestContext:
         context = self._hold(RequestContext(self.plane.scheduler))
+        self._held.callback(self.plane.scheduler.unpark, context.job)
         context.job.timeline = self.timeline
         return context
 
@@ -104,6 +108,7 @@ class Call:
 
     def admit(self, declared_bytes: int) -> None:
         """Take a place in the queue before the upload is read, or raise if there is no room."""
+        self.plane.scheduler.unpark(self.context.job)
         self.context.job.model = self._queue_name()
         self._reservation = self.plane.admission.admit(self.context.job, declared_bytes)
         self._held.callback(self.plane.admission.release, self._reservation)
@@ -112,6 +117,20 @@ class Call:
         """Reserve memory for an upload that has reached this size, without blocking the loop."""
         assert self._reservation, "admit comes first"
         self.plane.admission.count_upload(self._reservation, size)
+        await self._reserve(size)
+
+    async def hold_unqueued(self, size: int) -> Future[None]:
+        """Reserve memory for an upload that has no place in the queue yet.
+
+        It may keep that only until other work needs it. The future is then done, and the caller
+        must close the call.
+        """
+        context = self.context
+        context.scheduler.unpark(context.job)
+        await self._reserve(size)
+        return context.scheduler.park(context.job)
+
+    async def _reserve(self, size: int) -> None:
         scheduler = self.plane.scheduler
         job = self.context.job
         more = size - job.held

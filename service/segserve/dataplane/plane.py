@@ -4,6 +4,7 @@ import hmac
 from collections.abc import Callable, Iterable
 
 from segserve.dataplane.metrics import Metrics
+from segserve.dataplane.stream_limits import StreamLimits
 from segserve.errors import SetupError, Unauthorized
 from segserve.models.registry import Registry
 from segserve.models.store import Store
@@ -24,6 +25,7 @@ class DataPlane:
         if self.admission.shortage:
             raise SetupError(self.admission.shortage)
         self.registry = Registry(store, settings, provider, self.scheduler)
+        self.streams = StreamLimits(self.scheduler, settings)
         self.metrics = Metrics(self.registry, self.scheduler, among_workers=settings.workers > 1)
         self.draining: Callable[[], bool] = lambda: False
         self.peers_loading: Callable[[], bool] = lambda: False

@@ -9,6 +9,7 @@ from segserve.imaging.geo.extra import require_geo
 from segserve.imaging.io.bands import check_count
 from segserve.imaging.io.opening import ArraySource
 from segserve.options import Options
+from segserve.predictors.frame_state import Carried
 from segserve.predictors.predictor import Predictor, Request
 from segserve.results.spec import Spec
 from segserve.settings import Settings
@@ -22,10 +23,12 @@ def example_spec(predictor: Predictor, options: Options, settings: Settings) -> 
     if options.on_ground:
         require_geo("crs")
     about_image: dict[str, object] = {"roi": None, "crs": None, "bands": (1,) * channels}
+    if "downsample_ratio" in predictor.options:
+        about_image["downsample_ratio"] = 1
     if "points" in predictor.options:
         about_image |= {"negative_points": None, "boxes": None}
     suited = options.model_copy(update=about_image | predictor.example_options(size))
-    spec = predictor.plan(
-        Request(ArraySource(np.zeros(size.shape, np.uint8)), suited, settings)
-    ).spec
+    source = ArraySource(np.zeros(size.shape, np.uint8))
+    carried = Carried(size) if options.smooth else None
+    spec = predictor.plan(Request(source, suited, settings, carried=carried)).spec
     return replace(spec, options=options.model_copy(update={"output": spec.options.output}))

@@ -17,7 +17,7 @@ from segserve.imaging.io.source import Source
 from segserve.options import Options
 from segserve.pipeline import decoding
 from segserve.pipeline.decoding import Decoding
-from segserve.predictors.frame_state import FrameState
+from segserve.predictors.frame_state import Carried, FrameState
 from segserve.predictors.planning import is_large, over_limit
 from segserve.predictors.predictor import Plan, Predictor, Progress, Request, Streaming
 from segserve.results.spec import Spec
@@ -59,6 +59,8 @@ class _Planned(Generic[T]):
     decoding: Decoding
     writer: Writer[T]
     progress: Progress
+    state: FrameState | None
+    carried: Carried | None
 
     @property
     def peak_bytes(self) -> int:
@@ -101,6 +103,8 @@ class SegmentTask(Generic[T]):
         self._check_reply(
             planned.writer.reply_bytes * planned.plan.spec.size.pixels, "would be about"
         )
+        if planned.state:
+            planned.state.claim(planned.plan.state_bytes)
         context.keep_only(planned.decoding.stored_bytes)
         self._planned = planned
         return planned.peak_bytes
@@ -113,12 +117,14 @@ class SegmentTask(Generic[T]):
         options = request.options
         source = open_for(image, options, settings, context, request.may_stream)
         backdrop = decoding.open_backdrop(options, settings, context)
-        streaming = self._streaming(request) if request.may_stream else None
+        state = request.state
+        carried = state.for_frame(source.size) if state else None
+        streaming = self._streaming(request) if request.may_stream and not state else None
 
         def with_steps(plan: Plan) -> _Planned[T]:
             writer = request.choose_writer(plan.spec)
             steps = Decoding(predictor.input, plan, source, backdrop, writer.needs_photo)
-            return _Planned(plan, steps, writer, request.progress)
+            return _Planned(plan, steps, writer, request.progress, state, carried)
 
         def fits(plan: Plan) -> bool:
             planned = with_steps(plan)
@@ -127,7 +133,7 @@ class SegmentTask(Generic[T]):
 
         digest = partial(_digest, image)
         return with_steps(
-            predictor.plan(Request(source, options, settings, streaming, digest, fits))
+            predictor.plan(Request(source, options, settings, streaming, digest, fits, carried))
         )
 
     def run(self) -> Outcome[T]:
@@ -138,6 +144,8 @@ class SegmentTask(Generic[T]):
         plan = planned.plan
         writer = planned.writer
         progress = planned.progress
+        state = planned.state
+        carried = planned.carried
 
         with context.timed("decode"):
             image, photo = planned.decoding.run(context)
@@ -150,6 +158,9 @@ class SegmentTask(Generic[T]):
         if isinstance(value, bytes):
             self._check_reply(len(value), "is")
             context.keep_only(len(value))
+        if state and carried and carried.arrays:
+            context.check_cancelled()  # After a timeout, the next frame may be under way.
+            state.keep(carried, context.scheduler.memory)
         return Outcome(value, writer.media_type, plan.headers | writer.headers())
 
     def _streaming(self, request: SegmentRequest[T]) -> Streaming:

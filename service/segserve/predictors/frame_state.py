@@ -1,17 +1,18 @@
 """What one frame of a video or a stream leaves for the next."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.scheduling.memory import MemoryBudget
 
 
 @dataclass(frozen=True)
 class Carried:
-    """The arrays that a frame leaves. They suit only a frame that has the same `key`."""
+    """The arrays that a frame of this size leaves. The next frame reads them, and replaces them."""
 
-    key: Hashable
+    size: Size
     arrays: dict[str, Array] = field(default_factory=dict)
 
     @property
@@ -26,14 +27,17 @@ class FrameState:
     fails leaves the state as it was. The state counts in the memory budget for as long as it is alive.
     """
 
-    def __init__(self) -> None:
-        self._carried = Carried(None)
+    def __init__(self, claim: Callable[[int], None] = lambda size: None) -> None:
+        """`claim` is told how many bytes a frame is going to leave, and may refuse the frame."""
+        self.claim = claim
+        self._carried: Carried | None = None
 
-    def for_frame(self, key: Hashable) -> Carried:
-        """A copy for one frame to read and replace arrays in. After a change of key it is empty."""
-        return Carried(key, dict(self._carried.arrays) if key == self._carried.key else {})
+    def for_frame(self, size: Size) -> Carried:
+        """A copy for one frame to work on. It is empty at first, and after a change of size."""
+        last = self._carried
+        return Carried(size, dict(last.arrays) if last and last.size == size else {})
 
     def keep(self, carried: Carried, memory: MemoryBudget) -> None:
         """Take what a finished frame leaves."""
-        memory.add_resident(carried, carried.nbytes)
         self._carried = carried
+        memory.add_resident(carried, carried.nbytes)

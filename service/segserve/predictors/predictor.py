@@ -15,6 +15,7 @@ from segserve.imaging.io.bands import BandSelection
 from segserve.imaging.io.source import Source
 from segserve.options import Options, Output, Task, options_of
 from segserve.predictors import placement
+from segserve.predictors.frame_state import Carried
 from segserve.predictors.image_input import ImageInput
 from segserve.results import Prediction
 from segserve.results.semantic import Layer
@@ -49,6 +50,8 @@ class Request:
     """Gives a hash of the image's content."""
     fits: Callable[["Plan"], bool] = lambda plan: True
     """Whether the budget could hold a plan's whole request, were this the only model and request."""
+    carried: Carried | None = None
+    """What the last frame left, where the image is a frame of a video or a stream."""
 
 
 @dataclass
@@ -82,6 +85,8 @@ class Plan:
     least_decoded: Size | None = None
     """The size to which the decoder may shrink the image."""
     headers: dict[str, str] = field(default_factory=dict)
+    state_bytes: int = 0
+    """The part of its peak that stays, for the next frame."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +136,13 @@ class Predictor(ABC):
         """Whether a frame's result depends on the frames before it, so that they run one by one."""
         return bool(options.smooth)
 
+    def check_takes_frames(self) -> None:
+        if self.task == "prompted":
+            raise BadOption(
+                "a prompted model takes only still images, since its prompts would not follow the "
+                "object; use a semantic or an instance model"
+            )
+
     def example_options(self, size: Size) -> dict[str, object]:
         """What a request for a made-up photo of this size needs."""
         return {}
@@ -142,6 +154,10 @@ class Predictor(ABC):
         for name in options.changed:
             if name not in offered:
                 raise BadOption(f"{name} does not apply to {self._why_not(name)}; leave it out")
+        if request.carried:
+            self.check_takes_frames()
+        elif options.smooth:
+            raise BadOption("smooth applies only to a video's frames and to /stream; leave it out")
         if "output" not in options.model_fields_set:
             options = options.model_copy(update={"output": self.outputs[0]})
         return self._plan(replace(request, options=placement.with_crs(options, request.source)))

@@ -69,6 +69,8 @@ class SemanticResult:
     """One block, or for a raster that is read by window many, each made as it is taken."""
     photo: Photo | None = None
     """At the result's size, for the outputs that show it."""
+    foreground: Array | None = None
+    """The subject's own colours as RGB, where the model estimates them. A cut-out shows these."""
 
     def whole(self, layer: Layer) -> Array:
         (block,) = self.blocks

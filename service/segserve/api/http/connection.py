@@ -55,6 +55,10 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserError:
             self.send_400_response("Invalid HTTP request received.")
         except httptools.HttpParserUpgrade as upgrade:
+            if self._opens_stream():
+                self.scope["method"] = self.parser.get_method().decode()
+                self.handle_websocket_upgrade()
+                return b""
             # Java's client offers HTTP/2 unasked, and the parser skips the body of any such request.
             if self._offers_upgrade():
                 head = self._head_without_upgrade()
@@ -65,6 +69,12 @@ class Connection(HttpToolsProtocol):
 
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
+
+    def _opens_stream(self) -> bool:
+        """Whether the upgrade is to a WebSocket at the one path that has any."""
+        is_idle = self.cycle is None or self.cycle.response_complete
+        is_stream = self.url.isascii() and self.url.partition(b"?")[0] == b"/stream"
+        return is_idle and is_stream and self._should_upgrade()
 
     def _head_without_upgrade(self) -> bytes:
         version = self.parser.get_http_version().encode()

@@ -1,7 +1,6 @@
 """What happens around every request: its id, the API key, errors, the log line, metrics, traces."""
 
 import asyncio
-import errno
 import logging
 import re
 import secrets
@@ -14,11 +13,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from segserve.api.http.stream import HttpStream, UploadThrottle
-from segserve.api.problems import HttpError, HttpProblem, Protocol, as_rfc_9457
-from segserve.api.routes import health, page
+from segserve.api.problems import HttpError, HttpProblem, Protocol, as_rfc_9457, problem_of
+from segserve.api.routes import health, page, stream
 from segserve.dataplane.call import Call
 from segserve.dataplane.plane import DataPlane
-from segserve.errors import Busy, ClientGone, SegserveError
+from segserve.errors import ClientGone
 from segserve.tracing import Tracer
 
 log = logging.getLogger(__name__)
@@ -31,13 +30,7 @@ def _offered_keys(headers: Headers) -> list[bytes]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         keys.append(token.strip())
-    return [key.encode("latin-1") for key in keys]
-
-
-def _is_shortage(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-    return isinstance(error, MemoryError) or "can't start new thread" in str(error)
+    return [key.encode("latin-1") for key in keys] + stream.offered_keys(headers)
 
 
 def _route(scope: Scope) -> str | None:
@@ -95,6 +88,9 @@ class RequestMiddleware:
         given = headers.get("x-request-id", "")
         call = Call(self._plane, given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(16))
         scope["segserve"] = call
+        if scope["type"] == "websocket":
+            await self._stream(scope, receive, send, call)
+            return
         if not tracer or self._is_routine(scope["path"]):
             await self._handle(scope, receive, send, headers, call)
             return
@@ -114,39 +110,50 @@ class RequestMiddleware:
     async def _handle(
         self, scope: Scope, receive: Receive, send: Send, headers: Headers, call: Call
     ) -> tuple[int, HttpProblem | None]:
-        stream = HttpStream(
+        http = HttpStream(
             headers, receive, send, call.id, self._plane.settings.timeout, self._throttle
         )
-        problem = await self._answer(scope, stream, headers, call)
-        if problem and stream.status is None and problem.code != ClientGone.code:
+        problem = await self._answer(scope, http, headers, call)
+        if problem and http.status is None and problem.code != ClientGone.code:
             with suppress(ClientGone):
-                await self._render(problem, scope, call)(scope, stream.receive, stream.send)
-        status = problem.status if problem else (stream.status or 0)
-        if not self._is_routine(scope["path"]):
+                await self._render(problem, scope, call)(scope, http.receive, http.send)
+        status = problem.status if problem else (http.status or 0)
+        routine = self._is_routine(scope["path"])
+        if not routine:
             call.count(_route(scope) or "other", status)
-        self._log(scope, call, problem, status)
+        self._log(scope["method"], scope["path"], call, problem, status, routine)
         return status, problem
 
     async def _answer(
-        self, scope: Scope, stream: HttpStream, headers: Headers, call: Call
+        self, scope: Scope, http: HttpStream, headers: Headers, call: Call
     ) -> HttpProblem | None:
         try:
             with call:
                 self._check_access(scope, headers)
-                await self._app(scope, stream.receive, stream.send)
-        except SegserveError as error:
-            # Its traceback holds the upload and the arrays, in a cycle with the future.
-            error.__traceback__ = error.__context__ = None
-            return HttpProblem.of(error)
+                await self._app(scope, http.receive, http.send)
         except Exception as error:
-            if _is_shortage(error):
-                log.warning("the system is short of resources: %r", error)
-                return HttpProblem.of(Busy("the system is short of memory, threads or files"))
-            log.exception("unexpected error", extra={"fields": {"request_id": call.id}})
-            return HttpProblem.of(
-                SegserveError(f"a fault in segserve; its log has request {call.id}")
-            )
+            return problem_of(error, call.id)
         return None
+
+    async def _stream(self, scope: Scope, receive: Receive, send: Send, call: Call) -> None:
+        """A stream's frames are counted one by one. Those that go as planned are logged as routine."""
+
+        def report(frame: Call, problem: HttpProblem | None) -> None:
+            status = problem.status if problem else 200
+            frame.count(stream.PATH, status)
+            self._log("FRAME", stream.PATH, frame, problem, status, status in (200, 429, 499))
+
+        socket = stream.Socket(scope, receive, send, report)
+        problem = None
+        try:
+            with call:
+                self._check_access(scope, Headers(scope=scope))
+                await socket.serve(call)
+        except Exception as error:
+            problem = problem_of(error, call.id)
+            call.count(stream.PATH, problem.status)
+        self._log("GET", stream.PATH, call, problem, problem.status if problem else 101, False)
+        await socket.close(problem, call.id)
 
     def _check_access(self, scope: Scope, headers: Headers) -> None:
         path = scope["path"]
@@ -155,15 +162,23 @@ class RequestMiddleware:
             if path != "/metrics":
                 raise HttpError("unknown_route", "this port serves only /metrics")
         elif path not in self._probes and path not in page.PATHS:
-            self._plane.check_key(_offered_keys(headers), _KEY_ADVICE)
+            advice = _KEY_ADVICE + (stream.KEY_ADVICE if path == stream.PATH else "")
+            self._plane.check_key(_offered_keys(headers), advice)
 
     def _render(self, problem: HttpProblem, scope: Scope, call: Call) -> Response:
         protocol = self._by_root.get(scope["path"].lstrip("/").partition("/")[0])
         return protocol.error(problem, call) if protocol else as_rfc_9457(problem, call.id)
 
-    def _log(self, scope: Scope, call: Call, problem: HttpProblem | None, status: int) -> None:
-        path = scope["path"]
-        if self._is_routine(path):
+    def _log(
+        self,
+        method: str,
+        path: str,
+        call: Call,
+        problem: HttpProblem | None,
+        status: int,
+        routine: bool,
+    ) -> None:
+        if routine:
             level = logging.DEBUG
         elif status == 500:
             level = logging.ERROR
@@ -184,4 +199,4 @@ class RequestMiddleware:
                 fields["detail"] = problem.detail
         as_text = self._plane.settings.log_format == "text"
         shown = quote(path[:200], "/@:,") if as_text else path[:200]
-        log.log(level, "%s %s", scope["method"], shown, extra={"fields": fields})
+        log.log(level, "%s %s", method, shown, extra={"fields": fields})

@@ -32,7 +32,7 @@ class LayerReader:
         """For a layer that needs probabilities, pass one of `ScoreRegion.pieces`."""
         if not needs_probabilities(layer):
             return self._labels(layer, region)
-        every_class = self._probabilities(region.values())
+        every_class = self.probabilities(region.values())
         chosen = every_class[list(layer.classes)] if layer.classes else every_class
         values: Array
         match layer.name:
@@ -49,7 +49,8 @@ class LayerReader:
                 values = chosen
         return values
 
-    def _probabilities(self, scores: Array) -> Array:
+    def probabilities(self, scores: Array) -> Array:
+        """A plane for each class."""
         if self.kind is Kind.CLASS_WEIGHTS:
             weights: Array = np.maximum(scores, 1e-30)
             weights /= weights.sum(axis=0)
@@ -83,7 +84,7 @@ class LayerReader:
         unknown = np.uint16(len(cells))
 
         def winner_or_unknown(scores: Array) -> Array:
-            is_unsure = self._probabilities(scores).max(axis=0) < threshold
+            is_unsure = self.probabilities(scores).max(axis=0) < threshold
             return np.where(is_unsure, unknown, argmax(scores))
 
         return decision.at_every_pixel(region, winner_or_unknown, len(cells) + 1)

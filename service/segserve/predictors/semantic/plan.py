@@ -142,6 +142,8 @@ def make_plan(model: "SemanticPredictor", request: Request, grid: Tiling | None)
     averaged = options.flip != "none" or options.scales != (1.0,)
     if not output.has_scores and (averaged or options.threshold is not None):
         raise BadOption(f"{'flip or scales' if averaged else 'threshold'} {NO_SCORES}")
+    if options.smooth and not output.has_scores:
+        raise BadOption(f"smooth {NO_SCORES}")
     resampling = placement.resampling(source, size, model.resolution, options.pixel_size)
     scaled = size_after(size, resampling)
     if any(preprocessor.fixed) and options.scales != (1.0,) and not grid:

@@ -1,6 +1,6 @@
 """From a plan and its image to a prediction, whose network runs as the result is read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -19,14 +19,17 @@ from segserve.imaging.io.reader import ImageReader
 from segserve.imaging.preprocess.geometry_ops import Stretch
 from segserve.imaging.resampler import Resampler1D
 from segserve.imaging.scores import LazyResize, RawOutput, ScoreRegion
+from segserve.predictors.frame_state import Carried
 from segserve.predictors.predictor import Decoded, Progress
 from segserve.predictors.semantic import blending, tiling
 from segserve.predictors.semantic.blocks import Strip, finished_blocks
 from segserve.predictors.semantic.canvas import Canvas, StripCanvas, WholeCanvas
-from segserve.predictors.semantic.layers import needs_probabilities
+from segserve.predictors.semantic.layers import LayerReader, needs_probabilities
 from segserve.predictors.semantic.plan import SemanticPlan
+from segserve.predictors.semantic.smoothing import smoothed
 from segserve.predictors.semantic.strips import BLOCK_HEIGHT, Strips
 from segserve.results.semantic import Layer, SemanticResult
+from segserve.results.spec import SemanticSpec
 from segserve.system.limits import MB
 
 if TYPE_CHECKING:  # The predictor imports this module.
@@ -37,7 +40,11 @@ _MOST_RESIZED_BYTES = 120 * MB
 
 
 def in_memory(
-    plan: SemanticPlan, image: Decoded, wanted: Sequence[Layer], context: RequestContext
+    plan: SemanticPlan,
+    carried: Carried | None,
+    image: Decoded,
+    wanted: Sequence[Layer],
+    context: RequestContext,
 ) -> SemanticResult:
     spec = plan.spec
     valid = image.valid
@@ -51,9 +58,23 @@ def in_memory(
         regions = _labels_from_device(plan, _canvas(plan, image, context), context)
     else:
         regions = _regions(plan, _canvas(plan, image, context), whole, context)
-    strip = Strip(whole, whole.height, regions, lambda _: valid)
-    blocks = finished_blocks(spec, [strip], wanted, plan.reader, context)
-    return SemanticResult(spec, list(blocks))
+    return whole_result(spec, regions, plan.reader, valid, carried, wanted, context)
+
+
+def whole_result(
+    spec: SemanticSpec,
+    regions: Iterable[ScoreRegion],
+    reader: LayerReader,
+    valid: Array | None,
+    carried: Carried | None,
+    wanted: Sequence[Layer],
+    context: RequestContext,
+) -> SemanticResult:
+    """The result in one block, from scores that cover all of it."""
+    if carried and spec.options.smooth:
+        regions, reader = smoothed(spec, regions, reader, carried, context)
+    strip = Strip(Window.whole(spec.size), spec.size.height, regions, lambda _: valid)
+    return SemanticResult(spec, list(finished_blocks(spec, [strip], wanted, reader, context)))
 
 
 def _canvas(plan: SemanticPlan, image: Decoded, context: RequestContext) -> WholeCanvas:
@@ -110,6 +131,7 @@ def _device_can_decide(plan: SemanticPlan, wanted: Sequence[Layer]) -> bool:
     decided = (
         spec.options.threshold is None
         and not spec.has_nodata
+        and not spec.options.smooth
         and not any(map(needs_probabilities, wanted))
     )
     if not (plain and decided):

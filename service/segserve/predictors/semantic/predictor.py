@@ -10,7 +10,7 @@ from segserve.geometry import Size
 from segserve.imaging.io.reader import ImageReader
 from segserve.options import Output
 from segserve.predictors.predictor import Plan, Predictor, Request
-from segserve.predictors.semantic import filters, predict
+from segserve.predictors.semantic import filters, predict, smoothing
 from segserve.predictors.semantic.graph.output_spec import OutputSpec
 from segserve.predictors.semantic.grids import grids_for
 from segserve.predictors.semantic.plan import SemanticPlan, make_plan
@@ -47,6 +47,15 @@ class SemanticPredictor(Predictor):
     def thresholds_each_class(self) -> bool:
         return self.output.has_scores and not self.output.kind.has_winner
 
+    @property
+    def options(self) -> frozenset[str]:
+        return super().options - {"downsample_ratio"}
+
+    def _why_not(self, option: str) -> str:
+        if option == "downsample_ratio":
+            return "this model, which is no recurrent matting network"
+        return super()._why_not(option)
+
     def example_options(self, size: Size) -> dict[str, object]:
         return {"pixel_size": self.resolution} if self.resolution else {}
 
@@ -70,8 +79,13 @@ class SemanticPredictor(Predictor):
         sieving = filters.SIEVE_BYTES_PER_PIXEL if spec.filtered else 0
         make = partial(Plan, spec, plan.window, plan.selection, headers=headers)
         if not (plan.streamed and streaming):
-            peak = plan.memory + sieving * spec.size.pixels
-            return make(peak, partial(predict.in_memory, plan), least_decoded=plan.least_decoded)
+            kind = self.output.kind
+            return make(
+                plan.memory + sieving * spec.size.pixels + smoothing.peak_bytes(spec, kind),
+                partial(predict.in_memory, plan, request.carried),
+                least_decoded=plan.least_decoded,
+                state_bytes=smoothing.state_bytes(spec, kind),
+            )
         fixed = plan.memory + source.decoding_bytes(samples=True)
         array_bytes, scratch_bytes = streaming.writer_bytes(spec)
         strips = cut_into_strips(

@@ -184,8 +184,10 @@ def test_a_client_that_leaves_cancels_its_frames(small):
 
 
 def test_each_connection_smooths_by_itself(server):
-    query = "model=one&output=probabilities&smooth=0.75"
-    red, blue = (server.result(frame, "one", output="probabilities") for frame in (RED, BLUE))
+    query = "model=one&output=probabilities&format=npy&smooth=0.75"
+    red, blue = (
+        server.result(frame, "one", output="probabilities", format="npy") for frame in (RED, BLUE)
+    )
     with stream(server, query) as one, stream(server, query) as other:
         ask(one, RED)
         assert np.allclose(np.load(io.BytesIO(ask(other, BLUE))), blue, atol=1e-6)
@@ -196,7 +198,7 @@ def test_each_connection_smooths_by_itself(server):
 
 @pytest.mark.slow
 def test_stalled_clients_are_dropped_and_states_are_bounded(serve, tmp_path):
-    graphs.many_classes(300).save(tmp_path / "many")
+    Net().shrink(10).mix(np.arange(900).reshape(300, 3) / 900).enlarge().save(tmp_path / "many")
     server = serve(tmp_path, "--timeout", 3, "--max-memory-mb", 900)
     with stream(server) as writing, stream(server, "output=probabilities", max_queue=0) as reading:
         begin_message(writing, 1_000_000, 500_000)

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -29,6 +30,7 @@ CODES = {
         "image_too_large",
         "network_too_large",
         "reply_too_large",
+        "too_many_frames",
         "memory_limit",
     ),
     415: ("not_an_image",),
@@ -42,6 +44,7 @@ CODES = {
     429: ("frame_dropped",),
     499: ("client_gone",),  # As in nginx, this is only for logs and metrics.
     500: ("internal_error", "model_failed"),
+    502: ("fetch_failed",),
     503: ("busy", "model_not_ready", "device_failed"),
     504: ("deadline_exceeded",),
 }
@@ -104,6 +107,10 @@ class Protocol:
     error: Callable[[HttpProblem, Call], Response]
     probes: tuple[str, ...] = ()
     """Paths that need no API key, and stay out of the metrics."""
+    basic_auth: bool = False
+    """Whether the password of Basic authentication is taken as the API key."""
+    keyless: re.Pattern[str] | None = None
+    """Paths that do nothing, and that its client calls without the key."""
 
 
 def problem_of(error: Exception, request_id: str) -> HttpProblem:

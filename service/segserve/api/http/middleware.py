@@ -1,6 +1,7 @@
 """What happens around every request: its id, the API key, errors, the log line, metrics, traces."""
 
 import asyncio
+import base64
 import logging
 import re
 import secrets
@@ -30,7 +31,17 @@ def _offered_keys(headers: Headers) -> list[bytes]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         keys.append(token.strip())
-    return [key.encode("latin-1") for key in keys] + stream.offered_keys(headers)
+    return [key.encode("latin-1") for key in keys]
+
+
+def _basic_password(headers: Headers) -> bytes:
+    scheme, _, encoded = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return b""
+    try:
+        return base64.b64decode(encoded).partition(b":")[2]
+    except ValueError:
+        return b""
 
 
 def _route(scope: Scope) -> str | None:
@@ -161,12 +172,27 @@ class RequestMiddleware:
         if metrics_port and scope["server"][1] == metrics_port:
             if path != "/metrics":
                 raise HttpError("unknown_route", "this port serves only /metrics")
-        elif path not in self._probes and path not in page.PATHS:
-            advice = _KEY_ADVICE + (stream.KEY_ADVICE if path == stream.PATH else "")
-            self._plane.check_key(_offered_keys(headers), advice)
+            return
+        if path in self._probes or path in page.PATHS:
+            return
+        protocol = self._protocol(path)
+        if protocol and protocol.keyless and protocol.keyless.fullmatch(path):
+            return
+        keys = _offered_keys(headers)
+        advice = _KEY_ADVICE
+        if path == stream.PATH:
+            keys += stream.offered_keys(headers)
+            advice += stream.KEY_ADVICE
+        elif protocol and protocol.basic_auth:
+            keys.append(_basic_password(headers))
+            advice = "send it as the password of Basic authentication"
+        self._plane.check_key(keys, advice)
+
+    def _protocol(self, path: str) -> Protocol | None:
+        return self._by_root.get(path.lstrip("/").partition("/")[0])
 
     def _render(self, problem: HttpProblem, scope: Scope, call: Call) -> Response:
-        protocol = self._by_root.get(scope["path"].lstrip("/").partition("/")[0])
+        protocol = self._protocol(scope["path"])
         return protocol.error(problem, call) if protocol else as_rfc_9457(problem, call.id)
 
     def _log(

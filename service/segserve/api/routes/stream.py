@@ -15,7 +15,7 @@ from segserve.api.http import websocket
 from segserve.api.problems import HttpError, HttpProblem, as_rfc_9457, problem_of
 from segserve.dataplane.call import Call
 from segserve.dataplane.stream import Stream
-from segserve.errors import Malformed, quoted
+from segserve.errors import ClientGone, Malformed, quoted
 from segserve.formats import outputs
 from segserve.models.model import Model
 from segserve.options import Options
@@ -120,7 +120,7 @@ class Socket:
             return
         if not self._accepted:
             await self._accept({"X-Request-Id": request_id})
-        await self._send({"type": websocket.REPLY, "body": reply.body, "is_text": True})
+        await self._send_reply(reply.body, is_text=True)
         code = _TRY_LATER if problem.status == 503 else _REFUSED
         await self._send({"type": "websocket.close", "code": code, "reason": problem.code})
 
@@ -166,14 +166,14 @@ class Socket:
                     return
 
     async def _reply(self, frame: Call, result: Outcome[bytes] | Exception) -> None:
-        body: bytes | memoryview
-        if isinstance(result, Exception):
-            problem = problem_of(result, frame.id)
-            body = as_rfc_9457(problem, frame.id).body
-            is_text = True
-        else:
-            problem = None
-            body = result.value
-            is_text = result.media_type.endswith("json")
+        if isinstance(result, Outcome):
+            self._report(frame, None)
+            await self._send_reply(result.value, is_text=result.media_type.endswith("json"))
+            return
+        problem = problem_of(result, frame.id)
         self._report(frame, problem)
+        if problem.code != ClientGone.code:
+            await self._send_reply(as_rfc_9457(problem, frame.id).body, is_text=True)
+
+    async def _send_reply(self, body: bytes | memoryview, is_text: bool) -> None:
         await self._send({"type": websocket.REPLY, "body": body, "is_text": is_text})

@@ -42,6 +42,7 @@ class Serve(BaseModel):
     bands: BandNumbers | None = None
     range: Range | None = None
     resolution: float | None = Field(None, ge=1e-9, le=1e6)
+    downsample_ratio: float | None = Field(None, gt=0, le=1)
     pad_to: tuple[Sides, ...] = Field((), max_length=16)
     jpeg_decode: Literal["exact", "reduced"] = "exact"
     provider_options: dict[str, dict[str, bool | int | str]] = {}

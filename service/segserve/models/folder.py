@@ -21,6 +21,7 @@ from segserve.configs.names import first_file, near_miss, tidied
 from segserve.errors import ModelError
 from segserve.predictors.instances import families
 from segserve.predictors.prompted import sam
+from segserve.predictors.recurrent import load as recurrent
 from segserve.runtime.graph import files
 
 COMPANIONS = {
@@ -202,7 +203,7 @@ def read_metadata(onnx: Path, name: str) -> Config | None:
             raise ModelError(
                 f"{onnx.name} is SAM's decoder; put its encoder in the same folder, and use that"
             )
-        return families.recognise_graph(onnx)
+        return recurrent.recognise_graph(onnx) or families.recognise_graph(onnx)
 
 
 def find_encoder_and_decoder(folder: Path, config: Config | None) -> tuple[Path, Path] | None:

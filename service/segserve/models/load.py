@@ -29,8 +29,11 @@ from segserve.models.versions import Location
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, SegmentTask
 from segserve.predictors.instances import load as instances
+from segserve.predictors.loading import Loaded
 from segserve.predictors.predictor import Predictor
 from segserve.predictors.prompted import load as prompted
+from segserve.predictors.recurrent import load as recurrent
+from segserve.predictors.recurrent.network import is_recurrent
 from segserve.predictors.semantic import load as semantic
 from segserve.runtime.providers import Provider, ProviderConfig, check_precision
 from segserve.settings import Settings
@@ -68,7 +71,7 @@ def load_model(
     target = ProviderConfig(provider, manifest.serve.provider_options, settings.threads, precision)
     with mapping_large_blocks(), as_load(name, context):
         check_precision(provider, precision)
-        predictor, findings = _LOADERS[manifest.task](manifest, name, settings, target, context)
+        predictor, findings = _loader_of(manifest)(manifest, name, settings, target, context)
         context.check_cancelled()  # A refusal must not have passed for a finding about the graph.
     release_idle_memory()
     context.make_resident(predictor.network, predictor.resident_bytes)
@@ -80,6 +83,17 @@ def load_model(
     with as_load(name, context):
         _warm_up(predictor, settings, context)
     return Model(location.version, manifest, sha256, contents.fingerprint, predictor, findings)
+
+
+def _loader_of(manifest: Manifest) -> Callable[..., Loaded]:
+    task = manifest.task
+    if task == "semantic" and is_recurrent(manifest.onnx):
+        return recurrent.load
+    if manifest.serve.downsample_ratio:
+        raise ModelError(
+            "downsample_ratio in serve.yaml applies only to recurrent matting models; leave it out"
+        )
+    return _LOADERS[task]
 
 
 def load_to_serve(

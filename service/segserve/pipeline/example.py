@@ -23,8 +23,6 @@ def example_spec(predictor: Predictor, options: Options, settings: Settings) -> 
     if options.on_ground:
         require_geo("crs")
     about_image: dict[str, object] = {"roi": None, "crs": None, "bands": (1,) * channels}
-    if "downsample_ratio" in predictor.options:
-        about_image["downsample_ratio"] = 1
     if "points" in predictor.options:
         about_image |= {"negative_points": None, "boxes": None}
     suited = options.model_copy(update=about_image | predictor.example_options(size))

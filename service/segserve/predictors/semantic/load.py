@@ -14,6 +14,7 @@ from segserve.imaging.preprocess.preprocessor import Preprocessor
 from segserve.imaging.preprocess.transforms import AddMultiLabelAuxiliaryCategory
 from segserve.predictors import loading
 from segserve.predictors.instances.families import with_class_scores
+from segserve.predictors.recurrent.network import is_recurrent
 from segserve.predictors.semantic.graph.output_spec import Kind, OutputSpec
 from segserve.predictors.semantic.graph.semantic_graph import (
     OutputHints,
@@ -37,6 +38,8 @@ def try_folder(
         raise ModelError(
             f"this works only on semantic models, and this one is for the task {manifest.task}"
         )
+    if is_recurrent(manifest.onnx):
+        raise ModelError("this does not work on a recurrent matting model; serve it as it is")
     serve = manifest.serve
     postprocess = manifest.config.postprocess
     hints = loading.hints_of(manifest, settings)

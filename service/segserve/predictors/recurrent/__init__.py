@@ -1,0 +1,1 @@
+"""Recurrent matting: the graphs of RobustVideoMatting, which pass a state from frame to frame."""

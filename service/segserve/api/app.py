@@ -15,12 +15,19 @@ from segserve.api import openapi
 from segserve.api.compat import fastdeploy, huggingface, open_inference, paddlex
 from segserve.api.compat.open_inference_tensors import JSON_LENGTH
 from segserve.api.http.middleware import RequestMiddleware
+from segserve.api.label_studio import routes as label_studio
 from segserve.api.problems import HttpError
 from segserve.api.routes import health, models, page, segment, stream
 from segserve.dataplane.plane import DataPlane
 from segserve.errors import quoted
 
-PROTOCOLS = (open_inference.PROTOCOL, paddlex.PROTOCOL, fastdeploy.PROTOCOL, huggingface.PROTOCOL)
+PROTOCOLS = (
+    open_inference.PROTOCOL,
+    paddlex.PROTOCOL,
+    fastdeploy.PROTOCOL,
+    huggingface.PROTOCOL,
+    label_studio.PROTOCOL,
+)
 _EXPOSED = [*openapi.RESULT_HEADERS, JSON_LENGTH, "Content-Disposition", "Retry-After"]
 
 

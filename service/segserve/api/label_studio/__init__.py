@@ -1,0 +1,1 @@
+"""Label Studio's ML back end: pre-labels, and masks for clicks and boxes."""

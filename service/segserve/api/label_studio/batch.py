@@ -1,0 +1,124 @@
+"""Runs a batch of tasks. Each image goes through the data plane as a request of its own."""
+
+import logging
+from functools import partial
+from statistics import fmean
+
+from starlette.requests import Request
+
+from segserve.api.inference import call_of
+from segserve.api.label_studio.files import NoAccess, TaskFiles
+from segserve.api.label_studio.regions import Region, regions_writer
+from segserve.api.label_studio.tasks import Run, Task
+from segserve.api.problems import HttpError
+from segserve.dataplane.call import Call
+from segserve.errors import (
+    BadOption,
+    Busy,
+    ClientGone,
+    DamagedImage,
+    NotAnImage,
+    OverLimit,
+    SegserveError,
+)
+from segserve.formats import tensors
+from segserve.models.model import Model
+from segserve.pipeline.task import SegmentRequest, open_for
+from segserve.system.limits import MB
+
+log = logging.getLogger(__name__)
+_BATCH_SECONDS = 50  # Label Studio waits 100 s for a batch, and then drops all of it.
+_BATCH_MB = 16
+
+
+def model_version(model: Model) -> str:
+    """Label Studio predicts a task again if it has no prediction with this name."""
+    return f"{model.name}@{model.version}-{model.fingerprint}"
+
+
+async def predict_tasks(request: Request, model: Model, tasks: list[Task]) -> list[bytes]:
+    """The JSON of each task's prediction.
+
+    A task that fails gets an entry with no `result`, which Label Studio logs and does not store.
+    A batch that would be too slow or too large gets one entry, so Label Studio asks task by task.
+    """
+    call = call_of(request)
+    most_bytes = min(_BATCH_MB, call.plane.settings.max_response_mb) * MB
+    entries: list[bytes] = []
+    failures: list[tuple[str, str]] = []
+    size = 0
+    async with TaskFiles(call.plane.settings) as files:
+        for task in tasks:
+            try:
+                entry = await _predict(request, model, task, files)
+            except ClientGone:
+                raise
+            except SegserveError as error:
+                if isinstance(error, NoAccess) and len(failures) == len(entries):
+                    raise
+                failures.append((error.code, f"task {task.id}: {error}"))
+                entry = tensors.dumps({"code": error.code, "error": failures[-1][1]})
+                if len(failures) == len(tasks):
+                    raise HttpError(*failures[0]) from None
+                if len(tasks) > 1:
+                    log.warning("%s", failures[-1][1], extra={"fields": {"request_id": call.id}})
+            entries.append(entry)
+            size += len(entry)
+            # The reply is a second copy of its entries.
+            is_held = call.plane.scheduler.try_reserve(call.context.job, 2 * len(entry))
+            if len(tasks) == 1 and not is_held:
+                raise Busy("other requests hold the memory that this reply needs")
+            share = len(entries) / len(tasks)
+            is_slow = share < 1 and call.seconds > share * _BATCH_SECONDS
+            if is_slow or size > share * most_bytes or not is_held:
+                return entries[:1]
+    return entries
+
+
+async def _predict(request: Request, model: Model, task: Task, files: TaskFiles) -> bytes:
+    if task.refusal:
+        raise BadOption(task.refusal)
+    limit = call_of(request).plane.settings.max_response_mb
+    regions: list[Region] = []
+    for run in task.runs:
+        regions += await _run(request, model, run, task.id, files)
+        if sum(len(region.text) for region in regions) > limit * MB:
+            raise OverLimit(
+                "reply_too_large",
+                f"the regions are over the limit of {limit:g} MB (max_response_mb); raise it, or "
+                "set model_min_area in the labelling XML",
+            )
+    scores = [region.score for region in regions if region.score is not None]
+    prediction = {
+        "model_version": model_version(model),
+        "score": round(fmean(scores), 4) if scores else None,
+        "result": iter([b"[", b",".join(region.text for region in regions), b"]"]),
+    }
+    return b"".join(tensors.document(prediction))
+
+
+async def _run(
+    request: Request, model: Model, run: Run, task_id: int, files: TaskFiles
+) -> list[Region]:
+    whole = call_of(request)
+    with Call(whole.plane, whole.id) as call:
+        call.model_name = whole.model_name
+        call.version = whole.version
+        call.admit(0)
+        context = call.context
+        image = await files.fetch(run.address, task_id, call.hold_upload)
+
+        def read() -> SegmentRequest[list[Region]]:
+            size = open_for(image, run.control.options, call.plane.settings, context).size
+            writer = partial(regions_writer, run)
+            return SegmentRequest(model.predictor, image, run.options(size), writer)
+
+        try:
+            outcome = await call.run(read, until_gone=request.receive)
+        except (NotAnImage, DamagedImage) as error:
+            # A decoder's own words may quote the file, which this client has no right to read.
+            what = "is damaged" if isinstance(error, DamagedImage) else "is not an image"
+            raise type(error)(f"the file that Label Studio sent {what}; replace it") from None
+    for stage, seconds in call.stage_seconds.items():
+        whole.stage_seconds[stage] = whole.stage_seconds.get(stage, 0) + seconds
+    return outcome.value

@@ -1,14 +1,19 @@
-"""From a checkpoint to a first click, against transformers. TORCH_PYTHON may name its Python."""
+"""From a checkpoint to a first click, against transformers. TORCH_PYTHON may name its Python.
+
+The comparison of `grid` needs torchvision there too.
+"""
 
 import json
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
+from skimage import data
 
 import segserve
 from parts import ROOT
@@ -27,8 +32,9 @@ PROMPTS = [
 ]
 
 
-def with_torch(*arguments):
-    subprocess.run([os.environ.get("TORCH_PYTHON", sys.executable), *arguments], check=True)
+def with_torch(*arguments, **variables):
+    python = os.environ.get("TORCH_PYTHON", sys.executable)
+    subprocess.run([python, *arguments], check=True, env=os.environ | variables)
 
 
 def exported(name, folder):
@@ -65,6 +71,33 @@ def test_sam_2_traced_with_boxes_gives_the_frameworks_masks(sam_2, tmp_path):
     for path in (*sam_2.glob("export/encoder.*"), sam_2 / "traced.onnx"):
         os.link(path, tmp_path / path.name)
     assert_frameworks_answers(tmp_path, sam_2)
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    """A square photo and a wide one, each with what transformers generates for it on one core."""
+    folder = tmp_path_factory.mktemp("generated")
+    photos = [folder / "astronaut.png", folder / "coffee.png"]
+    for photo in photos:
+        Image.fromarray(getattr(data, photo.stem)()).save(photo)
+    script = ROOT / "tests/parts/sam_grid_reference.py"
+    with_torch("-P", script, SAM_2, "16", *photos, OMP_NUM_THREADS="1")
+    return photos
+
+
+def test_grid_gives_the_frameworks_masks(sam_2, generated, record_property):
+    model = segserve.load(sam_2 / "export", threads=1)
+    for photo in generated:
+        expected = np.load(photo.with_suffix(".npz"))
+        start = time.process_time()
+        found = model.segment(photo, grid=16).instances
+        speedup = float(expected["seconds"]) / (time.process_time() - start)
+        record_property(f"speedup on {photo.stem}", speedup)
+        assert len(found) == len(expected["masks"]) > 1
+        for mask, score in zip(expected["masks"], expected["scores"], strict=True):
+            overlap, own_score = max((iou(ours["mask"], mask), ours["score"]) for ours in found)
+            assert overlap >= 0.98
+            assert own_score == pytest.approx(score, abs=5e-3)
 
 
 def assert_takes_batches(decoder):

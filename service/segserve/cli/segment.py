@@ -9,6 +9,7 @@ from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
 from segserve.cli.segmenting.annotation_files import annotate
 from segserve.cli.segmenting.inputs import Destination, Inputs, Shard
+from segserve.cli.segmenting.prompted_batch import PromptedBatch
 from segserve.cli.segmenting.segment_run import Product, SegmentRun
 from segserve.errors import SetupError
 from segserve.formats import outputs
@@ -43,6 +44,8 @@ def configure(parser: ArgumentParser) -> None:
     )
     text = "write what this labelling tool imports, in place of masks"
     parser.add_argument("--annotations", choices=TOOLS, type=str.lower, help=text)
+    text = "a COCO file's boxes, or a GeoJSON's points and boxes, for a prompted model to turn into masks"
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help=text)
     parser.add_argument(
         "--skip-existing",
         action="store_true",
@@ -71,9 +74,14 @@ def run(arguments: Namespace, settings: Settings) -> int:
     files = [path for path in (out, *out.parents) if path.exists() and not path.is_dir()]
     if files:
         raise SetupError(f"{files[0]} is a file, and results go into a folder; choose another -o")
-    batch = Batch(arguments.model, options_from(arguments, _OPTIONS), settings)
-    takes_videos = batch.options.format in video_formats.FORMATS
+    options = options_from(arguments, _OPTIONS)
+    takes_videos = options.format in video_formats.FORMATS
     inputs = Inputs(arguments.paths, out, takes_videos)
+    batch: Batch
+    if arguments.prompts:
+        batch = PromptedBatch(arguments.model, options, settings, arguments.prompts, inputs)
+    else:
+        batch = Batch(arguments.model, options, settings)
     job = SegmentRun(
         batch, inputs, out, arguments.shard, arguments.skip_existing, arguments.overwrite
     )

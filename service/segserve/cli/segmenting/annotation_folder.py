@@ -15,6 +15,7 @@ from segserve.cli.segmenting.ledger import Provenance
 from segserve.cli.segmenting.segment_run import IMAGE, SegmentRun
 from segserve.errors import SetupError
 from segserve.formats.annotations.labelling_tools import TOOLS, Project
+from segserve.formats.annotations.shapes import Category
 from segserve.models.fingerprint import sha256_of
 from segserve.results.spec import ResultSpec
 from segserve.system.files import when_free
@@ -23,6 +24,8 @@ from segserve.system.files import when_free
 def annotation_recipe(tool_name: str, spec: ResultSpec) -> dict[str, str]:
     """Annotations can share a folder only if they agree on `classes`."""
     classes = json.dumps([(index, spec.classes[index].name) for index in sorted(spec.ids)])
+    if isinstance(spec.classes[0], Category) and 0 in spec.ids:
+        classes += " from 0"  # A model's classes with these ids would be written from 1.
     return {"annotations": tool_name, "classes": hashlib.sha256(classes.encode()).hexdigest()}
 
 

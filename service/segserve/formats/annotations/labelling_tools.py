@@ -14,7 +14,7 @@ import yaml
 
 from segserve.errors import SetupError, quoted
 from segserve.formats import rle, tensors
-from segserve.formats.annotations.shapes import Shape
+from segserve.formats.annotations.shapes import Category, Shape
 from segserve.imaging.classes import Class
 from segserve.results.spec import ResultSpec
 from segserve.work import Work
@@ -37,6 +37,8 @@ class Annotated:
     spec: ResultSpec
     shapes: list[Shape]
     context: Work
+    id: int | str | None = None
+    """Its id in a COCO file of prompts."""
 
 
 @dataclass(frozen=True)
@@ -85,32 +87,56 @@ def _coco_image(image: Annotated) -> bytes:
             outline = {"size": size.shape, "counts": rle.runs_inside(shape.rings, size).lengths()}
         else:
             outline = [points.ravel().tolist() for points in shape.outlines(image.context)]
-        about = {"category_id": _category(shape.of, image.spec), "iscrowd": 0} | _score(shape)
+        about = {"category_id": _category(shape.of, image.spec), "iscrowd": 0} | _extras(shape)
         return about | {"segmentation": outline, "area": shape.pixels, "bbox": shape.bbox}
 
-    entry = {"file_name": image.name, "width": size.width, "height": size.height}
+    entry: Json = {"file_name": image.name, "width": size.width, "height": size.height}
+    if image.id is not None:
+        entry["id"] = image.id
     return tensors.dumps({"image": entry, "annotations": list(map(annotation, image.shapes))})
 
 
-def _score(shape: Shape) -> Json:
-    return {"score": round(shape.score or 0, 6)} if shape.is_instance else {}
+def _extras(shape: Shape) -> Json:
+    extras: Json = {"score": round(shape.score or 0, 6)} if shape.is_instance else {}
+    if shape.prompt_id is not None:
+        extras["prompt_id"] = shape.prompt_id
+    return extras
 
 
 def _category(of: Class, spec: ResultSpec) -> int:
     """COCO's ids start at 1, and its readers take 0 for no label."""
-    return of.id + (0 in spec.ids)
+    if isinstance(of, Category) or 0 not in spec.ids:
+        return of.id
+    return of.id + 1
+
+
+def _own_ids(given: Iterable[int | str | None]) -> list[int | str]:
+    """The ids that came with the prompts, or none unless every entry has its own."""
+    ids: dict[int | str, None] = {}
+    for own in given:
+        if own is None or own in ids:
+            return []
+        ids[own] = None
+    return list(ids)
 
 
 def _coco(joined: Joined) -> Iterator[bytes]:
-    def parts() -> Iterator[tuple[int, bytes]]:
-        return zip(joined.ids(), joined.parts(), strict=False)
+    def parts() -> Iterator[Json]:
+        return map(tensors.loads, joined.parts())
 
-    spec, ids = joined.spec, joined.ids()
-    images = ({"id": number, **tensors.loads(part)["image"]} for number, part in parts())
+    spec = joined.spec
+    image_ids = _own_ids(part["image"].get("id") for part in parts())
+    prompt_ids = _own_ids(item.get("prompt_id") for part in parts() for item in part["annotations"])
+
+    def numbered() -> Iterator[tuple[int | str, Json]]:
+        return zip(image_ids or joined.ids(), parts(), strict=False)
+
+    ids = iter(prompt_ids or joined.ids())
+    images = (part["image"] | {"id": number} for number, part in numbered())
     annotations = (
         {"id": next(ids), "image_id": number, **item}
-        for number, part in parts()
-        for item in tensors.loads(part)["annotations"]
+        for number, part in numbered()
+        for item in part["annotations"]
     )
     return tensors.document(
         {
@@ -136,7 +162,7 @@ def _labelme(image: Annotated) -> bytes:
             "shape_type": "polygon",
             "flags": {},
         }
-        | _score(shape)
+        | _extras(shape)
         for number, shape in enumerate(image.shapes, 1)
         for points in shape.outlines(image.context)
     ]
@@ -187,6 +213,7 @@ def _label_studio_task(image: Annotated) -> bytes:
             },
         }
         | ({} if shape.score is None else {"score": round(shape.score, 4)})
+        | ({} if shape.prompt_id is None else {"meta": {"text": [f"prompt_id {shape.prompt_id}"]}})
         for number, shape in enumerate(image.shapes, 1)
         for part, points in enumerate(shape.entries(image.context), 1)
     ]

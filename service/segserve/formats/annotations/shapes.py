@@ -18,6 +18,11 @@ _BYTES_PER_POINT, _BYTES_PER_SHAPE = 250, 2000  # They are held as arrays, as li
 
 
 @dataclass(frozen=True)
+class Category(Class):
+    """A class from a file of prompts. Annotations keep its id, even if that is 0."""
+
+
+@dataclass(frozen=True)
 class Shape:
     """One region."""
 
@@ -29,6 +34,7 @@ class Shape:
     pixels: int
     score: float | None
     is_instance: bool
+    prompt_id: int | str | None = None
 
     @property
     def holes(self) -> int:
@@ -68,4 +74,6 @@ def _shapes(prediction: Prediction, context: Work) -> Iterator[Shape]:
         for exact, simple, pixels, total in zip(*rows, strict=True):
             rings = [ring for polygon in exact for ring in polygon]
             score = total / pixels if regions.has_scores else None
-            yield Shape(regions.of, simple, rings, pixels, score, bool(regions.instance))
+            instance = regions.instance
+            prompt_id = instance.prompt_id if instance else None
+            yield Shape(regions.of, simple, rings, pixels, score, bool(instance), prompt_id)

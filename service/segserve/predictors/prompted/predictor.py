@@ -107,7 +107,7 @@ class PromptedPredictor(Predictor):
     decoder_bytes: int
     """The peak of the decoder, for one prompt."""
     batch_size: int
-    """How many of a grid's clicks are decoded at once."""
+    """How many prompts can be decoded at once."""
     prompt_frame: Size | None
     """The size of the encoder's input in the decoder's coordinates. None leaves it as it is."""
     embeddings: Embeddings
@@ -152,7 +152,7 @@ class PromptedPredictor(Predictor):
         if options.grid:
             prompts = _clicks(options, run.frame)
         else:
-            refuse_grid_options(options)
+            _refuse_grid_options(options)
             prompts = read_prompts(options, run.window, run.frame, self.decoder.takes_boxes)
         if not prompts:
             predict = partial(_no_instances, run)
@@ -163,9 +163,7 @@ class PromptedPredictor(Predictor):
 
         key = request.digest(), options.page, options.bands, options.range, run.window
         cached = self.embeddings.get(key)
-        decoding_bytes = (
-            self.batch_size if options.grid else 1
-        ) * self.decoder_bytes + run.mask_bytes
+        decoding_bytes = self._batch_for(prompts) * self.decoder_bytes + run.mask_bytes
         encoding_bytes = 0 if cached else max(0, run.network_bytes - decoding_bytes)
         # Only the run shows whether another request has encoded the photo meanwhile.
         headers: dict[str, str] = {}
@@ -204,14 +202,20 @@ class PromptedPredictor(Predictor):
         context: RequestContext,
     ) -> Instances:
         options = run.spec.options
-        embeddings = embed(image, context)
+        answers = self.decode(prompts, run.frame, embed(image, context), context)
         if options.grid:
-            answers = self.decode(prompts, run.frame, embeddings, context, self.batch_size)
             found = grid.everything(answers, run.frame, options, context)
         else:
-            answers = self.decode(prompts, run.frame, embeddings, context)
             found = best_of_each(answers, run.frame, options.min_score)
         return Instances(run.spec, run.kept(found, image.valid, context), image.valid)
+
+    def _batch_for(self, prompts: list[Prompt]) -> int:
+        """Batches were tried with clicks. That covers boxes only where they are given as points."""
+        if len(prompts) < self.batch_size or len({prompt.kind for prompt in prompts}) > 1:
+            return 1
+        if prompts[0].box is not None and not self.decoder.spec.is_official:
+            return 1
+        return self.batch_size
 
     def decode(
         self,
@@ -219,19 +223,20 @@ class PromptedPredictor(Predictor):
         frame: Frame,
         embeddings: list[Array],
         context: RequestContext,
-        batch_size: int = 1,
     ) -> Iterator[tuple[Array, Array]]:
         """The scores and the logits of each prompt's candidates."""
         factors = np.divide(self.prompt_frame or frame.fed, frame.fed)
+        batch_size = self._batch_for(prompts)
         for start in range(0, len(prompts), batch_size):
             own = [prompt.scaled(factors) for prompt in prompts[start : start + batch_size]]
-            # A full last batch spares a device from compiling another shape.
-            batch = own + own[-1:] * (batch_size - len(own))
-            shape = own[0].kind if batch_size == 1 else f"{batch_size} x {own[0].kind}"
+            batch = own
+            if self.decoder_network.provider.is_device:  # It would compile for a short last batch.
+                batch = own + own[-1:] * (batch_size - len(own))
+            shape = own[0].kind if len(batch) == 1 else f"{len(batch)} x {own[0].kind}"
             with context.timed("infer"):
                 feed = self.decoder.feed(embeddings, *batch)
                 scores, masks = as_floats(self.decoder_network.run(feed, shape, context))
-            yield from self.decoder.candidates(scores, masks, batch_size)[: len(own)]
+            yield from self.decoder.candidates(scores, masks, len(batch))[: len(own)]
             context.yield_slot()
 
 
@@ -254,7 +259,7 @@ def _clicks(options: Options, frame: Frame) -> list[Prompt]:
     return [Prompt(centre[None], np.ones(1), None) for centre in centres]
 
 
-def refuse_grid_options(options: Options) -> None:
+def _refuse_grid_options(options: Options) -> None:
     for name in _GRID_OPTIONS:
         if getattr(options, name) is not None:
             raise BadOption(f"with a prompted model, {name} applies only to grid; leave it out")

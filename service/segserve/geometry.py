@@ -1,5 +1,6 @@
 """Image sizes. Their sides are named, because the formats that we read use both orders."""
 
+from collections.abc import Iterator, Sequence
 from operator import add
 from typing import NamedTuple
 
@@ -54,6 +55,13 @@ class Window(NamedTuple):
     def whole(size: Size) -> "Window":
         return Window(0, 0, *size)
 
+    @staticmethod
+    def around(windows: Sequence["Window"]) -> "Window":
+        """The smallest window that holds all of these."""
+        rows = slice(min(w.top for w in windows), max(w.bottom for w in windows))
+        columns = slice(min(w.left for w in windows), max(w.right for w in windows))
+        return Window.of(rows, columns)
+
     @property
     def size(self) -> Size:
         return Size(self.width, self.height)
@@ -72,6 +80,17 @@ class Window(NamedTuple):
 
     def moved(self, across: int, down: int) -> "Window":
         return Window(self.left + across, self.top + down, self.width, self.height)
+
+    def grown(self, margin: int) -> "Window":
+        left, top, width, height = self
+        return Window(left - margin, top - margin, width + 2 * margin, height + 2 * margin)
+
+    def split(self, most: Size) -> Iterator["Window"]:
+        """Its pieces of at most this size, column by column and from the top down."""
+        for left in range(self.left, self.right, most.width):
+            width = min(most.width, self.right - left)
+            for top in range(self.top, self.bottom, most.height):
+                yield Window(left, top, width, min(most.height, self.bottom - top))
 
     def overlap(self, other: "Window") -> "Window | None":
         left, top = max(self.left, other.left), max(self.top, other.top)

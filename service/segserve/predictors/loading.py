@@ -32,10 +32,8 @@ Loaded = tuple[Predictor, dict[str, Any]]
 """A predictor, and what its graph turned out to be."""
 _ALWAYS_TRIED = 4.2e6  # A low limit on requests must not keep a graph of this size from loading.
 _BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void")
+_TILE_KEYS = {"tile", "stride", "resolution"}
 _SEMANTIC_KEYS = {
-    "tile",
-    "stride",
-    "resolution",
     "pad_to",
     "jpeg_decode",
     "scores",
@@ -88,10 +86,16 @@ def fitted_input(manifest: Manifest, spec: InputSpec) -> ImageInput:
 
 
 def refuse_semantic_keys(manifest: Manifest) -> None:
-    wrong = manifest.serve.model_dump(exclude_defaults=True).keys() & _SEMANTIC_KEYS
-    if wrong:
+    given = manifest.serve.model_dump(exclude_defaults=True).keys()
+    if given & _SEMANTIC_KEYS:
         raise ModelError(
-            f"{min(wrong)} in serve.yaml applies only to semantic models; leave it out"
+            f"{min(given & _SEMANTIC_KEYS)} in serve.yaml applies only to semantic models; "
+            "leave it out"
+        )
+    if given & _TILE_KEYS and manifest.task == "prompted":
+        raise ModelError(
+            f"{min(given & _TILE_KEYS)} in serve.yaml applies only to semantic and instance "
+            "models; leave it out"
         )
 
 

@@ -11,6 +11,10 @@ from segserve.results.spec import ResultSpec
 from segserve.settings import Settings
 
 STREAMED_PIXELS = 1 << 24  # A larger raster is read by window wherever that can be done.
+BY_WINDOW = (
+    "send a smaller one. With the geo extra, segserve segment takes a TIFF of any size, given a "
+    "tile and format=tiff, output=polygons or output=regions"
+)
 
 
 def is_large(size: Size, settings: Settings) -> bool:

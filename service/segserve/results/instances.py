@@ -1,6 +1,7 @@
 """A result of instances, whose masks are cropped and packed so that memory follows their sizes."""
 
 import colorsys
+import math
 import pickle
 import tempfile
 import weakref
@@ -48,6 +49,24 @@ class Mask:
             return Mask(Window(0, 0, 0, 0), np.zeros((0, 0), np.uint8), 0)
         bounds = Window(*cv2.boundingRect(crop))
         return Mask(bounds.moved(left, top), np.packbits(crop[bounds.slices], axis=1), pixels)
+
+    @staticmethod
+    def union(masks: Iterable["Mask"]) -> "Mask":
+        """The result is never unpacked, since its bounds may be those of a whole raster."""
+        parts = [mask for mask in masks if mask.pixels]
+        if len(parts) < 2:
+            return parts[0] if parts else Mask.of(np.zeros((0, 0), np.uint8))
+        bounds = Window.around([part.bounds for part in parts])
+        bits = np.zeros((bounds.height, math.ceil(bounds.width / 8)), np.uint8)
+        pixels = 0
+        for part in parts:
+            rows, columns = part.bounds.within(bounds)
+            first, skipped = divmod(columns.start, 8)
+            own = np.packbits(np.pad(part.crop(), ((0, 0), (skipped, 0))), axis=1)
+            place = bits[rows, first : first + own.shape[1]]
+            pixels += int(np.count_nonzero(np.unpackbits(own & ~place)))
+            place |= own
+        return Mask(bounds, bits, pixels)
 
     def crop(self) -> Array:
         return np.unpackbits(self.bits, axis=1, count=self.bounds.width)

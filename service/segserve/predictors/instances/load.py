@@ -3,14 +3,19 @@
 from segserve.configs.manifest import Manifest
 from segserve.context import RequestContext
 from segserve.errors import ModelError
+from segserve.geometry import Size
 from segserve.predictors import loading
+from segserve.predictors.image_input import ImageInput
 from segserve.predictors.instances.families import family_of
+from segserve.predictors.instances.family import Family, FamilyGraph
 from segserve.predictors.instances.predictor import InstancePredictor
 from segserve.runtime import footprint
 from segserve.runtime.graph.image_graph import try_graph
 from segserve.runtime.image_network import ExpectedInputs, ImageNetwork
 from segserve.runtime.providers import ProviderConfig
 from segserve.settings import Settings
+
+_USUAL_TILE = Size(1024, 1024)
 
 
 def load(
@@ -46,5 +51,27 @@ def load(
         ambiguity=manifest.ambiguity,
         family=family,
         decoding=found.decoding,
+        tile=_tile(manifest, family, found, image_input),
+        stride=manifest.serve.stride,
+        resolution=manifest.serve.resolution,
     )
     return predictor, graph.describe() | {"min_score": found.decoding.min_score}
+
+
+def _tile(
+    manifest: Manifest, family: Family, found: FamilyGraph, image_input: ImageInput
+) -> Size | None:
+    """A resize would undo `resolution`, so that implies a tile of a size that nothing resizes."""
+    serve = manifest.serve
+    if serve.tile or not serve.resolution:
+        return serve.tile
+    if not family.preprocesses_itself:
+        return image_input.preprocessor.network_size(_USUAL_TILE)
+    if all(image_input.spec.fixed):
+        return image_input.spec.fitted(_USUAL_TILE)
+    if not found.unscaled_size:
+        raise ModelError(
+            "the graph resizes its input, which would undo resolution in serve.yaml; add tile, "
+            "the size of the images that it was trained on"
+        )
+    return found.unscaled_size

@@ -86,7 +86,13 @@ def _load(manifest: Manifest, model: Graph, run_trial: RunTrial) -> FamilyGraph:
     )
     decoding = Decoding(partial(_decode, head.cap))
     return FamilyGraph(
-        graph, decoding, head.classes, labels, has_background=True, footprint=measured
+        graph,
+        decoding,
+        head.classes,
+        labels,
+        has_background=True,
+        footprint=measured,
+        unscaled_size=_unscaled_size(model),
     )
 
 
@@ -106,6 +112,21 @@ def find_head(model: Graph) -> Head:
         )
     classes, channels = weights[last.input[1]][:2]
     return Head([*others, pad.input[0]], classes, channels, _cap(model, others[2]))
+
+
+def _unscaled_size(model: Graph) -> Size | None:
+    """The graph scales by the lesser of min_size over its short side and max_size over its long one."""
+    made_by = lookup.producers(model.graph)
+    lesser = next((node for node in model.graph.node if node.op_type == "Min"), None)
+    ratios = [made_by[name] for name in lesser.input if name in made_by] if lesser else []
+    bounds = [
+        lookup.constant(model.graph, name)
+        for node in ratios
+        if node.op_type in ("Mul", "Div")
+        for name in node.input
+    ]
+    sides = [int(bound.item()) for bound in bounds if bound is not None and bound.size == 1]
+    return Size(min(sides), min(sides)) if len(sides) == 2 and min(sides) > 0 else None
 
 
 def _cap(model: Graph, scores: str) -> int:

@@ -8,11 +8,14 @@ import numpy as np
 
 from segserve.context import RequestContext
 from segserve.errors import BadOption, ModelError, quoted
-from segserve.geometry import Window
+from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.io.bands import BandSelection
-from segserve.predictors import planning
+from segserve.imaging.preprocess.geometry_ops import GeometryOp, size_after
+from segserve.imaging.tiles import Grid, checked_stride
+from segserve.predictors import placement, planning
+from segserve.predictors.instances import tiling
 from segserve.predictors.instances.family import Criteria, Decoding, Family
 from segserve.predictors.instances.frame import Frame
 from segserve.predictors.predictor import Decoded, Plan, Predictor, Request
@@ -20,6 +23,7 @@ from segserve.results.instances import Instance, Instances
 from segserve.results.semantic import Layer
 from segserve.results.spec import InstanceSpec
 from segserve.runtime.graph.verify import finite
+from segserve.settings import Settings
 from segserve.system.limits import MB
 
 _MASK_BYTES = 5  # Making one mask takes this much for each pixel of the photo.
@@ -51,6 +55,26 @@ def instance_spec(model: Predictor, request: Request, window: Window) -> Instanc
     return spec
 
 
+def frame_of(
+    model: Predictor,
+    size: Size,
+    floats: bool,
+    settings: Settings,
+    resampling: tuple[GeometryOp, ...] = (),
+) -> Frame:
+    """How a picture of this size reaches the network. Raises if a step breaks the limit on images."""
+    own = model.input.preprocessor.ops(size_after(size, resampling), floats or bool(resampling))
+    frame = Frame(size, (*resampling, *own))
+    for op in frame.ops:
+        planning.check_size("the model's transforms make this image", op.after, settings)
+    return frame
+
+
+def network_bytes(model: Predictor, frame: Frame) -> int:
+    floats = 2 * frame.fed.pixels + 2 * max((op.floats_held for op in frame.ops), default=0)
+    return 4 * model.input.spec.channels * floats + model.network.footprint.peak(frame.fed)
+
+
 @dataclass(frozen=True)
 class OneRun:
     """A plan for one run of the network on the whole window."""
@@ -62,7 +86,7 @@ class OneRun:
     network_bytes: int
 
     @staticmethod
-    def of(model: Predictor, request: Request) -> "OneRun":
+    def of(model: Predictor, request: Request, resampling: tuple[GeometryOp, ...] = ()) -> "OneRun":
         source = request.source
         settings = request.settings
         window = planning.window_of(source.size, request.options)
@@ -70,15 +94,9 @@ class OneRun:
         planning.check_size(
             "the image is", window.size if source.on_disk else source.size, settings
         )
-        frame = Frame(
-            window.size, model.input.preprocessor.ops(window.size, selection.gives_floats)
-        )
-        for op in frame.ops:
-            planning.check_size("the model's transforms make this image", op.after, settings)
-        floats = 2 * frame.fed.pixels + 2 * max((op.floats_held for op in frame.ops), default=0)
-        peak = 4 * model.input.spec.channels * floats + model.network.footprint.peak(frame.fed)
+        frame = frame_of(model, window.size, selection.gives_floats, settings, resampling)
         spec = instance_spec(model, request, window)
-        return OneRun(spec, window, selection, frame, peak)
+        return OneRun(spec, window, selection, frame, network_bytes(model, frame))
 
     @property
     def mask_bytes(self) -> int:
@@ -116,20 +134,6 @@ def run_network(
         return model.network.run(tensor, context)
 
 
-def find_instances(
-    model: "InstancePredictor",
-    take_pixels: Callable[[], Array],
-    frame: Frame,
-    criteria: Criteria,
-    context: RequestContext,
-) -> Iterator[Instance]:
-    """Run the network once on a window. Each instance, in the window's coordinates, is made on demand."""
-    outputs = run_network(model, take_pixels, frame, context)
-    with context.timed("postprocess"):
-        found = model.decoding.decode(as_floats(outputs), frame, criteria, context)
-    return (_of_known_class(instance, len(model.classes)) for instance in found)
-
-
 def _of_known_class(instance: Instance, class_count: int) -> Instance:
     if not 0 <= instance.class_id < class_count:
         raise ModelError(
@@ -145,11 +149,14 @@ def as_floats(outputs: list[Array]) -> list[Array]:
 
 @dataclass(frozen=True, kw_only=True)
 class InstancePredictor(Predictor):
-    """Finds objects in one run of its network."""
+    """Finds objects in one run of its network, or in one for each tile."""
 
     task = "instance"
     family: Family
     decoding: Decoding
+    tile: Size | None = None
+    stride: Size | None = None
+    resolution: float | None = None
 
     @property
     def options(self) -> frozenset[str]:
@@ -162,10 +169,35 @@ class InstancePredictor(Predictor):
             return "this model, whose instances need no non-maximum suppression"
         return super()._why_not(option)
 
+    def example_options(self, size: Size) -> dict[str, object]:
+        return {"pixel_size": self.resolution} if self.resolution else {}
+
     def _plan(self, request: Request) -> Plan:
-        run = OneRun.of(self, request)
-        if not self.family.preprocesses_itself:
-            planning.check_network(run.frame.fed, request.settings, "send a smaller image")
+        options = request.options
+        window = planning.window_of(request.source.size, options)
+        resampling = placement.resampling(
+            request.source, window.size, self.resolution, options.pixel_size
+        )
+        tile = options.tile or self.tile
+        if not isinstance(tile, Size):
+            if options.stride:
+                raise BadOption("stride applies only with tile; add a tile size")
+            return self._plan_one_run(request, resampling)
+        # The model's stride belongs to the model's tile.
+        stride = checked_stride(tile, options.stride or (None if options.tile else self.stride))
+        if window.size.fits(tile) and not self.resolution:
+            plan = self._plan_one_run(request)
+        else:
+            grid = Grid(size_after(window.size, resampling), tile, stride)
+            plan = self._plan_tiles(request, window, grid)
+        return replace(plan, headers={"X-Tiled": "true"})
+
+    def _plan_one_run(self, request: Request, resampling: tuple[GeometryOp, ...] = ()) -> Plan:
+        if request.source.on_disk and not request.options.roi:
+            size = request.source.size
+            planning.check_size("the image is", size, request.settings, planning.BY_WINDOW)
+        run = OneRun.of(self, request, resampling)
+        self._check_network(run.frame, request.settings, "send a smaller image, or use tile")
         # The masks are made while the network's outputs are held, which its peak covers.
         return Plan(
             run.spec,
@@ -175,13 +207,50 @@ class InstancePredictor(Predictor):
             partial(self._predict, run),
         )
 
+    def _plan_tiles(self, request: Request, window: Window, grid: Grid) -> Plan:
+        selection = self.input.select(request.source, request.options)
+        spec = instance_spec(self, request, window)
+        planning.check_size("a tile is", grid.tile, request.settings, "use a smaller one")
+        floats = selection.gives_floats or grid.size != window.size
+        frame = frame_of(self, grid.tile, floats, request.settings)
+        self._check_network(frame, request.settings, "use a smaller tile")
+        find = partial(self._find_in_tile, frame, self.criteria(spec))
+        run_bytes = network_bytes(self, frame) + _MASK_BYTES * grid.tile.pixels + _SCRATCH
+        return tiling.plan(request, tiling.TiledRun(spec, window, selection, grid, find), run_bytes)
+
+    def _check_network(self, frame: Frame, settings: Settings, fix: str) -> None:
+        if not self.family.preprocesses_itself:
+            planning.check_network(frame.fed, settings, fix)
+
     def _predict(
         self, run: OneRun, image: Decoded, wanted: Sequence[Layer], context: RequestContext
     ) -> Instances:
-        found = find_instances(self, image.take, run.frame, self.criteria(run.spec), context)
+        outputs = run_network(self, image.take, run.frame, context)
+        found = self._decode(outputs, run.frame, self.criteria(run.spec), context)
         instances = run.kept(found, image.valid, context)
         instances.sort(key=lambda instance: -instance.score)
         return Instances(run.spec, instances, image.valid)
+
+    def _find_in_tile(
+        self, frame: Frame, criteria: Criteria, pixels: Array, context: RequestContext
+    ) -> Iterator[Instance]:
+        """Other classes come too, or a cut object that one tile mistakes would be kept as a chosen one."""
+        outputs = run_network(self, lambda: pixels, frame, context)
+        chosen = criteria.classes
+        for instance in self._decode(outputs, frame, criteria, context):
+            if chosen is None or instance.class_id in chosen:
+                yield instance
+        if chosen is not None:
+            of_any = self._decode(outputs, frame, replace(criteria, classes=None), context)
+            yield from (instance for instance in of_any if instance.class_id not in chosen)
+
+    def _decode(
+        self, outputs: list[Array], frame: Frame, criteria: Criteria, context: RequestContext
+    ) -> Iterator[Instance]:
+        """Each instance, in the frame's coordinates, is made on demand."""
+        with context.timed("postprocess"):
+            found = self.decoding.decode(as_floats(outputs), frame, criteria, context)
+        return (_of_known_class(instance, len(self.classes)) for instance in found)
 
     def criteria(self, spec: InstanceSpec) -> Criteria:
         """A request's options, with the framework's defaults for those that it leaves out."""

@@ -6,8 +6,10 @@ from itertools import chain
 
 import numpy as np
 
+from segserve.geometry import Window
+from segserve.imaging.classes import Class
 from segserve.results import Prediction, semantic
-from segserve.results.instances import Instance, Instances
+from segserve.results.instances import BLOCK, Instance, Instances, Mask
 from segserve.results.semantic import CERTAIN, Block, Layer
 from segserve.results.spec import InstanceSpec, SemanticSpec, Spec
 from segserve.results.vectors.contours import trace
@@ -38,14 +40,29 @@ def find_regions(prediction: Prediction, context: Work) -> Iterator[Regions]:
 
 def _of_instance(instance: Instance, spec: InstanceSpec, context: Work) -> Regions:
     of, mask = instance.class_in(spec), instance.mask
-    parts = list(trace(of, mask.crop(), None, mask.bounds.moved(*spec.origin)[:2], 4, context))
+    parts = list(_outlines(of, mask, context))
     rings, polygons = (
         np.cumsum([0, *np.concatenate([np.diff(part.offsets[level]) for part in parts])])
         for level in (0, 1)
     )
-    points, pixels = np.concatenate([part.points for part in parts]), np.array([mask.pixels])
+    points = np.concatenate([part.points for part in parts]) + mask.bounds.moved(*spec.origin)[:2]
+    pixels = np.array([mask.pixels])
     offsets = rings, polygons, np.array([0, len(polygons) - 1])
     return Regions(of, points, offsets, pixels, instance.score * pixels, True, instance)
+
+
+def _outlines(of: Class, mask: Mask, context: Work) -> Iterator[Regions]:
+    """In the coordinates of the mask's bounds. A mask that may span a raster is traced by block."""
+    size = mask.bounds.size
+    if size.pixels <= BLOCK.pixels:
+        yield from trace(of, mask.crop(), None, (0, 0), 4, context)
+        return
+    stitcher = Stitcher(size, 4, context)
+    for window in Window.whole(size).split(BLOCK):
+        plane = mask.over(window.moved(*mask.bounds[:2]))
+        traced = trace(of, plane, None, window[:2], 4, context)
+        inner = (stitcher.add(found, window) for found in traced)
+        yield from filter(len, chain(inner, stitcher.finish(window)))
 
 
 def _components(blocks: Iterable[Block], spec: SemanticSpec, context: Work) -> Iterator[Regions]:

@@ -1,0 +1,208 @@
+"""Joins what overlapping tiles found, so that each object comes once and whole.
+
+Two tiles found the same object if their masks agree in the zone that both tiles saw. That holds
+however long the object is, and it does not hold for two objects that only touch.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import cv2
+import numpy as np
+
+from segserve.geometry import Window
+from segserve.imaging.arrays import Array
+from segserve.imaging.tiles import Grid, Tile
+from segserve.predictors.instances.frame import box_of
+from segserve.results.instances import Box, Instance, Mask
+from segserve.work import Work
+
+_SAME_CLASS_IOU = 0.5
+_OTHER_CLASS_IOU = 0.7  # Tiles may disagree on a class, but one object may also lie on another.
+_RIMS_IN_A_TILE = 64
+_GAP = 2  # Masks that are no more pixels apart than this touch.
+_PART_BYTES = 2000  # Python's objects for one part take this much, beside its mask.
+
+
+@dataclass(eq=False)
+class _Part:
+    """An instance as one tile saw it."""
+
+    instance: Instance
+    tile: Tile
+    is_cut: bool
+    """Whether it reaches an edge of its tile beyond which the image goes on."""
+    group: list["_Part"] = field(default_factory=list)
+    """All the parts of its object, itself included. They share this list."""
+
+    @property
+    def mask(self) -> Mask:
+        return self.instance.mask
+
+
+class Merger:
+    """Takes the tiles' instances row by row, and gives each object once no later row can add to it."""
+
+    def __init__(self, grid: Grid, work: Work) -> None:
+        self._grid = grid
+        self._work = work
+        # A mask that a tile's edge cuts may stop this many pixels short of that edge.
+        self._rim = max(2, min(grid.tile) // _RIMS_IN_A_TILE)
+        self._recent: dict[Tile, list[_Part]] = {}
+        """The parts of the tiles that a later tile may still meet."""
+        self._open: list[_Part] = []
+        self._links: list[tuple[bool, float, _Part, _Part]] = []
+
+    def add(self, tile: Tile, instances: Iterable[Instance]) -> None:
+        """Take one tile's instances, in the whole image's coordinates."""
+        parts = []
+        for instance in instances:
+            self._work.reserve(_PART_BYTES + instance.mask.bits.nbytes)
+            part = _Part(instance, tile, not self._sees_whole(tile, instance.mask.bounds))
+            part.group.append(part)
+            parts.append(part)
+        if not parts:
+            return
+        for neighbour in self._grid.tiles_over(tile.window.grown(1)):
+            if neighbour in self._recent:
+                self._compare(self._recent[neighbour], parts)
+        self._recent[tile] = parts
+        self._open += parts
+
+    def finish_row(self, next_top: int | None) -> Iterator[Instance]:
+        """The objects that are now complete. `next_top` is where the next row starts, if there is one."""
+        # The surest links come first, and a link within a class before any between two.
+        for _, _, one, other in sorted(self._links, key=lambda link: link[:2], reverse=True):
+            _join(one.group, other.group)
+        self._links = []
+
+        def may_go_on(window: Window) -> bool:
+            return next_top is not None and window.bottom + self._rim > next_top
+
+        self._recent = {t: parts for t, parts in self._recent.items() if may_go_on(t.window)}
+        groups = {id(part.group): part.group for part in self._open}
+        self._open = []
+        for group in groups.values():
+            if any(may_go_on(part.mask.bounds) for part in group):
+                self._open.append(group[0])
+                continue
+            self._work.check_cancelled()
+            found = self._object_of(group)
+            self._work.mark_unused(sum(_PART_BYTES + part.mask.bits.nbytes for part in group))
+            group.clear()  # Its parts refer to it, so they would wait for the garbage collector.
+            if found:
+                yield found
+
+    def _sees_whole(self, tile: Tile, bounds: Window) -> bool:
+        needed = bounds.grown(self._rim).overlap(Window.whole(self._grid.size))
+        return needed is not None and needed.overlap(tile.window) == needed
+
+    def _compare(self, earlier: list[_Part], later: list[_Part]) -> None:
+        """Note which parts of two tiles show the same object."""
+        first, second = earlier[0].tile.window, later[0].tile.window
+        if not first.overlap(second) and first.left != second.left and first.top != second.top:
+            return  # They meet only at a corner.
+        zone = first.grown(self._rim).overlap(second.grown(self._rim))
+        assert zone
+        ones = [part for part in earlier if part.mask.bounds.overlap(zone)]
+        others = [part for part in later if part.mask.bounds.overlap(zone)]
+        for one in ones:
+            self._work.check_cancelled()
+            near = one.mask.bounds.grown(2 * self._rim)
+            for other in others:
+                if not near.overlap(other.mask.bounds):
+                    continue
+                same_class = one.instance.class_id == other.instance.class_id
+                iou = _agreement(one, other, self._rim)
+                if iou >= (_SAME_CLASS_IOU if same_class else _OTHER_CLASS_IOU):
+                    self._links.append((same_class, iou, one, other))
+
+    def _object_of(self, group: list[_Part]) -> Instance | None:
+        # What lies only in a tile's margin was seen better by the next tile.
+        parts = [part for part in group if part.mask.bounds.overlap(part.tile.core)]
+        if not parts:
+            return None
+        bounds = Window.around([part.mask.bounds for part in parts])
+        whole = [part.instance for part in parts if self._sees_whole(part.tile, bounds)]
+        if whole:
+            return max(whole, key=lambda instance: instance.score)
+        with self._work.reserving(bounds.size.pixels // 8):
+            return _united([part.instance for part in parts])
+
+
+def _agreement(one: _Part, other: _Part, rim: int) -> float:
+    """The IoU of two parts, in the zone that both of their tiles saw."""
+    a, b = _in_zone(one, other, rim), _in_zone(other, one, rim)
+    both = a & b
+    shared = np.count_nonzero(both)
+    if not shared:
+        return 0
+    # A bent object may cross the zone twice, and one tile may take its two arms for two objects.
+    _, pieces = cv2.connectedComponents(a | b)
+    is_met = np.zeros(pieces.max() + 1, bool)
+    is_met[pieces[both.view(bool)]] = True
+    return float(shared / np.count_nonzero(is_met[pieces]))
+
+
+def _in_zone(part: _Part, other: _Part, rim: int) -> Array:
+    """A part's mask where both tiles see it. If they hardly overlap, its shadow on their seam."""
+    own, theirs = part.tile.window, other.tile.window
+    both = Window.around([part.mask.bounds, other.mask.bounds])
+    spans = []
+    seams = []
+    for axis in (0, 1):
+        mine, next_one, used = own.slices[axis], theirs.slices[axis], both.slices[axis]
+        start, stop = max(mine.start, next_one.start), min(mine.stop, next_one.stop)
+        if stop - start >= 2 * rim:
+            start = max(start, used.start)
+            spans.append(slice(start, max(start, min(stop, used.stop))))
+            continue
+        seams.append(axis)
+        start = mine.stop - rim if mine.start < next_one.start else mine.start
+        spans.append(slice(start, start + rim))
+    pixels: Array = part.mask.over(Window.of(*spans)).max(tuple(seams), keepdims=True, initial=0)
+    return pixels
+
+
+def _join(group: list[_Part], other: list[_Part]) -> None:
+    """Make two groups one, unless a tile saw both and told them apart."""
+    if group is other:
+        return
+    smaller, larger = sorted((group, other), key=len)
+    pairs = ((own, theirs) for own in smaller for theirs in larger if own.tile == theirs.tile)
+    if not all(_may_be_one(*pair) for pair in pairs):
+        return
+    for part in smaller:
+        part.group = larger
+    larger += smaller
+
+
+def _may_be_one(one: _Part, other: _Part) -> bool:
+    """Whether two instances of one tile may be arms of an object that meet outside it."""
+    if not (one.is_cut and other.is_cut) or one.instance.class_id != other.instance.class_id:
+        return False
+    near = one.mask.bounds.grown(_GAP).overlap(other.mask.bounds.grown(_GAP))
+    if not near:
+        return True
+    reach = cv2.dilate(one.mask.over(near), np.ones((2 * _GAP + 1, 2 * _GAP + 1), np.uint8))
+    return not (reach & other.mask.over(near)).any()
+
+
+def _united(instances: list[Instance]) -> Instance:
+    """An object that no tile saw whole. Its larger parts have more say in its class and its score."""
+    votes = Counter[int]()
+    for instance in instances:
+        votes[instance.class_id] += instance.mask.pixels
+    [(class_id, pixels)] = votes.most_common(1)
+    agreeing = (instance for instance in instances if instance.class_id == class_id)
+    score = sum(instance.score * instance.mask.pixels for instance in agreeing) / pixels
+    mask = Mask.union([instance.mask for instance in instances])
+    return Instance(class_id, score, mask, _box_around([instance.box for instance in instances]))
+
+
+def _box_around(boxes: list[Box | None]) -> Box | None:
+    if None in boxes:
+        return None
+    table = np.array(boxes)
+    return box_of(np.array([table[:, :2].min(axis=0), (table[:, :2] + table[:, 2:]).max(axis=0)]))

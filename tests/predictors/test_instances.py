@@ -114,7 +114,6 @@ def test_options_drop_instances_and_keep_the_photos_coordinates(server, found):
         *(
             (YOLO, *pair)
             for pair in {
-                "tile": 64,
                 "flip": "both",
                 "scales": 2,
                 "threshold": 0.3,

@@ -1,6 +1,9 @@
 """`output=instances`: a list of objects, or an image of their numbers."""
 
+import mmap
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +13,11 @@ import numpy as np
 from segserve.errors import BadOption
 from segserve.formats import png, rle, tensors
 from segserve.formats.writer import Part, Writer, encoder, heading, npy_writer, tiff_writer
-from segserve.results.instances import NUMBER_DTYPE, Instance, Instances, colors, number_dtype
+from segserve.geometry import Size
+from segserve.imaging.arrays import Array
+from segserve.results.instances import NUMBER_DTYPE, Instance, Instances, Mask, colors, number_dtype
 from segserve.results.spec import InstanceSpec
 from segserve.work import Work
-
-_HUGE_PAGE = 2 << 20
 
 
 def prompt_entry(instance: Instance) -> dict[str, int | str]:
@@ -53,16 +56,27 @@ def as_json(spec: InstanceSpec) -> Writer[bytes]:
     return encoder((), document, scratch_bytes=3)
 
 
+def _whole_mask(mask: Mask, size: Size, work: Work) -> Array:
+    """It takes memory only for the pages that hold the object, so that a scene may have thousands."""
+    bounds = mask.bounds
+    row_bytes = min(size.width, bounds.width + 2 * mmap.PAGESIZE)
+    work.reserve(bounds.height * row_bytes + 2 * mmap.PAGESIZE)
+    pages = mmap.mmap(-1, size.pixels, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(OSError):  # A kernel that has no huge pages refuses the advice.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    whole = np.frombuffer(pages, bool).reshape(size.shape)
+    whole[bounds.slices] = mask.crop()
+    return whole
+
+
 def as_list(spec: InstanceSpec) -> Writer[list[dict[str, Any]]]:
     """For Python: the entries of the JSON, with a boolean mask in place of each RLE."""
 
     def write(result: Instances, work: Work) -> list[dict[str, Any]]:
         listed = []
         for instance in result.items:
-            # The rows of a new array take memory only once they are written to.
-            written = instance.mask.bounds.height * spec.size.width + 2 * _HUGE_PAGE
-            work.reserve(min(written, spec.size.pixels))
-            mask = instance.mask.whole(spec.size).view(bool)
+            mask = _whole_mask(instance.mask, spec.size, work)
             listed.append(_entry(instance, spec) | {"mask": mask})
         return listed
 

@@ -7,6 +7,7 @@ however long the object is, and it does not hold for two objects that only touch
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, product
 
 import cv2
 import numpy as np
@@ -33,12 +34,24 @@ class _Part:
     tile: Tile
     is_cut: bool
     """Whether it reaches an edge of its tile beyond which the image goes on."""
-    group: list["_Part"] = field(default_factory=list)
-    """All the parts of its object, itself included. They share this list."""
+    group: "_Group" = field(default_factory=dict)
+    """All the parts of its object, itself included. They share this dictionary."""
+    is_covered: bool = False
+    """Whether another tile has a central part that holds most of it."""
 
     @property
     def mask(self) -> Mask:
         return self.instance.mask
+
+    @property
+    def is_central(self) -> bool:
+        """Whether its middle lies in its tile's core, so that no other tile had a better view."""
+        bounds = self.mask.bounds
+        middle = Window(bounds.left + bounds.width // 2, bounds.top + bounds.height // 2, 1, 1)
+        return middle.overlap(self.tile.core) is not None
+
+
+_Group = dict[Tile, list[_Part]]
 
 
 class Merger:
@@ -59,11 +72,12 @@ class Merger:
         parts = []
         for instance in instances:
             self._work.reserve(_PART_BYTES + instance.mask.bits.nbytes)
-            part = _Part(instance, tile, not self._sees_whole(tile, instance.mask.bounds))
-            part.group.append(part)
-            parts.append(part)
+            parts.append(_Part(instance, tile, not self._sees_whole(tile, instance.mask.bounds)))
         if not parts:
             return
+        parts = self._without_doubles(parts)
+        for part in parts:
+            part.group[tile] = [part]
         for neighbour in self._grid.tiles_over(tile.window.grown(1)):
             if neighbour in self._recent:
                 self._compare(self._recent[neighbour], parts)
@@ -84,15 +98,44 @@ class Merger:
         groups = {id(part.group): part.group for part in self._open}
         self._open = []
         for group in groups.values():
-            if any(may_go_on(part.mask.bounds) for part in group):
-                self._open.append(group[0])
+            parts = list(chain.from_iterable(group.values()))
+            if any(may_go_on(part.mask.bounds) for part in parts):
+                self._open.append(parts[0])
                 continue
             self._work.check_cancelled()
-            found = self._object_of(group)
-            self._work.mark_unused(sum(_PART_BYTES + part.mask.bits.nbytes for part in group))
+            found = self._object_of(parts)
+            self._release(parts)
             group.clear()  # Its parts refer to it, so they would wait for the garbage collector.
             if found:
                 yield found
+
+    def _without_doubles(self, parts: list[_Part]) -> list[_Part]:
+        """A model may give an object twice, above all where an edge cuts it. The best score stays."""
+        parts = sorted(parts, key=lambda part: -part.instance.score)
+        doubles = set()
+        for better, worse in self._near(parts, parts, only_later=True):
+            if better not in doubles and worse not in doubles and _is_double(better, worse):
+                doubles.add(worse)
+        self._release(doubles)
+        return [part for part in parts if part not in doubles]
+
+    def _near(
+        self, ones: list[_Part], others: list[_Part], only_later: bool = False
+    ) -> Iterator[tuple[_Part, _Part]]:
+        """The pairs whose bounds nearly meet. `only_later` gives each pair within one list once."""
+        bounds = np.array([part.mask.bounds.grown(self._rim) for part in others])
+        starts, stops = bounds[:, :2], bounds[:, :2] + bounds[:, 2:]
+        for place, one in enumerate(ones):
+            self._work.check_cancelled()
+            own = one.mask.bounds.grown(self._rim)
+            meets = ((starts < (own.right, own.bottom)) & (stops > own[:2])).all(axis=1)
+            if only_later:
+                meets[: place + 1] = False
+            for index in np.flatnonzero(meets):
+                yield one, others[index]
+
+    def _release(self, parts: Iterable[_Part]) -> None:
+        self._work.mark_unused(sum(_PART_BYTES + part.mask.bits.nbytes for part in parts))
 
     def _sees_whole(self, tile: Tile, bounds: Window) -> bool:
         needed = bounds.grown(self._rim).overlap(Window.whole(self._grid.size))
@@ -107,21 +150,22 @@ class Merger:
         assert zone
         ones = [part for part in earlier if part.mask.bounds.overlap(zone)]
         others = [part for part in later if part.mask.bounds.overlap(zone)]
-        for one in ones:
-            self._work.check_cancelled()
-            near = one.mask.bounds.grown(2 * self._rim)
-            for other in others:
-                if not near.overlap(other.mask.bounds):
-                    continue
-                same_class = one.instance.class_id == other.instance.class_id
-                iou = _agreement(one, other, self._rim)
-                if iou >= (_SAME_CLASS_IOU if same_class else _OTHER_CLASS_IOU):
-                    self._links.append((same_class, iou, one, other))
+        if not (ones and others):
+            return
+        for one, other in self._near(ones, others):
+            _note_cover(one, other)
+            same_class = one.instance.class_id == other.instance.class_id
+            iou = _agreement(one, other, self._rim)
+            if iou >= (_SAME_CLASS_IOU if same_class else _OTHER_CLASS_IOU):
+                self._links.append((same_class, iou, one, other))
 
     def _object_of(self, group: list[_Part]) -> Instance | None:
         # What lies only in a tile's margin was seen better by the next tile.
         parts = [part for part in group if part.mask.bounds.overlap(part.tile.core)]
         if not parts:
+            return None
+        # Otherwise an object near a seam would get the doubles of every tile that saw it.
+        if all(part.is_covered and not part.is_central for part in parts):
             return None
         bounds = Window.around([part.mask.bounds for part in parts])
         whole = [part.instance for part in parts if self._sees_whole(part.tile, bounds)]
@@ -131,6 +175,25 @@ class Merger:
             return _united([part.instance for part in parts])
 
 
+def _shared_pixels(one: Mask, other: Mask) -> int:
+    both = one.bounds.overlap(other.bounds)
+    return int(np.count_nonzero(one.over(both) & other.over(both))) if both else 0
+
+
+def _is_double(better: _Part, part: _Part) -> bool:
+    if part.instance.class_id != better.instance.class_id:
+        return False
+    shared = _shared_pixels(part.mask, better.mask)
+    return shared > _SAME_CLASS_IOU * (part.mask.pixels + better.mask.pixels - shared)
+
+
+def _note_cover(one: _Part, other: _Part) -> None:
+    shared = _shared_pixels(one.mask, other.mask)
+    for part, cover in ((one, other), (other, one)):
+        if cover.is_central and 2 * shared > part.mask.pixels:
+            part.is_covered = True
+
+
 def _agreement(one: _Part, other: _Part, rim: int) -> float:
     """The IoU of two parts, in the zone that both of their tiles saw."""
     a, b = _in_zone(one, other, rim), _in_zone(other, one, rim)
@@ -138,6 +201,8 @@ def _agreement(one: _Part, other: _Part, rim: int) -> float:
     shared = np.count_nonzero(both)
     if not shared:
         return 0
+    if not (one.is_cut or other.is_cut):
+        return float(shared / np.count_nonzero(a | b))
     # A bent object may cross the zone twice, and one tile may take its two arms for two objects.
     _, pieces = cv2.connectedComponents(a | b)
     is_met = np.zeros(pieces.max() + 1, bool)
@@ -159,23 +224,25 @@ def _in_zone(part: _Part, other: _Part, rim: int) -> Array:
             spans.append(slice(start, max(start, min(stop, used.stop))))
             continue
         seams.append(axis)
-        start = mine.stop - rim if mine.start < next_one.start else mine.start
-        spans.append(slice(start, start + rim))
+        depth = max(stop - start, rim // 2, 2)
+        start = mine.stop - depth if mine.start < next_one.start else mine.start
+        spans.append(slice(start, start + depth))
     pixels: Array = part.mask.over(Window.of(*spans)).max(tuple(seams), keepdims=True, initial=0)
     return pixels
 
 
-def _join(group: list[_Part], other: list[_Part]) -> None:
+def _join(group: _Group, other: _Group) -> None:
     """Make two groups one, unless a tile saw both and told them apart."""
     if group is other:
         return
     smaller, larger = sorted((group, other), key=len)
-    pairs = ((own, theirs) for own in smaller for theirs in larger if own.tile == theirs.tile)
-    if not all(_may_be_one(*pair) for pair in pairs):
-        return
-    for part in smaller:
-        part.group = larger
-    larger += smaller
+    for tile, parts in smaller.items():
+        if not all(_may_be_one(*pair) for pair in product(parts, larger.get(tile, ()))):
+            return
+    for tile, parts in smaller.items():
+        larger.setdefault(tile, []).extend(parts)
+        for part in parts:
+            part.group = larger
 
 
 def _may_be_one(one: _Part, other: _Part) -> bool:

@@ -1,5 +1,7 @@
-"""Write a made-up orthophoto, and a toy model for it, into a folder: the example of docs/rasters.md."""
+"""Write two made-up orthophotos, and a toy model for each, into a folder: the examples of docs/rasters.md."""
 
+import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import onnx
 import rasterio
 from onnx import TensorProto, helper, numpy_helper
 
+TESTS = Path(__file__).parents[1] / "tests"
 COLORS = {"land": (105, 135, 80), "water": (45, 85, 120), "roof": (185, 95, 70)}
 WIDTH, HEIGHT, METRES = 2400, 1500, 0.25
 
@@ -45,7 +48,8 @@ def nearest_color() -> onnx.ModelProto:
 
 
 folder = Path(sys.argv[1])
-(model := folder / "landcover").mkdir(parents=True, exist_ok=True)
+model = folder / "landcover"
+model.mkdir(parents=True, exist_ok=True)
 onnx.save(nearest_color(), model / "model.onnx")
 (model / "deploy.yaml").write_text(
     "Deploy: {transforms: [{type: Normalize, mean: [0], std: [1]}]}\n"
@@ -61,3 +65,12 @@ with rasterio.open(
     folder / "ortho.tif", "w", "GTiff", WIDTH, HEIGHT, 3, dtype="uint8", nodata=0, **grid
 ) as file:
     file.write(scene().transpose(2, 0, 1))
+
+shapes = folder / "shapes"
+shapes.mkdir(exist_ok=True)
+shutil.copy(TESTS / "fixtures/yolo-seg/model.onnx", shapes)
+yard, _, _ = runpy.run_path(str(TESTS / "parts/scenes.py"))["scene"](WIDTH, HEIGHT, 300)
+with rasterio.open(
+    folder / "yard.tif", "w", "GTiff", WIDTH, HEIGHT, 3, dtype="uint8", **grid
+) as file:
+    file.write(yard.transpose(2, 0, 1))

@@ -2,7 +2,6 @@
 
 import cv2
 import numpy as np
-from pycocotools import mask as coco_mask
 
 NAMES = ("circle", "square", "triangle")
 TINTS = np.array([[215, 60, 50], [60, 190, 70], [55, 85, 220]])
@@ -43,12 +42,14 @@ def _directions(angles):
 
 
 def tally(found, numbers, names):
-    """The right, found and true counts. A right one has a true shape's name, and an IoU over 0.5."""
+    """The right, found and true counts. A right one has a true shape's name, and an IoU over 0.5.
+
+    A found one's `mask` is any index into `numbers`.
+    """
     areas = np.bincount(numbers.ravel(), minlength=len(names) + 1)
     matched = set()
     for item in found:
-        mask = item["mask"] if "mask" in item else coco_mask.decode(item["rle"]).view(bool)
-        shared = np.bincount(numbers[mask], minlength=len(areas))
+        shared = np.bincount(numbers[item["mask"]], minlength=len(areas))
         ious = shared / np.maximum(1, areas + shared.sum() - shared)
         best = ious[1:].argmax() + 1
         if ious[best] > 0.5 and names[best - 1] == item["name"]:

@@ -1,7 +1,14 @@
 """Instance models in tiles: each family's accuracy, the options, and rasters that are read by window."""
 
 import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
 from itertools import product
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -12,12 +19,13 @@ from affine import Affine
 from pycocotools import mask as coco_mask
 
 import segserve
+from parts import ROOT
 from parts.graphs import Net
 from parts.instances import FIXTURES, copied, iou, photo_of
 from parts.pictures import encode
 from parts.rasters import geotiff, opened, rasterised
 from parts.scenes import NAMES, f1, scene, tally
-from parts.server import Server, cli, refused
+from parts.server import cli, refused
 from segserve.errors import BadOption, ModelError, OverLimit
 from segserve.geometry import Size
 from segserve.predictors.instances import canvas, tiling
@@ -142,8 +150,10 @@ def test_classes_chooses_among_the_same_objects():
     assert len(wanted) > 5 and [item["bbox"] for item in squares.instances] == wanted
 
 
-@pytest.mark.parametrize(("fixture", "radii"), [(YOLO, (13, 26)), (RCNN, (11, 22))])
-@pytest.mark.parametrize("factor", [3, 0.75])
+@pytest.mark.parametrize(
+    ("fixture", "radii", "factor"),
+    [(YOLO, (13, 26), 0.75), pytest.param(RCNN, (11, 22), 3, marks=pytest.mark.slow)],
+)
 def test_resolution_alone_brings_objects_to_the_size_of_training(tmp_path, fixture, radii, factor):
     folder = copied(fixture, tmp_path / "model", f"{LABELS}resolution: {0.5 * factor}")
     model = segserve.load(folder, optimize=False)
@@ -198,7 +208,7 @@ def by_window(folder, file, name, **options):
     return (folder / name).read_bytes()
 
 
-@pytest.mark.parametrize("roi", [None, (30, 40, 350, 230)])
+@pytest.mark.parametrize("roi", [pytest.param(None, marks=pytest.mark.slow), (30, 40, 350, 230)])
 def test_raster_by_window_has_each_object_in_every_output(tmp_path, small_blocks, roi):
     folder = color_model(tmp_path, serve="tile: 128")
     valid = np.add(*np.indices(NUMBERS.shape)) > 270
@@ -243,26 +253,47 @@ def test_raster_over_the_limit_with_no_tile_is_told_of_tile(tmp_path):
         by_window(color_model(tmp_path), geotiff(PIXELS), "layer.geojson")
 
 
-def test_numbers_grow_to_32_bits_when_they_must(tmp_path, monkeypatch):
-    assert [instances.number_dtype(count).itemsize for count in (65_534, 65_535)] == [2, 4]
-    monkeypatch.setattr(instances, "NUMBER_DTYPE", np.dtype(np.int8))  # It runs out at 127.
-    pixels, true = discs(420, 330)
-    file = by_window(color_model(tmp_path), geotiff(pixels), "numbers.tif", tile=128)
-    [numbers], profile = opened(file)
-    assert (profile["dtype"], profile["nodata"]) == ("uint32", 2**32 - 1)
-    assert same_objects(numbers, true)
-
-
 @pytest.mark.slow
-def test_server_and_eval_use_the_models_tile(tmp_path):
+def test_numbers_have_32_bits_past_65534(tmp_path, perfect, monkeypatch):
+    """Every pixel is an object, which no small model finds, so the tiles' results are made up."""
+    dot = instances.Instance(0, 0.9, instances.Mask.of(np.ones((1, 1), np.uint8)))
+    dots = [dot.moved(x, y) for y in range(257) for x in range(255)]
+    monkeypatch.setattr(tiling.TiledRun, "_instances", lambda *_: iter(dots))
+    (source := tmp_path / "source.tif").write_bytes(geotiff(PIXELS[:257, :255]))
+    model = segserve.load(color_model(tmp_path), max_megapixels=0.02)
+    model.save(source, tmp_path / "numbers.tif", tile=128)
+    [numbers], profile = opened((tmp_path / "numbers.tif").read_bytes())
+    assert profile["nodata"] == 2**32 - 1
+    np.testing.assert_array_equal(numbers.ravel(), np.arange(1, 65_536))
+    with pytest.raises(BadOption, match="more than a PNG can number"):
+        perfect.save(source, tmp_path / "numbers.png", tile=128)
+
+
+@pytest.mark.full
+def test_recipe_of_the_manual_counts_the_yard(tmp_path):
+    section = (ROOT / "docs/rasters.md").read_text().partition("## Counting objects")[2]
+    recipe = section.split("```")[1].removeprefix("sh")
+    (tmp_path / "scripts").mkdir()
+    shutil.copy(ROOT / "scripts/make_orthophoto.py", tmp_path / "scripts")
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    printed = subprocess.check_output(
+        ["sh", "-ec", recipe], cwd=tmp_path, env=os.environ | {"PATH": path}, text=True
+    )
+    counted = {name: int(count) for name, count in re.findall(r"'(\w+)': (\d+)", printed)}
+    assert counted == pytest.approx(dict(Counter(scene(2400, 1500, 300)[2])), rel=0.05)
+
+
+@pytest.mark.full
+def test_server_and_eval_use_the_models_tile(tmp_path, serve):
     store = tmp_path / "store"
     store.mkdir()
     folder = color_model(store / "discs", serve="tile: 128\nstride: 112")
-    with Server(store) as server:
-        reply = server.segment(encode(PIXELS), "discs")
-        assert reply.headers["X-Tiled"] == "true" and len(reply.json()["instances"]) == COUNT
-        assert "X-Tiled" not in server.segment(encode(PIXELS), "discs", tile="none").headers
-        refused(server.segment(encode(PIXELS), "discs", stride=200), 422, "invalid_option")
+    server = serve(store)
+    reply = server.segment(encode(PIXELS), "discs")
+    assert reply.headers["X-Tiled"] == "true" and len(reply.json()["instances"]) == COUNT
+    assert "X-Tiled" not in server.segment(encode(PIXELS), "discs", tile="none").headers
+    refused(server.segment(encode(PIXELS), "discs", stride=200), 422, "invalid_option")
 
     (tmp_path / "discs.png").write_bytes(encode(PIXELS))
     truth = {

@@ -215,6 +215,19 @@ def test_stalled_clients_are_dropped_and_states_are_bounded(serve, tmp_path):
         assert code_of(ask(other, frame)) == "busy"
 
 
+@pytest.mark.full
+def test_an_unfinished_message_gives_way_to_work_that_needs_its_memory(serve, tmp_path):
+    Net().shrink(10).mix(np.arange(900).reshape(300, 3) / 900).enlarge().save(tmp_path / "many")
+    server = serve(tmp_path, "--max-memory-mb", 700)
+    with stream(server) as holding, stream(server, "smooth=0.5") as working:
+        begin_message(holding, 130_000_000, 129_000_000)
+        wait_for(lambda: server.metric("segserve_reserved_bytes") > 380e6)
+        assert code_of(ask(working, encode(flat(0, 350, 350)))) is None
+        assert code_of(holding.recv(60)) == "busy"
+        assert close_code(holding) == 1013
+    assert server.peak_mb < 700
+
+
 @pytest.mark.slow
 def test_a_connection_keeps_its_version_through_a_rollout(serve, tmp_path):
     Net().mix().save(tmp_path / "store/road/1")

@@ -13,6 +13,7 @@ from segserve.errors import ModelError, printable
 from segserve.models.folder import onnx_files
 from segserve.models.store import Store, open_model, provider_for
 from segserve.predictors.loading import open_graph
+from segserve.predictors.recurrent.network import is_recurrent
 from segserve.predictors.semantic.graph.semantic_graph import try_semantic_graph
 from segserve.predictors.semantic.graph.tail import tail_operators
 from segserve.runtime.graph import summary
@@ -48,6 +49,9 @@ def _file(path: Path, with_nodes: bool, settings: Settings, scheduler: Scheduler
     with RequestContext(scheduler) as context:
         graph, trials = open_graph(path, settings, context)
         report = summary.describe(graph, tail_operators(graph, None), with_nodes)
+        if is_recurrent(path):
+            about = {"task": "semantic", "notes": ["recurrent matting, which needs no config"]}
+            return report | {"serving": about, "problem": None}
         try:
             found = try_semantic_graph(graph, InputHints(), trials)
         except ModelError as error:

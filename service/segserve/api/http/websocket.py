@@ -102,14 +102,14 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
 
     async def _send_in_parts(self, body: memoryview, is_text: bool) -> None:
         """Send a megabyte at a time, or the transport would copy all that a slow client has not read."""
-        send = self.conn.send_text if is_text else self.conn.send_binary
+        begin = self.conn.send_text if is_text else self.conn.send_binary
         deadline = self.loop.call_later(self._timeout, self.transport.abort)
         try:
             for start in range(0, len(body), MB):
                 if self.conn.state is not State.OPEN or self.transport.is_closing():
                     return
+                send = self.conn.send_continuation if start else begin
                 send(bytes(body[start : start + MB]), fin=start + MB >= len(body))
-                send = self.conn.send_continuation
                 self.transport.write(b"".join(self.conn.data_to_send()))
                 await self.writable.wait()
         finally:

@@ -18,7 +18,7 @@ from segserve.predictors.semantic.graph.output_spec import Kind
 from segserve.runtime.providers import ProviderConfig
 from segserve.settings import Settings
 
-_CONFIG = Config("the graph", (Normalize(mean=(0,), std=(1,)),), labels=("background", "person"))
+_CONFIG = Config("the graph", (Normalize(mean=(0,), std=(1,)),))
 _SERVE_KEYS = {
     "task",
     "precision",
@@ -50,7 +50,7 @@ def load(
     model, trials = loading.open_graph(manifest.onnx, settings, context)
     side = int((settings.max_network_megapixels * 1e6) ** 0.5)
     network = RecurrentNetwork(model, trials, target, normalize, Size(side, side))
-    labels = manifest.labels or _CONFIG.labels
+    labels = manifest.labels or ("person",)
     if len(labels) == 1:  # The one name is the foreground's.
         labels = ("background", *labels)
     predictor = RecurrentPredictor(

@@ -115,4 +115,5 @@ class RecurrentPredictor(Predictor):
 
 def _as_rgb(planes: Array) -> Array:
     """From (3, height, width) between 0 and 1, to bytes."""
-    return cv2.merge([cv2.convertScaleAbs(np.maximum(plane, 0), alpha=255) for plane in planes])
+    rgb: Array = cv2.merge([cv2.convertScaleAbs(each.clip(0, 1), alpha=255) for each in planes])
+    return rgb

@@ -15,9 +15,17 @@ from segserve.imaging.preprocess.geometry_ops import (
     padding_only,
     size_after,
 )
+from segserve.imaging.tiles import MAX_RUNS, check_runs
 from segserve.options import Options
 from segserve.predictors import placement
-from segserve.predictors.planning import check_network, check_size, is_large, result_spec, window_of
+from segserve.predictors.planning import (
+    BY_WINDOW,
+    check_network,
+    check_size,
+    is_large,
+    result_spec,
+    window_of,
+)
 from segserve.predictors.predictor import Request
 from segserve.predictors.semantic import tiling
 from segserve.predictors.semantic.blending import Inverse
@@ -29,14 +37,9 @@ from segserve.system.limits import MB
 if TYPE_CHECKING:  # The predictor imports this module.
     from segserve.predictors.semantic.predictor import SemanticPredictor
 
-MAX_RUNS = 20_000
 _LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
 _CONVERTING_COPIES = 3  # Turning probabilities into logits holds this many arrays of their size.
 _SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
-_BY_WINDOW = (
-    "send a smaller one. With the geo extra, segserve segment takes a TIFF of any size, given a "
-    "tile and format=tiff, output=polygons or output=regions"
-)
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ def make_plan(model: "SemanticPredictor", request: Request, grid: Tiling | None)
     size = window.size
     may_stream = request.streaming and source.on_disk and options.size == "source" and not whole
     if not may_stream:
-        fix = _BY_WINDOW
+        fix = BY_WINDOW
         if whole:
             fix = f"send a smaller one, since this model's {whole} needs all of it"
         check_size("the image is", size if source.on_disk else source.size, settings, fix)
@@ -161,8 +164,8 @@ def make_plan(model: "SemanticPredictor", request: Request, grid: Tiling | None)
     for across, down in augmentations:
         check_network(Size(across.fed, down.fed), settings, _smaller_input(model, options, grid))
     if not streamed:
-        _check_runs(augmentations)
-        check_size("the image is", size, settings, _BY_WINDOW)
+        check_runs(tiling.count_runs(augmentations))
+        check_size("the image is", size, settings, BY_WINDOW)
         for op in ops:
             cause = "resolution makes" if op in resampling else "transforms make"
             check_size(f"the model's {cause} this image", op.after, settings, "send a smaller one")
@@ -230,12 +233,3 @@ def _smaller_input(model: "SemanticPredictor", options: Options, grid: Tiling | 
     if grid:
         return "use a smaller tile"
     return "use smaller scales, or tile=512" if max(options.scales) > 1 else "use tile=512"
-
-
-def _check_runs(augmentations: tuple[Augmentation, ...]) -> None:
-    runs = tiling.count_runs(augmentations)
-    if runs > MAX_RUNS:
-        raise BadOption(
-            f"this tile and stride mean {runs} runs of the network, and the most is {MAX_RUNS}; "
-            "use larger ones"
-        )

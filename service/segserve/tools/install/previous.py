@@ -19,6 +19,7 @@ from segserve.errors import ModelError
 from segserve.models.folder import config_file, misnamed, serve_folder
 from segserve.models.versions import Location, find_versions
 from segserve.predictors.prompted import sam
+from segserve.predictors.recurrent.network import is_recurrent
 from segserve.predictors.semantic.load import try_folder
 from segserve.runtime.graph import files
 from segserve.settings import Settings
@@ -180,6 +181,8 @@ def _real_names(config: Config | None) -> tuple[str, ...]:
 def _has_classes(new: Manifest, count: int, settings: Settings, context: RequestContext) -> bool:
     if new.task != "semantic":  # Where the export lists no classes, the load checks their count.
         return len(new.config.labels) in (0, count)
+    if is_recurrent(new.onnx):
+        return count <= 2
     output = try_folder(new, settings, context)[0].output
     # A single name stands for the foreground of two classes.
     return max(2, count) == output.classes or output.hides_class_count

@@ -6,6 +6,7 @@ It reads a list of cases as JSON, and prints each one's result.
 import json
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from segserve import library
@@ -13,6 +14,7 @@ from segserve.api.compat import huggingface, open_inference_tensors, paddlex
 from segserve.context import RequestContext
 from segserve.errors import SegserveError
 from segserve.formats import outputs
+from segserve.imaging.scores import PIECE_BYTES
 from segserve.models.store import open_model
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, SegmentTask
@@ -61,6 +63,20 @@ def measured(scheduler, work):
     return {"used": used, "kept": kept, "reserved": scheduler.memory.most / MB, "error": error}
 
 
+def measuring(writer, scheduler, result):
+    """A writer whose own memory becomes the result, so that no other step's estimate hides it."""
+
+    def write(prediction, work):
+        values, held = [], scheduler.memory.reserved
+        own = measured(scheduler, lambda: values.append(writer.write(prediction, work)))
+        # A writer may also use some of the room that each plan has for its pieces of scores.
+        planned = writer.memory_bytes * prediction.spec.size.pixels + PIECE_BYTES / 3
+        result.update(own, reserved=planned / MB + max(0, own["reserved"] - held / MB))
+        return values[0]
+
+    return replace(writer, write=write)
+
+
 def run(case, scheduler, models):
     settings = Settings.read(threads=case.get("threads", 1), optimize=case.get("optimize"))
     folder = case["model"]
@@ -70,9 +86,12 @@ def run(case, scheduler, models):
 
     def segment():
         options, choose = Options.read(case["options"].items()), WRITERS[case["via"]]
-        request = SegmentRequest(
-            models[folder].predictor, image, options, lambda s: choose(s, options)
-        )
+
+        def choose_writer(spec):
+            writer = choose(spec, options)
+            return measuring(writer, scheduler, alone) if case.get("writer_alone") else writer
+
+        request = SegmentRequest(models[folder].predictor, image, options, choose_writer)
         with RequestContext(scheduler) as context:
             scheduler.run(SegmentTask(lambda: request, settings, context))
 
@@ -81,8 +100,8 @@ def run(case, scheduler, models):
         return result | {"resident": (capacity - scheduler.capacity) / MB}
     if folder not in models:
         load()
-    image = Path(case["image"])
-    return measured(scheduler, segment)
+    image, alone = Path(case["image"]), {}
+    return measured(scheduler, segment) | alone
 
 
 if __name__ == "__main__":

@@ -1,15 +1,10 @@
 """What many prompts on a large photo reserve, against what they are measured to take."""
 
-import json
-import subprocess
-import sys
-
 import cv2
 import pytest
 
-from parts import ROOT, sam
-
-SLACK_MB = 8
+from parts import sam
+from scheduling.test_memory import SLACK_MB, gauge
 
 
 @pytest.mark.slow
@@ -20,14 +15,6 @@ def test_most_boxes_on_a_large_photo_take_no_more_than_they_reserve(tmp_path):
     # Each box starts on the blue ground, so its mask spans the whole photo.
     boxes = [[2000 + index, 200, 500, 500] for index in range(256)]
     case = {"model": str(model), "image": str(image), "via": "http", "options": {"boxes": boxes}}
-    done = subprocess.run(
-        [sys.executable, "-m", "parts.gauge"],
-        input=json.dumps([case]),
-        cwd=ROOT / "tests",
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    (result,) = json.loads(done.stdout)
+    (result,) = gauge(case)
     assert not result["error"]
     assert 150 < result["used"] <= result["reserved"] + SLACK_MB < 2 * result["used"]

@@ -1,17 +1,11 @@
 """What a semantic model's plan reserves, against what its worst requests are measured to take."""
 
-import json
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
-from parts import ROOT
 from parts.graphs import Net, many_classes
 from parts.pictures import encode, noise
-
-SLACK_MB = 8  # The budget sets more than this aside for code and stacks that are paged in.
+from scheduling.test_memory import SLACK_MB, gauge
 
 
 def coarse(classes, shape=(None, 3, None, None)):
@@ -34,13 +28,7 @@ def over_budget(folder, cases):
             image.write_bytes(encode(noise(*size), "BMP"))
         model = net.save(folder / str(index))
         listed.append({"model": model, "image": image, "options": options, "via": "http"})
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "parts.gauge"],
-        input=json.dumps(listed, default=str),
-        cwd=ROOT / "tests",
-        text=True,
-    )
-    results = dict(zip(cases, json.loads(printed), strict=True))
+    results = dict(zip(cases, gauge(*listed), strict=True))
     return {
         name: result
         for name, result in results.items()

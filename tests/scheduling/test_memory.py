@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import cv2
 import numpy as np
@@ -17,10 +18,14 @@ from PIL import Image
 
 from parts import PORTRAIT, ROOT, graphs, weighty
 from parts.graphs import NORMALIZE, Net, many_classes, resize
+from parts.instances import FIXTURES, constant_outputs, copied
 from parts.pictures import RED, clouds, encode, flat, noise, png_chunk
 from parts.rasters import brightest_band, geotiff
 from parts.server import wait_for
+from segserve.formats.outputs import OUTPUTS
 from segserve.imaging.resampler import Resampler1D
+from segserve.models.folder import read_manifest
+from segserve.predictors.instances.families import FAMILIES, family_of
 from segserve.system import cache
 
 SLACK_MB = 8  # The budget sets more than this aside for code and stacks that are paged in.
@@ -48,12 +53,18 @@ def over_budget(results):
     }
 
 
-def measure_requests(folder, cases):
-    """`cases` gives each name a model, a file's bytes, options, and the protocol."""
+def measure_requests(folder, cases, writers_alone=()):
+    """`cases` gives each name a model, a file's bytes, options, and the protocol.
+
+    Of the names in `writers_alone`, only the writing is measured.
+    """
     listed = []
-    for index, (model, file, options, via) in enumerate(cases.values()):
-        (image := folder / f"{index}.image").write_bytes(file)
-        listed.append({"model": model, "image": image, "options": options, "via": via})
+    for name, (model, file, options, via) in cases.items():
+        image = folder / f"{id(file)}.image"
+        if not image.exists():  # Many cases share one large file.
+            image.write_bytes(file)
+        case = {"model": model, "image": image, "options": options, "via": via}
+        listed.append(case | {"writer_alone": name in writers_alone})
     return dict(zip(cases, gauge(*listed), strict=True))
 
 
@@ -99,45 +110,6 @@ def test_worst_file_of_each_format_takes_no_more_than_it_reserves(tmp_path):
     assert not any(result["error"] for result in results.values()) and not over_budget(results)
 
 
-@pytest.mark.slow
-def test_rasters_regions_and_pictures_take_no_more_than_they_reserve(tmp_path):
-    small, large = encode(noise(500, 500), "BMP"), encode(noise(1600, 1500), "BMP")
-    raster, deep = geotiff(noise(1600, 1500), nodata=0), geotiff(noise(1500, 1500, 8, np.uint16))
-    two, many = (many_classes(count).save(tmp_path / str(count)) for count in (2, 19))
-    coarse = many_classes(2).save(tmp_path / "coarse", [resize(400, 400), NORMALIZE])
-    bands, scaled = (
-        brightest_band(tmp_path / "bands", 8),
-        many_classes(2).save(tmp_path / "m", resolution=0.4),
-    )
-    outlines, cut = {"output": "polygons"}, {"output": "cutout"}
-    cases = {
-        "GDAL's own libraries": (two, geotiff(flat(RED)), outlines | {"crs": "wgs84"}),
-        "eight bands": (bands, deep, {"range": "0,9000", "tile": 256}),
-        "overlay of bands": (bands, deep, {"output": "overlay", "tile": 256}),
-        "range of a PNG": (
-            coarse,
-            cv2.imencode(".png", noise(1600, 1500, 3, np.uint16))[1],
-            {"range": "0,9"},
-        ),
-        "TIFF": (coarse, raster, {"format": "tiff"}),
-        "TIFF of scores": (coarse, raster, {"format": "tiff", "output": "probabilities"}),
-        "resolution": (scaled, raster, {"tile": 256}),
-        "min_area": (two, large, {"min_area": 20}),
-        "regions": (many, small, {"output": "regions"}),
-        "regions, sieved": (two, large, {"output": "regions", "min_area": 9, "connectivity": 8}),
-        "corners join": (two, small, outlines | {"connectivity": 8}),
-        "simplify": (two, small, outlines | {"simplify": 50}),
-        "wgs84": (two, geotiff(noise(500, 500)), outlines | {"crs": "wgs84"}),
-        "blur": (coarse, large, cut | {"background": "blur"}),
-        "JPEG": (coarse, large, cut | {"background": "white", "format": "jpeg"}),
-        "WebP": (coarse, large, cut | {"format": "webp"}),
-        "WebP overlay": (coarse, large, {"output": "overlay", "format": "webp"}),
-    }
-    results = measure_requests(tmp_path, {name: (*case, "http") for name, case in cases.items()})
-    del results["GDAL's own libraries"]  # They are counted once, for the whole process.
-    assert not any(result["error"] for result in results.values()) and not over_budget(results)
-
-
 def test_small_file_that_claims_much_takes_no_more_than_it_reserves(tmp_path):
     png, size = encode(flat(RED)), struct.pack("<HH", 13_000, 13_000)
     bomb = png_chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(1_000_000)))
@@ -174,40 +146,113 @@ def test_small_file_that_claims_much_takes_no_more_than_it_reserves(tmp_path):
     assert max(result["used"] for result in results.values()) < 2 * SLACK_MB
 
 
-@pytest.mark.slow
-def test_every_output_of_a_noisy_mask_takes_no_more_than_it_reserves(tmp_path):
+def rf_detr(folder):
+    """It finds three instances in any photo, and each is in many parts all over it."""
+    about = {"task": "segment", "input_shape": [1, 3, 32, 32], "means": [0] * 3, "stds": [1] * 3}
+    boxes, logits = np.full((1, 3, 4), 0.5), 9 * np.eye(3)[None]
+    masks = np.random.default_rng(0).normal(size=(1, 3, 16, 16))
+    metadata = {"rfdetr_inference": json.dumps(about | {"num_select": 3})}
+    return constant_outputs(folder, [boxes, logits, masks], metadata)
+
+
+def cases_of_outputs(folder):
+    """Each format of each row of the table, and its value in Python, for both kinds of result."""
+    photo = geotiff(noise(1600, 1500))
+    models = {
+        "semantic": many_classes(2).save(folder / "semantic", [resize(32, 32), NORMALIZE]),
+        "instances": rf_detr(folder / "instances"),
+    }
+    cases = {}
+    for (output, row), (kind, model) in product(OUTPUTS.items(), models.items()):
+        writers = getattr(row, kind)
+        if writers:
+            for form in writers.files:
+                options = {"output": output, "format": form}
+                if row.is_cutout and form == "jpeg":
+                    options["background"] = "white"
+                cases[f"{kind} {output} {form}"] = (model, photo, options, "http")
+            cases[f"{kind} {output} in Python"] = (model, photo, {"output": output}, "python")
+    return cases
+
+
+def cases_of_families(folder):
+    """A model of each row of the table. A new family needs only a folder among the fixtures."""
+    photos = {
+        path.parent: path.parent / "photos/wide.png" for path in FIXTURES.glob("*/model.onnx")
+    }
+    photos[rf_detr(folder / "rf_detr")] = FIXTURES / "yolo-seg/photos/wide.png"
+    cases, covered = {}, []
+    for model, path in sorted(photos.items()):
+        covered.append(family_of(read_manifest(model, "m").config))
+        if covered[-1].task_doubt:
+            model = copied(model.name, folder / model.name, "task: instance")
+        cases[model.name] = (
+            model,
+            encode(Image.open(path).resize((1600, 1500)), "BMP"),
+            {},
+            "http",
+        )
+    assert not [family.title for family in FAMILIES if family not in covered]
+    return cases
+
+
+def cases_of_options(folder):
+    """What the tables do not list: options, protocols, and masks of noise."""
     small, large = encode(noise(400, 400), "BMP"), encode(noise(1600, 1500), "BMP")
-    one, two = (many_classes(count).save(tmp_path / str(count)) for count in (1, 2))
-    many = many_classes(19).save(tmp_path / "many")
-    coarse = many_classes(19).save(tmp_path / "coarse", [resize(400, 400), NORMALIZE])
-    multi = many_classes(5).save(tmp_path / "multi", scores="multilabel")
-    cubic = many_classes(2).save(tmp_path / "cubic", [resize(64, 64, interp="CUBIC"), NORMALIZE])
-    deep = graphs.slow(2).save(tmp_path / "deep")
-    cases = {
-        "mask": (two, large, {}, "http"),
-        "one channel": (one, large, {}, "http"),
-        "cubic resize": (cubic, large, {}, "http"),
-        "activations": (deep, large, {}, "http"),
-        "tiles": (many, large, {"tile": 256, "stride": 128}, "http"),
-        "flips and scales": (coarse, large, {"flip": "both", "scales": "1,2"}, "http"),
-        "RLE": (two, large, {"format": "json"}, "http"),
-        "RLE, multilabel": (multi, encode(noise(800, 800), "BMP"), {"format": "json"}, "http"),
-        "array": (coarse, large, {"format": "json", "encoding": "array"}, "http"),
-        "npy": (two, large, {"output": "probabilities", "format": "npy"}, "http"),
-        "base64": (two, large, {"output": "probabilities", "format": "json"}, "http"),
-        "numbers": (two, large, {"output": "confidence", "encoding": "array"}, "http"),
-        "overlay": (cubic, large, {"output": "overlay"}, "http"),
-        "cutout": (cubic, large, {"output": "cutout"}, "http"),
-        "polygons, many": (many, small, {"output": "polygons"}, "http"),
-        "polygons, long": (two, encode(noise(800, 800), "BMP"), {"output": "polygons"}, "http"),
-        "Python, polygons": (many, small, {"output": "polygons"}, "python"),
-        "Python, cutout": (cubic, large, {"output": "cutout"}, "python"),
+    middling = encode(noise(800, 800), "BMP")
+    raster, deep = geotiff(noise(1600, 1500), nodata=0), geotiff(noise(1500, 1500, 8, np.uint16))
+    deep_png = cv2.imencode(".png", noise(1600, 1500, 3, np.uint16))[1]
+    one, two, many = (many_classes(count).save(folder / str(count)) for count in (1, 2, 19))
+    coarse = many_classes(19).save(folder / "coarse", [resize(400, 400), NORMALIZE])
+    multi = many_classes(5).save(folder / "multi", scores="multilabel")
+    cubic = many_classes(2).save(folder / "cubic", [resize(64, 64, interp="CUBIC"), NORMALIZE])
+    scaled = many_classes(2).save(folder / "scaled", resolution=0.4)
+    bands = brightest_band(folder / "bands", 8)
+    outlines = {"output": "polygons"}
+    by_http = {
+        "mask of noise": (two, large, {}),
+        "one channel": (one, large, {}),
+        "activations": (graphs.slow(2).save(folder / "deep"), large, {}),
+        "tiles": (many, large, {"tile": 256, "stride": 128}),
+        "flips and scales": (coarse, large, {"flip": "both", "scales": "1,2"}),
+        "RLE of noise": (two, large, {"format": "json"}),
+        "RLE, multilabel": (multi, middling, {"format": "json"}),
+        "array": (coarse, large, {"format": "json", "encoding": "array"}),
+        "numbers": (two, large, {"output": "confidence", "encoding": "array"}),
+        "eight bands": (bands, deep, {"range": "0,9000", "tile": 256}),
+        "overlay of bands": (bands, deep, {"output": "overlay", "tile": 256}),
+        "range of a PNG": (cubic, deep_png, {"range": "0,9"}),
+        "TIFF with nodata": (two, raster, {"format": "tiff", "output": "probabilities"}),
+        "resolution": (scaled, raster, {"tile": 256}),
+        "blur": (cubic, large, {"output": "cutout", "background": "blur"}),
+        "min_area": (two, large, {"min_area": 20}),
+        "regions of noise": (many, small, {"output": "regions"}),
+        "regions, sieved": (two, large, {"output": "regions", "min_area": 9, "connectivity": 8}),
+        "polygons, many": (many, small, outlines),
+        "polygons, long": (two, middling, outlines),
+        "corners join": (two, small, outlines | {"connectivity": 8}),
+        "simplify": (two, small, outlines | {"simplify": 50}),
+        "wgs84": (two, geotiff(noise(500, 500)), outlines | {"crs": "wgs84"}),
+    }
+    return {name: (*case, "http") for name, case in by_http.items()} | {
+        "Python, polygons of noise": (many, small, outlines, "python"),
         "Hugging Face": (coarse, large, {}, "hf"),
         "PaddleX": (coarse, large, {}, "paddlex"),
         "Open Inference": (two, large, {"output": "confidence"}, "v2"),
     }
-    results = measure_requests(tmp_path, cases)
-    assert not any(result["error"] for result in results.values()) and not over_budget(results)
+
+
+@pytest.mark.slow
+def test_every_output_family_and_option_takes_no_more_than_it_reserves(tmp_path):
+    placed = {"output": "polygons", "crs": "wgs84"}
+    first = (Net().mix().save(tmp_path / "m"), geotiff(flat(RED)), placed, "http")
+    of_outputs = cases_of_outputs(tmp_path)
+    cases = {"GDAL's own libraries": first} | of_outputs | cases_of_families(tmp_path)
+    cases |= cases_of_options(tmp_path)
+    results = measure_requests(tmp_path, cases, writers_alone=of_outputs)
+    del results["GDAL's own libraries"]  # They are counted once, for the whole process.
+    assert not {name: result["error"] for name, result in results.items() if result["error"]}
+    assert not over_budget(results)
 
 
 @pytest.mark.slow

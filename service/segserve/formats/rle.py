@@ -1,7 +1,7 @@
 """COCO's compressed run-length encoding: runs go down the columns and start with zeros."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import cv2
@@ -92,13 +92,19 @@ def runs_by_class(labels: Array, context: Work) -> Iterator[dict[int, Runs]]:
 
 @contextmanager
 def runs_of(mask: Mask, size: Size, context: Work) -> Iterator[Runs]:
-    """The runs of a mask in an image of this size, found within its bounds alone."""
+    """The runs of a mask in an image of this size, found within its bounds alone.
+
+    All the memory for them is reserved for the block.
+    """
     left, top, width, height = mask.bounds
-    columns = np.zeros((width, height + 2), np.uint8)
-    if mask.pixels:
-        columns[:, 1:-1] = cv2.transpose(mask.crop())
-    changes = columns[:, 1:] != columns[:, :-1]
-    with context.reserving(_BYTES_PER_RUN * int(np.count_nonzero(changes))):
+    with ExitStack() as held:
+        # The mask is unpacked, turned and padded, in three arrays of bytes.
+        held.enter_context(context.reserving(3 * width * (height + 2)))
+        columns = np.zeros((width, height + 2), np.uint8)
+        if mask.pixels:
+            columns[:, 1:-1] = cv2.transpose(mask.crop())
+        changes = columns[:, 1:] != columns[:, :-1]
+        held.enter_context(context.reserving(_BYTES_PER_RUN * int(np.count_nonzero(changes))))
         x, y = np.divmod(np.flatnonzero(changes), height + 1)
         edges = (x + left) * size.height + y + top
         seams = np.flatnonzero(edges[1:] == edges[:-1])  # A run goes on in the next column there.

@@ -10,6 +10,8 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.resampler import Alignment, Resampler1D
 
 PIECE = 1 << 19  # This many values are computed at once, so that they stay in the CPU's cache.
+PIECE_BYTES = 12 * PIECE * np.dtype(np.float32).itemsize
+"""What the work on one piece holds: at most a dozen arrays of its size."""
 _ROWS = 32
 
 

@@ -10,7 +10,8 @@ from segserve.system import allocator
 from segserve.system.cache import CACHE_BYTES
 from segserve.system.limits import MB
 
-_UNCOUNTED = 24 * MB  # Sockets, thread stacks and code that is paged in later need this much.
+# No work reserves for sockets, thread stacks, code that is paged in later, or the cache of tables.
+_UNCOUNTED = 24 * MB + CACHE_BYTES
 _LIBRARIES = 160 * MB  # Python and our libraries take less than this.
 
 
@@ -40,12 +41,12 @@ class MemoryBudget:
     @staticmethod
     def of_process(limit: float) -> "MemoryBudget":
         """A budget for our own commands, where the limit covers the whole process."""
-        return MemoryBudget(limit, allocator.resident_memory() + _UNCOUNTED + CACHE_BYTES)
+        return MemoryBudget(limit, allocator.resident_memory() + _UNCOUNTED)
 
     @staticmethod
     def of_library(limit: float) -> "MemoryBudget":
         """A budget inside somebody else's program, whose own data must not use it up."""
-        ours = min(allocator.resident_memory(), _LIBRARIES) + _UNCOUNTED + CACHE_BYTES
+        ours = min(allocator.resident_memory(), _LIBRARIES) + _UNCOUNTED
         return MemoryBudget(limit, min(ours, 0.75 * limit))
 
     @property

@@ -141,9 +141,10 @@ def _feeds(
             grids = grids_for(predictor, request)
             in_tiles = len(grids) > 1 and not grids[0] and source.size.pixels > _MOST_CALIBRATED
             plan = make_plan(predictor, request, grids[1] if in_tiles else grids[0])
-            converting = plan.selection.converting_bytes * source.size.pixels
-            with context.reserving(source.decoding_bytes(samples=True) + converting + plan.memory):
-                pixels = ImageReader(source, plan.selection).read(plan.window)
+            reader = ImageReader(source, plan.selection)
+            reading = reader.peak_bytes(plan.window, with_mask=False, with_photo=False)
+            with context.reserving(reading + plan.memory):
+                pixels = reader.read(plan.window)
                 planes = preprocessor.apply(pixels, plan.ops)
                 canvas = WholeCanvas(planes, preprocessor.adjustment(planes), None)
                 across, down = (x.read(x.starts[len(x.starts) // 2]) for x in plan.augmentations[0])

@@ -17,7 +17,6 @@ from segserve.work import Work
 
 MOST_READS = 300_000
 """No parser here reads more parts of one header than this."""
-_FREE_BYTES = 1 << 18  # An ordinary header is smaller than this, and needs no reservation.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # The code of cv2.flip for each EXIF orientation.
 
 
@@ -48,18 +47,15 @@ class MeteredFile(io.BytesIO):
     def __init__(self, data: bytes, name: str, context: Work) -> None:
         super().__init__(data)
         self._format, self._context = name, context
-        self._reads = self._unreserved = 0
+        self._reads = 0
 
     def read(self, size: int | None = -1) -> bytes:
         data = super().read(size)
         self._reads += 1
+        if self._reads > MOST_READS:
+            raise damaged(self._format, f"no picture starts in its first {self.tell()} bytes")
         # Pillow keeps up to three copies of what it reads, and an object for each read.
-        self._unreserved += 3 * len(data) + 64
-        if self._unreserved > _FREE_BYTES:
-            if self._reads > MOST_READS:
-                raise damaged(self._format, f"no picture starts in its first {self.tell()} bytes")
-            self._context.reserve(self._unreserved)
-            self._unreserved = 0
+        self._context.reserve(3 * len(data) + 64)
         return data
 
 

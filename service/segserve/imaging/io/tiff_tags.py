@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mmap import mmap
 from operator import add
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -45,6 +46,7 @@ from segserve.work import Work
 _Tag = ExifTags.Base
 _GEO_TAGS = {33922, 34264, 50844}  # These are tie points, a transform and RPCs.
 _BLOCKS = ((_Tag.StripOffsets, _Tag.StripByteCounts), (_Tag.TileOffsets, _Tag.TileByteCounts))
+_ERRORS_ONLY = 2  # This is a level of OpenCV's log.
 _JPEG = 7
 _WEBP = 50001
 _USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946}
@@ -170,6 +172,9 @@ class Tiff(Source):
         data = _as_plain_tiff(self._data, tags)
         if tags.needs_pillow:
             return with_pillow(data, "TIFF", ("L", "LA", "RGB", "RGBA")[bands.count - 1])
+        # OpenCV would warn of each tag that it does not know. OpenCV 4 has these at its top level.
+        logging: Any = getattr(cv2.utils, "logging", cv2)
+        logging.setLogLevel(min(logging.getLogLevel(), _ERRORS_ONLY))
         try:
             whole = np.atleast_3d(with_opencv(data, "TIFF", tags.stored, cv2.IMREAD_UNCHANGED))
         except DamagedImage:

@@ -12,7 +12,7 @@ from segserve.geometry import Size, Window
 from segserve.results.vectors.regions import SHAPELY_BYTES_PER_POINT, Regions
 from segserve.work import Work
 
-_HELD_BYTES_PER_POINT, _BYTES_PER_PIECE = 24, 3000
+_BYTES_PER_PIECE = 3000  # These are its Python objects, and those of its edges.
 _X, _Y = 0, 1
 
 
@@ -28,7 +28,7 @@ class _Piece:
 
     @property
     def nbytes(self) -> int:
-        return _BYTES_PER_PIECE + _HELD_BYTES_PER_POINT * len(self.region.points)
+        return _BYTES_PER_PIECE + sum(a.nbytes for a in (self.region.points, *self.region.offsets))
 
 
 class Stitcher:

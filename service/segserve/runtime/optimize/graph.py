@@ -11,7 +11,7 @@ from segserve.runtime.graph.editor import Editor, Node, Operand
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.optimize.reference import ReferenceTrials, TensorShape
 
-_COPIES = ("Identity", "Dropout")
+_PASSING_ON = ("Identity", "Dropout")
 
 
 class ShapedGraph(Editor):
@@ -36,7 +36,7 @@ class ShapedGraph(Editor):
         computed = {name for node in nodes if node.op != "Constant" for name in node.outputs}
         aliases: dict[str, str] = {}
         for node in nodes:
-            if node.op in _COPIES and len(node.outputs) == 1:
+            if node.op in _PASSING_ON and len(node.outputs) == 1:
                 source = aliases.get(node.inputs[0], node.inputs[0])
                 if node.output not in pinned:
                     aliases[node.output] = source
@@ -51,7 +51,7 @@ class ShapedGraph(Editor):
         for node in nodes:
             node.inputs = [renamed(name) for name in node.inputs]
             node.outputs = [renamed(name) for name in node.outputs]
-        return [n for n in nodes if n.op not in _COPIES or n.output != n.inputs[0]]
+        return [n for n in nodes if n.op not in _PASSING_ON or n.output != n.inputs[0]]
 
     def order(self) -> dict[str, int]:
         """For each computed tensor, its place in the running order."""

@@ -25,7 +25,7 @@ GREY = 0x010101
 BLANK = -(2**31)
 """Stands for NaN, and for a nodata value that is no such number."""
 
-_UNCOUNTED = Scheduler(1, MemoryBudget(math.inf, 0))
+_UNLIMITED = Scheduler(1, MemoryBudget(math.inf, 0))
 _MOST_COLORS = 4096
 _BAND = 1 << 18
 
@@ -118,7 +118,7 @@ def declared_nodata(path: Path) -> int | None:
 
 def _context() -> RequestContext:
     """Masks are read outside any request, and what they take is counted with their images."""
-    return RequestContext(_UNCOUNTED)
+    return RequestContext(_UNLIMITED)
 
 
 def _tiff_tags(path: Path) -> TiffTags | None:

@@ -78,12 +78,16 @@ def _down(cells: Array, rows: Resampler1D) -> Array:
         picked: Array = cells[:, rows.first] * rows.weights
         return picked
     total = np.empty((len(cells), len(rows), cells.shape[2]), np.float32)
-    for top in range(0, len(rows), _ROWS):
-        band = rows[top : top + _ROWS]
-        own = band.trimmed()
-        matrix = np.zeros((len(band), own.cells), np.float32)
-        np.put_along_axis(matrix, own.indices, own.weights, axis=1)
-        np.matmul(matrix, cells[:, band.reach], out=total[:, top : top + _ROWS])
+    # Each band of rows is one small matrix, over the cells from its `low` to its `high`.
+    tops = np.arange(0, len(rows), _ROWS)
+    lows = np.minimum.reduceat(rows.first, tops)
+    highs = np.maximum.reduceat(rows.first, tops) + rows.taps
+    matrices = np.zeros((len(rows), (highs - lows).max()), np.float32)
+    places = rows.indices - lows.repeat(_ROWS)[: len(rows), None]
+    np.put_along_axis(matrices, places, rows.weights, axis=1)
+    for top, low, high in zip(tops.tolist(), lows.tolist(), highs.tolist(), strict=True):
+        band = slice(top, top + _ROWS)
+        np.matmul(matrices[band, : high - low], cells[:, low:high], out=total[:, band])
     return total
 
 

@@ -46,7 +46,7 @@ class MaskAp:
         sizes = [len(matches) for matches in self._matches.values()]
         return 2 * sum(sizes) + max(sizes) // _MATCH.itemsize * _SUMMING_BYTES
 
-    def add(self, image: Path, instances: list[Json]) -> None:
+    def add(self, image: Path, instances: list[Json], tiled: bool = False) -> None:
         """`instances` are as `output=instances` lists them."""
         entry = self._truth.images[image]
         found = [
@@ -60,7 +60,11 @@ class MaskAp:
             if i["class_id"] in self._matches
         ]
         images = [{"id": 0, "width": entry.width, "height": entry.height}]
-        scoring = self._evaluated(images, self._true_in(entry.id), found, _MOST_PER_IMAGE)
+        true = self._true_in(entry.id)
+        most = _MOST_PER_IMAGE
+        if tiled:  # COCO's limit is meant for a photo, and a scene may hold thousands.
+            most += 2 * max(Counter(item["category_id"] for item in true).values(), default=0)
+        scoring = self._evaluated(images, true, found, most)
         for result in filter(None, scoring.evalImgs):
             matches = np.empty(len(result["dtScores"]), _MATCH)
             matches["image"] = self._image_numbers[entry.id]
@@ -73,7 +77,7 @@ class MaskAp:
 
     def scores(self, classes: Sequence[Class]) -> Json:
         # pycocotools is given each class's matches as those of one image, with no limit on them.
-        no_limit = _MOST_PER_IMAGE * len(self._image_numbers)
+        no_limit = sum(map(len, self._matches.values())) // _MATCH.itemsize + 1
         scoring = self._evaluated([{"id": 0}], [], [], no_limit)
         order = [int(class_id) for class_id in scoring.params.catIds]
         scoring.evalImgs = [self._joined(class_id) for class_id in order]

@@ -1,6 +1,7 @@
 """Every setting is defined here. Each is a flag and a SEGSERVE_* variable; a flag wins."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -13,6 +14,7 @@ Precision = Literal["float32", "bfloat16", "float16"]
 ProviderName = Literal["cpu", "openvino", "cuda", "cann", "webgpu"]
 """Each name has a file in runtime/providers/, which holds all that is known about the provider."""
 _PROVIDERS = get_args(ProviderName)
+_PLAIN_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?(/[\w./~-]*)?")
 ALL = "all"
 """In required_models, this stands for every model that the first scan finds."""
 
@@ -81,6 +83,17 @@ class Settings(BaseModel):
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
+
+    @field_validator("label_studio_url")
+    @classmethod
+    def _plain_url(cls, value: str | None) -> str | None:
+        if value is not None and not _PLAIN_URL.fullmatch(value):
+            # The usual message would quote the value, which may hold a password.
+            raise SetupError(
+                "label_studio_url must be an address with no user, query or fragment, such as "
+                "http://localhost:8080"
+            )
+        return value
 
     @property
     def load_timeout(self) -> float:

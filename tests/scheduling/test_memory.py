@@ -183,8 +183,11 @@ def cases_of_families(folder):
     photos[rf_detr(folder / "rf_detr")] = FIXTURES / "yolo-seg/photos/wide.png"
     cases, covered = {}, []
     for model, path in sorted(photos.items()):
-        covered.append(family_of(read_manifest(model, "m").config))
-        if covered[-1].task_doubt:
+        family = family_of(read_manifest(model, "m").config)
+        if not family:
+            continue
+        covered.append(family)
+        if family.task_doubt:
             model = copied(model.name, folder / model.name, "task: instance")
         cases[model.name] = (
             model,

@@ -62,7 +62,7 @@ def cutout(spec: SemanticSpec) -> Writer[Array]:
     def draw(result: SemanticResult, work: Work) -> Array:
         assert result.photo
         alpha = result.whole(layer) if is_soft else semantic.union(result.whole(layer), spec)
-        return paint.cutout(result.photo, alpha, spec)
+        return paint.cutout(result.photo, alpha, spec, result.foreground)
 
     scratch_bytes = paint.bytes_per_pixel(spec) + (0 if is_soft else 1)
     return Writer((layer,), draw, scratch_bytes=scratch_bytes, needs_photo=True)

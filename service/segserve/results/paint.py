@@ -16,6 +16,8 @@ from segserve.results.spec import ResultSpec, SemanticSpec
 
 _BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
 _BLUR_SIGMA = 4
+_BLUR_TAPS = (25, 25)  # These reach three sigmas to each side.
+_BLENDED_PIXELS = 1 << 16
 # An outline thickens with the picture's long side, but stays thin beside its object's short one.
 _PICTURE_PER_LINE = 800
 _OBJECT_PER_LINE = 16
@@ -92,9 +94,13 @@ def _outline(picture: Array, mask: instances.Mask, color: Color) -> None:
         outer = inner
 
 
-def cutout(photo: Photo, alpha: Array, spec: ResultSpec) -> Array:
-    """RGBA that holds no picture where it is clear, or RGB over a background."""
-    rgb, background = photo.rgb, spec.options.background
+def cutout(photo: Photo, alpha: Array, spec: ResultSpec, foreground: Array | None = None) -> Array:
+    """RGBA that holds no picture where it is clear, or RGB over a background.
+
+    `foreground` is the subject's own colours, where the model gives them.
+    """
+    rgb = photo.rgb if foreground is None else foreground
+    background = spec.options.background
     if spec.options.defringe:
         rgb = foreground_colors(rgb, alpha)
     if photo.alpha is not None:
@@ -107,18 +113,27 @@ def cutout(photo: Photo, alpha: Array, spec: ResultSpec) -> Array:
             cv2.copyTo(rgba, alpha[rows], result[rows])
         return result
     if photo.background:
-        result = _backdrop(photo.background, photo.profile)
+        result = backdrop(photo.background, photo.profile)
     elif background == "blur":
         result = _blurred(photo, alpha)
     elif background:
         result = np.full_like(rgb, _in_profile(background, photo.profile))
-    for rows in row_bands(rgb):
-        front = alpha[rows] * np.float32(1 / 255)
-        result[rows] = cv2.blendLinear(rgb[rows], result[rows], front, 1 - front)
+    _blend(rgb, result, alpha)
     return result
 
 
-def _backdrop(picture: Photo, profile: bytes | None) -> Array:
+def _blend(front: Array, back: Array, alpha: Array) -> None:
+    """Lay `front` over `back`, in place. A few rows of whole numbers stay in the CPU's cache."""
+    step = max(1, _BLENDED_PIXELS // alpha.shape[1])
+    for top in range(0, len(alpha), step):
+        rows = slice(top, top + step)
+        weights = cv2.cvtColor(alpha[rows], cv2.COLOR_GRAY2RGB)
+        total = np.multiply(front[rows], weights, dtype=np.uint16)
+        total += np.multiply(back[rows], ~weights, dtype=np.uint16)
+        back[rows] = cv2.convertScaleAbs(total, alpha=1 / 255)
+
+
+def backdrop(picture: Photo, profile: bytes | None) -> Array:
     """In the photo's colour space, and white where it is transparent."""
     rgb = _converted(picture.rgb, picture.profile, profile)
     if picture.alpha is None:
@@ -144,13 +159,24 @@ def _blurred(photo: Photo, alpha: Array) -> Array:
     height, width = alpha.shape
     factor = min(1, _BLUR_SIDE / max(width, height))
     size = max(1, round(width * factor)), max(1, round(height * factor))
-    behind = cv2.subtract(np.full_like(alpha, 255) if photo.alpha is None else photo.alpha, alpha)
-    small, weights = (
-        cv2.resize(x, size, interpolation=cv2.INTER_AREA) for x in (photo.rgb, behind)
-    )
-    weights = (weights[..., None] / np.float32(255)) ** 4 + np.float32(1e-6)
-    stacked: Array = cv2.GaussianBlur(np.dstack([small * weights, weights]), (0, 0), _BLUR_SIGMA)
-    return cv2.resize(cv2.convertScaleAbs(stacked[..., :3] / stacked[..., 3:]), (width, height))
+    behind = ~alpha if photo.alpha is None else cv2.subtract(photo.alpha, alpha)
+    weights = np.square(np.square(_shrunk(behind, size) / np.float32(255))) + np.float32(1e-6)
+    # The fourth channel is 255 throughout, so it sums the weights.
+    weighted = cv2.cvtColor(_shrunk(photo.rgb, size), cv2.COLOR_RGB2RGBA).astype(np.float32)
+    weighted *= cv2.merge([weights] * 4)
+    sums = cv2.GaussianBlur(weighted, _BLUR_TAPS, _BLUR_SIGMA)
+    means = cv2.divide(sums, cv2.merge([cv2.extractChannel(sums, 3)] * 4))
+    small = cv2.cvtColor(cv2.convertScaleAbs(means, alpha=255), cv2.COLOR_RGBA2RGB)
+    return cv2.resize(small, (width, height))
+
+
+def _shrunk(image: Array, size: tuple[int, int]) -> Array:
+    """Halving is several times as fast as INTER_AREA, and also lets every pixel count."""
+    width, height = size
+    while image.shape[:2] != (height, width):
+        halved = max(width, image.shape[1] // 2), max(height, image.shape[0] // 2)
+        image = cv2.resize(image, halved)
+    return image
 
 
 def _in_profile(color: Color, profile: bytes | None) -> Color:

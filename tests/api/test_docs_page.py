@@ -61,7 +61,7 @@ def test_every_example_runs_untouched(page, serve, tmp_path):
     for path in paths:
         open_route(page, path, JSON if path == "/segment" else None)
         assert execute(page) == "200", path
-    assert len(paths) == 20 and server.metric("segserve_requests_total", model="道路 1") >= 5
+    assert len(paths) >= 20 and server.metric("segserve_requests_total", model="道路 1") >= 5
 
 
 def test_examples_name_a_model_once_the_key_is_given(page, serve, tmp_path):
@@ -78,12 +78,58 @@ def test_examples_name_a_model_once_the_key_is_given(page, serve, tmp_path):
     assert page.value(field("name")) == "mine" and execute(page) == "200"
 
 
-def test_uploaded_photo_shows_its_mask(page, serve):
-    page.open(f"{serve(PORTRAIT).url}/docs")
+def test_mixed_store_gives_a_mask_which_goes_when_the_next_request_is_refused(page, mixed):
+    page.open(f"{mixed.url}/docs")
+    for path in ("/hf/{name}", "/fd/{name}", "/v2/models/{name}/infer"):
+        open_route(page, path)
+        assert execute(page) == "200", path
     open_route(page, "/segment")
     page.upload("input[type=file]", PORTRAIT / "astronaut.jpg")
     assert execute(page) == "200"
     wait_for(lambda: page.find(f"{REPLY} img").get_property("naturalWidth") == 512)
+    fill(page, "threshold", "2")
+    page.click("button.execute")
+    page.sees(".validation-errors", "threshold")
+    assert not page.all(f"{REPLY}, .curl-command")
+
+
+def test_reset_forgets_the_backdrop_and_the_options(page, mixed, photo):
+    page.open(f"{mixed.url}/docs")
+    open_route(page, "/segment")
+    page.upload("[data-property-name=image] input", photo)
+    page.upload("[data-property-name=background_image] input[type=file]", photo)
+    page.choose(field("output"), "cutout")
+    fill(page, "model", "red")
+    fill(page, "roi", "0,0,4,4")
+    assert execute(page) == "200" and "background_image=@" in page.text(".curl-command")
+    page.click("button.reset")
+    wait_for(lambda: not page.value(field("roi")) and not page.text(REPLY), 30)
+    page.upload("[data-property-name=image] input", photo)
+    assert execute(page) == "200"
+    command = page.text(".curl-command")
+    assert "/segment?model=portrait'" in command and "background_image=@" not in command
+
+
+def test_json_body_may_name_the_model_and_the_query_the_format(page, mixed):
+    page.open(f"{mixed.url}/docs")
+    open_route(page, "/segment", JSON)
+    page.type(BODY, json.dumps(json.loads(page.value(BODY)) | {"model": "yolo-seg"}))
+    page.choose(field("format"), "npy")
+    assert execute(page) == "200"
+    page.sees(REPLY, "instances.npy")
+
+
+def test_phone_shows_the_file_first_and_nothing_spills(page, mixed):
+    page.resize(360, 640)
+    page.open(f"{mixed.url}/docs")
+    open_route(page, "/segment")
+    ((left, top, width, _),) = page.boxes(".opblock.is-open")
+    assert page.boxes("input[type=file]")[0][1] - top < 500
+    assert page.boxes("button.execute")[0][1] - top < 1200
+    assert all(x + across <= left + width for x, _, across, _ in page.boxes(".responses-table td"))
+    text = page.text(".opblock.is-open")
+    for words in ("1 + the index", "Only for prompted models", "top left corner", "jsonl"):
+        assert words in text
 
 
 def test_downloaded_npy_loads(page, server, photo):

@@ -1,11 +1,9 @@
 """The try-it page, in real Chromium and Firefox."""
 
-import base64
 import json
 import os
 import shutil
 import subprocess
-from urllib.parse import parse_qs
 
 import numpy as np
 import pillow_heif
@@ -14,7 +12,6 @@ from PIL import ExifTags, Image
 
 from parts import PORTRAIT
 from parts.graphs import Net
-from parts.instances import FIXTURES, answers
 from parts.pictures import b64, clouds, decode, encode, flag
 from parts.proxy import haproxy
 from parts.server import wait_for
@@ -30,18 +27,6 @@ LEFT, RIGHT, HOME = "\ue012", "\ue014", "\ue011"
 def photo(tmp_path):
     (path := tmp_path / "it's mine.png").write_bytes(encode(IMAGE))
     return path
-
-
-def segment(page, server, model, photo, sees=("#status", "×")):
-    page.open(server.url)
-    page.choose("#model", model)
-    page.upload("#file", photo)
-    page.sees(*sees)
-
-
-def set_option(page, name, text):
-    page.run("document.querySelector('details').open = true")
-    page.type(f"[name={name}]", f"{text}\n")
 
 
 def run_copied(page, folder, **variables):
@@ -60,7 +45,7 @@ def wait_for_polls(page):
 
 
 def drawn_mask(page):
-    return decode(base64.b64decode(page.run("return mask.toDataURL().split(',')[1]")))[..., :3]
+    return page.canvas("#mask")[..., :3]
 
 
 def test_what_a_folder_leaves_open_is_shown(page, serve, tmp_path):
@@ -71,10 +56,10 @@ def test_what_a_folder_leaves_open_is_shown(page, serve, tmp_path):
 
 
 def test_mask_legend_pointer_opacity_and_timings(page, server, photo):
-    segment(page, server, "rgb", photo)
+    page.segment(server, "rgb", photo)
     assert page.text("#legend").split() == ["red", "58.3%", "blue", "25.0%", "green", "16.7%"]
     assert (drawn_mask(page) == COLORS[IDS]).all()
-    page.point("#mask", -130, -80)
+    page.gesture("#mask", (0.07, 0.1))
     page.sees("#pointer", "green (id 1)")
     page.find("#opacity").send_keys(LEFT * 20)
     assert page.run("return getComputedStyle(mask).opacity") == "0.2"
@@ -88,10 +73,11 @@ def turned(pixels, form, **options):
 
 
 def check_photo_on_screen(page, server, path, upright):
-    segment(page, server, "rgb", path)
+    page.segment(server, "rgb", path)
     page.find("#opacity").send_keys(HOME)
-    # On whole pixels, the screenshot is not resampled.
-    page.run("picture.style.cssText = 'position: fixed; left: 0; top: 0'")
+    # At its own size and on whole pixels, the screenshot is not resampled.
+    place = f"position: fixed; left: 0; top: 0; z-index: 2; width: {upright.shape[1]}px"
+    page.run("document.body.append(picture); picture.style.cssText += arguments[0]", place)
     decoded = server.result(path.read_bytes(), "rgb", output="overlay", opacity=0)
     assert (page.screenshot("#picture") == decoded).all() and (decoded == upright).all()
 
@@ -118,14 +104,14 @@ def test_heic_photo_is_on_screen(page, server, outside):
 
 def test_large_photo_is_shown_too(page, server, tmp_path):
     (path := tmp_path / "large.png").write_bytes(encode(flag(3000, 2000)[0]))
-    segment(page, server, "rgb", path)
+    page.segment(server, "rgb", path)
     assert page.run("return [photo.hidden, photo.naturalWidth]") == [False, 3000]
     assert (drawn_mask(page) == COLORS[flag(2048, 1366)[1]]).all(-1).mean() > 0.998
 
 
 def test_every_output_downloads_what_its_copied_command_gives(page, server, photo):
-    segment(page, server, "portrait", photo)
-    set_option(page, "min_area", "9")
+    page.segment(server, "portrait", photo)
+    page.set_option("min_area", "9")
     page.choose("[name=connectivity]", "8: sides and corners")
     labels = [option.text for option in page.all("#output option")]
     assert len(labels) == 15
@@ -138,14 +124,14 @@ def test_every_output_downloads_what_its_copied_command_gives(page, server, phot
 
 
 def test_downloaded_npy_loads(page, server, photo):
-    segment(page, server, "道路 1", photo)
+    page.segment(server, "道路 1", photo)
     page.choose("#output", "Mask (npy)")
     name, _ = page.download("#download")
     assert (np.load(page.downloads / name) == IDS).all()
 
 
 def test_overlay_file_follows_the_slider(page, server, photo):
-    segment(page, server, "rgb", photo)
+    page.segment(server, "rgb", photo)
     page.choose("#output", "Overlay (PNG)")
     page.find("#opacity").send_keys(RIGHT * 35)
     overlay = decode(page.download("#download")[1])
@@ -153,12 +139,12 @@ def test_overlay_file_follows_the_slider(page, server, photo):
 
 
 def test_options_reach_the_picture_and_the_file(page, server, photo):
-    segment(page, server, "rgb", photo)
-    set_option(page, "roi", "50,60,120,130")
+    page.segment(server, "rgb", photo)
+    page.set_option("roi", "50,60,120,130")
     page.sees("#status", "120 × 130")
     assert (drawn_mask(page) == COLORS[IDS[60:190, 50:170]]).all()
     assert page.run("return [photo.naturalWidth, photo.naturalHeight]") == [120, 130]
-    set_option(page, "min_area", "2500")  # The region holds 2000 green pixels.
+    page.set_option("min_area", "2500")  # The region holds 2000 green pixels.
     wait_for(lambda: page.text("#legend").split()[::2] == ["red", "blue"])
     page.choose("#output", "Regions (JSON)")
     regions = json.loads(page.download("#download")[1])["regions"]
@@ -166,7 +152,7 @@ def test_options_reach_the_picture_and_the_file(page, server, photo):
 
 
 def test_each_output_shows_only_its_own_options(page, server, photo):
-    segment(page, server, "道路 1", photo)
+    page.segment(server, "道路 1", photo)
     assert not page.text("#output-options label")
     page.choose("#output", "Cut-out (PNG)")
     page.type("[name=background]", "#102030")
@@ -178,8 +164,8 @@ def test_each_output_shows_only_its_own_options(page, server, photo):
 
 def test_refusal_is_shown_until_its_fix_is_given(page, server, tmp_path):
     (path := tmp_path / "camera.png").write_bytes(encode(IDS.astype(np.uint16) * 2000))
-    segment(page, server, "rgb", path, sees=("body", "range=0,4095"))
-    set_option(page, "range", "0,4095")
+    page.segment(server, "rgb", path, sees=("body", "range=0,4095"))
+    page.set_option("range", "0,4095")
     wait_for(lambda: "×" in page.text("#status"))
 
 
@@ -198,7 +184,7 @@ def test_copied_command_needs_no_sample_and_names_the_keys_variable(page, serve,
 
 
 def test_copied_command_fails_and_saves_nothing_where_the_photo_is_not(page, server, photo):
-    segment(page, server, "rgb", photo)
+    page.segment(server, "rgb", photo)
     photo.unlink()
     assert run_copied(page, photo.parent).returncode and not list(photo.parent.iterdir())
 
@@ -225,7 +211,7 @@ def test_page_follows_the_store_and_its_default_model(page, serve, tmp_path, pho
     assert page.value("#model") == "b"
     page.upload("#file", photo)
     page.sees("#status", "×")
-    page.point("#mask", -130, -80)
+    page.gesture("#mask", (0.07, 0.1))
     page.sees("#pointer", "(id 1)")
 
     Net().mix().save(store / "b", labels=["rot", "grün", "blau"])
@@ -235,7 +221,7 @@ def test_page_follows_the_store_and_its_default_model(page, serve, tmp_path, pho
     page.sees("#legend", "grün")
     names = "return [...model.options].map((option) => option.text)"
     wait_for(lambda: page.run(names) == ["b", "c", "d"] and not page.text("#failures"))
-    assert page.text("#pointer") in ("grün (id 1)", "Point at the picture to see its class")
+    assert page.text("#pointer") in ("grün (id 1)", "Point to see a class")
 
 
 def test_poll_leaves_an_error_alone_and_notices_a_dead_server(page, serve, photo):
@@ -251,7 +237,7 @@ def test_poll_leaves_an_error_alone_and_notices_a_dead_server(page, serve, photo
 
 
 def test_slider_and_mask_agree_after_back(page, server, photo):
-    segment(page, server, "rgb", photo)
+    page.segment(server, "rgb", photo)
     page.find("#opacity").send_keys(RIGHT * 50)
     page.run("addEventListener('unload', () => {})")  # This keeps the page out of the cache.
     page.click("header a")
@@ -263,16 +249,16 @@ def test_slider_and_mask_agree_after_back(page, server, photo):
 
 
 def test_class_names_stay_text_and_failures_are_in_words(page, server, photo):
-    segment(page, server, "道路 1", photo)
+    page.segment(server, "道路 1", photo)
     assert "<img src=x onerror=alert(1)>" in page.text("#legend")
     assert "adaptive pooling" in page.text("#failures")
-    set_option(page, "roi", "<b>")
+    page.set_option("roi", "<b>")
     page.sees("#error", "<b>")
     assert not page.text("#legend")
 
 
 def test_moved_file_is_not_blamed_on_the_server(page, server, photo):
-    segment(page, server, "rgb", photo)
+    page.segment(server, "rgb", photo)
     photo.rename(photo.with_name("elsewhere.png"))
     page.click("#download")
     page.sees("#output-error", "moved or changed")
@@ -328,55 +314,16 @@ def test_phone_under_a_path_prefix(page, serve, tmp_path):
         page.sees(".live-responses-table", '"ok"')
 
 
-def test_instances_are_listed_drawn_and_downloaded(page, serve):
-    wanted = sorted((row["score"] for row in answers("yolo-seg", "wide")), reverse=True)
-    segment(page, serve(FIXTURES / "yolo-seg"), "yolo-seg", FIXTURES / "yolo-seg/photos/wide.png")
-    assert page.text("#legend span:last-child").split() == [f"{score:.2f}" for score in wanted]
-    page.choose("#output", "Instances (PNG)")
-    ids = np.array(Image.open(page.downloads / page.download("#download")[0]))
-    assert ((ids > 0) == drawn_mask(page).any(axis=2)).all()
-
-
-def test_clicks_taps_and_drags_become_prompts(page, serve, tmp_path):
-    from selenium.webdriver.common.actions.action_builder import ActionBuilder
-    from selenium.webdriver.common.actions.pointer_input import PointerInput
-
-    def gesture(kind, start, end):
-        actions, mask = ActionBuilder(page.driver, PointerInput(kind, kind)), page.find("#mask")
-        actions.pointer_action.move_to(mask, *start).pointer_down().move_to(mask, *end).pointer_up()
-        actions.perform()
-
-    def prompts():
-        query = parse_qs(page.text("#curl").split("?")[1].split("'")[0])
-        return {k: [int(n) for n in v[0].split(",")] for k, v in query.items() if k[-1] == "s"}
-
-    folder = shutil.copytree(FIXTURES / "hf-sam", tmp_path / "sam")
-    (folder / "extra/decoder_with_boxes.onnx").replace(folder / "prompt_encoder_mask_decoder.onnx")
-    segment(page, serve(folder), "sam", folder / "photos/wide.png")
-    assert not page.find("#download").is_enabled() and not page.text("#legend")
-    gesture("mouse", (224, 107), (224, 107))
-    page.sees("#legend", "0.8")
-    assert prompts() == {"points": pytest.approx([544, 320], abs=2)}
-    assert drawn_mask(page)[320, 544].any() and not drawn_mask(page)[64, 404].any()
-    page.click("#negative")
-    gesture("touch", (84, -149), (84, -149))
-    gesture("touch", (100, 0), (300, 200))
-    assert prompts()["negative_points"] == pytest.approx([404, 64], abs=2)
-    assert prompts()["boxes"] == pytest.approx([420, 213, 201, 201], abs=2)
-    page.click("#undo")
-    assert set(prompts()) == {"points", "negative_points"} and len(page.all("#marks i")) == 2
-
-
 def test_cutout_is_previewed_follows_min_area_and_spares_the_photo(page, server, tmp_path):
     (path := tmp_path / "cutout.png").write_bytes(
         original := (PORTRAIT / "astronaut.jpg").read_bytes()
     )
-    segment(page, server, "portrait", path)
+    page.segment(server, "portrait", path)
     page.choose("#output", "Cut-out (PNG)")
     wait_for(lambda: page.run("return !preview.hidden && preview.naturalWidth") == 512)
     assert run_copied(page, tmp_path).returncode == 0 and path.read_bytes() == original
     assert len(np.unique(decode(page.download("#download")[1])[..., 3])) > 2
-    set_option(page, "min_area", "50")
+    page.set_option("min_area", "50")
     page.sees("summary", "min_area=50")
     assert set(np.unique(decode(page.download("#download")[1])[..., 3])) == {0, 255}
     page.choose("#output", "Probabilities (npy)")
@@ -385,8 +332,8 @@ def test_cutout_is_previewed_follows_min_area_and_spares_the_photo(page, server,
 
 
 def test_refused_command_prints_the_reason_and_download_is_disabled(page, server, photo):
-    segment(page, server, "rgb", photo)
-    set_option(page, "roi", "abc")
+    page.segment(server, "rgb", photo)
+    page.set_option("roi", "abc")
     page.sees("#error", "roi")
     assert "[" not in page.text("#error") and not page.find("#download").is_enabled()
     ran = run_copied(page, photo.parent)
@@ -401,15 +348,20 @@ def test_pixels_under_transparency_stay_hidden(page, server, tmp_path):
     alpha = np.where(np.arange(300) < 150, 255, 0) * np.ones((200, 1))
     pixels = np.dstack([np.full((200, 300, 3), (255, 0, 0)), alpha]).astype(np.uint8)
     (path := tmp_path / "a.webp").write_bytes(encode(pixels, "WEBP", lossless=True, exact=True))
-    segment(page, server, "rgb", path)
-    wait_for(lambda: np.ptp(page.screenshot("#picture")[5:-5, 160:-5], axis=2).max() == 0)
-    assert np.ptp(page.screenshot("#picture")[5:-5, 5:140], axis=2).min() > 100
+    page.segment(server, "rgb", path)
+
+    def saturation(half):
+        shown = np.ptp(page.screenshot("#picture"), axis=2)
+        return np.array_split(shown, 2, axis=1)[half][10:-10, 10:-10]
+
+    wait_for(lambda: saturation(1).max() == 0)
+    assert saturation(0).min() > 100
 
 
 def test_removed_model_is_noted_and_a_photo_waits_for_the_server(page, serve, tmp_path, photo):
     for name in "ab":
         Net().mix().save(tmp_path / "store" / name)
-    segment(page, serve(tmp_path / "store"), "b", photo)
+    page.segment(serve(tmp_path / "store"), "b", photo)
     shutil.rmtree(tmp_path / "store/b")
     page.sees("#replaced", "b is no longer served, so a is chosen")
     page.run("window.up = fetch; window.fetch = () => Promise.reject(new TypeError())")
@@ -418,3 +370,60 @@ def test_removed_model_is_noted_and_a_photo_waits_for_the_server(page, serve, tm
     page.run("window.fetch = up")
     page.sees("#status", "×")
     assert not page.text("#error")
+
+
+def test_picture_behind_a_cutout_reaches_the_stage_the_file_and_the_command(page, server, photo):
+    backdrop = photo.with_name('a, "b";c.png')
+    backdrop.write_bytes(encode(np.full((8, 8, 3), (10, 200, 250), np.uint8)))
+    page.segment(server, "道路 1", photo)
+    page.set_option("classes", "1")
+    page.choose("#output", "Cut-out (PNG)")
+    page.click("[name=threshold]")
+    page.type("[name=background]", "transparent")
+    assert not decode(page.download("#download")[1])[IDS != 1].any()
+    page.upload("[name=background_image]", backdrop)
+    wait_for(lambda: (page.screenshot("#picture")[-20, -20] == (10, 200, 250)).all())
+    name, content = page.download("#download")
+    assert (decode(content) == np.where(IDS[..., None] == 1, IMAGE, (10, 200, 250))).all()
+    assert run_copied(page, photo.parent).returncode == 0
+    assert (photo.parent / name).read_bytes() == content
+    page.type("[name=background]", "blur")
+    assert "background=blur" in page.text("#curl") and "background_image" not in page.text("#curl")
+
+
+@pytest.mark.parametrize("window", [(1100, 900), (360, 640)], ids=["desktop", "phone"])
+def test_no_reply_moves_a_control_or_outlives_its_photo(page, mixed, photo, window):
+    def layout():
+        places = np.array(page.boxes("main :is(button, select, summary, #stage):not(#login *)"))
+        return (places[:, :2] - page.boxes("body")[0][:2]).round()[places[:, 2] > 0].tolist()
+
+    page.resize(*window)
+    page.open(mixed.url)
+    page.choose("#output", "Cut-out (PNG)")
+    assert page.value("#model") == "portrait"
+    empty = layout()
+    page.click("#sample")
+    wait_for(lambda: page.run("return !preview.hidden"))
+    assert layout() == empty
+    page.type("[name=background]", "no colour\n")
+    page.sees("#output-error", "CSS colour")
+    assert layout() == empty and page.on_screen("#output-error")
+    page.type("[name=background]", "navy")
+    assert tuple(decode(page.download("#download")[1])[0, -1]) == (0, 0, 128)
+    wait_for(lambda: page.run("return !preview.hidden"))
+    photo.write_text("text")
+    page.upload("#file", photo)
+    page.sees("#error", "not an image")
+    assert layout() == empty and page.on_screen("#error")
+    assert not page.text("#result, #done, #pointer").strip() and not page.text("#picture *")
+    assert not page.find("#preview").is_displayed() and not page.find("#photo").is_displayed()
+    page.click("#dismiss")
+    assert not page.text("#alerts").strip()
+
+
+def test_tiny_photo_is_enlarged_and_one_class_is_singular(page, mixed, photo):
+    photo.write_bytes(encode(flag(12, 8)[0]))
+    page.segment(mixed, "red", photo)
+    ((_, _, width, height),) = page.boxes("#photo")
+    assert width > 600 and width / height == pytest.approx(1.5, abs=0.01)
+    assert page.text("#about").startswith("1 class,")

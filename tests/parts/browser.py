@@ -6,11 +6,15 @@ import shutil
 
 import pytest
 
+from parts import PORTRAIT, sam
+from parts.graphs import Net
+from parts.instances import FIXTURES
 from parts.pictures import decode
-from parts.server import wait_for
+from parts.server import Server, wait_for
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 _QUIET += ["--disable-component-update", "--disable-sync"]
+_FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 
 
 def _program(*names):
@@ -27,7 +31,7 @@ def _start(name, downloads):
     options.enable_bidi = True
     if name == "chromium":
         options.binary_location = _program("chromium")
-        for flag in ["--headless", *_QUIET, *["--no-sandbox"] * (os.geteuid() == 0)]:
+        for flag in ["--headless", *_QUIET, *_FAKE_CAMERA, *["--no-sandbox"] * (os.geteuid() == 0)]:
             options.add_argument(flag)
         preferences = {
             "download.default_directory": str(downloads),
@@ -40,6 +44,8 @@ def _start(name, downloads):
     options.set_preference("browser.download.folderList", 2)
     options.set_preference("browser.download.dir", str(downloads))
     options.set_preference("browser.download.alwaysOpenPanel", False)
+    options.set_preference("media.navigator.streams.fake", True)
+    options.set_preference("media.navigator.permission.disabled", True)
     # Otherwise a downloaded WebP opens in a new tab, and the page's own is hidden.
     options.set_preference("browser.download.viewableInternally.enabledTypes", "")
     return webdriver.Firefox(options, webdriver.FirefoxService(_program("geckodriver")))
@@ -101,13 +107,46 @@ class Browser:
     def upload(self, selector, path):
         self.find(selector).send_keys(str(path))
 
-    def point(self, selector, x, y):
-        """Moves the mouse to an offset from an element's centre."""
-        from selenium.webdriver import ActionChains
+    def segment(self, server, model, file, sees=("#status", "×")):
+        """Opens the try-it page, and gives a model a file."""
+        self.open(server.url)
+        self.choose("#model", model)
+        self.upload("#file", file)
+        self.sees(*sees)
 
-        ActionChains(self.driver, 0).move_to_element_with_offset(
-            self.find(selector), x, y
-        ).perform()
+    def set_option(self, name, text):
+        self.run("document.querySelector('details').open = true")
+        self.type(f"[name={name}]", f"{text}\n")
+
+    def canvas(self, selector):
+        """A canvas's own pixels, as RGBA."""
+        url = self.run("return arguments[0].toDataURL()", self.find(selector))
+        return decode(base64.b64decode(url.split(",")[1]))
+
+    def boxes(self, selector):
+        """The left, top, width and height of every match, in the window."""
+        return self.run(
+            "return [...document.querySelectorAll(arguments[0])].map((e) => e.getBoundingClientRect())"
+            ".map(({ x, y, width, height }) => [x, y, width, height])",
+            selector,
+        )
+
+    def gesture(self, selector, *steps, kind="mouse"):
+        """Each step is "down", "up", or a place to move to, as shares of an element's sides."""
+        from selenium.webdriver.common.actions.action_builder import ActionBuilder
+        from selenium.webdriver.common.actions.pointer_input import PointerInput
+
+        ((left, top, width, height),) = self.boxes(selector)
+        actions = ActionBuilder(self.driver, PointerInput(kind, kind), duration=30)
+        pointer = actions.pointer_action
+        for step in steps:
+            if step == "down":
+                pointer.pointer_down()
+            elif step == "up":
+                pointer.pointer_up()
+            else:
+                pointer.move_to_location(left + step[0] * width, top + step[1] * height)
+        actions.perform()
 
     def download(self, selector):
         """Clicks, and returns the saved file's name and content."""
@@ -154,6 +193,25 @@ def browser(request, tmp_path_factory):
     started = Browser(request.param, tmp_path_factory.mktemp("downloads"))
     yield started
     started.driver.quit()
+
+
+@pytest.fixture(scope="session")
+def mixed(tmp_path_factory):
+    """A server with every task and no default model, whose first name needs a prompt."""
+    store = tmp_path_factory.mktemp("mixed")
+    for folder in (FIXTURES / "hf-sam", FIXTURES / "yolo-seg", PORTRAIT):
+        (store / folder.name).symlink_to(folder.absolute())
+    boxes = shutil.copytree(FIXTURES / "hf-sam", store / "sam-boxes")
+    (boxes / "extra/decoder_with_boxes.onnx").replace(boxes / "prompt_encoder_mask_decoder.onnx")
+    cones = store / "sam-cones"
+    cones.mkdir()
+    sam.encoder(cones)
+    sam.cone_decoder(cones, "b")
+    (cones / "serve.yaml").write_text("preset: sam2")
+    Net().mix([[4, 0, 0]]).save(store / "red", scores="multilabel", labels=["red"])
+    running = Server(store)
+    yield running
+    running.stop()
 
 
 @pytest.fixture

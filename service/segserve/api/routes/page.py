@@ -14,9 +14,11 @@ _SWAGGER = files("fastapi_offline") / "static"
 _FILES: dict[str, tuple[Traversable, str]] = {
     "/": (_OWN / "index.html", "text/html"),
     "/static/page.css": (_OWN / "page.css", "text/css"),
+    "/static/docs.css": (_OWN / "docs.css", "text/css"),
     **{
-        f"/static/{name}.js": (_OWN / f"{name}.js", "text/javascript")
-        for name in ("page", "client", "dom", "mask", "output", "prompts", "viewer", "docs")
+        f"/static/{file.name}": (file, "text/javascript")
+        for file in _OWN.iterdir()
+        if file.name.endswith(".js")
     },
     "/static/sample.jpg": (SAMPLE_PHOTO, "image/jpeg"),
     "/docs": (_OWN / "docs.html", "text/html"),
@@ -24,7 +26,10 @@ _FILES: dict[str, tuple[Traversable, str]] = {
     "/static/swagger-ui.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
 }
 PATHS = {*_FILES, "/openapi.json", "/docs/"}
-_POLICY = "default-src 'self'; img-src 'self' blob: data:; style-src 'self' 'unsafe-inline'"
+_POLICY = (
+    "default-src 'self'; img-src 'self' blob: data:; media-src blob:; "
+    "style-src 'self' 'unsafe-inline'"
+)
 router = APIRouter(include_in_schema=False)
 
 

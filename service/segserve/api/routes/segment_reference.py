@@ -1,5 +1,7 @@
 """POST /segment in the OpenAPI document: its options, its bodies and its replies."""
 
+from typing import get_args
+
 from segserve.api import schemas
 from segserve.api.openapi import (
     FILE,
@@ -12,7 +14,33 @@ from segserve.api.openapi import (
     ref,
 )
 from segserve.formats.outputs import GEOJSON, MEDIA_TYPES
-from segserve.options import USES, Options
+from segserve.options import USES, Options, Task
+from segserve.video import formats as video_formats
+
+_PROMPTS = ("points", "negative_points", "boxes")
+_VIDEO_TYPES = [row.media_type for name, row in video_formats.FORMATS.items() if name != "mov"]
+_REPLY = """The output, in the format asked for.
+
+- **A semantic model** gives `mask` by default: a PNG whose palette indices are class ids.
+- **An instance or prompted model** gives `instances`, in JSON unless `format` or Accept says
+otherwise. In png, npy or tiff, a pixel is 0, or 1 + the index in that JSON of its best instance.
+`output=mask` gives class ids.
+- **A video** gives a video, with its sound: mp4 for an overlay or an opaque cut-out, webm for a
+transparent one, and mkv for a mask, whose grey levels are the ids. JSON outputs give jsonl: a line
+for each frame, with `frame` and `time`. The reply streams as it is made, and a failure after its
+start breaks the connection. Prompted models take no video.
+
+GET /models lists each model's `task`, `outputs` and `options`."""
+
+
+def _description(name: str, text: str) -> str:
+    """An option's own text, with its unit and the models that take it."""
+    if name in _PROMPTS:
+        text += " In pixels of the upright image, from its top left corner."
+    tasks = USES[name].tasks
+    if tasks != get_args(Task):
+        text += f" Only for {' and '.join(tasks)} models."
+    return text
 
 
 def _options() -> dict[str, Json]:
@@ -26,7 +54,7 @@ def _options() -> dict[str, Json]:
         if default is not None:
             listed = isinstance(default, list)
             schema["default"] = ",".join(f"{item:g}" for item in default) if listed else default
-        found[name] = schema | {"description": field["description"]}
+        found[name] = schema | {"description": _description(name, field["description"])}
     return found
 
 
@@ -69,6 +97,8 @@ _REGION = {
     "width": 2,
     "score": 0.8,
 }
+_INSTANCE = {"class_id": 0, "name": "person", "score": 0.91, "bbox": [0, 0, 2, 2], "pixels": 3}
+_CLICKED = _INSTANCE | {"class_id": 1, "name": "object", "prompt": 0}
 _SHAPES = [
     ref(schemas.Mask),
     ref(schemas.Scores),
@@ -77,7 +107,7 @@ _SHAPES = [
     ref(schemas.Instances),
 ]
 _RESULT = {
-    "description": "The output, in the format asked for.",
+    "description": _REPLY,
     "headers": described(
         RESULT_HEADERS | {"Content-Disposition": "A file name, for npy and TIFF."}
     ),
@@ -90,6 +120,12 @@ _RESULT = {
             "examples": {
                 "mask": {
                     "value": _SIZE | {"classes": [_PERSON | {"bbox": [0, 0, 2, 2], "rle": _RLE}]}
+                },
+                "instances": {
+                    "value": _SIZE | {"model": "yolo", "instances": [_INSTANCE | {"rle": _RLE}]}
+                },
+                "instances of a prompted model": {
+                    "value": _SIZE | {"model": "sam", "instances": [_CLICKED | {"rle": _RLE}]}
                 },
                 "probabilities": {
                     "value": _SIZE
@@ -104,6 +140,7 @@ _RESULT = {
             },
         },
         **{MEDIA_TYPES[form]: {"schema": FILE} for form in ("npy", "tiff", "jpeg", "webp")},
+        **{media_type: {"schema": FILE} for media_type in _VIDEO_TYPES},
         GEOJSON: {
             "schema": ref(schemas.Polygons),
             "example": {
@@ -124,14 +161,18 @@ SEGMENT: Json = {
         "required": True,
         "content": {
             # /docs would fill each form field with a made-up value, so only the image is listed.
-            "multipart/form-data": {"schema": _body(FILE, {"background_image": _BACKDROP})},
+            "multipart/form-data": {
+                "schema": _body(
+                    FILE | {"description": "An image or a video."}, {"background_image": _BACKDROP}
+                )
+            },
             "application/octet-stream": {"schema": FILE},
             **json_of(
                 _body(
                     {"type": "string", "description": "The file in base64, or a data URL."},
                     _IN_JSON,
                 ),
-                {"image": TINY_PNG, "format": "json"},
+                {"image": TINY_PNG},
             ),
         },
     },

@@ -1,9 +1,10 @@
 // The API reference: Swagger UI, with examples that name a model of this server.
 
-const LONGEST_SHOWN = 1e6; // A longer reply is offered as a file, since laying it out freezes the tab.
+const LONGEST_SHOWN = 1e6;
 const isFile = (type) => type === "application/octet-stream";
 const isForm = (type) => type === "multipart/form-data";
 const spec = await (await fetch("openapi.json")).json();
+let exampleModel;
 spec.servers = [{ url: new URL(".", location.href).href.slice(0, -1) }];
 
 // The parameters that take a model's name, each with its path and method.
@@ -13,17 +14,22 @@ const naming = Object.entries(spec.paths).flatMap(([path, methods]) =>
   ),
 );
 
+// A semantic model answers every protocol's example, and a prompted one answers none.
 async function readyModel(key) {
   const reply = await fetch("models", { headers: key ? { "X-API-Key": key } : {} });
   const { models = [], default: usual } = await reply.json();
-  const ready = models.filter(({ state }) => state === "ready").map(({ name }) => name);
-  return ready.includes(usual) ? usual : ready[0];
+  const ready = models.filter(({ state }) => state === "ready");
+  const usualFirst = [...ready.filter(({ name }) => name === usual), ...ready];
+  const unprompted = usualFirst.filter(({ task, ambiguity }) => task !== "prompted" && !ambiguity);
+  const plain = unprompted.find(({ task, scores }) => task === "semantic" && scores !== "multilabel");
+  return (plain ?? unprompted[0] ?? usualFirst[0])?.name;
 }
 
 // A server with an API key names its models only once the key is given.
 async function nameModel(key, system) {
   const name = await readyModel(key).catch(() => {});
   if (!name) return;
+  exampleModel = name;
   for (const [path, method, parameter] of naming) {
     if (!system) {
       parameter.schema.example = name;
@@ -63,41 +69,72 @@ const mends = (system) => ({
         // Reset would put the word "string" in a file's place.
         selectDefaultRequestBodyValue: (original) => (_, ...pathMethod) => {
           const type = system.oas3Selectors.requestContentType(...pathMethod);
-          return isForm(type) ? '{"image": ""}' : isFile(type) ? undefined : original(...pathMethod);
+          return isForm(type) ? '{"image": "", "background_image": ""}' : isFile(type) ? undefined : original(...pathMethod);
         },
       },
     },
   },
 });
 
-// Reset would leave a file's name on show, though the file is no longer sent.
-document.addEventListener("click", ({ target }) => {
-  const operation = target.closest(".reset")?.closest(".opblock");
-  for (const input of operation?.querySelectorAll("input[type=file]") ?? []) input.value = "";
-}, true);
+// Runs an action before Swagger UI's own, when such a button of an operation is clicked.
+function onButton(selector, action) {
+  document.addEventListener("click", ({ target }) => {
+    const operation = target.closest(selector)?.closest(".opblock");
+    if (!operation) return;
+    const { path } = operation.querySelector(".opblock-summary-path").dataset;
+    const method = operation.querySelector(".opblock-summary-method").textContent.toLowerCase();
+    action(operation, [path, method]);
+  }, true);
+}
 
-// Swagger UI refuses to send a form with no file, but says nothing and keeps the earlier reply.
-document.addEventListener("click", ({ target }) => {
-  const operation = target.closest(".execute")?.closest(".opblock");
-  const input = operation?.querySelector("input[type=file]");
-  operation?.querySelector(".no-image")?.remove();
+// Swagger UI keeps the last reply, even where it refuses to send the next request.
+onButton(".execute, .reset", (operation, route) => {
+  ui.specActions.clearResponse(...route);
+  ui.specActions.clearRequest(...route);
+  operation.querySelector(".not-sent")?.remove();
+});
+
+// It also refuses a form with no file, and says nothing.
+onButton(".execute", (operation) => {
+  const input = operation.querySelector("input[type=file]");
   if (!input || input.files.length) return;
-  const note = { className: "no-image errors-wrapper", role: "alert", textContent: "image is required: choose a file." };
-  target.closest(".execute").parentNode.after(Object.assign(document.createElement("p"), note));
-  const path = operation.querySelector(".opblock-summary-path").dataset.path;
-  ui.specActions.clearResponse(path, "post");
-}, true);
+  const note = { className: "not-sent errors-wrapper", role: "alert", textContent: "image is required: choose a file." };
+  operation.querySelector(".execute").parentNode.after(Object.assign(document.createElement("p"), note));
+});
 
-// Options show their defaults, but sending those would contradict the options in a JSON body.
+// Its Reset leaves the options as they were typed, and the files' names on show.
+onButton(".reset", (operation, route) => {
+  for (const input of operation.querySelectorAll("input[type=file]")) input.value = "";
+  for (const field of ui.specSelectors.specJsonWithResolvedSubtrees().getIn(["paths", ...route, "parameters"]) ?? []) {
+    const name = field.get("name"), isModel = ["name", "model"].includes(name);
+    const start = (isModel ? exampleModel : undefined) ?? field.getIn(["schema", "example"]) ?? field.getIn(["schema", "default"]);
+    ui.specActions.changeParamByIdentity(route, field, String(start ?? ""));
+  }
+  ui.specActions.clearValidateParams(route);
+});
+
+function namesModel(body) {
+  try {
+    return "model" in JSON.parse(body);
+  } catch {
+    return false;
+  }
+}
+
+// The page fills in defaults and a model, but sending those would contradict the options in a JSON body.
 function withoutDefaults(request) {
   const url = new URL(request.url, location.href);
   for (const { name, schema } of spec.paths["/segment"].post.parameters) {
     if (url.searchParams.get(name) === String(schema.default)) url.searchParams.delete(name);
   }
+  if (url.searchParams.get("model") === exampleModel && namesModel(request.body)) url.searchParams.delete("model");
   return Object.assign(request, { url: url.href });
 }
 
-function asFileIfLong(reply) {
+// Swagger UI cannot show a video, and a very long text freezes it, so these are offered as files.
+function asFileIfUnshowable(reply) {
+  const ending = reply.headers["content-type"]?.match(/^video\/(\S+)/)?.[1].replace("x-matroska", "mkv");
+  if (ending) reply.headers["content-disposition"] ??= `attachment; filename="result.${ending}"`;
   if (typeof reply.text !== "string" || reply.text.length <= LONGEST_SHOWN) return reply;
   reply.headers["content-disposition"] ??= 'attachment; filename="result.json"';
   return Object.assign(reply, { body: undefined, obj: undefined });
@@ -109,7 +146,7 @@ window.ui = SwaggerUIBundle({
   dom_id: "#reference",
   plugins: [mends],
   requestInterceptor: withoutDefaults,
-  responseInterceptor: asFileIfLong,
+  responseInterceptor: asFileIfUnshowable,
   syntaxHighlight: false,
   tryItOutEnabled: true,
   validatorUrl: null,

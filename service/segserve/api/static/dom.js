@@ -14,6 +14,17 @@ export function showList(id, texts) {
   $(id).replaceChildren(...texts.map((text) => element("li", text)));
 }
 
+// The stage shows one of these at a time, or with no id, nothing.
+export function putOnStage(id) {
+  for (const each of ["hint", "picture", "live", "player"]) $(each).hidden = each !== id;
+}
+
+// Gives an image or a video a file to show, and frees the one that it had.
+export function setFile(media, blob) {
+  URL.revokeObjectURL(media.src);
+  media.src = URL.createObjectURL(blob);
+}
+
 // Chooses the first of `wanted` and the present choice that is among the names.
 export function offer(select, names, wanted) {
   const chosen = [wanted, select.value].find((name) => names.includes(name));
@@ -23,9 +34,13 @@ export function offer(select, names, wanted) {
   if (chosen && chosen !== select.value) select.value = chosen;
 }
 
-// The fields of a form that are filled in.
-export const filled = (form) =>
-  Object.fromEntries([...new FormData(form)].map(([name, text]) => [name, text.trim()]).filter(([, text]) => text));
+// The fields of a form that are filled in: texts, and files.
+export function filled(form) {
+  const fields = [...new FormData(form)].map(([name, value]) => [name, value instanceof File ? value.name && value : value.trim()]);
+  return Object.fromEntries(fields.filter(([, value]) => value));
+}
+
+export const without = (object, names) => Object.fromEntries(Object.entries(object).filter(([name]) => !names.includes(name)));
 
 // Wraps an action so that its failure is put into words, in the element with this id.
 export const reportingTo = (id, action) => async (event) => {
@@ -36,6 +51,5 @@ export const reportingTo = (id, action) => async (event) => {
     if (error.name === "AbortError") return;
     $(id).textContent = error.message;
     $(id).hidden = false;
-    $(id).scrollIntoView({ block: "nearest" });
   }
 };

@@ -1,4 +1,4 @@
-// A JSON mask from /segment, as pixels.
+// A JSON mask from /segment, as pixels and as outlines.
 
 const LONGEST_SIDE = 2048; // phones refuse a canvas as large as some photos
 
@@ -48,6 +48,29 @@ export function paint(canvas, { width, height }, layers) {
   return (x, y) => layers[owners[cell(y, down) * across + cell(x, across)]];
 }
 
+// An SVG path along the edges of a mask's pixels.
+export function outline({ size: [height], counts }) {
+  // For each column, the rows at which the mask starts and stops, in turn.
+  const columns = new Map(), ends = runEnds(counts);
+  for (let run = 1; run < ends.length; run += 2) {
+    for (let x = Math.floor(ends[run - 1] / height); x * height < ends[run]; x++) {
+      if (!columns.has(x)) columns.set(x, []);
+      columns.get(x).push(Math.max(0, ends[run - 1] - x * height), Math.min(height, ends[run] - x * height));
+    }
+  }
+  // An edge runs between two columns wherever just one of them is in the mask.
+  function between(x) {
+    const rows = [...(columns.get(x - 1) ?? []), ...(columns.get(x) ?? [])].sort((a, b) => a - b);
+    return rows.map((y, at) => (at % 2 && y > rows[at - 1] ? `M${x} ${rows[at - 1]}V${y}` : "")).join("");
+  }
+  let path = "";
+  for (const [x, rows] of columns) {
+    path += rows.map((y) => `M${x} ${y}h1`).join("") + between(x);
+    if (!columns.has(x + 1)) path += between(x + 1);
+  }
+  return path;
+}
+
 // The hues of an instance overlay: a golden angle apart.
 export function instanceColor(index) {
   const channel = (n, k = (n + ((index * 0.381966) % 1) * 6) % 6) => 1 - 0.8 * Math.max(0, Math.min(k, 4 - k, 1));
@@ -59,11 +82,13 @@ export async function transparency(photo, frame, isWhole) {
   const bitmap = await createImageBitmap(photo).catch(() => {});
   if (!bitmap || (isWhole && (bitmap.width !== frame.width || bitmap.height !== frame.height))) return "none";
   const shrink = Math.min(1, LONGEST_SIDE / Math.max(frame.width, frame.height));
-  const canvas = new OffscreenCanvas(Math.ceil(frame.width * shrink), Math.ceil(frame.height * shrink));
+  const canvas = document.createElement("canvas");
+  canvas.width = Math.ceil(frame.width * shrink);
+  canvas.height = Math.ceil(frame.height * shrink);
   const context = canvas.getContext("2d"), all = [0, 0, canvas.width, canvas.height];
   context.drawImage(bitmap, frame.left, frame.top, frame.width, frame.height, ...all);
   const fits = frame.left + frame.width <= bitmap.width && frame.top + frame.height <= bitmap.height;
   bitmap.close();
   if (!fits || !context.getImageData(...all).data.some((value, at) => at % 4 === 3 && value < 255)) return "none";
-  return `url(${URL.createObjectURL(await canvas.convertToBlob())})`;
+  return `url(${URL.createObjectURL(await new Promise((resolve) => canvas.toBlob(resolve)))})`;
 }

@@ -1,8 +1,8 @@
 // The chosen output, as a file to download and as a curl command that gives the same file.
-import { SAMPLE, access, post, segmentUrl } from "./client.js";
+import { SAMPLE, access, urlOf } from "./client.js";
 import { $, filled, offer } from "./dom.js";
 
-const CHOICES = {
+const FOR_PHOTOS = {
   "Instances (JSON, RLE)": { output: "instances", format: "json" },
   "Instances (PNG)": { output: "instances", format: "png" },
   "Mask (PNG)": { output: "mask", format: "png" },
@@ -21,6 +21,17 @@ const CHOICES = {
   "Probabilities (TIFF)": { output: "probabilities", format: "tiff" },
   "Probabilities (npy)": { output: "probabilities", format: "npy" },
 };
+const BLURRED = { output: "cutout", background: "blur" };
+const REPLACED = { output: "cutout", background: "green" };
+const FOR_VIDEOS = {
+  "Overlay (MP4)": { output: "overlay", format: "mp4" },
+  "Overlay (WebM)": { output: "overlay", format: "webm" },
+  "Blurred background (MP4)": { ...BLURRED, format: "mp4" },
+  "New background (MP4)": { ...REPLACED, format: "mp4" },
+  "Cut-out (WebM)": { output: "cutout", format: "webm" },
+};
+const FOR_CAMERA = { Overlay: { output: "overlay" }, "Blurred background": BLURRED, "New background": REPLACED };
+const CHOICES = { photo: FOR_PHOTOS, video: FOR_VIDEOS, camera: FOR_CAMERA };
 const WITH_LABELS = ["instances", "mask", "overlay", "cutout", "polygons", "regions"];
 // The outputs that the page sends each of these options with.
 const ONLY_FOR = {
@@ -31,21 +42,24 @@ const ONLY_FOR = {
   size: ["probabilities", "confidence"],
   opacity: ["overlay"],
   background: ["cutout"],
+  background_image: ["cutout"],
   simplify: ["polygons"],
   crs: ["polygons", "regions"],
 };
 const ENDINGS = { polygons: "geojson", regions: "json", jpeg: "jpg", tiff: "tif" };
 
-let taken = [], previewing;
+let taken = [], choices = FOR_PHOTOS;
 
-const choice = () => CHOICES[$("output").value] ?? CHOICES["Mask (PNG)"];
+const choice = () => choices[$("output").value] ?? FOR_PHOTOS["Mask (PNG)"];
 const quote = (text) => `'${String(text).replaceAll("'", "'\\''")}'`;
 
-export function offerFor(model) {
+// `medium` is photo, video or camera.
+export function offerFor(model, medium) {
   taken = model?.options ?? [];
+  choices = CHOICES[medium];
   const usable = ({ output, format }) =>
     model?.outputs.includes(output) && !(model.scores === "multilabel" && output === "mask" && format === "png");
-  offer($("output"), Object.keys(CHOICES).filter((label) => usable(CHOICES[label])));
+  offer($("output"), Object.keys(choices).filter((label) => usable(choices[label])));
 }
 
 const applies = (name, output) => !(name in ONLY_FOR) || (ONLY_FOR[name].includes(output) && taken.includes(name));
@@ -56,63 +70,74 @@ export function queryFor(output, options) {
   // min_area needs labels, which a soft cut-out lacks.
   if (query.min_area && applies("threshold", output)) query.threshold = 0.5;
   if (!query.min_area && !ONLY_FOR.crs.includes(output)) delete query.connectivity;
+  if (query.background_image) delete query.background;
   return query;
 }
 
-// The file is named after the photo, so that it can never take the photo's place.
-function request(photo, options) {
-  const { output, format } = choice(), opacity = $("opacity").value / 100;
-  const query = queryFor(output, { ...options, ...choice(), opacity, ...filled($("output-options")) });
-  const stem = (photo?.name ?? "photo").replace(/\.[^.]*$/, "").replace(/[^\p{L}\p{N}-]+/gu, "_").slice(0, 60);
-  return { query, file: `${output}-${stem}.${ENDINGS[format ?? output] ?? format}` };
+// Shows the chosen output's own fields.
+export function showFields() {
+  const { output, background } = choice();
+  for (const field of $("output-options").elements) {
+    const isSettled = background === "blur" && field.name.startsWith("background");
+    field.disabled = field.parentNode.hidden = isSettled || !applies(field.name, output);
+  }
 }
 
-// The command fetches the sample, which the user has no copy of.
-export function showCommand(photo, options, isSample) {
-  const own = isSample ? undefined : photo, { query, file } = request(photo, options);
-  const hardened = options.min_area && query.threshold ? "min_area gives the cut-out hard edges." : "";
-  $("unused").textContent = options.min_area && !query.min_area ? "min_area does not apply: this output has no labels." : hardened;
-  for (const field of $("output-options").elements) {
-    field.parentNode.hidden = !applies(field.name, choice().output);
-  }
+export const chosenQuery = (options) =>
+  queryFor(choice().output, { ...options, ...choice(), opacity: $("opacity").value / 100, ...filled($("output-options")) });
+
+// The result is named after its source, so that it can never take the source's place.
+function nameFor(source) {
+  const { output, format } = choice();
+  const stem = (source?.name ?? "photo").replace(/\.[^.]*$/, "").replace(/[^\p{L}\p{N}-]+/gu, "_").slice(0, 60);
+  return `${output}-${stem}.${ENDINGS[format ?? output] ?? format}`;
+}
+
+// With no file of the user's own, the command fetches the sample.
+function commandFor(own, query, file) {
   const key = access.needsKey ? ' -H "X-API-Key: ${SEGSERVE_API_KEY:?set it to the API key}"' : "";
-  const [source, body] = own ? ["", quote(`@${own.name}`)] : [`curl -fsS ${quote(SAMPLE)} | `, "@-"];
+  const name = own?.name ?? "-", backdrop = query.background_image;
+  // In a form, curl reads commas and semicolons as its own unless the name is in double quotes.
+  const field = (key, path) => `-F ${quote(`${key}=@"${path.replace(/["\\]/g, "\\$&")}"`)}`;
+  const body = backdrop ? `${field("image", name)} ${field("background_image", backdrop.name)}` : `--data-binary ${quote(`@${name}`)}`;
   // curl writes a refusal where the result would go, so the file gets its name only on success.
-  const command =
-    `${source}curl -sS --fail-with-body${key} --data-binary ${body} ${quote(segmentUrl(query))} -o ${file}.part` +
-    ` && mv ${file}.part ${file} || { [ -f ${file}.part ] && cat ${file}.part >&2 && rm ${file}.part; false; }`;
+  return (
+    `${own ? "" : `curl -fsS ${quote(SAMPLE)} | `}curl -sS --fail-with-body${key} ${body} ${quote(urlOf("segment", query))}` +
+    ` -o ${file}.part && mv ${file}.part ${file} || { [ -f ${file}.part ] && head -c 2000 ${file}.part >&2 && rm ${file}.part; false; }`
+  );
+}
+
+export function showCommand(source, options, isSample) {
+  const own = isSample ? undefined : source, query = chosenQuery(options);
+  const hardened = options.min_area && query.threshold ? "min_area gives the cut-out hard edges." : "";
+  const unused = options.min_area && !query.min_area ? "min_area does not apply: this output has no labels." : hardened;
+  const files = [own?.name, query.background_image?.name].filter(Boolean).join(" and ");
+  const needs = [files && `in the folder that holds ${files}`, access.needsKey && "with the API key in SEGSERVE_API_KEY"].filter(Boolean);
+  setCommand(commandFor(own, query, nameFor(source)), needs.length ? `Run it ${needs.join(", ")}.` : "", unused);
+}
+
+// Says why there is no command, where any would be refused.
+export const showNoCommand = (reason) => setCommand("", reason, "");
+
+function setCommand(command, needs, unused) {
+  $("needs").textContent = needs;
+  $("unused").textContent = unused;
+  $("curl").hidden = $("copy").disabled = !command;
   if (command === $("curl").textContent) return;
   $("curl").textContent = command;
-  const needs = [own && `in the folder that holds ${own.name}`, key && "with the API key in SEGSERVE_API_KEY"];
-  $("needs").textContent = needs.some(Boolean) ? `Run it ${needs.filter(Boolean).join(", ")}.` : "";
   $("output-error").hidden = true;
   tell("");
 }
 
-// A cut-out has soft edges that the mask on the screen does not show.
-export async function preview(photo, options) {
-  previewing?.abort();
-  $("preview").hidden = true;
-  if (!photo || choice().output !== "cutout") return;
-  const { signal } = (previewing = new AbortController());
-  const picture = await (await post(photo, request(photo, options).query, signal)).blob();
-  signal.throwIfAborted();
-  URL.revokeObjectURL($("preview").src);
-  Object.assign($("preview"), { src: URL.createObjectURL(picture), hidden: false });
-}
+const tell = (text) => ($("done").textContent = text);
 
-function tell(text) {
-  $("done").textContent = text;
-  if (text) $("outcome").scrollIntoView({ block: "nearest" });
-}
-
-export async function download(photo, options) {
-  const { query, file } = request(photo, options);
+// `result` is a promise of the file's content.
+export async function download(source, result) {
+  const file = nameFor(source);
   tell(`Making ${file}…`);
   try {
-    const reply = await post(photo, query);
     const link = Object.assign(document.createElement("a"), { download: file });
-    link.href = URL.createObjectURL(await reply.blob());
+    link.href = URL.createObjectURL(await result);
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
     tell(`Downloaded ${file}.`);

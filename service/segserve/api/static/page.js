@@ -1,17 +1,24 @@
 // The try-it page: what the user has chosen, and what each event does to it.
-import { SAMPLE, Unreachable, access, call } from "./client.js";
-import { $, filled, offer, reportingTo, showList } from "./dom.js";
+import * as camera from "./camera.js";
+import { Refused, SAMPLE, Unreachable, access, call, post } from "./client.js";
+import { $, filled, offer, putOnStage, reportingTo, showList } from "./dom.js";
 import * as output from "./output.js";
 import * as prompts from "./prompts.js";
+import * as video from "./video.js";
 import * as viewer from "./viewer.js";
 
 const POLL_MS = 2000;
-let models = [], picked, photo, sample, described, polling = false, waiting = false;
+// These mean something else to each model, so they are not carried over to the next.
+const MODELS_OWN = ["classes", "min_score", "tile"];
+const PHOTOS_OWN = ["bands", "range", "page", "pixel_size"];
+const fields = $("options").elements, outputFields = $("output-options").elements;
+
+// The source is a file or the camera, and its medium is photo, video or camera.
+let source, medium = "photo", sample, videoResult, running;
+let models = [], picked, described, polling = false, waiting = false;
 
 const chosenModel = () => models.find(({ name }) => name === $("model").value);
-const options = () => ({ ...(chosenModel() && { model: $("model").value }), ...filled($("options")), ...prompts.query() });
-const showCommand = () => output.showCommand(photo, options(), photo === sample);
-const preview = reportingTo("output-error", () => output.preview($("download").disabled ? undefined : photo, options()));
+const options = () => ({ model: $("model").value, ...filled($("options")), ...prompts.query() });
 const attempt = (action) =>
   reportingTo("error", async (event) => {
     waiting = false;
@@ -30,7 +37,9 @@ async function listModels() {
   const ready = models.filter(({ state }) => state === "ready");
   const names = ready.map(({ name }) => name);
   const before = $("model").value;
-  offer($("model"), names, picked ?? listed.default);
+  // A model that needs no prompt shows a result at once, so it is the better one to start with.
+  const first = names.includes(before) ? before : ready.find(({ task }) => task !== "prompted")?.name;
+  offer($("model"), names, [picked, listed.default, first].find((name) => names.includes(name)));
   if (before && !names.includes(before)) {
     const now = names.length ? `, so ${$("model").value} is chosen` : "";
     Object.assign($("replaced"), { textContent: `${before} is no longer served${now}.`, hidden: false });
@@ -45,49 +54,105 @@ function notice({ name, state, error }) {
   return `${name} failed to load${state === "ready" ? ", so its earlier copy serves" : ""}: ${cause}`;
 }
 
-// Describes the chosen model, and says whether it differs from the one described before.
-function showModel() {
-  const model = chosenModel(), before = described;
-  described = model && JSON.stringify({ ...model, error: null });
-  if (described === before) return false;
-  const facts = model ? `${model.classes.length} classes, on ${model.provider}` : "";
+const isDescribed = (model) => JSON.stringify({ ...model, error: null }) === JSON.stringify({ ...described, error: null });
+
+function describeModel(model) {
+  if (model?.name !== described?.name) for (const name of MODELS_OWN) fields[name].value = "";
+  described = model;
+  const count = model?.classes.length, facts = model ? `${count} ${count === 1 ? "class" : "classes"}, on ${model.provider}` : "";
   $("about").textContent = model?.description ? `${model.description} (${facts})` : facts;
   const notes = [model?.ambiguity, ...(model?.notes ?? [])].filter(Boolean);
   showList("notes", notes.map((note) => `Note: ${note}.`));
-  for (const field of $("options").elements) {
-    field.disabled = field.parentNode.hidden = Boolean(model) && !model.options.includes(field.name);
-  }
-  $("prompts").hidden = model?.task !== "prompted";
-  if ($("prompts").hidden) prompts.reset();
-  output.offerFor(model);
+  fields.min_score.placeholder = model?.task === "prompted" ? "none; 0.88 for Everything" : (model?.min_score ?? "");
+  prompts.offerFor(model?.options ?? []);
   viewer.forgetPixels();
-  return true;
 }
 
-async function segment() {
-  showModel();
-  showCommand();
+// Offers what this model can do with this medium.
+function showControls() {
+  const model = chosenModel(), foreign = medium === "photo" ? ["smooth"] : PHOTOS_OWN;
+  if (!isDescribed(model)) describeModel(model);
+  for (const field of fields) {
+    field.disabled = field.parentNode.hidden = foreign.includes(field.name) || (Boolean(model) && !model.options.includes(field.name));
+  }
   const inForce = Object.entries(filled($("options"))).map((pair) => pair.join("="));
   $("in-force").textContent = inForce.length ? `: ${inForce.join(", ")}` : "";
-  $("preview").hidden = true;
-  $("download").disabled = !(photo && chosenModel());
-  if (!photo || !chosenModel()) {
-    viewer.clear();
-    if (photo) $("status").textContent = `${photo.name} is waiting for a model.`;
-    return;
-  }
-  const { points, boxes } = prompts.query(), withMask = Boolean($("prompts").hidden || points || boxes);
-  $("download").disabled = !withMask;
-  await viewer.show(photo, output.queryFor("mask", options()), withMask).catch((error) => {
+  $("camera").setAttribute("aria-pressed", medium === "camera");
+  output.offerFor(model, medium);
+  showCommand();
+}
+
+function showCommand() {
+  output.showFields();
+  if (!chosenModel()) output.showNoCommand("");
+  else if (medium === "camera") output.showNoCommand("A program can send frames to the WebSocket at /stream.");
+  else if (prompts.areMissing()) output.showNoCommand("Click an object in a photo to get its command.");
+  else output.showCommand(source, options(), source === sample);
+}
+
+// Every change comes here. It stops what is running, takes away what is no longer true, and asks again.
+async function refresh() {
+  running?.abort();
+  const { signal } = (running = new AbortController());
+  showControls();
+  video.clear();
+  viewer.showCutout();
+  $("download").disabled = true;
+  if (source && chosenModel() && medium === "photo") return showPhoto(signal);
+  viewer.clear();
+  $("status").textContent = "";
+  if (!source) return putOnStage("hint");
+  if (!chosenModel()) return void ($("status").textContent = `${source.name ?? "The camera"} is waiting for a model.`);
+  if (prompts.areNeeded()) throw new Error(`${$("model").value} needs a click on a photo. Choose another model for video.`);
+  const query = output.chosenQuery(options());
+  return medium === "camera" ? camera.stream(source, query, signal) : showVideo(query, signal);
+}
+
+// Download works while the result is on its way, since a field's change comes just before a click on it.
+async function allowingDownload(result) {
+  $("download").disabled = prompts.areMissing();
+  return result.catch((error) => {
     if (error.name !== "AbortError") $("download").disabled = true;
     throw error;
   });
-  preview();
+}
+
+async function showPhoto(signal) {
+  try {
+    await allowingDownload(viewer.show(source, output.queryFor("mask", options()), signal));
+  } catch (error) {
+    if (error instanceof Refused && prompts.takeBack()) await refresh();
+    throw error;
+  }
+  prompts.accept();
+  showCutout();
+}
+
+const showCutout = reportingTo("output-error", () => {
+  const query = output.chosenQuery(options());
+  return viewer.showCutout(source, query.output === "cutout" && !$("download").disabled && query);
+});
+
+async function showVideo(query, signal) {
+  videoResult = video.fetchResult(source, query, signal);
+  await video.play(source, await allowingDownload(videoResult), signal);
+}
+
+function download() {
+  if (medium === "video") return output.download(source, videoResult);
+  return output.download(source, post(source, output.chosenQuery(options())).then((reply) => reply.blob()));
+}
+
+// A photo's mask is the same for every output, so it is not asked for again.
+function changeOutput() {
+  if (medium !== "photo") return attempt(refresh)();
+  showCommand();
+  showCutout();
 }
 
 async function connect() {
   await listModels();
-  await segment();
+  await refresh();
 }
 
 // Follows the store. It leaves errors alone, unless the model changed or the server is back.
@@ -96,35 +161,46 @@ async function poll() {
   polling = true;
   const isUp = await listModels().then(() => true, (error) => showList("failures", [error.message]));
   polling = false;
-  if (showModel() || (isUp && waiting)) await attempt(segment)();
+  if (!isDescribed(chosenModel()) || (isUp && waiting)) attempt(refresh)();
 }
 
-async function usePhoto(file, isPasted = false) {
-  photo = file;
+// With no arguments, the page is emptied.
+async function use(chosen, itsMedium = "photo") {
+  if (medium === "camera") camera.close(source);
+  source = chosen;
+  medium = itsMedium;
   prompts.reset();
   URL.revokeObjectURL($("pasted").href);
-  Object.assign($("pasted"), { hidden: !isPasted, download: file.name, href: isPasted ? URL.createObjectURL(file) : "" });
-  await segment();
-  if (!chosenModel()) await connect();
+  $("pasted").hidden = true;
+  await refresh();
+  if (source && !chosenModel()) await connect();
 }
+
+const useFile = (file) => use(file, video.isVideo(file) ? "video" : "photo");
 
 async function useSample() {
   sample = new File([await (await call(SAMPLE)).blob()], "astronaut.jpg");
-  await usePhoto(sample);
+  await use(sample);
 }
 
-function useDropped({ files: [file], items }) {
-  if ([...items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
-    throw new Error("That is a folder. Drop one photo, or run segserve segment on the folder.");
-  }
-  if (!file) throw new Error("That is no file. Save the photo, then drop it here.");
-  return usePhoto(file);
+async function toggleCamera() {
+  await (medium === "camera" ? use() : use(await camera.open(), "camera"));
+}
+
+async function useDropped({ files: [file], items }) {
+  const isFolder = [...items].some((item) => item.webkitGetAsEntry()?.isDirectory);
+  if (file && !isFolder) return useFile(file);
+  await use();
+  if (isFolder) throw new Error("That is a folder. Drop one photo, or run segserve segment on the folder.");
+  throw new Error("That is no file. Save the photo, then drop it here.");
 }
 
 // Browsers call every pasted picture image.png, and no such file exists.
 function usePasted(file) {
   const named = new File([file], file.name.replace(/^image\./, `pasted-${Date.now()}.`), { type: file.type });
-  return usePhoto(named, true);
+  const shown = useFile(named);
+  Object.assign($("pasted"), { hidden: false, download: named.name, href: URL.createObjectURL(named) });
+  return shown;
 }
 
 function showOpacity() {
@@ -141,25 +217,40 @@ $("login").onsubmit = attempt((event) => {
   access.key = $("key").value.trim();
   return connect();
 });
+$("dismiss").onclick = () => {
+  $("error").hidden = $("output-error").hidden = true;
+};
 $("pick").onclick = () => $("file").click();
 $("file").onchange = () => {
   const [file] = $("file").files;
   $("file").value = "";
-  if (file) attempt(usePhoto)(file);
+  if (file) attempt(useFile)(file);
 };
 $("sample").onclick = attempt(useSample);
+$("camera").onclick = attempt(toggleCamera);
 document.ondragover = (event) => event.preventDefault();
-document.ondrop = attempt((event) => (event.preventDefault(), useDropped(event.dataTransfer)));
+document.ondrop = attempt((event) => {
+  event.preventDefault();
+  return useDropped(event.dataTransfer);
+});
 document.onpaste = ({ clipboardData: { files } }) => void (files[0] && attempt(usePasted)(files[0]));
-$("model").onchange = attempt(() => ((picked = $("model").value), ($("replaced").hidden = true), segment()));
-$("options").onchange = attempt(segment);
+$("model").onchange = attempt(() => {
+  picked = $("model").value;
+  $("replaced").hidden = true;
+  return refresh();
+});
+$("options").onchange = attempt(refresh);
 $("options").onsubmit = $("output-options").onsubmit = (event) => event.preventDefault();
+// A cut-out has one background, so the later of the two fields empties the other.
+outputFields.background.oninput = () => void (outputFields.background_image.value = "");
+outputFields.background_image.onchange = () => void (outputFields.background.value = "");
 $("output-options").oninput = showCommand;
-$("output").onchange = $("output-options").onchange = () => (showCommand(), preview());
-prompts.listen(attempt(segment));
-$("download").onclick = reportingTo("output-error", () => output.download(photo, options()));
-$("copy").onclick = reportingTo("output-error", output.copyCommand);
+$("output").onchange = $("output-options").onchange = changeOutput;
 $("opacity").oninput = window.onpageshow = showOpacity;
+$("opacity").onchange = () => void (output.chosenQuery(options()).output === "overlay" && changeOutput());
+prompts.listen(attempt(refresh));
+$("download").onclick = reportingTo("output-error", download);
+$("copy").onclick = reportingTo("output-error", output.copyCommand);
 document.onvisibilitychange = poll;
 setInterval(poll, POLL_MS);
 showOpacity();

@@ -1,81 +1,95 @@
-// The photo under its mask, with the legend and the timings.
+// A photo under its mask, with the legend and the timings.
 import { post } from "./client.js";
-import { $, element, showList } from "./dom.js";
-import { instanceColor, paint, transparency } from "./mask.js";
+import { $, element, putOnStage, setFile, showList, without } from "./dom.js";
+import { instanceColor, outline, paint, transparency } from "./mask.js";
 import * as prompts from "./prompts.js";
 
 const MOST_PNG_PIXELS = 4e6; // A larger photo comes as a JPEG, since its PNG would be slow to fetch.
-const POINTER_HINT = "Point at the picture to see its class";
-const PARTS = ["picture", "view", "result"];
-let running, classAt, shown = {};
+const MOST_NAMES = 30; // More would hide the photo. The legend and the pointer name the rest.
+const POINTER_HINT = "Point to see a class";
+const FILTERS = ["min_area", "min_score", "connectivity", "classes"];
+let classAt, previewing, shown = {};
 
 const line = (name, value) => element("li", element("span", name), element("span", value));
 
-export function clear() {
-  running?.abort();
-  setVisible(false);
-  showList("warnings", []);
-  $("status").textContent = "";
+function clearResult() {
+  for (const id of ["found", "legend", "timings", "outlines", "names", "pointer", "warnings"]) $(id).replaceChildren();
+  $("mask").width = 1; // A new size wipes a canvas.
+  classAt = undefined;
+  document.body.classList.remove("outdated");
 }
 
-// `wanted` is the query. Without `withMask`, only the photo is shown.
-export async function show(photo, wanted, withMask) {
+export function clear() {
+  clearResult();
+  shown = {};
+  prompts.setFrame(undefined);
+  putOnStage();
+}
+
+export const forgetPixels = () => (shown.query = undefined);
+
+// `wanted` is the query. While a prompt is missing, only the photo is shown.
+export async function show(photo, wanted, signal) {
   const [left, top] = (wanted.roi ?? "0,0").split(",").map(Number);
   // A prompted model answers nothing without a prompt. Its first one also has the photo encoded.
-  const anyPrompt = $("prompts").hidden ? {} : { points: `${left},${top}` };
-  const { points, negative_points, boxes, ...unprompted } = wanted;
-  const query = withMask ? wanted : { ...unprompted, ...anyPrompt };
-  running?.abort();
-  // The old result is dimmed, since hiding it would move a button from under a click.
-  for (const id of PARTS) $(id).inert = id !== "picture" || $("prompts").hidden || shown.photo !== photo;
-  $("pointer").textContent = POINTER_HINT;
-  const { signal } = (running = new AbortController());
+  const plain = { ...without(wanted, prompts.NAMES), ...(prompts.areNeeded() && { points: `${left},${top}` }) };
+  const withMask = !prompts.areMissing();
+  if (shown.photo !== photo) clear();
+  if (!withMask) clearResult();
+  document.body.classList.add("outdated");
   $("status").textContent = "Segmenting…";
   try {
-    const reply = await post(photo, { ...query, format: "json" }, signal);
+    const reply = await post(photo, { ...(withMask ? wanted : plain), format: "json" }, signal);
     const mask = await reply.json(), warnings = [];
     const frame = { left, top, width: mask.width, height: mask.height };
-    await loadPixels(photo, { ...unprompted, ...anyPrompt }, frame, signal).catch((error) => {
+    await loadPixels(photo, without(plain, FILTERS), frame, signal).catch((error) => {
       warnings.push(`The photo itself cannot be shown: ${error.message}`);
     });
     signal.throwIfAborted();
-    const layers = withMask ? layersOf(mask) : [];
-    classAt = paint($("mask"), mask, layers);
+    clearResult();
+    shown.photo = photo;
+    $("picture").style.setProperty("--ratio", mask.width / mask.height);
     prompts.setFrame(frame);
-    showLegend(layers, mask);
-    showTimings(reply.headers.get("Server-Timing") ?? "");
+    if (withMask) showResult(mask, frame, reply.headers.get("Server-Timing") ?? "");
     showList("warnings", warnings);
     $("status").textContent = `${photo.name}, ${mask.width} × ${mask.height}`;
-    setVisible(true);
+    putOnStage("picture");
   } catch (error) {
     signal.throwIfAborted();
-    // After a refused prompt the photo stays, so that the next one can be tried.
-    if (!$("prompts").hidden && shown.photo === photo && withMask) {
-      classAt = paint($("mask"), shown.frame, []);
-      $("legend").replaceChildren();
-      setVisible(true);
-    } else clear();
+    // After a prompt that failed the photo stays, so that the next one can be tried.
+    if (prompts.areNeeded() && withMask) clearResult();
+    else clear();
     $("status").textContent = photo.name;
     throw error;
   }
 }
 
-function setVisible(visible) {
-  for (const id of PARTS) Object.assign($(id), { hidden: !visible, inert: false });
-  $("hint").hidden = visible;
+// A cut-out has soft edges and a background, which the mask does not show. With no query, it goes.
+export async function showCutout(photo, query) {
+  previewing?.abort();
+  $("preview").hidden = true;
+  $("picture").classList.remove("cut-out");
+  if (!query) return;
+  const { signal } = (previewing = new AbortController());
+  const picture = await (await post(photo, query, signal)).blob();
+  signal.throwIfAborted();
+  setFile($("preview"), picture);
+  await $("preview").decode().finally(() => signal.throwIfAborted());
+  $("preview").hidden = false;
+  $("picture").classList.add("cut-out");
 }
 
 // A browser cannot draw every file that the server reads, and turns some another way. An overlay
 // with no colour in it is the very pixels that the server decoded.
-async function loadPixels(photo, { min_area, min_score, connectivity, classes, ...decoding }, frame, signal) {
+async function loadPixels(photo, decoding, frame, signal) {
   const format = frame.width * frame.height > MOST_PNG_PIXELS ? "jpeg" : "png";
   const query = { ...decoding, output: "overlay", opacity: 0, format };
-  if (shown.photo === photo && shown.query === JSON.stringify(query)) return;
-  shown = {};
+  if (shown.query === JSON.stringify(query)) return;
+  forgetPixels();
   $("photo").hidden = true;
   const pixels = await (await post(photo, query, signal)).blob();
-  URL.revokeObjectURL($("photo").src);
-  $("photo").src = URL.createObjectURL(pixels);
+  signal.throwIfAborted();
+  setFile($("photo"), pixels);
   await new Promise((resolve, reject) => {
     $("photo").onload = resolve;
     $("photo").onerror = () => reject(new Error("it is too large for this browser."));
@@ -84,11 +98,26 @@ async function loadPixels(photo, { min_area, min_score, connectivity, classes, .
   signal.throwIfAborted();
   URL.revokeObjectURL($("picture").style.getPropertyValue("--alpha").slice(4, -1));
   $("picture").style.setProperty("--alpha", alpha);
-  shown = { photo, frame, query: JSON.stringify(query) };
+  shown.query = JSON.stringify(query);
   $("photo").hidden = false;
 }
 
-export const forgetPixels = () => (shown = {});
+function showResult(mask, frame, timings) {
+  const layers = layersOf(mask);
+  classAt = paint($("mask"), mask, layers);
+  $("pointer").textContent = POINTER_HINT;
+  $("found").textContent = mask.instances ? `Instances: ${layers.length}` : "Classes";
+  for (const { name, color, value } of layers) {
+    const item = line(name, value);
+    item.prepend(element("i"));
+    item.firstChild.style.background = `rgb(${color})`;
+    $("legend").append(item);
+  }
+  for (const [, stage, ms] of timings.matchAll(/(\w+);dur=([\d.]+)/g)) $("timings").append(line(stage, `${Number(ms).toFixed(1)} ms`));
+  if (!mask.instances) return;
+  showOutlines(layers, frame);
+  showNames(layers.slice(0, MOST_NAMES), frame);
+}
 
 function layersOf({ classes, instances, width, height }) {
   const share = (pixels, percent = (100 * pixels) / (width * height)) => (percent < 0.1 ? "<0.1%" : `${percent.toFixed(1)}%`);
@@ -100,28 +129,39 @@ function layersOf({ classes, instances, width, height }) {
   return instances.map((own, index) => described(own, index)).sort((a, b) => b.score - a.score);
 }
 
-function showLegend(layers, { instances }) {
-  $("found").textContent = instances ? `Instances: ${layers.length}` : "Classes";
-  $("legend").replaceChildren(
-    ...layers.map(({ name, color, value }) => {
-      const item = line(name, value);
-      item.prepend(element("i"));
-      item.firstChild.style.background = `rgb(${color})`;
-      return item;
-    }),
-  );
+// Each is a coloured line on a wider black one, since no photo can match both. The best is on top.
+function showOutlines(layers, { width, height }) {
+  $("outlines").setAttribute("viewBox", `0 0 ${width} ${height}`);
+  for (const { rle, color } of layers) {
+    const edges = outline(rle);
+    for (const [stroke, thickness] of [[`rgb(${color})`, 1.5], ["black", 4]]) {
+      const path = document.createElementNS($("outlines").namespaceURI, "path");
+      path.setAttribute("d", edges);
+      Object.assign(path.style, { stroke, strokeWidth: `${thickness}px` });
+      $("outlines").prepend(path);
+    }
+  }
 }
 
-function showTimings(header) {
-  const stages = [...header.matchAll(/(\w+);dur=([\d.]+)/g)];
-  $("timings").replaceChildren(...stages.map(([, name, ms]) => line(name, `${Number(ms).toFixed(1)} ms`)));
+// A name sits on its box, and starts from the side that keeps it within the picture.
+function showNames(layers, frame) {
+  for (const { name, value, color, bbox: [x, y, width] } of layers) {
+    const tag = element("span", `${name} ${value}`);
+    const left = (100 * (x - frame.left)) / frame.width, right = 100 - left - (100 * width) / frame.width;
+    if (left < 70) tag.style.left = `max(0px, ${left}%)`;
+    else tag.style.right = `max(0px, ${right}%)`;
+    tag.style.top = `max(0px, ${(100 * (y - frame.top)) / frame.height}% - 1.6em)`;
+    tag.style.borderColor = `rgb(${color})`;
+    $("names").prepend(tag);
+  }
 }
 
 $("mask").onpointermove = $("mask").onpointerdown = ({ offsetX, offsetY, target }) => {
+  if (!classAt) return;
   const found = classAt(offsetX / target.clientWidth, offsetY / target.clientHeight);
   $("pointer").textContent = found ? `${found.name} (${found.detail})` : "no class";
 };
 // A finger leaves the picture as soon as it lifts, and its label should stay.
 $("mask").onpointerleave = ({ pointerType }) => {
-  if (pointerType === "mouse") $("pointer").textContent = POINTER_HINT;
+  if (classAt && pointerType === "mouse") $("pointer").textContent = POINTER_HINT;
 };

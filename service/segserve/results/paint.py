@@ -174,7 +174,8 @@ def _shrunk(image: Array, size: tuple[int, int]) -> Array:
     """Halving is several times as fast as INTER_AREA, and also lets every pixel count."""
     width, height = size
     while image.shape[:2] != (height, width):
-        halved = max(width, image.shape[1] // 2), max(height, image.shape[0] // 2)
+        rows, columns = image.shape[:2]
+        halved = max(width, (columns + 1) // 2), max(height, (rows + 1) // 2)
         image = cv2.resize(image, halved)
     return image
 

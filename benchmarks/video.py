@@ -15,6 +15,7 @@ import onnxruntime
 
 import segserve
 from benchmarks.workloads import PORTRAIT
+from segserve.system.allocator import tune_process
 from segserve.system.limits import usable_cores
 from segserve.video.formats import FORMATS
 
@@ -64,6 +65,7 @@ def _timed(run: Callable[[], None]) -> tuple[float, float]:
 
 
 def speed(folder: Path) -> None:
+    tune_process()  # Both run in a process that is set up as segserve's commands do it.
     clip = write_clip(folder / "clip.mp4", _FRAMES)
     target = folder / "result.mp4"
     model = segserve.load(PORTRAIT)
@@ -86,6 +88,7 @@ def speed(folder: Path) -> None:
 
 
 def _peak_mb(clip: Path) -> float:
+    tune_process()
     segserve.load(PORTRAIT).save(clip, clip.with_name("result.mp4"), **_BLUR)
     status = Path("/proc/self/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) / 1024

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Protocol
 
 import av
+import cv2
 import numpy as np
 from av.video.reformatter import (
     ColorPrimaries,
     ColorRange,
     Colorspace,
     ColorTrc,
-    Interpolation,
-    VideoReformatter,
 )
 
 from segserve.errors import BadOption
@@ -32,6 +31,8 @@ _LONGEST_SIDE = 16_384
 _SD_ROWS = 576
 # These are ITU-T H.273's numbers for a matrix.
 _RGB, _BT709, _UNSPECIFIED = 0, 1, 2
+_LUMA_SHARES = {Colorspace.ITU601: (0.299, 0.114), Colorspace.ITU709: (0.2126, 0.0722)}
+"""Red's and blue's."""
 _MUXING = {"fflags": "+bitexact", "max_interleave_delta": "500000"}
 _STREAMING = {
     "mp4": {"movflags": "frag_keyframe+delay_moov+default_base_moof", "frag_duration": "250000"},
@@ -72,17 +73,19 @@ class Pictures:
             frame.color_range = ColorRange.JPEG
             return frame
         pixel_format = self.form.pixel_formats[self._channels]
-        if self.form.codec == "libx264" and (self.size.width % 2 or self.size.height % 2):
+        is_even = self.size.width % 2 == 0 and self.size.height % 2 == 0
+        if self.form.codec == "libx264" and not is_even:
             pixel_format = "yuv444p"  # H.264 halves the colours only of even sides.
-        rgb = np.ascontiguousarray(picture)
-        frame = VideoReformatter().reformat(
-            av.VideoFrame.from_numpy_buffer(rgb, "rgba" if self._channels == 4 else "rgb24"),
-            format=pixel_format,
-            dst_colorspace=Colorspace.ITU601 if self._is_unnamed else Colorspace.ITU709,
-            dst_color_range=ColorRange.MPEG if self._is_yuv else ColorRange.JPEG,
-            interpolation=Interpolation.BILINEAR,
-            threads=1,
-        )
+        matrix = Colorspace.ITU601 if self._is_unnamed else Colorspace.ITU709
+        levels = ColorRange.MPEG if self._is_yuv else ColorRange.JPEG
+        if pixel_format == "yuv420p" and is_even:
+            frame = _yuv420(picture, matrix)
+        else:
+            layout = "rgba" if self._channels == 4 else "rgb24"
+            frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(picture), layout).reformat(
+                format=pixel_format, dst_colorspace=matrix, dst_color_range=levels, threads=1
+            )
+        frame.color_range = levels
         if not self._is_yuv:
             frame.colorspace = _RGB
         else:
@@ -94,6 +97,24 @@ class Pictures:
     def encoder_bytes(self, threads: int) -> int:
         further = min(threads, _MOST_THREADS) - 1
         return self.size.pixels * (self.form.encoder_bytes + further * self.form.thread_bytes)
+
+
+def _yuv420(rgb: Array, matrix: Colorspace) -> av.VideoFrame:
+    """The usual format, in the limited range. FFmpeg takes over twice as long to make it."""
+    red, blue = _LUMA_SHARES[matrix]
+    luma = np.array([red, 1 - red - blue, blue])
+    blueness = (np.array([0, 0, 1]) - luma) / (2 - 2 * blue)
+    redness = (np.array([1, 0, 0]) - luma) / (2 - 2 * red)
+    weights = np.array([219 * luma, 224 * blueness, 224 * redness]) / 255
+    yuv = cv2.transform(rgb, np.column_stack([weights, [16, 128, 128]]))
+    height, width = rgb.shape[:2]
+    planes = np.empty((height * 3 // 2, width), np.uint8)
+    cv2.extractChannel(yuv, 0, planes[:height])
+    halved = cv2.resize(yuv, (width // 2, height // 2), interpolation=cv2.INTER_AREA)
+    colors = planes[height:].reshape(2, height // 2, width // 2)
+    cv2.extractChannel(halved, 1, colors[0])
+    cv2.extractChannel(halved, 2, colors[1])
+    return av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
 
 
 class VideoWriter:

@@ -99,9 +99,9 @@ def test_a_long_video_shares_the_core_and_ends_when_its_client_leaves(serve, tmp
         next(chunks)
         for model in ("slow", "quick"):
             assert server.segment(encode(picture), model).status_code == 200
-        assert server.metric("segserve_memory_reserved_bytes") > 0
+        assert server.metric("segserve_reserved_bytes") > 0
     wait_for(lambda: "client_gone" in server.log)
-    assert server.metric("segserve_memory_reserved_bytes") == 0
+    assert server.metric("segserve_reserved_bytes") == 0
 
     for name in ("counted.mp4", "uncounted.mkv"):
         path = videos.write(tmp_path / name, [picture[:16, :16]] * 3001, options=quick)

@@ -2,7 +2,7 @@
 # It needs BuildKit or podman. Docker's legacy builder would build every target, on Huawei's image too.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 ARG CANN_IMAGE=ascendai/cann:8.3.rc1-910b-ubuntu22.04-py3.11
-# Any of geo and tracing, with a comma between them.
+# Any of geo, tracing and video, with a comma between them.
 ARG EXTRAS=""
 
 FROM ${BASE_IMAGE} AS builder
@@ -21,8 +21,8 @@ ARG EXTRAS
 COPY requirements /requirements
 RUN touch /requirements/extras.txt && for extra in $(echo "$EXTRAS" | tr , ' '); do \
       case "$extra" in \
-        geo|tracing) echo "-r $extra.txt" >> /requirements/extras.txt ;; \
-        *) echo "EXTRAS takes geo and tracing, not $extra" >&2; exit 1 ;; \
+        geo|tracing|video) echo "-r $extra.txt" >> /requirements/extras.txt ;; \
+        *) echo "EXTRAS takes geo, tracing and video, not $extra" >&2; exit 1 ;; \
       esac; \
     done
 

@@ -31,7 +31,7 @@ from segserve.settings import Settings
 from segserve.system.files import whole_file
 from segserve.system.limits import MB, usable_cores
 from segserve.video.containers import is_video
-from segserve.video.run import VideoRequest, VideoRun, check_model
+from segserve.video.run import VideoRequest, VideoRun
 from segserve.work import Work
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class Segmenter:
         """
         parsed = _options(options)
         parsed.require_arrays()
-        check_model(self._model.predictor)
+        self._model.predictor.check_takes_frames()
         if isinstance(source, str | os.PathLike | bytes):
             video = source if isinstance(source, bytes) else Path(source)
             return self._video_frames(VideoRequest(self._model.predictor, video, parsed))

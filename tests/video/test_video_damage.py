@@ -99,19 +99,26 @@ def test_a_header_that_claims_more_time(model, tmp_path):
 def test_a_header_that_claims_more_frames(model, tmp_path, name):
     video = videos.write(tmp_path / name, codec="mpeg4")
     if name == "a.mp4":
-        edit(video, b"stts", 12, struct.pack(">I", 9000))
+        edit(video, b"stsz", 12, struct.pack(">I", 9000))
     else:
         edit(video, b"strh", 40, struct.pack("<I", 9000))
-    assert_refused(model, video, "damaged_image", "header")
+    assert_refused(model, video, "damaged_image", "damaged")
 
 
 @pytest.mark.parametrize(
-    ("side", "code"), [(16_000, "image_too_large"), (60_000, "image_too_large"), (2000, "damaged_image")]
+    ("side", "code"),
+    [(16_000, "image_too_large"), (60_000, "image_too_large"), (2000, "damaged_image")],
 )
 def test_a_header_that_claims_larger_frames(model, tmp_path, side, code):
     video = videos.write(tmp_path / "a.avi", codec="huffyuv", pixels="rgb24")
     edit(video, b"strf", 12, struct.pack("<II", side, side))
     assert_refused(model, video, code, None)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+def test_frames_over_the_limit(folder, tmp_path, name):
+    video = videos.write(tmp_path / name, [videos.scene(0, 640, 480)])
+    assert_refused(segserve.load(folder, max_megapixels=0.3), video, "image_too_large", "640x480")
 
 
 def test_the_codecs_count_in_the_memory_budget(folder, tmp_path):

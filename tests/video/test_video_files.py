@@ -24,7 +24,7 @@ BT709 = {"colorspace": 1, "color_primaries": 1, "color_trc": 1}
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rgb")
-    Net().mix(np.eye(3) / 16).save(folder, [UNSCALED], labels=["red", "green", "blue"])
+    Net().mix(16 * np.eye(3)).save(folder, [UNSCALED], labels=["red", "green", "blue"])
     return segserve.load(folder, threads=2)
 
 
@@ -97,7 +97,7 @@ def test_a_result_keeps_the_times_size_colours_and_sound(model, tmp_path, form, 
         ("a.avi", "mpeg4", "pcm_s16le"),
         ("a.avi", "libx264", "pcm_s16le"),
         ("a.ts", "libx264", "aac"),
-        ("a.m2ts", "mpeg2video", "ac3"),
+        ("a.m2ts", "libx264", "ac3"),
     ],
 )
 @pytest.mark.parametrize("form", ["mp4", "mkv"])
@@ -121,8 +121,14 @@ def test_another_program_reads_the_same_times_and_tags(model, tmp_path):
     frames = [frame for frame in found["frames"] if frame["media_type"] == "video"]
     assert [round(1000 * float(frame["pts_time"])) for frame in frames] == TIMES
     picture, sound = found["streams"]
-    assert (picture["codec_name"], picture["pix_fmt"], sound["codec_name"]) == ("h264", "yuv420p", "aac")
-    assert {picture[tag] for tag in ("color_space", "color_primaries", "color_transfer")} == {"bt709"}
+    assert (picture["codec_name"], picture["pix_fmt"], sound["codec_name"]) == (
+        "h264",
+        "yuv420p",
+        "aac",
+    )
+    assert {picture[tag] for tag in ("color_space", "color_primaries", "color_transfer")} == {
+        "bt709"
+    }
 
 
 @pytest.mark.parametrize("tags", [{}, BT709 | {"color_range": 1}, BT709 | {"color_range": 2}])
@@ -142,14 +148,18 @@ def test_frames_are_upright(model, tmp_path, degrees, mirrored):
     assert np.array_equal(shown(model, video)[0], wanted[:, ::-1] if mirrored else wanted)
 
 
-@pytest.mark.parametrize(("aspect", "shape"), [(Fraction(4, 3), (64, 128)), (Fraction(1, 2), (128, 96))])
+@pytest.mark.parametrize(
+    ("aspect", "shape"), [(Fraction(4, 3), (64, 128)), (Fraction(1, 2), (128, 96))]
+)
 def test_pixels_become_square(model, tmp_path, aspect, shape):
     video = videos.write(tmp_path / "a.mp4", tags={"sample_aspect_ratio": aspect})
     assert next(model.frames(video)).mask.shape == shape
 
 
 # BT.2408 gives the signals of 26, 203 and 1,000 nits, and BT.2446's formulas then give the levels.
-@pytest.mark.parametrize(("transfer", "signals"), [(18, (0.38, 0.75, 1)), (16, (0.38, 0.58, 0.752))])
+@pytest.mark.parametrize(
+    ("transfer", "signals"), [(18, (0.38, 0.75, 1)), (16, (0.38, 0.58, 0.752))]
+)
 def test_hdr_becomes_sdr(model, tmp_path, transfer, signals):
     greys = [np.full((64, 96, 3), round(65535 * signal), np.uint16) for signal in (0, *signals)]
     tags = {"colorspace": 9, "color_primaries": 9, "color_trc": transfer}
@@ -180,7 +190,9 @@ def test_a_backdrop_is_that_of_a_photo(model, tmp_path):
     options = {"output": "cutout", "classes": "green", "background_image": tmp_path / "beach.png"}
     model.save(video, tmp_path / "b.mkv", **options)
     model.save(scene(), tmp_path / "b.png", **options)
-    assert np.array_equal(videos.read(tmp_path / "b.mkv")[1], [decode((tmp_path / "b.png").read_bytes())])
+    assert np.array_equal(
+        videos.read(tmp_path / "b.mkv")[1], [decode((tmp_path / "b.png").read_bytes())]
+    )
 
 
 def test_smoothing_follows_the_order_of_the_frames(model, tmp_path):

@@ -19,7 +19,6 @@ from segserve.settings import Settings
 from segserve.system.files import refuse_url
 from segserve.video import formats as video_formats
 from segserve.video.containers import require_extra
-from segserve.video.run import check_model
 
 _OPTIONS = [name for name in Options.model_fields if name != "model"]
 _SUFFIXES = {media: f".{form}" for form, media in outputs.MEDIA_TYPES.items()} | {
@@ -107,7 +106,7 @@ def _segment(job: SegmentRun) -> None:
     video_suffix = ""
     if videos:
         require_extra()
-        check_model(batch.model.predictor)
+        batch.model.predictor.check_takes_frames()
         form = video_formats.choose(batch.spec)
         video_formats.frame_writer(batch.spec, form)
         video_suffix = f".{form}"

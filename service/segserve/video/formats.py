@@ -41,7 +41,7 @@ FORMATS: dict[Format, VideoFormat] = {
         # Without B-frames, a frame's time is exact even in a file that is streamed.
         {"preset": "veryfast", "crf": "20", "bf": "0"},
         {3: "yuv420p"},
-        ("aac", "mp3", "ac3", "eac3", "alac"),
+        ("aac", "ac3", "eac3", "alac"),
         encoder_bytes=70,
         thread_bytes=20,
     ),

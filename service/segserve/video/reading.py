@@ -28,8 +28,10 @@ from segserve.video.containers import check_whole, damaged
 from segserve.video.frame import Frame
 
 _DECODER_FRAMES = 20  # H.264 and HEVC may keep 16 frames to predict from, and a few to reorder.
-_PROBING_BYTES = 16  # FFmpeg decodes a frame or two as it opens a file, at this much a pixel.
+_INTRA_FRAMES = 4  # A codec such as ProRes keeps none.
+_HIGHEST_RATE = 240
 _FULL_HD = 1920 * 1088
+_ULTRA_HD = 4096 * 2304  # An MPEG-TS has no header, and its frames may be this large.
 _MISSING_SECONDS = 1  # A header's length may be this much more than its packets cover.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
@@ -78,6 +80,8 @@ class VideoReader:
         self._context = context
         self._max_frames = max_frames
         self._opened = ExitStack()
+        self.frame_bytes = 0
+        """The memory of one decoded frame."""
         try:
             self._open()
         except BaseException:
@@ -98,23 +102,24 @@ class VideoReader:
             check_whole(file, name, self._context.check_cancelled)
         self._container_name = name
         with _decoding_errors("its header cannot be read"):
+            # FFmpeg decodes a few frames as it opens a file, so the header is first read alone.
+            with self._open_with({"codec_whitelist": "none"}) as unprobed:
+                self._admit(_video_stream(unprobed))
             container = self.open_container()
             stream = _video_stream(container)
-            self._stored = Size(stream.width, stream.height)
-            check_size("the video's frames are", self._stored, self._settings)
-            self._check_count(stream.frames)
+            self._admit(stream)
             assert stream.time_base
             self.time_base: Fraction = stream.time_base
-            self.rate: Fraction = stream.guessed_rate or stream.average_rate or Fraction(25)
             self.start = Fraction(0)
             """The time in the file that counts as 0. A broadcast's clock starts anywhere."""
             if name == "mpegts":
                 self.start = Fraction(container.start_time or 0, av.time_base)
             with self.open_container() as surveyed:
-                self.count = self._survey(surveyed, stream.index)
-        self.frame_bytes = self._stored.pixels * _pixel_bytes(stream)
-        """The memory of one decoded frame."""
-        self._context.reserve(_DECODER_FRAMES * self.frame_bytes)
+                self.count, end = self._survey(surveyed, stream.index)
+        self.seconds = max(0.0, end - self.start)
+        self.rate: Fraction = stream.guessed_rate or stream.average_rate or Fraction(25)
+        if self.rate > _HIGHEST_RATE:  # A browser's recording states only the rate of its clock.
+            self.rate = Fraction(max(1, round(self.count / max(self.seconds, 1))))
         decoded = self._decode(container, stream)
         first = next(decoded, None)
         if first is None:
@@ -122,31 +127,46 @@ class VideoReader:
         self.first = first
         self._view = _view_of(first, stream.sample_aspect_ratio)
         self.shape = self._view.shape
+        check_size("the video's frames are shown at", self._view.stretched, self._settings)
         self._decoded = chain([first], decoded)
+
+    def _admit(self, stream: av.VideoStream) -> None:
+        """Apply the limits to what is known of the frames so far, and hold the decoder's memory."""
+        size = Size(stream.width, stream.height)
+        check_size("the video's frames are", size, self._settings)
+        self._check_count(stream.frames)
+        frame_bytes = max(self.frame_bytes, size.pixels * _pixel_bytes(stream))
+        kept = _INTRA_FRAMES if stream.codec_context.codec.intra_only else _DECODER_FRAMES
+        self._context.reserve(kept * (frame_bytes - self.frame_bytes))
+        self.frame_bytes = frame_bytes
+        # There is room to see a change of size and name it, but not for a frame that is far larger.
+        self._most_pixels = max(2 * size.pixels, _FULL_HD) if size.pixels else _ULTRA_HD
 
     def _file(self) -> BinaryIO:
         video = self._video
         return io.BytesIO(video) if isinstance(video, bytes) else video.open("rb")
 
     def open_container(self) -> InputContainer:
-        """The file from its start. FFmpeg is told its format, and may open nothing by itself."""
-        affordable = self._context.scheduler.capacity / _PROBING_BYTES
-        most_pixels = min(self._settings.max_megapixels * 1e6, max(affordable, 1), 2**31 - 1)
+        """The file from its start."""
+        return self._open_with({"max_pixels": str(self._most_pixels)})
+
+    def _open_with(self, options: dict[str, str]) -> InputContainer:
+        """FFmpeg is told the file's format, and may open nothing by itself."""
         container = av.open(
             self._opened.enter_context(self._file()),
             "r",
             format=self._container_name,
-            options={"protocol_whitelist": "none", "max_pixels": str(int(most_pixels))},
+            options={"protocol_whitelist": "none", **options},
             metadata_errors="replace",
         )
         return self._opened.enter_context(container)
 
-    def _survey(self, container: InputContainer, index: int) -> int:
-        """Count the frames, and check that the file holds all that its header promises."""
+    def _survey(self, container: InputContainer, index: int) -> tuple[int, float]:
+        """Return the frames' number and their end, if the file holds all that its header promises."""
         listed = len(container.streams[index].index_entries)
         packets = 0
         shown = 0
-        end = 0.0
+        ends = {index: 0.0}
         for packet in container.demux():
             self._context.check_cancelled()
             if not packet.size:
@@ -155,7 +175,8 @@ class VideoReader:
                 raise damaged("a part of it is missing")
             ticks = packet.dts if packet.pts is None else packet.pts
             if ticks is not None and packet.time_base:
-                end = max(end, float((ticks + (packet.duration or 0)) * packet.time_base))
+                end = float((ticks + (packet.duration or 0)) * packet.time_base)
+                ends[packet.stream_index] = max(end, ends.get(packet.stream_index, 0))
             if packet.stream_index == index:
                 packets += 1
                 if not packet.is_discard:
@@ -163,12 +184,13 @@ class VideoReader:
                 self._check_count(shown)
         if self._container_name == "mp4" and packets < listed:
             raise damaged(f"its header lists {listed} frames, and it holds {packets}")
+        end = max(ends.values())
         stated = (container.duration or 0) / av.time_base
         # The last frame may be shown for as long as any other, though no packet says so.
         allowed = _MISSING_SECONDS + end / max(shown, 1)
         if shown and stated > end + allowed:
             raise damaged(f"its header says {stated:.1f} s, and it ends after {end:.1f} s")
-        return shown
+        return shown, ends[index]
 
     def _check_count(self, count: int) -> None:
         limit = self._max_frames
@@ -181,9 +203,7 @@ class VideoReader:
     def _decode(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
         decoder = _decoder_of(stream)
         decoder.thread_count = 1  # With more, FFmpeg loses some errors.
-        # There is room to see a change of size and name it, but not for a frame that is far larger.
-        most_pixels = min(max(4 * self._stored.pixels, _FULL_HD), 2**31 - 1)
-        decoder.options = {"err_detect": "crccheck+explode", "max_pixels": str(most_pixels)}
+        decoder.options = {"err_detect": "crccheck+explode", "max_pixels": str(self._most_pixels)}
         size = None
         count = 0
         with _decoding_errors("a frame cannot be decoded, or is not of the size in its header"):
@@ -260,7 +280,7 @@ def _decoder_of(stream: av.VideoStream) -> av.VideoCodecContext:
 
 def _pixel_bytes(stream: av.VideoStream) -> int:
     stored = stream.codec_context.format
-    return stored.padded_bits_per_pixel // 8 + 1 if stored else 8
+    return stored.padded_bits_per_pixel // 8 + 1 if stored else 2
 
 
 def _view_of(frame: av.VideoFrame, pixel_aspect: Fraction | None) -> _View:

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from segserve.context import RequestContext
-from segserve.errors import BadOption, Busy, Cancelled
+from segserve.errors import Busy, Cancelled
 from segserve.formats import tensors
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
@@ -21,11 +21,14 @@ from segserve.predictors.frame_state import FrameState
 from segserve.predictors.predictor import Predictor, Progress
 from segserve.results.spec import Spec
 from segserve.settings import Settings
+from segserve.system.limits import MB
 from segserve.video import formats
 from segserve.video.containers import require_extra
 from segserve.video.frame import Frame
 
 T = TypeVar("T")
+_LIBRARY_BYTES = 40 * MB  # FFmpeg's code takes this much, once it has been used.
+_LEAST_BYTES = 16 * MB  # The codecs' tables and the file's index take this, for frames of any size.
 _PICTURE_BYTES = 8  # A result waits for the encoder at up to this much a pixel.
 
 
@@ -42,14 +45,6 @@ class VideoRequest:
     """Takes the number of frames that are done, and the total."""
     is_upload: bool = False
     """Whether the limits on a client's request apply."""
-
-
-def check_model(predictor: Predictor) -> None:
-    if predictor.task == "prompted":
-        raise BadOption(
-            "a prompted model cannot follow an object through a video; use a semantic or an "
-            "instance model, or send one frame as an image"
-        )
 
 
 class _FrameTask(SegmentTask[T]):
@@ -93,7 +88,7 @@ class VideoRun:
     """
 
     def __init__(self, request: VideoRequest, settings: Settings, context: RequestContext) -> None:
-        check_model(request.predictor)
+        request.predictor.check_takes_frames()
         require_extra()
         self._request = request
         self._settings = settings
@@ -124,6 +119,8 @@ class VideoRun:
         request = self._request
         self._context.job.advice = "send a video with smaller frames"
         max_frames = self._settings.max_frames if request.is_upload else None
+        self._context.count_once("av", _LIBRARY_BYTES)
+        self._context.reserve(_LEAST_BYTES)
         with self._on_core():
             reader = VideoReader(request.video, self._settings, self._context, max_frames)
         self._reader = self._opened.enter_context(closing(reader))

@@ -6,6 +6,7 @@ from fractions import Fraction
 import av
 from av.container import OutputContainer
 
+from segserve.errors import UnsupportedImage
 from segserve.video.containers import damaged
 from segserve.video.formats import VideoFormat
 from segserve.video.reading import VideoReader
@@ -23,6 +24,10 @@ class Sound:
         container = reader.open_container()
         # An iPhone adds a spatial track that only Apple reads, beside the usual one.
         tracks = [track for track in container.streams.audio if _is_readable(track)]
+        if container.streams.audio and not tracks:
+            raise UnsupportedImage(
+                "the video's sound is in a codec that segserve lacks; export it as AAC"
+            )
         self._output = output
         self._start = reader.start
         self._drops_priming = form.container in ("matroska", "webm")
@@ -41,15 +46,16 @@ class Sound:
         if tracks:
             self._packets = container.demux(tuple(tracks))
         self._time = Fraction(-1)
+        self._last: dict[int, tuple[int, int]] = {}
+        """The start and the end of each track's last packet."""
 
     def write_next(self, until: Fraction | float) -> bool:
         """Write one packet, unless the sound has reached this time or its end. Says if it did."""
         packet = next(self._packets, None) if self._time < until else None
         if packet is None:
             return False
-        if packet.pts is not None and packet.time_base:
-            self._time = packet.pts * packet.time_base - self._start
-            packet.pts = packet.dts = round(self._time / packet.time_base)
+        if packet.size:
+            self._place(packet)
         index = packet.stream.index
         if index in self._encoders:
             self._convert(packet, self._encoders[index])
@@ -58,6 +64,17 @@ class Sound:
             packet.stream = self._copies[index]
             self._output.mux(packet)
         return True
+
+    def _place(self, packet: "av.Packet[av.AudioStream]") -> None:
+        """Time a packet from the video's start. Where the clock jumps back, it follows the last one."""
+        assert packet.time_base
+        last = self._last.get(packet.stream_index)
+        ticks = (packet.pts or 0) - round(self._start / packet.time_base)
+        if last and ticks <= last[0]:
+            ticks = last[1]
+        self._last[packet.stream_index] = ticks, ticks + (packet.duration or 1)
+        packet.pts = packet.dts = ticks
+        self._time = ticks * packet.time_base
 
     def _convert(self, packet: "av.Packet[av.AudioStream]", encoder: av.AudioStream) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Protocol
@@ -17,7 +17,7 @@ from av.video.reformatter import (
     ColorTrc,
 )
 
-from segserve.errors import BadOption
+from segserve.errors import BadOption, UnsupportedImage
 from segserve.formats.signature import SIGNATURE
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
@@ -117,6 +117,19 @@ def _yuv420(rgb: Array, matrix: Colorspace) -> av.VideoFrame:
     return av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
 
 
+@contextmanager
+def _encoding_errors() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):  # A full disk, for one, is reported as for any file.
+            raise OSError(error.errno, error.strerror) from None
+        raise UnsupportedImage(
+            f"this format cannot hold the video's frames or its sound ({error.strerror}); choose "
+            "another format, or export the video again"
+        ) from None
+
+
 class VideoWriter:
     """Encodes frames in order, with the source's sound between them.
 
@@ -134,6 +147,9 @@ class VideoWriter:
             name = target
         self._container = av.open(name, "w", form.container, container_options=_MUXING | options)
         self._container.metadata["comment"] = SIGNATURE
+        if form.container in ("matroska", "webm") and not isinstance(target, Path):
+            # A stream cannot go back to write its length, without which players cannot seek.
+            self._container.metadata["DURATION"] = f"{reader.seconds:.3f}"
         self._time_base = reader.time_base
         stream = self._container.add_stream(form.codec, reader.rate, dict(form.codec_options))
         assert isinstance(stream, av.VideoStream)
@@ -154,13 +170,15 @@ class VideoWriter:
         frame.time_base = self._time_base
         frame.pts = round(time / self._time_base)
         frame.duration = round(duration / self._time_base)
-        self._container.mux(self._stream.encode(frame))
-        yield from self._write_sound(time)
+        with _encoding_errors():
+            self._container.mux(self._stream.encode(frame))
+            yield from self._write_sound(time)
 
     def finish(self) -> Iterator[None]:
-        self._container.mux(self._stream.encode(None))
-        yield from self._write_sound(math.inf)
-        self._container.close()
+        with _encoding_errors():
+            self._container.mux(self._stream.encode(None))
+            yield from self._write_sound(math.inf)
+            self._container.close()
 
     def close(self) -> None:
         """After a failure, the result is thrown away whatever closing it gives."""

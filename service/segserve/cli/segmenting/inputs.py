@@ -98,6 +98,10 @@ class Inputs:
             targets.append(Destination(found.image, name, found.turn, folder / result))
         return targets
 
+    def protect(self, path: Path) -> None:
+        """Count a file that is read beside the images as an input, which no result may replace."""
+        self._identities |= {_identity(path)} - {None}
+
     def includes(self, path: Path) -> bool:
         """Whether a file is an image that was named, or a photo or video anywhere in an input folder."""
         if _identity(path) in self._identities:

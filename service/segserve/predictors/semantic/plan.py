@@ -15,6 +15,7 @@ from segserve.imaging.preprocess.geometry_ops import (
     padding_only,
     size_after,
 )
+from segserve.imaging.scores import PIECE_BYTES
 from segserve.imaging.tiles import MAX_RUNS, check_runs
 from segserve.options import Options
 from segserve.predictors import placement
@@ -32,14 +33,12 @@ from segserve.predictors.semantic.blending import Inverse
 from segserve.predictors.semantic.layers import LayerReader
 from segserve.predictors.semantic.tiling import Augmentation, AxisWindows, Tiling
 from segserve.results.spec import SemanticSpec
-from segserve.system.limits import MB
 
 if TYPE_CHECKING:  # The predictor imports this module.
     from segserve.predictors.semantic.predictor import SemanticPredictor
 
 _LONGEST_MEDIAN = 255  # OpenCV takes no larger one.
 _CONVERTING_COPIES = 3  # Turning probabilities into logits holds this many arrays of their size.
-_SCRATCH = 24 * MB  # Postprocessing works in pieces of a fixed size.
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class SemanticPlan:
             floats += 2 * max((op.floats_held for op in self.ops), default=0)
             cells += self.held_bytes
         channels = self.model.input.preprocessor.channels
-        scratch = min(_SCRATCH, 16 * len(self.spec.classes) * self.spec.size.pixels)
+        scratch = min(PIECE_BYTES, 16 * len(self.spec.classes) * self.spec.size.pixels)
         return int(4 * channels * floats + footprint.peak(fed) + cells + scratch)
 
 

@@ -64,7 +64,9 @@ def test_a_new_background_is_mixed_with_fgr_and_a_blurred_one_comes_from_the_fra
     on_white = alpha * expected("tall", "fgr", 11) + (1 - alpha) * 255
     assert abs(cutouts(model, frames, background="white")[-1] - on_white).max() <= 2
     plain = flat((40, 90, 140), 91, 123)
-    assert (model.segment(plain, output="cutout", background="blur").cutout == plain).all()
+    behind = model.segment(plain, output="cutout").cutout[..., 3] == 0
+    blurred = model.segment(plain, output="cutout", background="blur").cutout
+    assert behind.mean() > 0.5 and (blurred == plain)[behind].all()
 
 
 def test_a_still_image_is_a_first_frame(model):

@@ -243,6 +243,9 @@ def _image(image: object) -> Image:
 def _options(given: dict[str, Any]) -> Options:
     plain = {name: _plain(value) for name, value in given.items() if name != "background_image"}
     backdrop = given.get("background_image")
+    if isinstance(backdrop, np.ndarray):
+        backdrop = backdrop.view()
+        backdrop.flags.writeable = False  # A cut-out is painted on its backdrop, where it can be.
     if backdrop is not None:
         plain["background_image"] = _image(backdrop)
     return Options.read(plain.items())

@@ -4,15 +4,17 @@ import json
 import os
 import shlex
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
 import yaml
 
-from parts import PORTRAIT, ROOT
+from parts import PORTRAIT, ROOT, videos
 from parts.pictures import b64, clouds, decode, encode
 from parts.proxy import free_port
 from parts.server import refused, wait_for
@@ -34,7 +36,7 @@ def engine(*arguments, check=True):
 
 @pytest.fixture(scope="module")
 def image():
-    engine("build", *BUILD, "--build-arg", "EXTRAS=geo,tracing", "-t", "segserve:test", ROOT)
+    engine("build", *BUILD, "--build-arg", "EXTRAS=geo,tracing,video", "-t", "segserve:test", ROOT)
     return "segserve:test"
 
 
@@ -54,6 +56,10 @@ def assert_finds_the_person(http, **options):
     for form in ("png", "tiff"):
         reply = http.post(f"/segment?format={form}", content=photo, **options)
         assert decode(reply.content)[110, 225] == 1
+    with tempfile.TemporaryDirectory() as folder:
+        video = videos.write(Path(folder, "a.mp4"), [decode(photo)]).read_bytes()
+    reply = http.post("/segment", content=video, **options)
+    assert videos.read(reply.content, "gray")[1][0][110, 225] == 1
 
 
 def test_compose_serves_the_store_with_its_key(image):

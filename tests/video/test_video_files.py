@@ -13,7 +13,7 @@ import segserve
 from parts import videos
 from parts.graphs import UNSCALED, Net, many_classes
 from parts.instances import FIXTURES
-from parts.pictures import clouds, decode
+from parts.pictures import clouds
 from parts.videos import RED, scene
 
 TIMES = [0, 33, 66, 300, 333, 550]
@@ -156,7 +156,7 @@ def test_pixels_become_square(model, tmp_path, aspect, shape):
     assert next(model.frames(video)).mask.shape == shape
 
 
-# BT.2408 gives the signals of 26, 203 and 1,000 nits, and BT.2446's formulas then give the levels.
+# BT.2408 gives the signals of 26, 203 and 1,000 nits, and BT.2390's formulas then give the levels.
 @pytest.mark.parametrize(
     ("transfer", "signals"), [(18, (0.38, 0.75, 1)), (16, (0.38, 0.58, 0.752))]
 )
@@ -164,7 +164,7 @@ def test_hdr_becomes_sdr(model, tmp_path, transfer, signals):
     greys = [np.full((64, 96, 3), round(65535 * signal), np.uint16) for signal in (0, *signals)]
     tags = {"colorspace": 9, "color_primaries": 9, "color_trc": transfer}
     video = videos.write(tmp_path / "a.mkv", greys, "ffv1", "yuv420p10le", tags=tags)
-    assert near([picture[32, 48] for picture in shown(model, video)], [[0], [86], [175], [255]], 3)
+    assert near([picture[32, 48] for picture in shown(model, video)], [[0], [108], [230], [255]], 3)
     model.save(video, tmp_path / "b.mp4", **AS_IT_IS)
     with videos.opened(tmp_path / "b.mp4") as file:
         written = file.streams.video[0].codec_context
@@ -185,14 +185,19 @@ def test_a_cutout_keeps_the_sources_alpha(model, tmp_path, name, codec, pixels, 
 
 
 def test_a_backdrop_is_that_of_a_photo(model, tmp_path):
-    video = videos.write(tmp_path / "a.mkv", [scene()], "ffv1", "bgr0")
+    pictures = [scene(index) for index in range(5)]
+    video = videos.write(tmp_path / "a.mkv", pictures, "ffv1", "bgr0")
     Image.fromarray(clouds(300, 100)).save(tmp_path / "beach.png")
     options = {"output": "cutout", "classes": "green", "background_image": tmp_path / "beach.png"}
     model.save(video, tmp_path / "b.mkv", **options)
-    model.save(scene(), tmp_path / "b.png", **options)
-    assert np.array_equal(
-        videos.read(tmp_path / "b.mkv")[1], [decode((tmp_path / "b.png").read_bytes())]
-    )
+    wanted = [model.segment(picture, **options).cutout for picture in pictures]
+    assert np.array_equal(videos.read(tmp_path / "b.mkv")[1], wanted)
+
+
+def test_a_callers_backdrop_is_not_painted_on(model):
+    backdrop = np.zeros((64, 96, 3), np.uint8)
+    list(model.frames([scene()], output="cutout", classes="green", background_image=backdrop))
+    assert not backdrop.any()
 
 
 def test_smoothing_follows_the_order_of_the_frames(model, tmp_path):

@@ -14,12 +14,14 @@ from segserve.api.http.accept import preferred_formats
 from segserve.api.inference import model_headers
 from segserve.dataplane.call import Call
 from segserve.errors import BadOption, ClientGone, DeadlinePassed
-from segserve.options import Options
+from segserve.options import Format, Options
 from segserve.predictors.predictor import Predictor
 from segserve.video.formats import FORMATS
 from segserve.video.run import VideoRequest, VideoRun
 
-_MEDIA_TYPES = {name: form.media_type for name, form in FORMATS.items() if name != "mov"}
+_MEDIA_TYPES: dict[Format, str] = {
+    name: form.media_type for name, form in FORMATS.items() if name != "mov"
+}
 
 
 class IsVideo(Exception):
@@ -78,7 +80,7 @@ class VideoResponse(Response):
         variables = copy_context()
         has_started = False
         while True:
-            step = asyncio.wrap_future(thread.submit(variables.run, next, chunks, None))
+            step = asyncio.wrap_future(thread.submit(variables.run, lambda: next(chunks, None)))
             # Without this, asyncio would log the error that a cancelled step ends with.
             step.add_done_callback(asyncio.Future.exception)
             await asyncio.wait((step, gone), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

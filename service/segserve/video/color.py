@@ -7,8 +7,11 @@ from av.video.reformatter import ColorTrc, Interpolation, VideoReformatter
 
 from segserve.imaging.arrays import Array, row_bands
 
-_HDR_NITS = 1000
-_SDR_NITS = 100
+_PEAK_NITS = 1000
+_WHITE_NITS = 203
+# These are PQ's constants.
+_M1, _M2 = 0.1593017578125, 78.84375
+_C1, _C2, _C3 = 0.8359375, 18.8515625, 18.6875
 _GAMMA = 2.4
 _LUMA = np.array([[0.2627, 0.6780, 0.0593]], np.float32)
 # This is ITU-R BT.2087's matrix, inverted.
@@ -51,36 +54,48 @@ def _converted(frame: VideoFrame, pixel_format: str) -> Array:
 
 
 def _pq_light(signal: Array) -> Array:
-    """ITU-R BT.2100's PQ EOTF, as a share of 1,000 nits."""
-    power = signal ** (1 / 78.84375)
-    ratio = np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)
-    light: Array = np.minimum(ratio ** (1 / 0.1593017578125) * (10_000 / _HDR_NITS), 1)
-    return light
+    """ITU-R BT.2100's PQ EOTF, in nits."""
+    power = signal ** (1 / _M2)
+    ratio = np.maximum(power - _C1, 0) / (_C2 - _C3 * power)
+    nits: Array = 10_000 * ratio ** (1 / _M1)
+    return nits
+
+
+def _pq_signal(nits: Array) -> Array:
+    power = (nits / 10_000) ** _M1
+    signal: Array = ((_C1 + _C2 * power) / (1 + _C3 * power)) ** _M2
+    return signal
 
 
 def _hlg_light(signal: Array) -> Array:
-    """ITU-R BT.2100's HLG EOTF for a display of 1,000 nits, as a share of those."""
+    """ITU-R BT.2100's HLG EOTF for a display of 1,000 nits, in nits."""
     bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
     scene = np.where(signal <= 0.5, signal * signal / 3, bright)
-    light: Array = scene * cv2.transform(scene, _LUMA)[..., None] ** 0.2
-    return light
+    nits: Array = _PEAK_NITS * scene * cv2.transform(scene, _LUMA)[..., None] ** 0.2
+    return nits
 
 
-def _tone_mapped(light: Array) -> Array:
-    """ITU-R BT.2446's method A, and then BT.709's primaries."""
-    hdr = light ** (1 / _GAMMA)
-    hdr_luma = np.maximum(cv2.transform(hdr, _LUMA), _LEAST)
-    rho_hdr = 1 + 32 * (_HDR_NITS / 10_000) ** (1 / _GAMMA)
-    rho_sdr = 1 + 32 * (_SDR_NITS / 10_000) ** (1 / _GAMMA)
-    perceived = np.log1p((rho_hdr - 1) * hdr_luma) / np.float32(np.log(rho_hdr))
-    compressed = np.select(
-        [perceived <= 0.7399, perceived < 0.9909],
-        [1.0770 * perceived, -1.1510 * perceived**2 + 2.7811 * perceived - 0.6302],
-        0.5 * perceived + 0.5,
-    )
-    sdr_luma = (np.float32(rho_sdr) ** compressed - 1) / (rho_sdr - 1)
-    differences = (hdr - hdr_luma[..., None]) * (sdr_luma / (1.1 * hdr_luma))[..., None]
-    sdr_luma -= np.maximum(0.1 * differences[..., 0] / 1.4746, 0)
-    sdr = np.clip(sdr_luma[..., None] + differences, 0, 1)
-    narrowed = np.clip(cv2.transform(sdr**_GAMMA, _BT2020_TO_BT709), 0, 1)
+def _tone_mapped(nits: Array) -> Array:
+    """Each pixel is dimmed by its brightest channel, which keeps its hue."""
+    red, green, blue = cv2.split(nits)
+    brightest = np.maximum(np.maximum(red, green), np.maximum(blue, _LEAST))
+    light = nits * (_rolled_off(brightest) / brightest / _WHITE_NITS)[..., None]
+    narrowed = np.clip(cv2.transform(light, _BT2020_TO_BT709), 0, 1)
     return cv2.convertScaleAbs(narrowed ** (1 / _GAMMA), alpha=255)
+
+
+def _rolled_off(nits: Array) -> Array:
+    """ITU-R BT.2390's EETF: the shades below a knee stay, and the peak becomes HDR's reference white."""
+    peak, white = _pq_signal(np.array([_PEAK_NITS, _WHITE_NITS])).tolist()
+    highest = white / peak
+    knee = 1.5 * highest - 0.5
+    signal = np.minimum(_pq_signal(nits) / peak, 1)
+    t = np.maximum(signal - knee, 0) / (1 - knee)
+    square = t * t
+    cube = square * t
+    spline = (
+        (2 * cube - 3 * square + 1) * knee
+        + (cube - 2 * square + t) * (1 - knee)
+        + (3 * square - 2 * cube) * highest
+    )
+    return np.where(signal < knee, nits, _pq_light(spline * peak))

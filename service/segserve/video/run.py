@@ -15,10 +15,13 @@ from segserve.errors import Busy, Cancelled
 from segserve.formats import tensors
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
+from segserve.imaging.io.reader import covering, covering_bytes
 from segserve.options import Format, Options
+from segserve.pipeline.decoding import open_backdrop
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.predictors.frame_state import FrameState
 from segserve.predictors.predictor import Predictor, Progress
+from segserve.results import paint
 from segserve.results.spec import Spec
 from segserve.settings import Settings
 from segserve.system.limits import MB
@@ -139,6 +142,22 @@ class VideoRun:
             task = self._task(blank, noting, context)
             self._frame_peak = task.plan()
             self.headers = task.headers
+        if request.options.background_image is not None:
+            self._scale_backdrop()
+
+    def _scale_backdrop(self) -> None:
+        """Decode and scale the backdrop once, and not for each frame."""
+        context = self._context
+        options = self._request.options
+        size = self._spec.size
+        source = open_backdrop(options, self._settings, context)
+        assert source
+        context.reserve(3 * size.pixels)
+        with context.reserving(covering_bytes(source, size)), self._on_core():
+            picture = paint.backdrop(covering(source, size), None)
+        picture.flags.writeable = False  # Each frame is then painted on a copy.
+        scaled = options.model_copy(update={"background_image": picture})
+        self._request = replace(self._request, options=scaled)
 
     def save(self, path: Path) -> None:
         """Write the whole result to a file."""

@@ -70,7 +70,7 @@ class Inputs:
                 self.images.setdefault(found.image, found)
         named = set(self._paths)
         self.videos = {
-            path for path in self.images if (takes_videos or path in named) and is_video(path)
+            path for path in self.images if takes_videos or (path in named and is_video(path))
         }
         """Those of `images` that are videos."""
         self._identities = {_identity(image) for image in self.images} - {None}

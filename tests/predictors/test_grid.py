@@ -1,6 +1,9 @@
 """`grid`, against SAM's mask generation written out plainly on the decoder's own outputs."""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import cv2
 import numpy as np
@@ -9,11 +12,19 @@ import pytest
 import segserve
 from parts import ROOT, sam
 from parts.instances import iou
-from segserve.errors import BadOption
+from parts.server import wait_for
+from segserve.context import RequestContext
+from segserve.errors import BadOption, Cancelled
+from segserve.formats import outputs
 from segserve.geometry import Size
 from segserve.imaging.resampler import Resampler1D
+from segserve.options import Options
+from segserve.pipeline.task import SegmentRequest, SegmentTask
 from segserve.predictors.instances.frame import positive
 from segserve.predictors.prompted.grid import Planes
+from segserve.scheduling.memory import MemoryBudget
+from segserve.scheduling.scheduler import Scheduler
+from segserve.settings import Settings
 
 HF_SAM = ROOT / "tests/fixtures/hf-sam"
 
@@ -65,6 +76,26 @@ def test_grid_lies_over_the_roi(colours):
 def test_options_that_do_not_go_together_are_refused(colours, options, message):
     with pytest.raises(BadOption, match=message):
         colours.segment(sam.two_discs()[0], **options)
+
+
+def test_long_grid_lets_a_click_through_and_can_be_cancelled(colours):
+    scheduler = Scheduler(1, MemoryBudget(2**30, 0))
+    photo = cv2.resize(sam.two_discs()[0], (3000, 2000))
+
+    def submit(context, **options):
+        given = Options.read(options.items())
+        request = SegmentRequest(colours._model.predictor, photo, given, outputs.choose)
+        return scheduler.submit(SegmentTask(lambda: request, Settings.read(), context))
+
+    with RequestContext(scheduler) as long, RequestContext(scheduler) as short:
+        everything = submit(long, grid=64, min_stability=0)
+        wait_for(lambda: scheduler.has_slot(long.job))
+        assert b'"prompt":0' in submit(short, points=[9, 9]).result(60).value
+        assert not everything.done()
+        long.cancel(Cancelled("the client left"))
+        with pytest.raises(Cancelled):
+            everything.result(60)
+    assert scheduler.memory.reserved == 0
 
 
 @pytest.mark.parametrize("size", [Size(20, 9), Size(32, 32), Size(333, 71), Size(1, 1)])
@@ -141,3 +172,20 @@ def test_each_cell_of_a_real_export_gets_what_a_click_there_gets(tmp_path, decod
         best = next(each for each in found if each["prompt"] == cell)
         assert best["score"] == pytest.approx(clicked["score"], abs=1e-4)
         assert iou(best["mask"], clicked["mask"]) > 0.999
+
+
+@pytest.mark.slow
+def test_large_photo_holds_no_mask_that_is_dropped(tmp_path):
+    model, image = tmp_path / "m", tmp_path / "photo.jpg"
+    sam.sam_2(model, "samexporter")
+    cv2.imwrite(image, cv2.resize(sam.two_discs()[0], (3000, 2000)))
+    # Most of these 256 clicks give the blue ground, whose masks would take 130 MB as bits.
+    options = {"grid": 16, "min_score": 0, "min_stability": 0}
+    case = {"model": str(model), "image": str(image), "via": "http", "options": options}
+    command = [sys.executable, "-m", "parts.gauge"]
+    printed = subprocess.check_output(
+        command, input=json.dumps([case]).encode(), cwd=ROOT / "tests"
+    )
+    (result,) = json.loads(printed)
+    assert not result["error"]
+    assert result["used"] <= result["reserved"] < 120

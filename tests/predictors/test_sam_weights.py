@@ -1,6 +1,6 @@
 """From a checkpoint to a first click, against transformers. TORCH_PYTHON may name its Python.
 
-The comparison of `grid` needs torchvision there too.
+The comparison of `grid` needs torchvision: in that Python, or in one that TORCHVISION_PYTHON names.
 """
 
 import json
@@ -21,6 +21,7 @@ from parts.instances import iou
 from parts.server import cli
 
 pytestmark = [pytest.mark.weights, pytest.mark.timeout(1500)]
+TORCH_PYTHON = os.environ.get("TORCH_PYTHON", sys.executable)
 SAM_2 = "facebook/sam2.1-hiera-tiny"
 PROMPTS = [
     {"points": [[220, 110]]},
@@ -32,9 +33,8 @@ PROMPTS = [
 ]
 
 
-def with_torch(*arguments, **variables):
-    python = os.environ.get("TORCH_PYTHON", sys.executable)
-    subprocess.run([python, *arguments], check=True, env=os.environ | variables)
+def with_torch(*arguments):
+    subprocess.run([TORCH_PYTHON, *arguments], check=True)
 
 
 def exported(name, folder):
@@ -81,7 +81,8 @@ def generated(tmp_path_factory):
     for photo in photos:
         Image.fromarray(getattr(data, photo.stem)()).save(photo)
     script = ROOT / "tests/parts/sam_grid_reference.py"
-    with_torch("-P", script, SAM_2, "16", *photos, OMP_NUM_THREADS="1")
+    command = [os.environ.get("TORCHVISION_PYTHON", TORCH_PYTHON), "-P", script, SAM_2, "16"]
+    subprocess.run([*command, *photos], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     return photos
 
 

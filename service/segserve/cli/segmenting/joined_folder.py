@@ -27,7 +27,7 @@ class JoinedFolder(AnnotationFolder):
         targets = job.inputs.targets(self.hidden, self.tool.suffix, keep_ending=True)
         files = self._joined_files()
         for path in (*files, *self.changed_project_files([])):
-            ledger.check_replaceable(path, job.overwrite)
+            job.check_replaceable(path)
         earlier = self.results(self.hidden)
         outdated = self._outdated(earlier, targets, {t.result for t in self.own(targets)})
         self.refuse_to_mix({path: earlier[path] for path in earlier.keys() - outdated}, targets)

@@ -22,7 +22,6 @@ from segserve.errors import SegserveError, SetupError, quoted
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.source import Source
 from segserve.predictors.prompted.listed import Listed
-from segserve.tools.dataset.coco_file import Id
 
 log = logging.getLogger(__name__)
 _CLASS_KEYS = ("class", "class_name", "label", "category", "name")
@@ -36,7 +35,7 @@ class _Geometry(Entry):
 
 
 class _Feature(Entry):
-    id: Id | None = None
+    id: int | str | None = None
     geometry: _Geometry
     properties: dict[str, Any] | None = None
 
@@ -153,7 +152,8 @@ class _Shapes:
             points = pixels[self._starts[index] : self._starts[index + 1]]
             if listed.is_box:
                 points = np.clip([lows[index], highs[index]], 0, source.size)
-                is_inside = (points[1] - points[0]).min() >= 0.5
+                # A box that only touches the raster belongs to its neighbour.
+                is_inside = (points[0] + 0.5 < source.size).all() and (points[1] > 0.5).all()
             else:
                 points = points[((points >= 0) & (points <= source.size)).all(axis=1)]
                 is_inside = len(points) > 0

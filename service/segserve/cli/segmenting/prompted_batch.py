@@ -52,8 +52,9 @@ class PromptedBatch(Batch):
             raise SetupError(f"{path}: {error}") from None
         names = self._file.names
         same = {field.name: getattr(loaded, field.name) for field in fields(loaded)}
-        own = {"classes": _classes(names), "has_background": 0 not in names}
-        self._predictor = ListedPredictor(**same | own)
+        self._predictor = replace(
+            ListedPredictor(**same), classes=_classes(names), has_background=0 not in names
+        )
         self._names_hash = _hash(sorted(names.items()))
         self.use(options)
 

@@ -64,7 +64,9 @@ class Planes:
         shifted = logits - np.float32(level)
         full, mixed = self._blocks(shifted)
         count = int(self._down.lengths @ full @ self._across.lengths)
-        return count + sum(np.count_nonzero(above) for _, _, above in self._pixels(shifted, mixed))
+        for _, _, above in self._pixels(shifted, mixed):
+            count += int(np.count_nonzero(above))
+        return count
 
     def corners(self, logits: Array) -> tuple[int, int, int, int] | None:
         """The first column and row above 0, and the last ones. None if there are none."""

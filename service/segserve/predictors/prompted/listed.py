@@ -139,7 +139,7 @@ class ListedPredictor(PromptedPredictor):
             planning.check_size("the image is", source.size, request.settings, self.memory_advice)
         # A photo is seen whole, as the model was trained to see it.
         side = max(source.size)
-        if source.is_placed or is_large:
+        if source.is_placed or (source.is_tiff and source.size.pixels > planning.STREAMED_PIXELS):
             side = max(self.input.preprocessor.usual_size or (_USUAL_SIDE,))
         reader = ImageReader(source, selection) if streaming else None
         windows = _Windows(self, request, reader, side)

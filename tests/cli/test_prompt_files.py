@@ -181,6 +181,14 @@ def test_malformed_file_is_refused_with_its_cause(run, content, message):
     assert message in run(content, ok=False)
 
 
+@pytest.mark.parametrize(("name", "tool"), [("annotations.json", "coco"), ("a.json", "labelme")])
+def test_file_of_prompts_is_never_replaced(run, model, tmp_path, name, tool):
+    (tmp_path / name).write_text(json.dumps(coco()))
+    given = ("--prompts", name, "--annotations", tool, "--overwrite")
+    assert "replace the input" in segment("photos", "-o", ".", "--model", model, *given, ok=False)
+    assert read(name) == coco()
+
+
 def test_other_prompts_are_refused(run):
     assert "grid does not apply to a run with --prompts" in run(coco(), "--grid", 2, ok=False)
 

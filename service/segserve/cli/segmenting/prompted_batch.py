@@ -38,6 +38,7 @@ class PromptedBatch(Batch):
     ) -> None:
         # A model may take a minute to load, so a file that is no JSON is refused first.
         content = _json_in(path)
+        inputs.protect(path)
         self._predictor: ListedPredictor | None = None
         super().__init__(model, options, settings)
         loaded = self.model.predictor

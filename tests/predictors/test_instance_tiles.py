@@ -253,7 +253,7 @@ def test_raster_over_the_limit_with_no_tile_is_told_of_tile(tmp_path):
         by_window(color_model(tmp_path), geotiff(PIXELS), "layer.geojson")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_numbers_have_32_bits_past_65534(tmp_path, perfect, monkeypatch):
     """Every pixel is an object, which no small model finds, so the tiles' results are made up."""
     dot = instances.Instance(0, 0.9, instances.Mask.of(np.ones((1, 1), np.uint8)))

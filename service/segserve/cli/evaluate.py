@@ -14,9 +14,11 @@ from segserve.cli.batch import Batch
 from segserve.errors import SetupError, printable
 from segserve.formats import instances, tensors
 from segserve.formats.writer import Writer
+from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.options import DECIDING, USES
 from segserve.predictors.instances.families import family_of
+from segserve.predictors.instances.predictor import InstancePredictor
 from segserve.results import semantic
 from segserve.results.instances import Instances
 from segserve.results.semantic import SemanticResult
@@ -134,7 +136,7 @@ _LEAST_SCORE = 0.001
 
 def _score_instances(arguments: Namespace, batch: Batch) -> int:
     predictor = batch.model.predictor
-    if predictor.task != "instance":
+    if not isinstance(predictor, InstancePredictor):
         raise SetupError("a prompted model cannot be scored, since a data set holds no prompts")
     if not arguments.masks.is_file() or arguments.masks.suffix.lower() != ".json":
         raise SetupError(
@@ -156,6 +158,7 @@ def _score_instances(arguments: Namespace, batch: Batch) -> int:
     by_id = reserves_class_0 and not manifest.labels
     truth = CocoSet.read(arguments.masks, arguments.images, classes, by_id)
     mask_ap = MaskAp(truth)
+    tiled = isinstance(batch.options.tile or predictor.tile, Size)
 
     def listing(image: Path, spec: Spec) -> Writer[tuple[Path, list[dict[str, Any]]]]:
         def write(result: Instances, work: Work) -> tuple[Path, list[dict[str, Any]]]:
@@ -165,10 +168,10 @@ def _score_instances(arguments: Namespace, batch: Batch) -> int:
             return image, tensors.loads(document)["instances"]
 
         truth.check_size(image, spec.size)
-        return Writer((), write, scratch_bytes=3)
+        return Writer((), write)
 
     for image, found in batch.each(list(truth.images), listing):
-        mask_ap.add(image, found)
+        mask_ap.add(image, found, tiled)
     if batch.failed:
         raise SetupError(
             f"{len(batch.failed)} of {len(truth.images)} images failed, so there is no score"

@@ -53,7 +53,7 @@ def document(result: Instances, work: Work) -> Iterator[bytes]:
 
 
 def as_json(spec: InstanceSpec) -> Writer[bytes]:
-    return encoder((), document, scratch_bytes=3)
+    return encoder((), document)
 
 
 def _whole_mask(mask: Mask, size: Size, work: Work) -> Array:

@@ -21,6 +21,7 @@ from segserve.work import Work
 
 _SAME_CLASS_IOU = 0.5
 _OTHER_CLASS_IOU = 0.7  # Tiles may disagree on a class, but one object may also lie on another.
+_MOSTLY = 0.8  # A cut mask with this share inside another is a fragment of the same object.
 _RIMS_IN_A_TILE = 64
 _GAP = 2  # Masks that are no more pixels apart than this touch.
 _PART_BYTES = 2000  # Python's objects for one part take this much, beside its mask.
@@ -184,6 +185,9 @@ def _is_double(better: _Part, part: _Part) -> bool:
     if part.instance.class_id != better.instance.class_id:
         return False
     shared = _shared_pixels(part.mask, better.mask)
+    smaller = min(part, better, key=lambda each: each.mask.pixels)
+    if smaller.is_cut and shared > _MOSTLY * smaller.mask.pixels:
+        return True
     return shared > _SAME_CLASS_IOU * (part.mask.pixels + better.mask.pixels - shared)
 
 
@@ -204,7 +208,7 @@ def _agreement(one: _Part, other: _Part, rim: int) -> float:
     if not (one.is_cut or other.is_cut):
         return float(shared / np.count_nonzero(a | b))
     # A bent object may cross the zone twice, and one tile may take its two arms for two objects.
-    _, pieces = cv2.connectedComponents(a | b)
+    pieces: Array = cv2.connectedComponents(a | b)[1]
     is_met = np.zeros(pieces.max() + 1, bool)
     is_met[pieces[both.view(bool)]] = True
     return float(shared / np.count_nonzero(is_met[pieces]))

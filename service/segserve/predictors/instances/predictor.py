@@ -13,6 +13,7 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.io.bands import BandSelection
 from segserve.imaging.preprocess.geometry_ops import GeometryOp, size_after
+from segserve.imaging.scores import PIECE_BYTES
 from segserve.imaging.tiles import Grid, checked_stride
 from segserve.predictors import placement, planning
 from segserve.predictors.instances import tiling
@@ -24,10 +25,8 @@ from segserve.results.semantic import Layer
 from segserve.results.spec import InstanceSpec
 from segserve.runtime.graph.verify import finite
 from segserve.settings import Settings
-from segserve.system.limits import MB
 
 _MASK_BYTES = 5  # Making one mask takes this much for each pixel of the photo.
-_SCRATCH = 24 * MB
 
 
 def with_background(model: Predictor) -> tuple[Class, ...]:
@@ -100,7 +99,7 @@ class OneRun:
 
     @property
     def mask_bytes(self) -> int:
-        return _MASK_BYTES * self.window.size.pixels + _SCRATCH
+        return _MASK_BYTES * self.window.size.pixels + PIECE_BYTES
 
     def kept(
         self, found: Iterable[Instance], valid: Array | None, context: RequestContext
@@ -215,7 +214,7 @@ class InstancePredictor(Predictor):
         frame = frame_of(self, grid.tile, floats, request.settings)
         self._check_network(frame, request.settings, "use a smaller tile")
         find = partial(self._find_in_tile, frame, self.criteria(spec))
-        run_bytes = network_bytes(self, frame) + _MASK_BYTES * grid.tile.pixels + _SCRATCH
+        run_bytes = network_bytes(self, frame) + _MASK_BYTES * grid.tile.pixels + PIECE_BYTES
         return tiling.plan(request, tiling.TiledRun(spec, window, selection, grid, find), run_bytes)
 
     def _check_network(self, frame: Frame, settings: Settings, fix: str) -> None:

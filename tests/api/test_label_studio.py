@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
-from PIL import Image
 
 from parts.graphs import Net
 from parts.instances import FIXTURES, answers, copied, iou, mask_of, photo_of
@@ -22,6 +21,7 @@ from parts.label_studio import (
     decode_brush,
     labelling_xml,
     region_mask,
+    turned,
 )
 from parts.pictures import encode, flag, noise
 from parts.server import Server, wait_for
@@ -204,11 +204,15 @@ def test_regions_of_a_roi_lie_where_they_are_in_the_image(backend, studio, tag):
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG"])
 def test_regions_are_on_the_upright_photo(backend, studio, form):
-    exif = Image.Exif()
-    exif[274] = 6
-    studio.files[FLAG] = encode(IMAGE, form, exif=exif)
+    studio.files[FLAG] = turned(IMAGE, form)
     (region,) = regions(backend, "rgb", labelling_xml(["green"]))
     assert iou(region_mask(region), np.rot90(IDS == 1, -1)) > 0.95
+
+
+@pytest.mark.parametrize(("form", "by"), [("WEBP", "exif"), ("JPEG", "xmp"), ("PNG", "last chunk")])
+def test_photo_that_chromium_would_not_turn_is_refused(backend, studio, form, by):
+    studio.files[FLAG] = turned(IMAGE, form, by)
+    assert_refused(post(backend, "rgb", labelling_xml(COLOURS), FLAG), 422, "Chromium", "upright")
 
 
 def test_every_image_of_a_task_is_labelled(backend, studio):

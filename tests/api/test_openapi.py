@@ -11,6 +11,7 @@ from parts import PORTRAIT, ROOT
 from parts.pictures import clouds, encode
 
 FILE = ROOT / "openapi/openapi.json"
+STUDIO = "--label-studio-url", "http://127.0.0.1"  # No example has a task, so nothing is fetched.
 
 
 def check_strictly(reply, operation, document):
@@ -78,17 +79,17 @@ def test_real_replies_fit_the_schema(server, options):
 
 
 def test_examples_work(serve):
-    server, tried = serve(PORTRAIT), 0
+    server, tried = serve(PORTRAIT, *STUDIO), 0
     for path, methods in json.loads(FILE.read_text())["paths"].items():
         if body := methods.get("post", {}).get("requestBody"):
             example = body["content"]["application/json"]["example"]
             assert server.post(path.replace("{name}", "portrait"), json=example).status_code == 200
             tried += 1
-    assert tried == 5
+    assert tried == 7
 
 
 def test_every_reply_has_a_schema_that_names_its_keys(serve):
-    server, document = serve(PORTRAIT), json.loads(FILE.read_text())
+    server, document = serve(PORTRAIT, *STUDIO), json.loads(FILE.read_text())
     for path, methods in document["paths"].items():
         ((method, operation),) = methods.items()
         if path in ("/metrics", "/segment"):

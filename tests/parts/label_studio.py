@@ -6,6 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import cv2
 import numpy as np
+from PIL import Image
+
+from parts.pictures import encode, png_chunk
 
 PERSONAL = "personal.secret.token"
 LEGACY = "0123456789abcdef0123456789abcdef01234567"
@@ -73,6 +76,18 @@ def labelling_xml(labels, tag="BrushLabels", attributes="", more=""):
     tags = "".join(f"<Label {n}/>" if "=" in n else f'<Label value="{n}"/>' for n in labels)
     control = f'<{tag} name="mask" toName="image" {attributes}>{tags}</{tag}>'
     return f'<View><Image name="image" value="$image"/>{control}{more}</View>'
+
+
+def turned(pixels, form, by="exif"):
+    """A file whose tag says that it must be turned a quarter clockwise."""
+    exif = Image.Exif()
+    exif[274] = 6
+    if by == "exif":
+        return encode(pixels, form, exif=exif)
+    if by == "xmp":
+        return encode(pixels, form, xmp=b'<rdf:Description tiff:Orientation="6"/>')
+    data = encode(pixels, form)
+    return data[:-12] + png_chunk(b"eXIf", exif.tobytes()[6:]) + data[-12:]
 
 
 def decode_brush(rle):

@@ -1,6 +1,8 @@
 """Runs a batch of tasks. Each image goes through the data plane as a request of its own."""
 
+import asyncio
 import logging
+import re
 from functools import partial
 from statistics import fmean
 
@@ -8,6 +10,7 @@ from starlette.requests import Request
 
 from segserve.api.inference import call_of
 from segserve.api.label_studio.files import NoAccess, TaskFiles
+from segserve.api.label_studio.project import model_version
 from segserve.api.label_studio.regions import Region, regions_writer
 from segserve.api.label_studio.tasks import Run, Task
 from segserve.api.problems import HttpError
@@ -20,20 +23,21 @@ from segserve.errors import (
     NotAnImage,
     OverLimit,
     SegserveError,
+    UnsupportedImage,
 )
 from segserve.formats import tensors
+from segserve.imaging.io.image_file import ImageFile
+from segserve.imaging.io.source import Source
 from segserve.models.model import Model
 from segserve.pipeline.task import SegmentRequest, open_for
 from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
 _BATCH_SECONDS = 50  # Label Studio waits 100 s for a batch, and then drops all of it.
+_PACE_SECONDS = 5  # Less time than this says little about the rest of a batch.
 _BATCH_MB = 16
-
-
-def model_version(model: Model) -> str:
-    """Label Studio predicts a task again if it has no prediction with this name."""
-    return f"{model.name}@{model.version}-{model.fingerprint}"
+# How EXIF's entry for the orientation begins, in either byte order.
+_EXIF_ORIENTATION = re.compile(b"\x01\x12\0\x03\0\0\0\x01|\x12\x01\x03\0\x01\0\0\0")
 
 
 async def predict_tasks(request: Request, model: Model, tasks: list[Task]) -> list[bytes]:
@@ -49,6 +53,7 @@ async def predict_tasks(request: Request, model: Model, tasks: list[Task]) -> li
     size = 0
     async with TaskFiles(call.plane.settings) as files:
         for task in tasks:
+            await asyncio.sleep(0)  # Tasks that are refused at once would never leave the loop.
             try:
                 entry = await _predict(request, model, task, files)
             except ClientGone:
@@ -69,7 +74,7 @@ async def predict_tasks(request: Request, model: Model, tasks: list[Task]) -> li
             if len(tasks) == 1 and not is_held:
                 raise Busy("other requests hold the memory that this reply needs")
             share = len(entries) / len(tasks)
-            is_slow = share < 1 and call.seconds > share * _BATCH_SECONDS
+            is_slow = share < 1 and call.seconds > max(_PACE_SECONDS, share * _BATCH_SECONDS)
             if is_slow or size > share * most_bytes or not is_held:
                 return entries[:1]
     return entries
@@ -109,9 +114,10 @@ async def _run(
         image = await files.fetch(run.address, task_id, call.hold_upload)
 
         def read() -> SegmentRequest[list[Region]]:
-            size = open_for(image, run.control.options, call.plane.settings, context).size
+            source = open_for(image, run.control.options, call.plane.settings, context)
+            _check_shown_upright(source)
             writer = partial(regions_writer, run)
-            return SegmentRequest(model.predictor, image, run.options(size), writer)
+            return SegmentRequest(model.predictor, image, run.options(source.size), writer)
 
         try:
             outcome = await call.run(read, until_gone=request.receive)
@@ -122,3 +128,20 @@ async def _run(
     for stage, seconds in call.stage_seconds.items():
         whole.stage_seconds[stage] = whole.stage_seconds.get(stage, 0) + seconds
     return outcome.value
+
+
+def _check_shown_upright(source: Source) -> None:
+    """Regions lie on the image as the browser shows it, and that follows fewer tags than we do."""
+    if not isinstance(source, ImageFile) or source.orientation == 1:
+        return
+    if source.format == "JPEG":
+        is_followed = bool(_EXIF_ORIENTATION.search(source.data))
+    elif source.format == "PNG":
+        is_followed = bool(_EXIF_ORIENTATION.search(source.data, 0, source.data.find(b"IDAT")))
+    else:
+        is_followed = source.format != "WEBP"
+    if not is_followed:
+        raise UnsupportedImage(
+            "this image is turned by a tag that Chromium ignores (XMP's, a WebP's, or one at a "
+            "PNG's end), so regions would lie in the wrong place; save it upright"
+        )

@@ -20,8 +20,10 @@ _SHAPES: dict[str, Shape] = {
     "polygonlabels": "polygon",
     "polygon": "polygon",
 }
-# Regions are placed on the image itself, so `size` cannot apply.
-_HONOURED = {*DECIDING, "classes", "threshold", "simplify"} - {"size"}
+# Regions have the image's own size, and prompts come from the annotator.
+_FIXED = {"size", "points", "negative_points", "boxes"}
+_HONOURED = {*DECIDING, "classes", "threshold", "simplify"} - _FIXED
+_MOST_TAGS = 100
 _SIMPLIFY = 1  # A corner at every pixel would leave a polygon that nobody can edit.
 
 
@@ -75,15 +77,24 @@ class Project:
     """The labels that are none of the model's classes, and so are left to the annotators."""
 
 
+def model_version(model: Model) -> str:
+    """Label Studio predicts a task again if it has no prediction with this name."""
+    return f"{model.name}@{model.version}-{model.fingerprint}"
+
+
 def read_project(xml: str, model: Model) -> Project:
     root = _parse(xml)
-    controls = [
-        _control(tag, image, root, model)
+    images = {image.get("name"): image for image in root.iter("image")}
+    pairs = [
+        (tag, images[name])
         for tag in root.iter()
         if tag.tag in _SHAPES and tag.get("model_skip", "").lower() != "true"
-        for image in root.iter("image")
-        if image.get("name") in _words(tag.get("toname"))
+        for name in _words(tag.get("toname"))
+        if name in images
     ]
+    if len(pairs) > _MOST_TAGS:
+        raise BadOption(f"the labelling XML has over {_MOST_TAGS} brushes and polygons; use fewer")
+    controls = [_control(tag, image, root, model) for tag, image in pairs]
     if not controls:
         raise BadOption(
             "the labelling XML has nothing that can hold a mask; add a <BrushLabels> or "

@@ -14,8 +14,7 @@ from starlette.responses import Response
 from segserve.api import openapi
 from segserve.api.http import bodies, upload
 from segserve.api.inference import call_of
-from segserve.api.label_studio.batch import model_version, predict_tasks
-from segserve.api.label_studio.project import read_project
+from segserve.api.label_studio.project import model_version, read_project
 from segserve.api.label_studio.tasks import parsed_bytes, read_tasks
 from segserve.api.problems import HttpProblem, Protocol
 from segserve.dataplane.call import Call
@@ -131,6 +130,9 @@ async def label_studio_setup(request: Request, name: openapi.ModelName) -> Respo
 )
 async def label_studio_predict(request: Request, name: openapi.ModelName) -> Response:
     model = await _model(request, name)
+    # Its HTTP client would otherwise slow the start of every server.
+    from segserve.api.label_studio.batch import predict_tasks
+
     tasks = await _read_body(request, lambda body: read_tasks(body, model))
     entries = await predict_tasks(request, model, tasks)
     return Response(b'{"results":[%b]}' % b",".join(entries), media_type="application/json")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +74,7 @@ class Run:
     address: str
     item_index: int | None
     """The image's place in a list of images."""
-    labels: dict[int, str | None]
+    labels: Mapping[int, str | None]
     """The label of each class id to draw. It is None for a control that has no labels."""
     prompts: list[_Region] = field(default_factory=list)
 
@@ -121,7 +122,7 @@ def read_tasks(body: bytes, model: Model) -> list[Task]:
 
 def _pre_labels(task: _Task, project: Project) -> list[Run]:
     return [
-        Run(control, address, index if control.is_list else None, dict(labels))
+        Run(control, address, index if control.is_list else None, labels)
         for control, labels in project.pre_labels
         for index, address in enumerate(_addresses(task, control))
     ]

@@ -52,10 +52,11 @@ def fill(page, name, text):
     wait_for(lambda: page.run(taken, json.dumps(text)), 30)
 
 
-def test_every_example_runs_untouched(page, serve, tmp_path):
+def test_every_example_runs_untouched(page, serve, mixed, tmp_path):
     for name in ("first", "道路 1"):
         Net().mix().save(tmp_path / name)
-    server = serve(tmp_path, "--default-model", "道路 1")
+    # Label Studio's routes need an address. Their examples have no tasks, so nothing is fetched.
+    server = serve(tmp_path, "--default-model", "道路 1", "--label-studio-url", mixed.url)
     paths = server.get("/openapi.json").json()["paths"]
     page.open(f"{server.url}/docs")
     for path in paths:
@@ -126,7 +127,9 @@ def test_phone_shows_the_file_first_and_nothing_spills(page, mixed):
     ((left, top, width, _),) = page.boxes(".opblock.is-open")
     assert page.boxes("input[type=file]")[0][1] - top < 500
     assert page.boxes("button.execute")[0][1] - top < 1200
-    assert all(x + across <= left + width for x, _, across, _ in page.boxes(".responses-table td"))
+    parts = page.boxes(".opblock.is-open :is(.response > td, input, button)")
+    assert all(x + across <= left + width for x, _, across, _ in parts)
+    assert page.run("return document.documentElement.scrollWidth") <= 360
     text = page.text(".opblock.is-open")
     for words in ("1 + the index", "Only for prompted models", "top left corner", "jsonl"):
         assert words in text

@@ -372,10 +372,10 @@ def test_removed_model_is_noted_and_a_photo_waits_for_the_server(page, serve, tm
     assert not page.text("#error")
 
 
-def test_picture_behind_a_cutout_reaches_the_stage_the_file_and_the_command(page, server, photo):
+def test_picture_behind_a_cutout_reaches_the_stage_the_file_and_the_command(page, mixed, photo):
     backdrop = photo.with_name('a, "b";c.png')
     backdrop.write_bytes(encode(np.full((8, 8, 3), (10, 200, 250), np.uint8)))
-    page.segment(server, "道路 1", photo)
+    page.segment(mixed, "rgb", photo)
     page.set_option("classes", "1")
     page.choose("#output", "Cut-out (PNG)")
     page.click("[name=threshold]")

@@ -146,6 +146,7 @@ def test_swipe_over_the_photo_scrolls_a_phone(page, mixed):
     """Only Chromium's driver makes touches that can scroll."""
     page.resize(360, 640)
     page.segment(mixed, "sam-boxes", PHOTO)
+    page.run("scrollTo(0, 0)")
     page.gesture("#mask", (0.5, 0.9), "down", (0.5, 0.6), (0.5, 0.1), "up", kind="touch")
     wait_for(lambda: page.run("return scrollY") > 20, 30)
     assert not page.all("#marks i")

@@ -75,8 +75,8 @@ def test_camera_says_why_it_cannot_run_and_goes_on_once_it_can(page, mixed):
     assert not page.find("#live").is_displayed()
 
 
-def test_video_is_played_and_downloaded(page, server, clip):
-    page.open(server.url)
+def test_video_is_played_and_downloaded(page, mixed, clip):
+    page.open(mixed.url)
     page.choose("#model", "rgb")
     page.upload("#file", clip)
     page.choose("#output", "Overlay (WebM)")

@@ -209,6 +209,7 @@ def mixed(tmp_path_factory):
     sam.cone_decoder(cones, "b")
     (cones / "serve.yaml").write_text("preset: sam2")
     Net().mix([[4, 0, 0]]).save(store / "red", scores="multilabel", labels=["red"])
+    Net().mix().save(store / "rgb")
     running = Server(store)
     yield running
     running.stop()

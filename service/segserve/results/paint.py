@@ -127,7 +127,7 @@ def _blend(front: Array, back: Array, alpha: Array) -> None:
     step = max(1, _BLENDED_PIXELS // alpha.shape[1])
     for top in range(0, len(alpha), step):
         rows = slice(top, top + step)
-        weights = cv2.cvtColor(alpha[rows], cv2.COLOR_GRAY2RGB)
+        weights: Array = cv2.cvtColor(alpha[rows], cv2.COLOR_GRAY2RGB)
         total = np.multiply(front[rows], weights, dtype=np.uint16)
         total += np.multiply(back[rows], ~weights, dtype=np.uint16)
         back[rows] = cv2.convertScaleAbs(total, alpha=1 / 255)

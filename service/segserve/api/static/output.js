@@ -117,12 +117,15 @@ export function showCommand(source, options, isSample) {
 }
 
 // Says why there is no command, where any would be refused.
-export const showNoCommand = (reason) => setCommand("", reason, "");
+export function showNoCommand(reason) {
+  $("curl").dataset.reason = reason;
+  setCommand("", "", "");
+}
 
 function setCommand(command, needs, unused) {
   $("needs").textContent = needs;
   $("unused").textContent = unused;
-  $("curl").hidden = $("copy").disabled = !command;
+  $("copy").disabled = !command;
   if (command === $("curl").textContent) return;
   $("curl").textContent = command;
   $("output-error").hidden = true;

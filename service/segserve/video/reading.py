@@ -162,7 +162,7 @@ class VideoReader:
         return self._opened.enter_context(container)
 
     def _survey(self, container: InputContainer, index: int) -> tuple[int, float]:
-        """Return the frames' number and their end, if the file holds all that its header promises."""
+        """Return the number of frames and when they and the sound end, if nothing is missing."""
         listed = len(container.streams[index].index_entries)
         packets = 0
         shown = 0
@@ -190,7 +190,8 @@ class VideoReader:
         allowed = _MISSING_SECONDS + end / max(shown, 1)
         if shown and stated > end + allowed:
             raise damaged(f"its header says {stated:.1f} s, and it ends after {end:.1f} s")
-        return shown, ends[index]
+        kept = [index, *(track.index for track in container.streams.audio)]
+        return shown, max(ends.get(track, 0) for track in kept)
 
     def _check_count(self, count: int) -> None:
         limit = self._max_frames

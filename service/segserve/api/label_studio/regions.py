@@ -115,7 +115,8 @@ def brush_rle(crop: Array, left: int, top: int, size: Size, work: Work) -> Array
     rows = np.pad(crop, ((0, 0), (1, 1)))
     changes = rows[:, 1:] != rows[:, :-1]
     total = _CHANNELS * size.pixels
-    with work.reserving(_BYTES_PER_RUN * (np.count_nonzero(changes) + total // _LONGEST_RUN)):
+    most_runs = int(np.count_nonzero(changes)) + total // _LONGEST_RUN + 1
+    with work.reserving(_BYTES_PER_RUN * most_runs):
         y, x = np.nonzero(changes)
         edges = _CHANNELS * ((y + top) * size.width + x + left)
         starts = np.union1d(edges[edges < total], np.arange(0, total, _LONGEST_RUN))

@@ -175,6 +175,20 @@ def cases_of_outputs(folder):
     return cases
 
 
+def cases_of_outlines(folder):
+    """Masks of noise, whose corners take more memory than their pixels."""
+    small, placed = encode(noise(300, 300), "BMP"), geotiff(noise(500, 500))
+    two, many = (many_classes(count).save(folder / f"outlines{count}") for count in (2, 19))
+    outlines = {"output": "polygons"}
+    return {
+        "many polygons in Python": (many, small, outlines, "python"),
+        "long polygons": (two, placed, outlines, "http"),
+        "corners join": (two, placed, outlines | {"connectivity": 8}, "http"),
+        "simplify": (two, small, outlines | {"simplify": 50}, "http"),
+        "wgs84": (two, placed, outlines | {"crs": "wgs84"}, "http"),
+    }
+
+
 def cases_of_families(folder):
     """A model of each row of the table. A new family needs only a folder among the fixtures."""
     photos = {
@@ -201,8 +215,8 @@ def cases_of_families(folder):
 
 def cases_of_options(folder):
     """What the tables do not list: options, protocols, and masks of noise."""
-    small, large = encode(noise(400, 400), "BMP"), encode(noise(1600, 1500), "BMP")
-    middling = encode(noise(800, 800), "BMP")
+    small = encode(noise(400, 400), "BMP")
+    middling, large = encode(noise(800, 800), "BMP"), encode(noise(1600, 1500), "BMP")
     raster, deep = geotiff(noise(1600, 1500), nodata=0), geotiff(noise(1500, 1500, 8, np.uint16))
     deep_png = cv2.imencode(".png", noise(1600, 1500, 3, np.uint16))[1]
     one, two, many = (many_classes(count).save(folder / str(count)) for count in (1, 2, 19))
@@ -211,7 +225,6 @@ def cases_of_options(folder):
     cubic = many_classes(2).save(folder / "cubic", [resize(64, 64, interp="CUBIC"), NORMALIZE])
     scaled = many_classes(2).save(folder / "scaled", resolution=0.4)
     bands = brightest_band(folder / "bands", 8)
-    outlines = {"output": "polygons"}
     by_http = {
         "mask of noise": (two, large, {}),
         "one channel": (one, large, {}),
@@ -229,16 +242,11 @@ def cases_of_options(folder):
         "resolution": (scaled, raster, {"tile": 256}),
         "blur": (cubic, large, {"output": "cutout", "background": "blur"}),
         "min_area": (two, large, {"min_area": 20}),
-        "regions of noise": (many, small, {"output": "regions"}),
-        "regions, sieved": (two, large, {"output": "regions", "min_area": 9, "connectivity": 8}),
-        "polygons, many": (many, small, outlines),
-        "polygons, long": (two, middling, outlines),
-        "corners join": (two, small, outlines | {"connectivity": 8}),
-        "simplify": (two, small, outlines | {"simplify": 50}),
-        "wgs84": (two, geotiff(noise(500, 500)), outlines | {"crs": "wgs84"}),
+        "many regions": (many, small, {"output": "regions"}),
+        "many polygons": (many, small, {"output": "polygons"}),
+        "regions, sieved": (two, middling, {"output": "regions", "min_area": 9, "connectivity": 8}),
     }
     return {name: (*case, "http") for name, case in by_http.items()} | {
-        "Python, polygons of noise": (many, small, outlines, "python"),
         "Hugging Face": (coarse, large, {}, "hf"),
         "PaddleX": (coarse, large, {}, "paddlex"),
         "Open Inference": (two, large, {"output": "confidence"}, "v2"),
@@ -249,10 +257,10 @@ def cases_of_options(folder):
 def test_every_output_family_and_option_takes_no_more_than_it_reserves(tmp_path):
     placed = {"output": "polygons", "crs": "wgs84"}
     first = (Net().mix().save(tmp_path / "m"), geotiff(flat(RED)), placed, "http")
-    of_outputs = cases_of_outputs(tmp_path)
-    cases = {"GDAL's own libraries": first} | of_outputs | cases_of_families(tmp_path)
+    of_writers = cases_of_outputs(tmp_path) | cases_of_outlines(tmp_path)
+    cases = {"GDAL's own libraries": first} | of_writers | cases_of_families(tmp_path)
     cases |= cases_of_options(tmp_path)
-    results = measure_requests(tmp_path, cases, writers_alone=of_outputs)
+    results = measure_requests(tmp_path, cases, writers_alone=of_writers)
     del results["GDAL's own libraries"]  # They are counted once, for the whole process.
     assert not {name: result["error"] for name, result in results.items() if result["error"]}
     assert not over_budget(results)

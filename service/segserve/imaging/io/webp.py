@@ -73,7 +73,8 @@ def _loose_bytes(stream_bytes: int, blocks: int) -> int:
 
 
 def _blocks(size: Size, bits: int) -> int:
-    return math.ceil(size.width / 2**bits) * math.ceil(size.height / 2**bits)
+    side = 1 << bits
+    return math.ceil(size.width / side) * math.ceil(size.height / side)
 
 
 def _first_frame(webp: bytes) -> list[tuple[bytes, memoryview]]:

@@ -208,7 +208,7 @@ def _agreement(one: _Part, other: _Part, rim: int) -> float:
     if not (one.is_cut or other.is_cut):
         return float(shared / np.count_nonzero(a | b))
     # A bent object may cross the zone twice, and one tile may take its two arms for two objects.
-    pieces: Array = cv2.connectedComponents(a | b)[1]
+    pieces: Array = cv2.connectedComponents(cv2.bitwise_or(a, b))[1]
     is_met = np.zeros(pieces.max() + 1, bool)
     is_met[pieces[both.view(bool)]] = True
     return float(shared / np.count_nonzero(is_met[pieces]))

@@ -69,7 +69,12 @@ class _Progress:
         if self._bar is None:
             name = printable(self._path.name)
             self._bar = tqdm(
-                desc=name, total=total, unit=self._unit, unit_scale=True, miniters=1, leave=False
+                desc=name,
+                total=total,
+                unit=self._unit,
+                unit_scale=total > 9999,
+                miniters=1,
+                leave=False,
             )
         self._bar.update(done - self._bar.n)
         if done == total:

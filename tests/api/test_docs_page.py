@@ -100,7 +100,7 @@ def test_reset_forgets_the_backdrop_and_the_options(page, mixed, photo):
     page.upload("[data-property-name=image] input", photo)
     page.upload("[data-property-name=background_image] input[type=file]", photo)
     page.choose(field("output"), "cutout")
-    fill(page, "model", "red")
+    fill(page, "model", "rgb")
     fill(page, "roi", "0,0,4,4")
     assert execute(page) == "200" and "background_image=@" in page.text(".curl-command")
     page.click("button.reset")

@@ -423,7 +423,7 @@ def test_no_reply_moves_a_control_or_outlives_its_photo(page, mixed, photo, wind
 
 def test_tiny_photo_is_enlarged_and_one_class_is_singular(page, mixed, photo):
     photo.write_bytes(encode(flag(12, 8)[0]))
-    page.segment(mixed, "red", photo)
+    page.segment(mixed, "things", photo)
     ((_, _, width, height),) = page.boxes("#photo")
     assert width > 600 and width / height == pytest.approx(1.5, abs=0.01)
     assert page.text("#about").startswith("1 class,")

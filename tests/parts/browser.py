@@ -4,11 +4,12 @@ import base64
 import os
 import shutil
 
+import numpy as np
 import pytest
 
 from parts import PORTRAIT, sam
 from parts.graphs import Net
-from parts.instances import FIXTURES
+from parts.instances import FIXTURES, constant_outputs
 from parts.pictures import decode
 from parts.server import Server, wait_for
 
@@ -208,7 +209,9 @@ def mixed(tmp_path_factory):
     sam.encoder(cones)
     sam.cone_decoder(cones, "b")
     (cones / "serve.yaml").write_text("preset: sam2")
-    Net().mix([[4, 0, 0]]).save(store / "red", scores="multilabel", labels=["red"])
+    anchors = np.tile([[32], [32], [20], [20], [0.9], [1]], (1, 1, 84))
+    about = {"task": "segment", "imgsz": "[64, 64]", "stride": "32", "names": "{0: 'thing'}"}
+    constant_outputs(store / "things", [anchors, np.ones((1, 1, 16, 16))], about, side=64)
     Net().mix().save(store / "rgb")
     running = Server(store)
     yield running

@@ -108,7 +108,7 @@ onButton(".reset", (operation, route) => {
   for (const field of ui.specSelectors.specJsonWithResolvedSubtrees().getIn(["paths", ...route, "parameters"]) ?? []) {
     const name = field.get("name"), isModel = ["name", "model"].includes(name);
     const start = (isModel ? exampleModel : undefined) ?? field.getIn(["schema", "example"]) ?? field.getIn(["schema", "default"]);
-    ui.specActions.changeParamByIdentity(route, field, String(start ?? ""));
+    ui.specActions.changeParamByIdentity(route, field, start?.toString() ?? null);
   }
   ui.specActions.clearValidateParams(route);
 });

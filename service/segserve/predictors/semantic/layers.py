@@ -35,10 +35,7 @@ class LayerReader:
             return self._labels(layer, region)
         is_byte = layer.name in ("alpha", "grey")
         if is_byte and layer.classes == (1,) and self.kind in (Kind.PROBABILITY, Kind.BINARY_LOGIT):
-            # A matte's only channel is the answer, which spares a video's frame a third of its time.
-            scores = region.values()[0]
-            front = sigmoid(scores) if self.kind is Kind.BINARY_LOGIT else np.clip(scores, 0, 1)
-            return cv2.convertScaleAbs(front, alpha=255)
+            return self._matte(region.values()[0])
         every_class = self.probabilities(region.values())
         chosen = every_class[list(layer.classes)] if layer.classes else every_class
         values: Array
@@ -55,6 +52,13 @@ class LayerReader:
             case _:
                 values = chosen
         return values
+
+    def _matte(self, scores: Array) -> Array:
+        """The only channel's probability in a byte, without the other class's plane."""
+        if self.kind is Kind.PROBABILITY:
+            return cv2.convertScaleAbs(np.clip(scores, 0, 1), alpha=255)
+        # The sigmoid of x is (1 + tanh(x / 2)) / 2, which takes under half the time.
+        return cv2.convertScaleAbs(np.tanh(scores / 2), alpha=127.5, beta=127.5)
 
     def probabilities(self, scores: Array) -> Array:
         """A plane for each class."""

@@ -22,14 +22,27 @@ async function readyModel(key) {
   const usualFirst = [...ready.filter(({ name }) => name === usual), ...ready];
   const unprompted = usualFirst.filter(({ task, ambiguity }) => task !== "prompted" && !ambiguity);
   const plain = unprompted.find(({ task, scores }) => task === "semantic" && scores !== "multilabel");
-  return (plain ?? unprompted[0] ?? usualFirst[0])?.name;
+  return plain ?? unprompted[0] ?? usualFirst[0];
+}
+
+// Label Studio's examples have a label in their XML, which must be one of the model's classes.
+function labelExamples({ classes }) {
+  const label = classes.at(-1).name.replace(/[&<>"]/g, (sign) => `&#${sign.charCodeAt()};`);
+  for (const { post } of Object.values(spec.paths)) {
+    const example = post?.requestBody?.content["application/json"]?.example ?? {};
+    for (const key of ["schema", "label_config"].filter((each) => each in example)) {
+      example[key] = example[key].replace(/(<Label value=")[^"]*/, (_, start) => start + label);
+    }
+  }
 }
 
 // A server with an API key names its models only once the key is given.
 async function nameModel(key, system) {
-  const name = await readyModel(key).catch(() => {});
-  if (!name) return;
+  const model = await readyModel(key).catch(() => {});
+  if (!model) return;
+  const { name } = model;
   exampleModel = name;
+  if (!system) labelExamples(model);
   for (const [path, method, parameter] of naming) {
     if (!system) {
       parameter.schema.example = name;
@@ -108,7 +121,9 @@ onButton(".reset", (operation, route) => {
   for (const field of ui.specSelectors.specJsonWithResolvedSubtrees().getIn(["paths", ...route, "parameters"]) ?? []) {
     const name = field.get("name"), isModel = ["name", "model"].includes(name);
     const start = (isModel ? exampleModel : undefined) ?? field.getIn(["schema", "example"]) ?? field.getIn(["schema", "default"]);
-    ui.specActions.changeParamByIdentity(route, field, start?.toString() ?? null);
+    const typed = ui.specSelectors.parameterWithMetaByIdentity(route, field).get("value");
+    // Each change draws the whole operation again, so fields that were left alone are skipped.
+    if (String(typed ?? "") !== String(start ?? "")) ui.specActions.changeParamByIdentity(route, field, start?.toString() ?? null);
   }
   ui.specActions.clearValidateParams(route);
 });

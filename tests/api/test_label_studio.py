@@ -448,3 +448,19 @@ def test_endless_redirects_and_a_stopped_server_are_named(studio, other):
     other.stop()
     with pytest.raises(SegserveError, match=r"cannot be reached .* label_studio_url"):
         fetch(other, FLAG)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "status", "words"),
+    [
+        ('model_stride="100"', 422, "stride applies only with tile"),
+        ('model_tile="64" model_stride="100"', 422, "would skip pixels"),
+        ('model_classes="cirle"', 422, "unknown class"),
+        ('model_classes="square"', 422, "nothing would be drawn"),
+        ('model_tile="256" model_roi="100,100,300,300" model_classes="circle"', 200, "things@"),
+    ],
+)
+def test_setup_checks_the_options_together(backend, attributes, status, words):
+    xml = labelling_xml(["circle"], "PolygonLabels", attributes)
+    reply = setup(backend, "things", xml)
+    assert reply.status_code == status and words in reply.text, reply.text

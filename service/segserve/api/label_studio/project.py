@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from segserve.errors import BadOption, quoted, suggest
-from segserve.imaging.classes import Class
+from segserve.imaging.classes import Class, select
 from segserve.models.model import Model
 from segserve.options import DECIDING, Options
 from segserve.system.limits import MB
@@ -193,6 +193,12 @@ def _match_labels(controls: list[Control], model: Model) -> Project:
     for control in controls:
         labels, missing = _labels_by_class(control, by_name, names)
         unmatched += missing
+        chosen = control.options.classes
+        if chosen and labels.keys().isdisjoint(select(model.classes, chosen)):
+            raise BadOption(
+                f"model_classes of {quoted(control.name)} has none of its labels' classes, so "
+                "nothing would be drawn; remove it, since the labels choose the classes"
+            )
         # A project may offer both a brush and a polygon, and an object must still come once.
         own = {i: label for i, label in labels.items() if (control.image_name, i) not in drawn}
         drawn |= {(control.image_name, class_id) for class_id in own}

@@ -21,6 +21,7 @@ from segserve.dataplane.call import Call
 from segserve.errors import AmbiguousModel, BadOption, quoted
 from segserve.formats import tensors
 from segserve.models.model import Model
+from segserve.pipeline.example import example_spec
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -109,7 +110,10 @@ async def label_studio_setup(request: Request, name: openapi.ModelName) -> Respo
                 "the labelling XML, set model_score_threshold, or model_ and any option's name, "
                 "and on a <Label>, predicted_values"
             )
-        return read_project(given.xml, model).unmatched
+        project = read_project(given.xml, model)
+        for control in project.controls:  # A bad option would otherwise fail every task, later.
+            example_spec(model.predictor, control.options, call_of(request).plane.settings)
+        return project.unmatched
 
     unmatched = await _read_body(request, check)
     warnings = []

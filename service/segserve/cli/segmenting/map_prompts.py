@@ -1,6 +1,7 @@
 """The points and boxes of a GeoJSON layer as prompts, placed on each raster that they lie on."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
@@ -25,6 +26,7 @@ from segserve.predictors.prompted.listed import Listed
 
 log = logging.getLogger(__name__)
 _CLASS_KEYS = ("class", "class_name", "label", "category", "name")
+_CLASS_ID_KEYS = ("class_id", "category_id")
 _DEPTHS = {"Point": 0, "MultiPoint": 1, "Polygon": 2, "MultiPolygon": 3}
 _LONGITUDE_LATITUDE = "OGC:CRS84"
 
@@ -36,14 +38,23 @@ class _Geometry(Entry):
 
 class _Feature(Entry):
     id: int | str | None = None
-    geometry: _Geometry
+    geometry: _Geometry | None
     properties: dict[str, Any] | None = None
 
     def value(self, *keys: str) -> int | str | None:
         """The first of these properties that it has. A shapefile's are often in capitals."""
         known = {key.lower(): value for key, value in (self.properties or {}).items()}
         found = next((known[key] for key in keys if known.get(key) not in (None, "")), None)
+        if isinstance(found, float) and found.is_integer():
+            return int(found)  # pandas and shapefiles write 7 as 7.0.
         return found if found is None or type(found) is int else str(found)
+
+    def number(self, *keys: str) -> int | str | None:
+        """As `value`, but text such as "7" is a number too."""
+        found = self.value(*keys)
+        if isinstance(found, str) and re.fullmatch(r"[0-9]{1,9}", found):
+            return int(found)
+        return found
 
 
 class _Layer(Entry):
@@ -83,7 +94,7 @@ def read_features(
 
 def _class_names(features: list[_Feature]) -> list[str]:
     """One property names every feature's class, since another may name the feature itself."""
-    for key in _CLASS_KEYS:
+    for key in (*_CLASS_KEYS, *_CLASS_ID_KEYS):
         values = [feature.value(key) for feature in features]
         if any(value is not None for value in values):
             return ["object" if value is None else str(value) for value in values]
@@ -91,8 +102,8 @@ def _class_names(features: list[_Feature]) -> list[str]:
 
 
 def _class_ids(features: list[_Feature], names: list[str]) -> dict[str, int]:
-    """The features' own class_id is kept if each name has one. Otherwise names count in order."""
-    stated = (feature.value("class_id", "category_id") for feature in features)
+    """Each name keeps its class_id, or the number that it is. Otherwise names count in order."""
+    stated = (feature.number(*_CLASS_ID_KEYS, *_CLASS_KEYS) for feature in features)
     pairs = set(zip(names, stated, strict=True))
     own = dict(pairs) if len(pairs) == len(set(names)) else dict.fromkeys(names)
     ordered = sorted(own)
@@ -102,6 +113,8 @@ def _class_ids(features: list[_Feature], names: list[str]) -> dict[str, int]:
 def _on_map(feature: _Feature, index: int, class_id: int) -> Listed:
     """A prompt whose points are still the geometry's own."""
     geometry = feature.geometry
+    if not geometry:
+        raise SetupError(f"features[{index}] has no geometry; draw it, or remove it")
     positions = [geometry.coordinates]
     try:
         for _ in range(_DEPTHS[geometry.type]):

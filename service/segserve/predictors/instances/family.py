@@ -9,7 +9,6 @@ import numpy as np
 from segserve.configs.config import Config, Section
 from segserve.configs.manifest import Manifest
 from segserve.errors import BadOption, ModelError
-from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.predictors import loading
 from segserve.predictors.instances.frame import Frame
@@ -77,8 +76,8 @@ class FamilyGraph:
     """Whether each output keeps its order. Only then can a rewritten graph be compared with it."""
     footprint: Footprint | None = None
     """The memory of a run, where a trial on a blank image would not show it."""
-    unscaled_size: Size | None = None
-    """For a graph that resizes its own input: a size that it leaves as it is."""
+    own_sides: tuple[int, int] | None = None
+    """For a graph that resizes its own input: its limits on the short side and on the long one."""
 
 
 @dataclass(frozen=True, kw_only=True)

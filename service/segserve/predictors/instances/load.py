@@ -51,6 +51,7 @@ def load(
         ambiguity=manifest.ambiguity,
         family=family,
         decoding=found.decoding,
+        own_sides=found.own_sides,
         tile=_tile(manifest, family, found, image_input),
         stride=manifest.serve.stride,
         resolution=manifest.serve.resolution,
@@ -69,9 +70,10 @@ def _tile(
         return image_input.preprocessor.network_size(_USUAL_TILE)
     if all(image_input.spec.fixed):
         return image_input.spec.fitted(_USUAL_TILE)
-    if not found.unscaled_size:
+    if not found.own_sides:
         raise ModelError(
             "the graph resizes its input, which would undo resolution in serve.yaml; add tile, "
             "the size of the images that it was trained on"
         )
-    return found.unscaled_size
+    short_side, _ = found.own_sides
+    return Size(short_side, short_side)

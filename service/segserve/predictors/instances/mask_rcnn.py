@@ -92,7 +92,7 @@ def _load(manifest: Manifest, model: Graph, run_trial: RunTrial) -> FamilyGraph:
         labels,
         has_background=True,
         footprint=measured,
-        unscaled_size=_unscaled_size(model),
+        own_sides=_own_sides(model),
     )
 
 
@@ -114,7 +114,7 @@ def find_head(model: Graph) -> Head:
     return Head([*others, pad.input[0]], classes, channels, _cap(model, others[2]))
 
 
-def _unscaled_size(model: Graph) -> Size | None:
+def _own_sides(model: Graph) -> tuple[int, int] | None:
     """The graph scales by the lesser of min_size over its short side and max_size over its long one."""
     made_by = lookup.producers(model.graph)
     lesser = next((node for node in model.graph.node if node.op_type == "Min"), None)
@@ -126,7 +126,7 @@ def _unscaled_size(model: Graph) -> Size | None:
         for name in node.input
     ]
     sides = [int(bound.item()) for bound in bounds if bound is not None and bound.size == 1]
-    return Size(min(sides), min(sides)) if len(sides) == 2 and min(sides) > 0 else None
+    return (min(sides), max(sides)) if len(sides) == 2 and min(sides) > 0 else None
 
 
 def _cap(model: Graph, scores: str) -> int:

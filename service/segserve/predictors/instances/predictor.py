@@ -27,6 +27,7 @@ from segserve.runtime.graph.verify import finite
 from segserve.settings import Settings
 
 _MASK_BYTES = 5  # Making one mask takes this much for each pixel of the photo.
+_MOST_SHRUNK = 8  # A raster that is shrunk this many times has lost its small objects.
 
 
 def with_background(model: Predictor) -> tuple[Class, ...]:
@@ -153,6 +154,8 @@ class InstancePredictor(Predictor):
     task = "instance"
     family: Family
     decoding: Decoding
+    own_sides: tuple[int, int] | None = None
+    """For a graph that resizes its own input: its limits on the short side and on the long one."""
     tile: Size | None = None
     stride: Size | None = None
     resolution: float | None = None
@@ -197,6 +200,8 @@ class InstancePredictor(Predictor):
             planning.check_size("the image is", size, request.settings, planning.BY_WINDOW)
         run = OneRun.of(self, request, resampling)
         self._check_network(run.frame, request.settings, "send a smaller image, or use tile")
+        if request.source.is_placed and not (request.options.tile or self.tile):
+            self._check_scale(run.frame)
         # The masks are made while the network's outputs are held, which its peak covers.
         return Plan(
             run.spec,
@@ -216,6 +221,20 @@ class InstancePredictor(Predictor):
         find = partial(self._find_in_tile, frame, self.criteria(spec))
         run_bytes = network_bytes(self, frame) + _MASK_BYTES * grid.tile.pixels + PIECE_BYTES
         return tiling.plan(request, tiling.TiledRun(spec, window, selection, grid, find), run_bytes)
+
+    def _check_scale(self, frame: Frame) -> None:
+        """A photo's objects are large whatever its size, but a raster's have a size on the ground."""
+        start, end = frame.corners
+        times = max(frame.size / (end - start))
+        if self.own_sides:
+            short_side, long_side = self.own_sides
+            times *= max(min(frame.fed) / short_side, max(frame.fed) / long_side)
+        if times >= _MOST_SHRUNK:
+            raise BadOption(
+                f"one pass would shrink these {frame.size} pixels of a raster {times:.0f} times, "
+                "and small objects would vanish; give tile, the size of the model's training "
+                "images, or tile=none to shrink it anyway"
+            )
 
     def _check_network(self, frame: Frame, settings: Settings, fix: str) -> None:
         if not self.family.preprocesses_itself:

@@ -34,6 +34,15 @@ def cell_centres(count: int, size: Size) -> Array:
     return centres
 
 
+def cells_with_data(count: int, size: Size, valid: Array | None) -> list[int]:
+    """A click on nodata finds the blank area, whose rim on the data would pass for an object."""
+    if valid is None:
+        return list(range(count * count))
+    x, y = cell_centres(count, size).astype(int).T
+    cells: list[int] = np.flatnonzero(valid[y, x]).tolist()
+    return cells
+
+
 class _Runs:
     """A resize's pixels along one axis, in runs that are computed from the same cells."""
 
@@ -135,14 +144,17 @@ class _Candidate:
 
 
 def everything(
-    answers: Iterable[tuple[Array, Array]], frame: Frame, options: Options, context: RequestContext
+    answers: Iterable[tuple[int, tuple[Array, Array]]],
+    frame: Frame,
+    options: Options,
+    context: RequestContext,
 ) -> Iterator[Instance]:
-    """The instances, best first. `answers` has the scores and the logits of each click's candidates."""
+    """The instances, best first. `answers` has each cell, with its candidates' scores and logits."""
     min_score = _MIN_SCORE if options.min_score is None else options.min_score
     min_stability = _MIN_STABILITY if options.min_stability is None else options.min_stability
     planes = None
     candidates = []
-    for prompt, (scores, masks) in enumerate(answers):
+    for prompt, (scores, masks) in answers:
         planes = planes or Planes(frame.tables(size_of(masks)))
         for score, logits in zip(scores.tolist(), masks, strict=True):
             if min_score and score <= min_score:
@@ -154,7 +166,8 @@ def everything(
                 bits, values = planes.packed(logits)
                 context.reserve(bits.nbytes + values.nbytes + _CANDIDATE_BYTES)
                 candidates.append(_Candidate(prompt, score, corners, (bits, values)))
-    assert planes
+    if not planes:
+        return
     for kept in _suppress(candidates, _IOU if options.iou is None else options.iou):
         mask = positive(planes.unpacked(*kept.packed), planes.tables)
         yield Instance(OBJECT, kept.score, mask, prompt=kept.prompt)

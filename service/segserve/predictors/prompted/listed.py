@@ -250,10 +250,11 @@ class _Windows:
             run = self._run_on(window)
             if self._bytes(run) - self.planned_bytes <= max(0, context.reservable):
                 return run
+        other = "give a smaller box" if listed.is_box else "move its point, or give a box instead"
         raise OverLimit(
             "image_too_large",
             f"the object of the prompt with {listed} needs a window of {window.size}, which "
-            "--max-megapixels or --max-memory-mb does not allow; raise them, or give a smaller box",
+            f"--max-megapixels or --max-memory-mb does not allow; raise them, or {other}",
         )
 
     def _answer(

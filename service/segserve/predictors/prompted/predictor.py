@@ -202,10 +202,13 @@ class PromptedPredictor(Predictor):
         context: RequestContext,
     ) -> Instances:
         options = run.spec.options
-        answers = self.decode(prompts, run.frame, embed(image, context), context)
+        embeddings = embed(image, context)
         if options.grid:
-            found = grid.everything(answers, run.frame, options, context)
+            cells = grid.cells_with_data(options.grid, run.frame.size, image.valid)
+            answers = self.decode([prompts[cell] for cell in cells], run.frame, embeddings, context)
+            found = grid.everything(zip(cells, answers, strict=True), run.frame, options, context)
         else:
+            answers = self.decode(prompts, run.frame, embeddings, context)
             found = best_of_each(answers, run.frame, options.min_score)
         return Instances(run.spec, run.kept(found, image.valid, context), image.valid)
 

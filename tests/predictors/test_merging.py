@@ -29,7 +29,7 @@ def perfect(numbers):
     return model
 
 
-def merged(model, size, stride=(96, 72)):
+def merged(model, size, stride=(96, 72), tile=TILE):
     held = []
     work = SimpleNamespace(
         reserve=held.append,
@@ -37,7 +37,7 @@ def merged(model, size, stride=(96, 72)):
         reserving=nullcontext,
         check_cancelled=lambda: None,
     )
-    grid = Grid(size, TILE, Size(*stride))
+    grid = Grid(size, tile, Size(*stride))
     merger = Merger(grid, work)
     found = []
     for row, next_top in enumerate([*grid.tops[1:], None]):
@@ -116,3 +116,11 @@ def test_sliver_that_lumps_two_objects_does_not_join_them():
         return perfect(numbers if window.left else np.sign(numbers))(window)
 
     assert sorted(item.mask.pixels for item in merged(model, Size(224, 96))) == [18 * 42, 20 * 42]
+
+
+def test_masks_that_stop_short_of_a_seam_with_no_overlap_are_one_object():
+    numbers = np.zeros((320, 640), np.int32)
+    numbers[50:250, 200:317], numbers[50:250, 321:450] = 1, 1
+    tile = Size(320, 320)
+    (found,) = merged(perfect(numbers), Size(640, 320), tile, tile)
+    assert found.mask.pixels == np.count_nonzero(numbers)

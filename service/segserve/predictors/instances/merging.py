@@ -228,7 +228,7 @@ def _in_zone(part: _Part, other: _Part, rim: int) -> Array:
             spans.append(slice(start, max(start, min(stop, used.stop))))
             continue
         seams.append(axis)
-        depth = max(stop - start, rim // 2, 2)
+        depth = max(stop - start, rim)
         start = mine.stop - depth if mine.start < next_one.start else mine.start
         spans.append(slice(start, start + depth))
     pixels: Array = part.mask.over(Window.of(*spans)).max(tuple(seams), keepdims=True, initial=0)

@@ -52,8 +52,12 @@ class _View:
         return height, width, 4 if self.has_alpha else 3
 
     def pixels(self, frame: av.VideoFrame) -> Array:
-        with _decoding_errors("a frame's colours cannot be read"):
+        try:
             pixels = color.to_rgb(frame, self.has_alpha)
+        except av.FFmpegError:
+            raise UnsupportedImage(
+                "the video's colour space is not one that segserve reads; export it as BT.709"
+            ) from None
         if self.stretched != (frame.width, frame.height):
             pixels = cv2.resize(pixels, self.stretched, interpolation=cv2.INTER_CUBIC)
         if self.transposed:

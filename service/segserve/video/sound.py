@@ -15,6 +15,7 @@ _ENCODERS = {"aac": "aac", "opus": "libopus"}
 _SAMPLE_RATE = 48_000  # Both encoders take this rate.
 _LAYOUTS = {1: "mono", 6: "5.1", 8: "7.1"}
 _BITS_A_CHANNEL = 80_000
+_PRIMING_PACKETS = 3
 
 
 class Sound:
@@ -54,6 +55,8 @@ class Sound:
         packet = next(self._packets, None) if self._time < until else None
         if packet is None:
             return False
+        if self._is_cut_out(packet):
+            return True
         if packet.size:
             self._place(packet)
         index = packet.stream.index
@@ -64,6 +67,15 @@ class Sound:
             packet.stream = self._copies[index]
             self._output.mux(packet)
         return True
+
+    def _is_cut_out(self, packet: "av.Packet[av.AudioStream]") -> bool:
+        """An edit list leaves what it cuts in the file. Only the packets that prime a decoder stay."""
+        if not packet.is_discard:
+            return False
+        ticks = packet.pts or 0
+        last = self._last.get(packet.stream_index)
+        is_at_start = -_PRIMING_PACKETS * (packet.duration or 0) <= ticks < 0
+        return not is_at_start or (last is not None and ticks <= last[0])
 
     def _place(self, packet: "av.Packet[av.AudioStream]") -> None:
         """Time a packet from the video's start. Where the clock jumps back, it follows the last one."""
@@ -79,7 +91,8 @@ class Sound:
     def _convert(self, packet: "av.Packet[av.AudioStream]", encoder: av.AudioStream) -> None:
         try:
             for samples in packet.decode():
-                self._output.mux(encoder.encode(samples))
+                if not (self._drops_priming and (samples.pts or 0) < 0):
+                    self._output.mux(encoder.encode(samples))
         except (av.InvalidDataError, ValueError):
             raise damaged("its sound cannot be decoded") from None
         if not packet.size:  # An empty packet ends a track.

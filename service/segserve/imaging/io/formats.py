@@ -20,7 +20,7 @@ _CONTAINERS = {
     "matroska": re.compile(rb"\x1a\x45\xdf\xa3"),
     "avi": re.compile(rb"RIFF....AVI ", re.DOTALL),
     "mpegts": re.compile(
-        rb"G[\x40-\x5f].[\x10-\x3f].{184}(G.{187}){3}|(....G.{187}){4}", re.DOTALL
+        rb"G[\x00-\x1f\x40-\x5f].[\x10-\x3f].{184}(G.{187}){3}|(....G.{187}){4}", re.DOTALL
     ),
 }
 

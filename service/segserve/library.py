@@ -121,8 +121,8 @@ class Segmenter:
         parsed = _options(options)
         parsed.require_arrays()
         self._model.predictor.check_takes_frames()
-        if isinstance(source, str | os.PathLike | bytes):
-            video = source if isinstance(source, bytes) else Path(source)
+        if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+            video = Path(source) if isinstance(source, str | os.PathLike) else bytes(source)
             return self._video_frames(VideoRequest(self._model.predictor, video, parsed))
         if isinstance(source, np.ndarray) and source.ndim != 4:
             raise UnsupportedImage(

@@ -101,3 +101,11 @@ def test_an_unknown_colour_space_is_not_called_damage(model, tmp_path):
     with pytest.raises(segserve.SegserveError, match="colour space") as caught:
         list(model.frames(video))
     assert caught.value.code == "unsupported_image"
+
+
+def test_an_avi_that_was_written_to_a_pipe(model, tmp_path):
+    data = bytearray(videos.write(tmp_path / "a.avi", NOISY).read_bytes())
+    data[4:8] = b"\xff" * 4
+    struct.pack_into("<I", data, data.index(b"strh") + 40, 1 << 30)
+    assert len(list(model.frames(data))) == len(NOISY)
+    assert_damaged(model, tmp_path / "a.avi", data[: len(data) // 2])

@@ -156,11 +156,14 @@ def _mp4_step(header: bytes, left: int) -> int | None:
 
 
 def _avi_step(header: bytes, left: int) -> int | None:
-    length = int.from_bytes(header[4:8], "little")
-    # A file that was written to a pipe states no length.
-    if not header.startswith(b"RIFF") or length in (0, 0xFFFFFFFF):
+    if not header.startswith(b"RIFF"):
         return None
-    return 8 + length
+    return left if is_piped_avi(header) else 8 + int.from_bytes(header[4:8], "little")
+
+
+def is_piped_avi(header: bytes) -> bool:
+    """An AVI that was written to a pipe has placeholders for its length and its number of frames."""
+    return header[:8] in (b"RIFF\0\0\0\0", b"RIFF\xff\xff\xff\xff")
 
 
 def _matroska_step(header: bytes, left: int) -> int:

@@ -24,7 +24,7 @@ from segserve.imaging.io.formats import HEADER_BYTES, container_of
 from segserve.predictors.planning import check_size
 from segserve.settings import Settings
 from segserve.video import color
-from segserve.video.containers import check_whole, damaged
+from segserve.video.containers import check_whole, damaged, is_piped_avi
 from segserve.video.frame import Frame
 
 _DECODER_FRAMES = 20  # H.264 and HEVC may keep 16 frames to predict from, and a few to reorder.
@@ -97,7 +97,8 @@ class VideoReader:
 
     def _open(self) -> None:
         with self._file() as file:
-            name = container_of(file.read(HEADER_BYTES))
+            header = file.read(HEADER_BYTES)
+            name = container_of(header)
             if not name:
                 raise NotAnImage(
                     "the file is not a video that segserve reads; send an MP4, MOV, WebM, MKV, AVI "
@@ -105,6 +106,7 @@ class VideoReader:
                 )
             check_whole(file, name, self._context.check_cancelled)
         self._container_name = name
+        self._states_length = not is_piped_avi(header)
         with _decoding_errors("its header cannot be read"):
             # FFmpeg decodes a few frames as it opens a file, so the header is first read alone.
             with self._open_with({"codec_whitelist": "none"}) as unprobed:
@@ -138,7 +140,8 @@ class VideoReader:
         """Apply the limits to what is known of the frames so far, and hold the decoder's memory."""
         size = Size(stream.width, stream.height)
         check_size("the video's frames are", size, self._settings)
-        self._check_count(stream.frames)
+        if self._states_length:
+            self._check_count(stream.frames)
         frame_bytes = max(self.frame_bytes, size.pixels * _pixel_bytes(stream))
         kept = _INTRA_FRAMES if stream.codec_context.codec.intra_only else _DECODER_FRAMES
         self._context.reserve(kept * (frame_bytes - self.frame_bytes))
@@ -192,7 +195,7 @@ class VideoReader:
         stated = (container.duration or 0) / av.time_base
         # The last frame may be shown for as long as any other, though no packet says so.
         allowed = _MISSING_SECONDS + end / max(shown, 1)
-        if shown and stated > end + allowed:
+        if self._states_length and shown and stated > end + allowed:
             raise damaged(f"its header says {stated:.1f} s, and it ends after {end:.1f} s")
         kept = [index, *(track.index for track in container.streams.audio)]
         return shown, max(ends.get(track, 0) for track in kept)

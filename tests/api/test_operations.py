@@ -49,6 +49,7 @@ def test_key_guards_all_but_probes_the_page_and_the_reference(guarded):
         "/health",
         "/v2/health/live",
         "/v2/health/ready",
+        "/label-studio/{name}/webhook",  # Label Studio sends it with no key, and it does nothing.
     }
     assert [guarded.get(path).status_code for path in ("/", "/docs")] == [200, 200]
 

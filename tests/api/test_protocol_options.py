@@ -47,6 +47,10 @@ OF_OTHER_TASKS = {
     "points": "1,1",
     "negative_points": "1,1",
     "boxes": "1,1,2,2",
+    "grid": 4,
+    "min_stability": 0.5,
+    "smooth": 0.5,
+    "downsample_ratio": 0.5,
 }
 SELECTING = {"classes": "1", "threshold": 0.9}
 OF_OTHER_IMAGES = ("page", "pixel_size")

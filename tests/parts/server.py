@@ -64,7 +64,13 @@ class Server:
         any_port = [] if "--port" in arguments else ["--port", 0]
         command = _command(["serve", *any_port, *arguments])
         self.process = subprocess.Popen(command, stderr=self._log, env=_environment(env), cwd=cwd)
+        try:
+            self._connect()
+        except BaseException:
+            self.process.kill()
+            raise
 
+    def _connect(self):
         def port():
             assert self.process.poll() is None, self.log
             return re.search(r"listening on http://127.0.0.1:(\d+)", self.log)

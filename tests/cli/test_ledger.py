@@ -112,14 +112,14 @@ def test_work_in_a_results_sidecar_is_kept_and_mere_statistics_are_not():
 
 def during_the_first_result(monkeypatch, action):
     """Act once the network has run, and before its result takes its name."""
-    record, actions = segment_run._ImageTask._record, [action]
+    record, actions = segment_run._Entry.record, [action]
 
-    def late(task, written):
+    def late(entry, written):
         if actions:
             actions.pop()()
-        record(task, written)
+        record(entry, written)
 
-    monkeypatch.setattr(segment_run._ImageTask, "_record", late)
+    monkeypatch.setattr(segment_run._Entry, "record", late)
 
 
 def test_file_that_is_saved_while_the_network_runs_is_kept(monkeypatch):

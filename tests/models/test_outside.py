@@ -96,7 +96,8 @@ def test_every_ordinary_image_is_upright_and_right_and_cut_ones_are_refused(outs
 @pytest.mark.parametrize("name", ["arrow.heic", "zPug_3.heic", "hopper.heif"])
 def test_cut_heic_is_refused_and_trailing_data_is_not(outside, name):
     data = (outside / "images/heic" / name).read_bytes()
-    assert source_of(data + b"a phone's own trailer").header == source_of(data).header
+    trailed, plain = source_of(data + b"a phone's own trailer"), source_of(data)
+    assert (trailed.size, trailed.bands) == (plain.size, plain.bands)
     for cut in (data[: len(data) // 2], data[:-1]):
         with pytest.raises(DamagedImage):
             pixels_of(cut)

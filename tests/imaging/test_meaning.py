@@ -22,6 +22,7 @@ from parts.rasters import brightest_band, geotiff, opened
 from segserve.errors import UnsupportedImage
 from segserve.geometry import Window
 from segserve.imaging.io.bands import select_bands
+from segserve.imaging.io.jpeg2000 import OPENCV_READS_JPEG2000
 from segserve.imaging.io.reader import ImageReader
 from segserve.options import Options
 from segserve.predictors.placement import has_nodata
@@ -259,7 +260,9 @@ def test_the_other_formats_mean_the_same(tmp_path_factory, form, options, layout
     if layout == CLEAR_INDEX:
         saved.info["transparency"] = image.marker
     file = encode(saved, form, **options)
-    check(file, tmp_path_factory.getbasetemp(), path, image, layout[2], 1, placed=False)
+    is_refused = form == "JPEG2000" and layout == DEEP_GREY and not OPENCV_READS_JPEG2000
+    with pytest.raises(UnsupportedImage, match="needs OpenCV") if is_refused else nullcontext():
+        check(file, tmp_path_factory.getbasetemp(), path, image, layout[2], 1, placed=False)
 
 
 @pytest.mark.parametrize("kind", ["minisblack", "miniswhite", "palette"])

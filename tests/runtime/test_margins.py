@@ -34,7 +34,8 @@ def with_margins(net, left, top, right, bottom, axes=(2, 3), rank=4):
     if min(left, top, right, bottom) < 0:
         pads = np.zeros((2, rank), int)
         pads[:, axes] = np.maximum(0, [[-top, -left], [-bottom, -right]])
-        net.then("Pad", pads.ravel())
+        # onnxruntime 1.24 would fuse the Pad into a pool after it, and then refuse that pool.
+        net.then("Pad", pads.ravel()).then("Neg").then("Neg")
     return net
 
 

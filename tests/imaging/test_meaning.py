@@ -260,9 +260,9 @@ def test_the_other_formats_mean_the_same(tmp_path_factory, form, options, layout
     if layout == CLEAR_INDEX:
         saved.info["transparency"] = image.marker
     file = encode(saved, form, **options)
-    is_refused = form == "JPEG2000" and layout == DEEP_GREY and not OPENCV_READS_JPEG2000
-    with pytest.raises(UnsupportedImage, match="needs OpenCV") if is_refused else nullcontext():
-        check(file, tmp_path_factory.getbasetemp(), path, image, layout[2], 1, placed=False)
+    if form == "JPEG2000" and layout == DEEP_GREY and not OPENCV_READS_JPEG2000:
+        pytest.skip("with this OpenCV, such a file is refused unless GDAL reads it")
+    check(file, tmp_path_factory.getbasetemp(), path, image, layout[2], 1, placed=False)
 
 
 @pytest.mark.parametrize("kind", ["minisblack", "miniswhite", "palette"])

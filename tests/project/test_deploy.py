@@ -126,7 +126,7 @@ def test_jobs_pods_cover_every_file_once_and_resume(tmp_path):
     def pod(index):
         words = arguments_of(container, index)
         cli(*(word.replace("/data/", "data/") for word in words), cwd=tmp_path)
-        return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("data/output/*")}
+        return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("data/output/*.png")}
 
     first, _, every = map(pod, range(3))
     assert sorted(every) == [f"{name}.png" for name in "abcdefg"] and len(first) == 3

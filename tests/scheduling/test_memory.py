@@ -166,12 +166,14 @@ def cases_of_outputs(folder):
     for (output, row), (kind, model) in product(OUTPUTS.items(), models.items()):
         writers = getattr(row, kind)
         if writers:
+            # An instance model shrinks a raster this much only when it is told to.
+            asked = {"output": output} | ({"tile": "none"} if kind == "instances" else {})
             for form in writers.files:
-                options = {"output": output, "format": form}
+                options = asked | {"format": form}
                 if row.is_cutout and form == "jpeg":
                     options["background"] = "white"
                 cases[f"{kind} {output} {form}"] = (model, photo, options, "http")
-            cases[f"{kind} {output} in Python"] = (model, photo, {"output": output}, "python")
+            cases[f"{kind} {output} in Python"] = (model, photo, asked, "python")
     return cases
 
 

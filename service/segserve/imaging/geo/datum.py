@@ -27,7 +27,7 @@ class DatumShift:
         known = _transformers(crs, place)
         if not known:
             # A projection is exact outside its own zone too, unless it comes with a shift.
-            known = [way for way in _transformers(crs, None) if way.accuracy == 0]
+            known = [way for way in _transformers(crs, None) if _accuracy(way) == 0]
         if not known:
             raise BadOption(
                 f"no shift to WGS 84 is known here for the image's datum ({_datum(crs)}), so "
@@ -40,8 +40,7 @@ class DatumShift:
     @property
     def accuracy(self) -> float | None:
         """In metres. A shift that the file itself gives, as TOWGS84, states none."""
-        accuracy = self._transformer.accuracy
-        return accuracy if accuracy >= 0 else None
+        return _accuracy(self._transformer)
 
     def apply(self, points: Array) -> Array:
         """A point outside the projection becomes infinite."""
@@ -57,6 +56,14 @@ def _transformers(crs: CRS, place: AreaOfInterest | None) -> list[Transformer]:
     except (ProjError, IndexError):
         return []
     return list(group.transformers)
+
+
+def _accuracy(transformer: Transformer) -> float | None:
+    """A chain of conversions is exact, though PROJ 9.8 states no accuracy for one."""
+    steps = transformer.operations
+    if steps and all(step.type_name == "Conversion" for step in steps):
+        return 0.0
+    return transformer.accuracy if transformer.accuracy >= 0 else None
 
 
 def _covers(transformer: Transformer, points: Array) -> bool:

@@ -169,9 +169,11 @@ def chromium(studio, tmp_path_factory):
         "Network.setBlockedURLs", {"urls": ["https://*", "*heidi-tips*"]}
     )
     browser.resize(1200, 820)
-    browser.open(f"{studio.url}/health")
+    # The cookies come first, since any reply to an earlier request would replace the session.
     for name, value in studio.http.cookies.items():
-        browser.driver.add_cookie({"name": name, "value": value})
+        cookie = {"name": name, "value": value, "url": studio.url}
+        browser.driver.execute_cdp_cmd("Network.setCookie", cookie)
+    browser.open(f"{studio.url}/health")
     yield browser
     browser.driver.quit()
 

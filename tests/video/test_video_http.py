@@ -101,7 +101,8 @@ def test_a_long_video_shares_the_core_and_ends_when_its_client_leaves(serve, tmp
             assert server.segment(encode(picture), model).status_code == 200
         assert server.metric("segserve_reserved_bytes") > 0
     wait_for(lambda: "client_gone" in server.log)
-    assert server.metric("segserve_reserved_bytes") == 0
+    # The frame that was running keeps its memory until the network has stopped.
+    wait_for(lambda: server.metric("segserve_reserved_bytes") == 0)
 
     for name in ("counted.mp4", "uncounted.mkv"):
         path = videos.write(tmp_path / name, [picture[:16, :16]] * 3001, options=quick)

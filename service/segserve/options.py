@@ -1,17 +1,24 @@
 """One validated request, shared by HTTP, the command line, Python and every protocol."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-import numpy as np
-from PIL import ImageColor
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from segserve.errors import BadOption, explain, quoted
 from segserve.geometry import Size, Window, parse_size
+from segserve.option_values import (
+    Background,
+    BandNumbers,
+    Coordinates,
+    Range,
+    coordinates,
+    items_of,
+    parse_picture,
+    parse_roi,
+    rows_of,
+)
 
 Output = Literal[
     "mask", "probabilities", "confidence", "overlay", "cutout", "polygons", "regions", "instances"
@@ -20,8 +27,6 @@ Task = Literal["semantic", "instance", "prompted"]
 VideoFormat = Literal["mp4", "webm", "mov", "mkv", "jsonl"]
 Format = Literal["png", "json", "npy", "tiff", "jpeg", "webp", VideoFormat]
 Scale = Annotated[float, Field(gt=0, le=2)]
-Coordinates = tuple[tuple[float, ...], ...]
-_MOST_PROMPTS = 256
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "pixel": "pixels"}
 
 
@@ -43,94 +48,6 @@ _PROMPTED = Scope(("prompted",), decides=True)
 _DECIDING_LIST = Scope(decides=True, is_list=True)
 _PROMPT = Scope(("prompted",), decides=True, is_list=True)
 _CUTOUT = Scope(outputs=("cutout",))
-
-
-def _items(value: object) -> list[str]:
-    items = value if isinstance(value, list | tuple) else str(value).split(",")
-    return [str(item).strip() for item in items]
-
-
-def _rows(value: object) -> list[object]:
-    if isinstance(value, list | tuple):
-        return list(value)
-    return [] if value == "" else [value]
-
-
-def _rows_of(*columns: str) -> BeforeValidator:
-    """Reads x,y,x,y and the like, or nested lists."""
-    form = ",".join(columns)
-
-    def read(value: object) -> Coordinates:
-        rows = _rows(value)
-        nested = [row for row in rows if isinstance(row, list | tuple)]
-        try:
-            numbers = [float(item) for row in rows for item in _items(row)]
-        except ValueError:
-            raise ValueError(f"give numbers, as {form},{form},...") from None
-        if len(numbers) % len(columns) or any(len(row) != len(columns) for row in nested):
-            raise ValueError(f"give {len(columns)} numbers for each, as {form},{form},...")
-        if len(numbers) > _MOST_PROMPTS * len(columns):
-            raise ValueError(f"give at most {_MOST_PROMPTS}")
-        starts = range(0, len(numbers), len(columns))
-        return tuple(tuple(numbers[start : start + len(columns)]) for start in starts)
-
-    return BeforeValidator(read)
-
-
-def _picture(value: object) -> object:
-    """Text is never taken for a path here, since it may have come over HTTP."""
-    if not isinstance(value, bytes | Path | np.ndarray):
-        raise ValueError("send the picture itself: as a file in the form, or as base64 in JSON")
-    return value
-
-
-def _range(value: object) -> tuple[float, float] | str:
-    if [item.lower() for item in _items(value)] == ["raw"]:
-        return "raw"
-    try:
-        low, high = map(float, _items(value))
-    except ValueError:
-        raise ValueError("give two numbers, such as 0,4095, or raw") from None
-    if not -1e30 < low < high < 1e30 or high - low < 1e-30:
-        raise ValueError("give the lower number first, such as 0,4095")
-    return low, high
-
-
-def _roi(value: object) -> Window:
-    items = _items(value)
-    if len(items) != 4 or not all(re.fullmatch(r"[0-9]{1,9}(\.0*)?", item) for item in items):
-        raise ValueError("give x,y,width,height as whole pixels from the top left corner")
-    window = Window(*(int(float(item)) for item in items))
-    if not window.size.pixels:
-        raise ValueError("its width and height must be at least 1")
-    return window
-
-
-def _background(value: object) -> object:
-    return "blur" if str(value).strip().lower() == "blur" else parse_color(value)
-
-
-def parse_color(value: object) -> tuple[int, int, int]:
-    """Read a CSS colour, or red, green and blue from 0 to 255."""
-    text = str(value).strip().lower()
-    if isinstance(value, list | tuple):
-        text = f"rgb({','.join(item.removesuffix('.0') for item in _items(value))})"
-    # A # starts a URL's fragment, so it may be left out. CSS also allows spaces for commas.
-    text = re.sub(r"(?<=[\d%])\s+(?=\d)", ",", re.sub("^(?=[0-9a-f]+$)", "#", text[:100]))
-    try:
-        red, green, blue, *alpha = ImageColor.getrgb(text)
-    except ValueError:
-        raise ValueError("give a CSS colour, such as white or #00ff00, or blur") from None
-    if alpha not in ([], [255]) or max(red, green, blue) > 255:
-        raise ValueError("give an opaque colour, or leave it out for a transparent background")
-    return red, green, blue
-
-
-BandNumbers = Annotated[
-    tuple[Annotated[int, Field(ge=1, le=65_535)], ...], BeforeValidator(_items), Field(min_length=1)
-]
-Range = Annotated[tuple[float, float] | Literal["raw"], BeforeValidator(_range)]
-Background = Annotated[tuple[int, int, int] | Literal["blur"], BeforeValidator(_background)]
 
 
 class Options(BaseModel):
@@ -168,13 +85,13 @@ class Options(BaseModel):
     iou: Annotated[float | None, Scope(("instance", "prompted"), decides=True)] = Field(
         None, ge=0, le=1, description="The overlap above which the worse of two boxes is dropped."
     )
-    points: Annotated[Coordinates | None, _rows_of("x", "y"), _PROMPT] = Field(
+    points: Annotated[Coordinates | None, coordinates("x", "y"), _PROMPT] = Field(
         None, description="x,y,x,y,...: points on the object."
     )
-    negative_points: Annotated[Coordinates | None, _rows_of("x", "y"), _PROMPT] = Field(
+    negative_points: Annotated[Coordinates | None, coordinates("x", "y"), _PROMPT] = Field(
         None, description="x,y,x,y,...: points that are not on it."
     )
-    boxes: Annotated[Coordinates | None, _rows_of("x", "y", "width", "height"), _PROMPT] = Field(
+    boxes: Annotated[Coordinates | None, coordinates("x", "y", "width", "height"), _PROMPT] = Field(
         None, description="x,y,width,height,...: one instance for each box."
     )
     grid: Annotated[int | None, _PROMPTED] = Field(
@@ -223,7 +140,7 @@ class Options(BaseModel):
     pixel_size: Annotated[float | None, _TILED] = Field(
         None, ge=1e-9, le=1e6, description="Metres a pixel, for a model with a resolution."
     )
-    roi: Annotated[Annotated[Window, BeforeValidator(_roi)] | None, _DECIDING_LIST] = Field(
+    roi: Annotated[Annotated[Window, BeforeValidator(parse_roi)] | None, _DECIDING_LIST] = Field(
         None, description="x,y,width,height: segment only this part of the image."
     )
     min_area: Annotated[int | None, _DECIDES] = Field(
@@ -247,7 +164,7 @@ class Options(BaseModel):
     background: Annotated[Background | None, _CUTOUT] = Field(
         None, description="Behind a cut-out: a CSS colour, blur, or transparent (the default)."
     )
-    background_image: Annotated[Any, BeforeValidator(_picture), _CUTOUT] = Field(
+    background_image: Annotated[Any, BeforeValidator(parse_picture), _CUTOUT] = Field(
         None, description="A picture behind a cut-out, scaled to cover it.", exclude=True
     )
     defringe: Annotated[bool, _CUTOUT] = Field(
@@ -273,7 +190,7 @@ class Options(BaseModel):
     @field_validator("classes", "scales", mode="before")
     @classmethod
     def _commas(cls, value: object) -> object:
-        return _items(value)
+        return items_of(value)
 
     @field_validator("tile", mode="before")
     @classmethod
@@ -377,9 +294,9 @@ def _joined(name: str, earlier: object, later: object) -> object:
     """The value of an option that is given twice."""
     use = USES.get(name, Scope())
     if use is _PROMPT:
-        return _rows(earlier) + _rows(later)
+        return rows_of(earlier) + rows_of(later)
     if use.is_list:
-        before, now = _items(earlier), _items(later)
+        before, now = items_of(earlier), items_of(later)
         # A list may be repeated whole, but the numbers of a roi, say, may also be equal.
         repeated = before == now and (len(now) > 1 or name in ("classes", "scales", "range"))
         return now if repeated else before + now

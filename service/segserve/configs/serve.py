@@ -9,7 +9,7 @@ from segserve.configs.config import Scores, listed_by_id, validated
 from segserve.errors import BadOption, ModelError, quoted, suggest
 from segserve.imaging.preprocess.transforms import Sides
 from segserve.imaging.tiles import checked_stride
-from segserve.options import BandNumbers, Range, parse_color
+from segserve.option_values import BandNumbers, Range, parse_color
 from segserve.runtime.providers import PROVIDERS
 from segserve.settings import Precision
 

@@ -30,6 +30,8 @@ NUMBER_DTYPE = np.dtype(np.uint16)
 """The type of an image of numbers, unless there are too many instances for it."""
 BLOCK = Size(4096, 512)
 """A raster that is read by window is painted in blocks of this size."""
+OBJECT_BYTES = 2000
+"""What Python's objects for one instance take, with those that refer to it, beside its arrays."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,10 @@ class Instance:
     """The id that its prompt has in a file of prompts."""
     name: str | None = None
     """The name of its prompt's class, which stands in place of the model's."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.mask.bits.nbytes + OBJECT_BYTES
 
     def class_in(self, spec: InstanceSpec) -> Class:
         found = spec.classes[self.class_id]

@@ -1,6 +1,5 @@
 """MaskFormer and Mask2Former, which give a class and a mask for each query, for any task."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -42,7 +41,6 @@ _TASK_DOUBT = (
     "same graph; put task: semantic, task: instance or task: panoptic in serve.yaml"
 )
 _LEAST_KEPT = 0.8  # A panoptic segment must win more than this share of the pixels that it claims.
-_CLAIM_BYTES = 10  # Each cell of each query is a float, which the contest copies and compares.
 
 
 class _MaskQueries(Section):
@@ -148,9 +146,8 @@ def _segments(
     kept = np.flatnonzero((ids != classes.shape[1] - 1) & (scores > criteria.min_score))
     if not kept.size:
         return
-    shape = (len(kept), *_resized(masks[0], side).shape)
-    work.reserve(_CLAIM_BYTES * math.prod(shape))
-    claims = np.empty(shape, np.float32)
+    claims = np.empty((len(kept), *_resized(masks[0], side).shape), np.float32)
+    work.reserve(3 * claims.nbytes)  # Finding the winners makes two more arrays of this size.
     for index, query in enumerate(kept):
         claims[index] = exact_sigmoid(_resized(masks[query], side)) * scores[query]
     across, down = frame.tables(size_of(claims))

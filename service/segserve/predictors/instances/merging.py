@@ -24,7 +24,6 @@ _OTHER_CLASS_IOU = 0.7  # Tiles may disagree on a class, but one object may also
 _MOSTLY = 0.8  # A cut mask with this share inside another is a fragment of the same object.
 _RIMS_IN_A_TILE = 64
 _GAP = 2  # Masks that are no more pixels apart than this touch.
-_PART_BYTES = 2000  # Python's objects for one part take this much, beside its mask.
 
 
 @dataclass(eq=False)
@@ -72,7 +71,7 @@ class Merger:
         """Take one tile's instances, in the whole image's coordinates."""
         parts = []
         for instance in instances:
-            self._work.reserve(_PART_BYTES + instance.mask.bits.nbytes)
+            self._work.reserve(instance.nbytes)
             parts.append(_Part(instance, tile, not self._sees_whole(tile, instance.mask.bounds)))
         if not parts:
             return
@@ -136,7 +135,7 @@ class Merger:
                 yield one, others[index]
 
     def _release(self, parts: Iterable[_Part]) -> None:
-        self._work.mark_unused(sum(_PART_BYTES + part.mask.bits.nbytes for part in parts))
+        self._work.mark_unused(sum(part.instance.nbytes for part in parts))
 
     def _sees_whole(self, tile: Tile, bounds: Window) -> bool:
         needed = bounds.grown(self._rim).overlap(Window.whole(self._grid.size))

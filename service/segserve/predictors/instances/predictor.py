@@ -115,7 +115,7 @@ class OneRun:
                 mask = instance.mask if valid is None else instance.mask.within(valid)
                 only_nodata = instance.mask.pixels and not mask.pixels
                 if instance.class_id in ids and mask.pixels >= least and not only_nodata:
-                    context.reserve(mask.bits.nbytes)
+                    context.reserve(instance.nbytes)
                     instances.append(replace(instance, mask=mask))
         return instances
 

@@ -26,7 +26,6 @@ from segserve.system.limits import MB
 
 _BAND_PIXELS = 1 << 22  # About this many of the image's pixels are read at once.
 _CHUNK_BYTES = 48 * MB
-_INSTANCE_BYTES = 1000  # Python's objects for one instance take this much, beside its mask.
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class TiledRun:
         pixels = Pixels.in_memory(image.take(), image.valid)
         instances = []
         for instance in self._instances(pixels, lambda done, total: None, context):
-            context.reserve(_INSTANCE_BYTES + instance.mask.bits.nbytes)
+            context.reserve(instance.nbytes)
             instances.append(instance)
         instances.sort(key=lambda instance: -instance.score)
         return Instances(self.spec, instances, image.valid)

@@ -17,14 +17,13 @@ from segserve.imaging.resampler import Resampler1D
 from segserve.options import Options
 from segserve.predictors.instances.frame import Frame, Tables, positive, size_of
 from segserve.predictors.prompted.prompts import OBJECT
-from segserve.results.instances import Instance
+from segserve.results.instances import OBJECT_BYTES, Instance
 
 _MIN_SCORE = 0.88
 _MIN_STABILITY = 0.95
 _IOU = 0.7
 _STABILITY_OFFSET = 1
 _PIXELS_AT_ONCE = 1 << 20
-_CANDIDATE_BYTES = 1000  # Python's objects for one candidate, beside the contents of its arrays.
 
 
 def cell_centres(count: int, size: Size) -> Array:
@@ -164,7 +163,7 @@ def everything(
             corners = planes.corners(logits)
             if corners:
                 bits, values = planes.packed(logits)
-                context.reserve(bits.nbytes + values.nbytes + _CANDIDATE_BYTES)
+                context.reserve(bits.nbytes + values.nbytes + OBJECT_BYTES)
                 candidates.append(_Candidate(prompt, score, corners, (bits, values)))
     if not planes:
         return

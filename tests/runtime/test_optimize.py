@@ -2,7 +2,6 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, chain, cycle
 
 import numpy as np
 import onnx
@@ -31,10 +30,11 @@ from parts.server import wait_for
 from segserve.context import RequestContext
 from segserve.errors import Cancelled
 from segserve.geometry import Size
+from segserve.predictors.loading import optimized
 from segserve.runtime.graph import lookup
-from segserve.runtime.optimize import kernels, optimize, optimizer, timing
+from segserve.runtime.optimize import kernels, optimize, optimizer
 from segserve.runtime.optimize.reference import ReferenceTrials
-from segserve.runtime.providers import CPU, PROVIDERS, ProviderConfig
+from segserve.runtime.providers import PROVIDERS, ProviderConfig
 
 
 @pytest.fixture(autouse=True)
@@ -154,28 +154,11 @@ def wide_network():
     return analysed(net.model(net.block(net.stem(256, stride=16), 256, 3)))
 
 
-@pytest.mark.parametrize("seconds, kept", [(0.8, True), (0.99, False), (1.2, False)])
-def test_winograd_stays_only_where_it_is_faster(monkeypatch, seconds, kept):
-    """The clock says that the plain graph takes a second, and the other graph `seconds`."""
-    readings = accumulate(cycle([0, 1, 0, seconds]))
-    monkeypatch.setattr(timing, "thread_time", lambda: next(readings))
-    result = timing.fastest(analysis := wide_network(), USUAL, ProviderConfig(CPU))
-    assert (Label.WINOGRAD in places(result), not result.notes) == (kept, kept)
-    assert_same_results(analysis, result)
-
-
-def test_slow_spell_does_not_hide_winograds_gain(monkeypatch):
-    readings = accumulate(chain([0, 1, 0, 1.3] * 5, cycle([0, 1, 0, 0.8])))
-    monkeypatch.setattr(timing, "thread_time", lambda: next(readings))
-    assert Label.WINOGRAD in places(timing.fastest(wide_network(), USUAL, ProviderConfig(CPU)))
-
-
-def test_bfloat16_gets_no_winograd():
-    assert Label.WINOGRAD in places(optimize(wide_network(), USUAL, "openvino"))
-    result = timing.fastest(
-        wide_network(), USUAL, ProviderConfig(PROVIDERS["openvino"], precision="bfloat16")
-    )
-    assert (Label.WINOGRAD in places(result), result.notes) == (False, ())
+@pytest.mark.parametrize("precision, is_used", [("float32", True), ("bfloat16", False)])
+def test_only_float32_gets_winograd(precision, is_used):
+    target = ProviderConfig(PROVIDERS["openvino"], precision=precision)
+    result = optimized(wide_network(), USUAL, target)
+    assert (Label.WINOGRAD in places(result), result.notes) == (is_used, ())
 
 
 def test_resize_loads_after_a_rewrite_has_revealed_its_rank():

@@ -88,19 +88,22 @@ def _rewrites_for(provider: Provider | None) -> tuple[Rewrite, ...]:
 
 
 def optimize(
-    graph: ImageGraph, usual: Size | None, provider: str | None, with_winograd: bool = True
+    graph: ImageGraph, usual: Size | None, provider: str | None, is_exact: bool = True
 ) -> Optimized:
     """A graph with the same input, outputs and results, at every size at which the original runs.
 
     Work is counted at the input size `usual`. A rewrite that fails or changes the result is
     dropped with a note. With no `provider`, only the rewrites that suit any runtime are tried.
+    The choice follows from the graph and the processor's features, so replicas get one graph.
     """
     best = Optimized(graph.model, graph.trials.weights)
     if opset_of(graph.model) < _OLDEST_OPSET:
         return best
     attempt = partial(_attempt, best, ReferenceTrials(graph, usual))
     rewrites = _rewrites_for(PROVIDERS[provider] if provider else None)
-    rewrites = tuple(r for r in rewrites if with_winograd or r.label != WINOGRAD)
+    if not is_exact:
+        # Winograd's transforms magnify rounding, which a lower precision has too much of.
+        rewrites = tuple(rewrite for rewrite in rewrites if rewrite.label != WINOGRAD)
     try:
         result = attempt(rewrites)
         if isinstance(result, Optimized):

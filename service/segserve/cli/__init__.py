@@ -1,111 +1,77 @@
-"""The command line: one file for each command. Results go to stdout, and all else to stderr."""
+"""The command line: one file for each command. Results go to stdout, and all else to stderr.
 
-import argparse
+This file imports no library. A command's file, and all that it needs, is imported once it is chosen.
+"""
+
+import gc
 import io
-import os
-import re
 import sys
-import threading
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
-from importlib.metadata import version
-from typing import Any
+from argparse import Action, ArgumentParser
+from collections.abc import Collection
+from importlib import import_module
 
-from segserve import logs
-from segserve.cli import add, aipp, check, evaluate, export, inspect, quantize, segment, serve
-from segserve.cli.arguments import add_settings, settings_from
-from segserve.errors import SegserveError, printable
-from segserve.system.allocator import tune_process
-from segserve.system.files import remove_partial_files
-from segserve.system.signals import exiting_on_signals
-
-_EXIT_SECONDS = 5
+# Each command's file in this package, and its help.
 _COMMANDS = {
-    "serve": serve,
-    "segment": segment,
-    "eval": evaluate,
-    "add": add,
-    "inspect": inspect,
-    "check": check,
-    "export": export,
-    "quantize": quantize,
-    "aipp": aipp,
+    "serve": ("serve", "Serve a store of models over HTTP."),
+    "segment": ("segment", "Segment files and folders, with no server."),
+    "eval": (
+        "evaluate",
+        "Score a model against true masks: mIoU, per-class IoU, accuracy and Dice; or COCO's mask AP.",
+    ),
+    "add": ("add", "Put a model into a store, converting it if need be."),
+    "inspect": ("inspect", "Show what a graph is, and how it will be served."),
+    "check": (
+        "check",
+        "Compare a model as it is served with its network as exported, or with your framework's masks.",
+    ),
+    "export": ("export", "Write a copy of a model with another head or tail. It needs no Paddle."),
+    "quantize": (
+        "quantize",
+        "Write an int8 copy of a model, if it keeps the masks and is faster on this machine.",
+    ),
+    "aipp": (
+        "aipp",
+        "Print the Ascend AIPP config for a model, with its atc command as a comment.",
+    ),
 }
 
 
-class _StoreOnce(argparse.Action):
-    """Refuses a second, different value, where argparse would drop the first in silence."""
+class _PrintVersion(Action):
+    """Looks the version up only when it is asked for."""
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: str | Sequence[Any] | None,
-        option_string: str | None = None,
-    ) -> None:
-        value = self.const if self.nargs == 0 else values
-        given = vars(namespace).setdefault("_given", set())
-        if self.dest in given and getattr(namespace, self.dest) != value:
-            # Neither value is quoted, since it may be a key.
-            raise argparse.ArgumentError(self, "it is set twice, to different values; give it once")
-        given.add(self.dest)
-        setattr(namespace, self.dest, value)
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"segserve {version('segserve')}")
+        parser.exit()
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("segserve", description="A model's own mask, over HTTP.")
-    parser.add_argument("--version", action="version", version=f"segserve {version('segserve')}")
+def make_parser(with_flags: Collection[str] = _COMMANDS) -> ArgumentParser:
+    """Every command is listed, and those in `with_flags` are imported and can be parsed."""
+    parser = ArgumentParser("segserve", description="A model's own mask, over HTTP.")
+    parser.add_argument(
+        "--version", action=_PrintVersion, nargs=0, help="show the version and exit"
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, (file, text) in _COMMANDS.items():
         # An abbreviation that works today would break when a later flag shares its start.
-        own = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
-        # Before Python 3.14, argparse takes the -1,1 of `--range -1,1` for a flag.
-        own._negative_number_matcher = re.compile(r"-\.?\d")
-        own.register("action", None, _StoreOnce)
-        own.register("action", "store", _StoreOnce)
-        own.register("action", "store_const", partial(_StoreOnce, nargs=0))
-        module.configure(own)
-        add_settings(own, server=module is serve)
+        own = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        if name in with_flags:
+            from segserve.cli.arguments import add_flags
+
+            add_flags(own, import_module(f"segserve.cli.{file}"), server=name == "serve")
     return parser
 
 
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = make_parser().parse_args()
-    status = 1
-    try:
-        with exiting_on_signals():
-            status = _run(arguments)
-    except SystemExit as stop:
-        status = int(stop.code or 0)
-    finally:
-        # An operator that never returns cannot be interrupted, and Python would wait for its thread.
-        last_resort = threading.Timer(_EXIT_SECONDS, _abandon, [status])
-        last_resort.daemon = True
-        with suppress(RuntimeError):
-            last_resort.start()
-    return status
+    chosen = [word for word in sys.argv[1:] if word in _COMMANDS][:1]
+    # What imports create lives until the exit, so the collector need never search it for garbage.
+    gc.disable()
+    arguments = make_parser(chosen).parse_args()
+    from segserve.cli.running import run_command
 
-
-def _abandon(status: int) -> None:
-    remove_partial_files()
-    os._exit(status)
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    try:
-        settings = settings_from(arguments)
-        logs.configure(settings)
-        tune_process()
-        status = int(_COMMANDS[arguments.command].run(arguments, settings))
-        sys.stdout.flush()  # A report that cannot be written is a failure too.
-        return status
-    except (SegserveError, OSError) as error:
-        print(f"segserve: {printable(str(error))}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    gc.freeze()
+    gc.enable()
+    return run_command(arguments)

@@ -1,26 +1,57 @@
 """Flags that several commands share. Settings and options are declared elsewhere, once."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable
+import re
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pydantic import ValidationError
 
 from segserve.errors import SetupError, explain
 from segserve.geometry import Size, parse_size
-from segserve.imaging.classes import Class
 from segserve.imaging.preprocess.transforms import Normalize
 from segserve.options import USES, Options
 from segserve.settings import SERVER_ONLY, Settings, flag, variable
-from segserve.tools.dataset.label_map import LabelMap
-from segserve.tools.dataset.truth import Truth
 
 SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
 MODEL_HELP = "a model folder, or a name in the store"
 
 
-def add_settings(parser: ArgumentParser, server: bool) -> None:
+class _StoreOnce(Action):
+    """Refuses a second, different value, where argparse would drop the first in silence."""
+
+    def __call__(
+        self,
+        parser: ArgumentParser,
+        namespace: Namespace,
+        values: str | Sequence[Any] | None,
+        option_string: str | None = None,
+    ) -> None:
+        value = self.const if self.nargs == 0 else values
+        given = vars(namespace).setdefault("_given", set())
+        if self.dest in given and getattr(namespace, self.dest) != value:
+            # Neither value is quoted, since it may be a key.
+            raise ArgumentError(self, "it is set twice, to different values; give it once")
+        given.add(self.dest)
+        setattr(namespace, self.dest, value)
+
+
+def add_flags(parser: ArgumentParser, command: ModuleType, server: bool) -> None:
+    """Give a command's parser its own flags, the settings, and the function to `run`."""
+    # Before Python 3.14, argparse takes the -1,1 of `--range -1,1` for a flag.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    parser.register("action", None, _StoreOnce)
+    parser.register("action", "store", _StoreOnce)
+    parser.register("action", "store_const", partial(_StoreOnce, nargs=0))
+    parser.set_defaults(run=command.run)
+    command.configure(parser)
+    _add_settings(parser, server)
+
+
+def _add_settings(parser: ArgumentParser, server: bool) -> None:
     group = parser.add_argument_group(
         "settings", f"Each is also a variable, as in {variable('threads')}."
     )
@@ -118,33 +149,3 @@ def normalize_from(arguments: Namespace) -> Normalize | None:
     except ValidationError as error:
         raise SetupError("--" + explain(error, Normalize.model_fields)) from None
     return step if given else None
-
-
-def add_mask_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--mask-suffix", metavar="TEXT", help="what follows an image's name in its mask's")
-    add(
-        "--label-map",
-        action="append",
-        metavar="VALUE=CLASS,...",
-        help="the class of each number, range or colour in the masks, as in 1-254=1,255=ignore",
-    )
-    add(
-        "--reduce-zero-label",
-        action="store_true",
-        help="the masks count from 1, and 0 is ignored; for numbers that --label-map does not name",
-    )
-    add(
-        "--ignore-index",
-        type=int,
-        metavar="ID",
-        help="the value of unlabelled pixels (default: 255, unless --label-map names it)",
-    )
-
-
-def truth_from(
-    arguments: Namespace, images: Path, masks: Path, classes: tuple[Class, ...]
-) -> Truth:
-    entries = ",".join(arguments.label_map or ())
-    flags = LabelMap.parse(entries, arguments.reduce_zero_label, arguments.ignore_index, classes)
-    return Truth.find(images, masks, arguments.mask_suffix, flags, classes)

@@ -8,15 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segserve.cli.arguments import (
-    MODEL_HELP,
-    add_mask_flags,
-    add_min_agreement,
-    add_options,
-    options_from,
-    truth_from,
-)
+from segserve.cli.arguments import MODEL_HELP, add_min_agreement, add_options, options_from
 from segserve.cli.batch import photos_in
+from segserve.cli.mask_flags import add_mask_flags, truth_from
 from segserve.configs.manifest import Manifest
 from segserve.errors import SetupError, printable
 from segserve.geometry import Size

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from segserve.cli.arguments import add_mask_flags, add_options, options_from, truth_from
+from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
+from segserve.cli.mask_flags import add_mask_flags, truth_from
 from segserve.errors import SetupError, printable
 from segserve.formats import instances, tensors
 from segserve.formats.writer import Writer

@@ -25,7 +25,7 @@ class UnservedInstances(ModelError):
 class Section(BaseModel):
     """A part of a config file. A key that it does not list is refused, never skipped."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Postprocess(Section, extra="allow"):

@@ -9,7 +9,6 @@ import numpy as np
 import orjson
 import pybase64
 
-from segserve.formats.writer import Part
 from segserve.imaging.arrays import Array
 
 FLOAT_CHARACTERS = 14  # A list of float32 probabilities averages no more than this.
@@ -30,7 +29,7 @@ def raw(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def npy(array: Array) -> Iterator[Part]:
+def npy(array: Array) -> Iterator[bytes | memoryview]:
     file = io.BytesIO()
     np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
     yield from (file.getvalue(), raw(array))
@@ -54,7 +53,7 @@ def numbers(array: Array) -> Iterator[bytes]:
     yield b"]"
 
 
-def base64(parts: Iterable[Part]) -> Iterator[bytes]:
+def base64(parts: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     """A JSON string."""
     yield b'"'
     rest = b""

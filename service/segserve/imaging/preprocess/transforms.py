@@ -36,7 +36,7 @@ TRANSFORMS: dict[str, type["Transform"]] = {}
 class Transform(BaseModel):
     """A subclass's name is its `type` in deploy.yaml, and its fields are its arguments."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

@@ -4,6 +4,7 @@ Usage: python from_recurrent.py tests/fixtures/recurrent-matting. It needs torch
 """
 
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import av
@@ -33,8 +34,7 @@ class Matting(nn.Module):
         )
         self.gates = nn.ModuleList(nn.Conv2d(2 * count, 2 * count, 3, 1, 1) for count in CHANNELS)
         self.laterals = nn.ModuleList(
-            nn.Conv2d(coarse, fine, 1)
-            for fine, coarse in zip(CHANNELS[:-1], CHANNELS[1:], strict=True)
+            nn.Conv2d(coarse, fine, 1) for fine, coarse in pairwise(CHANNELS)
         )
         self.head = nn.Conv2d(CHANNELS[0], 4, 3, 1, 1)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import warnings
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from datetime import UTC, datetime
 from segserve import tracing
 from segserve.errors import printable
 from segserve.settings import Settings
+from segserve.system import progress
 
 _QUOTES = re.compile(r"""["'\\]""")
 
@@ -47,5 +49,6 @@ def configure(settings: Settings) -> None:
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It would quote uploads.
     # Its warnings quote clients' headers, and report each retry of an export that then fails.
     logging.getLogger("opentelemetry").setLevel(logging.ERROR)
+    progress.show(settings.log_format == "text" and os.isatty(2))
     logging.captureWarnings(True)
     warnings.filterwarnings("ignore", module=r"PIL\.")  # A bad file is reported to its sender.

@@ -60,15 +60,18 @@ def load_model(
     settings: Settings,
     provider: Provider,
     context: RequestContext,
+    one_request: bool = False,
 ) -> Model:
     """Load a model and warm it up. Every load, by the server, a command or Python, comes here.
 
     The load reserves its peak through `context`, and the model then counts until it is dropped.
+    With `one_request`, the caller's only request stands for the warm-up, and reports its faults.
     """
     manifest = contents.manifest
     name = location.name
     precision = manifest.serve.precision or settings.precision
-    target = ProviderConfig(provider, manifest.serve.provider_options, settings.threads, precision)
+    options = manifest.serve.provider_options
+    target = ProviderConfig(provider, options, settings.threads, precision, one_request)
     with mapping_large_blocks(), as_load(name, context):
         check_precision(provider, precision)
         predictor, findings = _loader_of(manifest)(manifest, name, settings, target, context)
@@ -80,8 +83,9 @@ def load_model(
         log.info("%s: %s", name, note)
     findings |= {"precision": precision, "notes": notes}
     sha256 = contents.graph_hashes[0]
-    with as_load(name, context):
-        _warm_up(predictor, settings, context)
+    if not one_request:
+        with as_load(name, context):
+            _warm_up(predictor, settings, context)
     return Model(location.version, manifest, sha256, contents.fingerprint, predictor, findings)
 
 

@@ -22,7 +22,6 @@ from segserve.runtime.graph.image_graph import ImageGraph, InputHints
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.input_spec import InputSpec
 from segserve.runtime.optimize import optimize
-from segserve.runtime.optimize.timing import fastest
 from segserve.runtime.providers import ProviderConfig
 from segserve.runtime.trials import Trials
 from segserve.settings import Settings
@@ -139,7 +138,10 @@ def optimized(graph: G, usual: Size | None, target: ProviderConfig | None) -> G:
     # In an int8 graph the least change to a sum can round another way, so no rewrite is exact.
     if lookup.is_quantized(graph.model):
         return graph
-    result = fastest(graph, usual, target) if target else optimize(graph, usual, None)
+    if target:
+        result = optimize(graph, usual, target.provider.name, target.is_exact)
+    else:
+        result = optimize(graph, usual, None)
     return replace(
         graph,
         model=result.model,

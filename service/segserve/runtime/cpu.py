@@ -9,14 +9,15 @@ from segserve.context import RequestContext
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
 from segserve.runtime.graph.memory import SessionBytes
-from segserve.runtime.providers import Provider
+from segserve.runtime.providers import ProviderConfig
 from segserve.runtime.session import Feed, Session
 from segserve.runtime.trials import Trials
 from segserve.system.limits import MB
 
 _WORTH_THREADS = 0.004  # A run of fewer seconds loses more in waking threads than it gains.
+_HEAVY = 32 * MB  # A run whose tensors take more than this is worth threads on any processor.
 _MOST_COPIED = 8 * MB  # A session for each core may hold this many bytes of weights in all.
-_SLOW = 0.5  # A run of more seconds need not be timed twice.
+_SLOW = 0.05  # A run of more seconds need not be timed twice.
 
 
 class CpuSessions:
@@ -29,11 +30,12 @@ class CpuSessions:
         self,
         model: bytes,
         trials: Trials,
-        provider: Provider,
+        target: ProviderConfig,
         options: dict[str, str],
-        threads: int,
         needs: SessionBytes,
     ) -> None:
+        provider = target.provider
+        threads = target.threads
         weight_bytes = len(model) + sum(map(len, trials.weights.values()))
         session_per_core = provider.prefers_own_sessions and threads * weight_bytes <= _MOST_COPIED
 
@@ -46,9 +48,9 @@ class CpuSessions:
 
         self._open = opened
         self._needs = needs
-        self._threads = threads
-        self._count = threads if session_per_core else 1
-        self._one_thread = self._all_threads = self._open(1)
+        self._target = target
+        self._count = threads if session_per_core and not target.one_request else 1
+        self._one_thread = self._all_threads = self._open(threads if target.one_request else 1)
         self._idle = deque([self._one_thread, *(self._open(1) for _ in range(self._count - 1))])
 
     @property
@@ -63,8 +65,13 @@ class CpuSessions:
         peak: int,
         is_usual: bool,
     ) -> int:
-        """Open the session for lone requests if it pays and fits. Returns how many there are in all."""
+        """Open the session for lone requests if it pays and fits. Returns how many there are in all.
+
+        onnxruntime's own kernels are ready once they are open, so they run here only to be timed.
+        """
         context = trials.context
+        target = self._target
+        compiles = not target.provider.is_reference
 
         def seconds_on(opened: Session) -> float:
             def timed() -> float:
@@ -79,12 +86,17 @@ class CpuSessions:
                     return first
                 return min(first, context.call_within(trials.timeout, timed))
 
-        slow = seconds_on(self._one_thread) > _WORTH_THREADS or not is_usual
-        # Once it is open, there must be room for a run and for another model of this size.
-        needed = max(self._needs.peak, 2 * self._needs.kept + peak)
-        if self._threads > 1 and slow and needed < context.reservable:
-            self._all_threads = self._open(self._threads)
-            seconds_on(self._all_threads)
+        if not target.one_request:
+            if peak > _HEAVY and not compiles:
+                slow = True
+            else:
+                slow = seconds_on(self._one_thread) > _WORTH_THREADS or not is_usual
+            # Once it is open, there must be room for a run and for another model of this size.
+            needed = max(self._needs.peak, 2 * self._needs.kept + peak)
+            if target.threads > 1 and slow and needed < context.reservable:
+                self._all_threads = self._open(target.threads)
+                if compiles:
+                    seconds_on(self._all_threads)
         del self._open  # It holds the graph and its weights.
         return self._count + (self._all_threads is not self._one_thread)
 

@@ -75,7 +75,7 @@ class ImageNetwork:
             s for s in inputs.expected if footprint.peak(s) <= room and self._addressable(s)
         ]
         self.known_size = self._last_size = expected[0] if expected else graph.trial_size
-        """An input size that has been seen to run."""
+        """An input size that must run, as the warm-up checks."""
         self._tidied = 0.0
         self._opening = FifoLock()
         can_label = (

@@ -26,7 +26,7 @@ from segserve.system.limits import MB
 
 @dataclass(frozen=True)
 class Example:
-    """An input that a graph is known to take."""
+    """An input that a graph must take."""
 
     shape: Hashable
     """Its name in messages, and among the shapes that a provider has compiled."""
@@ -51,6 +51,8 @@ class Network:
     cpu_nodes: int | None = None
     device_error: str | None = None
     """Set while the device fails even at the input that it ran at load."""
+    has_answered: bool = False
+    """Whether a request has run at the known shape. Until then, that shape may be at fault."""
 
     def run(
         self,
@@ -70,6 +72,8 @@ class Network:
         except (ModelError, OverLimit) as error:
             raise self._classified(shape, error, context) from None
         self.device_error = None
+        if shape == self.known.shape:
+            self.has_answered = True
         return outputs
 
     def run_known(self, context: RequestContext) -> list[Array]:
@@ -107,7 +111,11 @@ class Network:
             return ModelError(
                 f"the {name} device failed at {shape} ({cause}); it may be short of memory"
             )
-        return ModelError(f"the network failed: {cause}") if known else cause
+        if not known:
+            return cause
+        if not (self.provider.is_device or self.has_answered):
+            return _bad_shape(self.provider, self.known, cause)
+        return ModelError(f"the network failed: {cause}")
 
 
 log = logging.getLogger(__name__)
@@ -152,9 +160,7 @@ def open_network(
             sessions = _on_device(model, trials, target, options, examples, needs)
             count = 1
         else:
-            sessions = CpuSessions(
-                model.SerializeToString(), trials, provider, options, target.threads, needs
-            )
+            sessions = CpuSessions(model.SerializeToString(), trials, target, options, needs)
             count = sessions.warm_up(known.feed, trials, known.peak, examples.are_usual)
     except (RunError, ShapeError) as error:
         raise _bad_shape(provider, known, error) from None

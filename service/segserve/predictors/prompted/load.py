@@ -25,7 +25,7 @@ from segserve.predictors.prompted.sam_decoder import (
     with_optional_box,
 )
 from segserve.runtime import footprint
-from segserve.runtime.graph.image_graph import try_graph
+from segserve.runtime.graph.image_graph import infer_graph
 from segserve.runtime.graph.lookup import output_names
 from segserve.runtime.image_network import ExpectedInputs, ImageNetwork
 from segserve.runtime.network import Example, Examples, open_network
@@ -78,7 +78,7 @@ def load(
         ambiguity = ambiguity or _UNKNOWN_SCALING
     steps = sam.encoder_steps(manifest, layer, is_sam_2)
     manifest = replace(manifest, config=replace(manifest.config, steps=steps))
-    graph, shapes = try_graph(model, loading.hints_of(manifest, settings), trials)
+    graph, shapes = infer_graph(model, loading.hints_of(manifest, settings), trials)
     image_input = loading.fitted_input(manifest, graph.input)
     usual = image_input.preprocessor.usual_size
     scaling = image_input.preprocessor.normalize

@@ -147,6 +147,9 @@ class Editor:
         # From IR version 4, weights need not be listed as inputs.
         model = ModelProto(ir_version=max(4, source.ir_version), producer_name=source.producer_name)
         model.opset_import.extend(source.opset_import)
+        imported = {"", "ai.onnx", *(each.domain for each in source.opset_import)}
+        added = {node.proto.domain for node in needed.difference(self._written)} - imported
+        model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in sorted(added))
         model.functions.extend(source.functions)
         graph = model.graph
         declared = {value.name: value for value in source.graph.output}

@@ -13,7 +13,7 @@ from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime.graph import lookup
+from segserve.runtime.graph import lookup, shapes
 from segserve.runtime.graph.editor import Editor, ending_at
 from segserve.runtime.graph.lookup import Graph, output_names
 from segserve.runtime.input_spec import InputSpec, possible_inputs
@@ -61,8 +61,9 @@ def first_trial(model: Graph, hints: InputHints, trials: Trials) -> Trial:
     run = trials.open(model)
     failures = []
     for spec in possible_inputs(model, hints.channels):
-        is_light = _largest_tensor(model, spec, spec.fitted(_SMALL)) <= _MOST_VALUES
-        small = [_SMALL] if is_light else [_TINY, _SMALL]
+        small = [_SMALL]
+        if not all(spec.fixed) and _largest_tensor(model, spec, spec.fitted(_SMALL)) > _MOST_VALUES:
+            small = [_TINY, _SMALL]
         sizes = dict.fromkeys(map(spec.fitted, (*small, *hints.sizes, *_COMMON)))
         for size in sorted(sizes, key=lambda each: each.pixels > _LAST_RESORT_PIXELS):
             if size.pixels > hints.most_pixels or max(size) < hints.least_side:
@@ -96,13 +97,13 @@ def _largest_tensor(model: Graph, spec: InputSpec, size: Size) -> int:
     for node in fixed.graph.node:
         if not computed.isdisjoint(lookup.reads(node)):
             computed.update(node.output)
-    shapes = (v.type.tensor_type.shape.dim for v in fixed.graph.value_info if v.name in computed)
-    return max((math.prod(side.dim_value for side in sides) for sides in shapes), default=0)
+    found = (v.type.tensor_type.shape.dim for v in fixed.graph.value_info if v.name in computed)
+    return max((math.prod(side.dim_value for side in sides) for sides in found), default=0)
 
 
 @dataclass(frozen=True)
 class ImageGraph:
-    """A graph that has been seen to run, with what was done to it."""
+    """A graph whose input is known, with what was done to it."""
 
     model: Graph
     trials: Trials
@@ -124,8 +125,30 @@ def try_graph(
     """The graph once it has run, and its outputs' shapes in that run."""
     model = with_batch_axis(ending_at(model, output_names(model)))
     trial = first_trial(model, hints, trials)
-    shapes = [output.shape for output in trial.outputs]
-    return ImageGraph(model, trial.trials, trial.input, trial.size), shapes
+    graph = ImageGraph(model, trial.trials, trial.input, trial.size)
+    return graph, [output.shape for output in trial.outputs]
+
+
+def infer_graph(
+    model: Graph, hints: InputHints, trials: Trials
+) -> tuple[ImageGraph, list[tuple[int, ...]]]:
+    """As `try_graph`, but with no run where the graph fixes its input and so all of its shapes."""
+    edited = with_batch_axis(ending_at(model, output_names(model)))
+    spec, *others = possible_inputs(edited, hints.channels)
+    size = spec.fitted(_SMALL)
+    if all(spec.fixed) and not others and size.pixels <= hints.most_pixels:
+        blank = np.broadcast_to(np.zeros((), spec.dtype), [side or 1 for side in spec.shape])
+        steps = shapes.infer(edited, {spec.name: shapes.Tensor.like(blank)})
+        known = {
+            name: tensor.shape
+            for step in steps
+            for name, tensor in zip(step.node.output, step.outputs, strict=False)
+            if tensor
+        }
+        if known.keys() >= set(output_names(edited)):
+            graph = ImageGraph(edited, trials, spec, size)
+            return graph, [known[name] for name in output_names(edited)]
+    return try_graph(model, hints, trials)
 
 
 def with_batch_axis(model: Graph) -> Graph:

@@ -33,6 +33,8 @@ _LIKE_FIRST_INPUT = [
     "QLinearSigmoid",
     "QLinearSoftmax",
 ]
+# Before opset 16, onnx infers nothing for these operators.
+_INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,6 +222,7 @@ def _unnamed(node: NodeProto) -> bytes:
 @lru_cache(1024)
 def _inferred(unnamed: bytes, opset: int, forms: tuple[_Form | None, ...]) -> list[Tensor | None]:
     node = NodeProto.FromString(unnamed)
+    node.op_type = _INFERRED_AS.get(node.op_type, node.op_type)
     types = {}
     values = {}
     for name, form in zip(node.input, forms, strict=True):

@@ -151,6 +151,8 @@ class ProviderConfig:
     overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
     threads: int = 1
     precision: Precision = "float32"
+    one_request: bool = False
+    """Whether the model is loaded for a single request, which then stands for its warm-up."""
 
     @property
     def is_exact(self) -> bool:

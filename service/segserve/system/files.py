@@ -11,32 +11,36 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from segserve.system.on_disk import DiskSet
+
 T = TypeVar("T")
 _URL = re.compile(r"([a-z][a-z0-9+.-]+:|/vsi(s3|gs|az|adls|oss|swift|curl|mem))(/|$)", re.I)
 _partial_files: set[Path] = set()
 
 
-def walk(folder: Path) -> Iterator[tuple[Path, list[str] | OSError]]:
+def walk(folder: Path) -> Iterator[tuple[Path, Iterator[str] | OSError]]:
     """Each folder of a tree, with the sorted names of its files, or with why it cannot be listed.
 
     Hidden names are left out, and links are followed. A link that leads nowhere counts as a file.
     """
-    waiting, seen = [folder], set()
-    while waiting:
-        parent = waiting.pop()
-        real = os.path.realpath(parent)
-        if real in seen:  # A link has led back to a folder that was already read.
-            continue
-        seen.add(real)
-        try:
-            with os.scandir(parent) as entries:
-                is_folder = {e.name: _is_folder(e) for e in entries if not e.name.startswith(".")}
-        except OSError as error:
-            yield parent, error
-            continue
-        names = sorted(is_folder)
-        yield parent, [name for name in names if not is_folder[name]]
-        waiting += [parent / name for name in reversed(names) if is_folder[name]]
+    return _walk(folder, DiskSet())
+
+
+def _walk(folder: Path, seen: DiskSet) -> Iterator[tuple[Path, Iterator[str] | OSError]]:
+    if not seen.add(os.path.realpath(folder)):  # A link has led back to a folder that was read.
+        return
+    files, folders = DiskSet(), DiskSet()
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith("."):
+                    (folders if _is_folder(entry) else files).add(entry.name)
+    except OSError as error:
+        yield folder, error
+        return
+    yield folder, files.sorted()
+    for name in folders.sorted():
+        yield from _walk(folder / name, seen)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -8,12 +8,16 @@ The examples use the built-in model, and a portrait of 512 x 512 pixels in photo
 (512, 512)
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from segserve.errors import SegserveError
     from segserve.library import Result, Segmenter, load
+
+# onnxruntime reports home unless this is set before it is first imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = ["Result", "Segmenter", "SegserveError", "load"]
 _HOMES = {"Result": "library", "Segmenter": "library", "SegserveError": "errors", "load": "library"}

@@ -1,3 +1,3 @@
-from segserve.cli import main
+from segserve.cli import program
 
-raise SystemExit(main())
+raise SystemExit(program())

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 NO_SCORES = (
     "needs scores, but this model's graph gives only labels; export it again with "
@@ -170,7 +171,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"choose from {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}"
 
 
-def explain(error: ValidationError, keys: Iterable[str], noun: str = "key") -> str:
+def explain(error: "ValidationError", keys: Iterable[str], noun: str = "key") -> str:
     """Put pydantic's first complaint as one sentence. `keys` are the names that would be valid."""
     problem = error.errors()[0]
     key = problem["loc"][0] if problem["loc"] else ""

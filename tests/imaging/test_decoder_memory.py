@@ -16,6 +16,7 @@ from scheduling.test_memory import SLACK_MB, measure_requests
 from segserve.context import RequestContext
 from segserve.errors import UnsupportedImage
 from segserve.geometry import Window
+from segserve.imaging.io import heif_plugin  # noqa: F401  Pillow then writes HEIC.
 from segserve.imaging.io.opening import open_source
 from segserve.imaging.io.tiff_directories import with_tags
 from segserve.scheduling.memory import MemoryBudget

@@ -21,6 +21,7 @@ from parts.pictures import clouds, encode, png_chunk
 from parts.rasters import brightest_band, geotiff, opened
 from segserve.errors import UnsupportedImage
 from segserve.geometry import Window
+from segserve.imaging.io import heif_plugin  # noqa: F401  Pillow then writes HEIC.
 from segserve.imaging.io.bands import select_bands
 from segserve.imaging.io.jpeg2000 import OPENCV_READS_JPEG2000
 from segserve.imaging.io.reader import ImageReader

@@ -3,11 +3,14 @@
 This file imports no library. A command's file, and all that it needs, is imported once it is chosen.
 """
 
+import atexit
 import gc
 import io
+import os
 import sys
 from argparse import Action, ArgumentParser
 from collections.abc import Collection
+from contextlib import suppress
 from importlib import import_module
 
 # Each command's file in this package, and its help.
@@ -66,6 +69,10 @@ def make_parser(with_flags: Collection[str] = _COMMANDS) -> ArgumentParser:
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # NumPy and OpenCV would each start a pool of threads that we never use, and pydantic would
+    # search every installed package for plugins.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     chosen = [word for word in sys.argv[1:] if word in _COMMANDS][:1]
     # What imports create lives until the exit, so the collector need never search it for garbage.
     gc.disable()
@@ -75,3 +82,21 @@ def main() -> int:
     gc.freeze()
     gc.enable()
     return run_command(arguments)
+
+
+def program() -> int:
+    """`main`, for a process that does nothing after it."""
+    status = main()
+    atexit.register(_exit_without_teardown, status)
+    return status
+
+
+def _exit_without_teardown(status: int) -> None:
+    """Python has joined its threads. Freeing each module and model would only delay the exit."""
+    atexit.unregister(_exit_without_teardown)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        # A stream may be closed or absent. A report that was not written has set the status.
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)

@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from segserve.errors import NO_SCORES, BadOption
-from segserve.formats import instances, listings, masks, pictures, scores
+from segserve.formats import instances, masks, pictures, scores
 from segserve.formats.writer import Writer, for_any_result
 from segserve.options import Format, Options, Output
 from segserve.results import semantic
 from segserve.results.spec import InstanceSpec, SemanticSpec, Spec
+
+if TYPE_CHECKING:
+    from segserve.formats.listings import Listing
 
 S = TypeVar("S", SemanticSpec, InstanceSpec)
 
@@ -84,8 +87,15 @@ def _picture(draw: Callable[[S], Writer[Any]]) -> Writers[S]:
     return Writers({form: partial(pictures.as_file, draw, form) for form in pictures.FORMATS}, draw)
 
 
-def _listing(listing: listings.Listing) -> Writers[Any]:
-    return Writers({"json": listing.as_json}, listing.as_dict)
+def _listing(output: Output) -> Writers[Any]:
+    def listing() -> "Listing":
+        from segserve.formats import listings  # Only these outputs need shapely.
+
+        return listings.POLYGONS if output == "polygons" else listings.REGIONS
+
+    return Writers(
+        {"json": lambda spec: listing().as_json(spec)}, lambda spec: listing().as_dict(spec)
+    )
 
 
 _MASK = Writers(
@@ -102,7 +112,7 @@ _INSTANCES = Writers(
     instances.as_list,
 )
 _CUTOUT = _picture(pictures.cutout)
-_POLYGONS, _REGIONS = _listing(listings.POLYGONS), _listing(listings.REGIONS)
+_POLYGONS, _REGIONS = _listing("polygons"), _listing("regions")
 
 # A model's default output is the first that it offers.
 OUTPUTS: dict[Output, OutputType] = {

@@ -13,6 +13,7 @@ from segserve.errors import DamagedImage, OverLimit, SegserveError, UnsupportedI
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.geo.extra import INSTALL
+from segserve.imaging.io.formats import plugin
 from segserve.work import Work
 
 MOST_READS = 300_000
@@ -78,7 +79,7 @@ _OPENERS: dict[str, Any] = {"GIF": _FirstGifFrame, "JPEG": _LazyJpeg}
 def open_image(file: io.BytesIO, name: str) -> Image.Image:
     # Image.open would call a cut file "not an image", and apply Pillow's pixel limit for ours.
     with decoding(name):
-        image: Image.Image = _OPENERS.get(name, Image.OPEN[name][0])(file, "")
+        image: Image.Image = _OPENERS.get(name, plugin(name)[0])(file, "")
     return image
 
 

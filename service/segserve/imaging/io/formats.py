@@ -1,15 +1,30 @@
 """Which format a file is in, and which files in a folder are meant as images."""
 
 import re
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-import pillow_heif
 from PIL import Image
 
 from segserve.errors import NotAnImage
 from segserve.system.files import walk
 
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+FORMATS = {
+    "JPEG": "PIL.JpegImagePlugin",
+    "PNG": "PIL.PngImagePlugin",
+    "TIFF": "PIL.TiffImagePlugin",
+    "WEBP": "PIL.WebPImagePlugin",
+    "AVIF": "PIL.AvifImagePlugin",
+    "HEIF": "segserve.imaging.io.heif_plugin",
+    "BMP": "PIL.BmpImagePlugin",
+    "GIF": "PIL.GifImagePlugin",
+    "PPM": "PIL.PpmImagePlugin",
+    "JPEG2000": "PIL.Jpeg2KImagePlugin",
+}
+"""The module that teaches Pillow each format. A file imports them in turn, until one accepts it."""
 _GAP = rb"(?:\s|#[^\r\n]*+)++"
 NETPBM = re.compile(rb"P(?:[14]%b\d+%b\d+|[2356]%b\d+%b\d+%b(\d{1,5}))\s" % ((_GAP,) * 5))
 """The header of a PBM, PGM or PPM. Its group is the greatest sample."""
@@ -24,16 +39,17 @@ _CONTAINERS = {
     ),
 }
 
-Image.init()
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-
 _DOCUMENTS = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF")
 _OTHER_SUFFIXES = ".arw .cr2 .cr3 .dcm .dng .ecw .exr .hdr .jxl .nef .orf .pam .raf .rw2 .sid .vrt"
-_IMAGE_SUFFIXES = {
-    *(suffix for suffix, name in Image.EXTENSION.items() if name not in _DOCUMENTS),
-    *_OTHER_SUFFIXES.split(),
-}
+_USUAL_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff")
 _GDAL_SIDECARS = (".ovr", ".msk")  # These are TIFFs that belong to the raster beside them.
+
+
+@cache
+def plugin(name: str) -> tuple[Callable[..., Image.Image], Callable[[bytes], Any] | None]:
+    """Pillow's opener for one of `FORMATS`, and its test of a file's first bytes."""
+    import_module(FORMATS[name])
+    return Image.OPEN[name]
 
 
 def format_of(data: bytes) -> str:
@@ -67,14 +83,24 @@ def _image_format(data: bytes) -> str | None:
         "PPM": not NETPBM.match(data, 0, HEADER_BYTES),
     }
     for name in FORMATS:
-        accepts = Image.OPEN[name][1]
+        accepts = plugin(name)[1]
         if accepts and accepts(data[:16]) is True and not unconfirmed.get(name):
             return name
     return None
 
 
 def has_image_suffix(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGE_SUFFIXES
+    suffix = path.suffix.lower()
+    return suffix in _USUAL_SUFFIXES or suffix in _all_suffixes()
+
+
+@cache
+def _all_suffixes() -> set[str]:
+    """This imports every plugin of Pillow's, which a run on the usual formats is spared."""
+    plugin("HEIF")
+    known = dict(Image.registered_extensions())
+    images = {suffix for suffix, name in known.items() if name not in _DOCUMENTS}
+    return images | set(_OTHER_SUFFIXES.split())
 
 
 def looks_like_image(path: Path) -> bool:

@@ -15,6 +15,7 @@ from segserve.geometry import Size, Window
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Color
 from segserve.imaging.geo.extra import has_geo
+from segserve.imaging.io import heif_plugin  # noqa: F401  Image.open then reads HEIC too.
 from segserve.imaging.io.opening import open_source, tiff_tags_of
 from segserve.imaging.io.tiff_tags import TiffTags
 from segserve.scheduling.memory import MemoryBudget

@@ -5,6 +5,7 @@ os.environ["SEGSERVE_PROVIDER"] = os.environ.setdefault("TEST_PROVIDER", "cpu")
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin in each of hundreds of processes.
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -18,6 +19,22 @@ from parts.server import Server  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_of_shared_fixtures(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cache_home(tmp_path_factory):
+    """Each test starts with an empty cache, which is not in the user's home."""
+    with (
+        TemporaryDirectory(dir=tmp_path_factory.getbasetemp(), ignore_cleanup_errors=True) as home,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("XDG_CACHE_HOME", home)
+        yield Path(home)
 
 
 @pytest.fixture(scope="session")

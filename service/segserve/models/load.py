@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
 import cv2
 import numpy as np
@@ -28,26 +29,24 @@ from segserve.models.model import Model
 from segserve.models.versions import Location
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, SegmentTask
-from segserve.predictors.instances import load as instances
 from segserve.predictors.loading import Loaded
 from segserve.predictors.predictor import Predictor
-from segserve.predictors.prompted import load as prompted
-from segserve.predictors.recurrent import load as recurrent
 from segserve.predictors.recurrent.network import is_recurrent
-from segserve.predictors.semantic import load as semantic
 from segserve.runtime.providers import Provider, ProviderConfig, check_precision
 from segserve.settings import Settings
+from segserve.system import progress
 from segserve.system.allocator import mapping_large_blocks, release_idle_memory
 
 log = logging.getLogger(__name__)
-_LOADERS = {"semantic": semantic.load, "instance": instances.load, "prompted": prompted.load}
+_PACKAGES = {"semantic": "semantic", "instance": "instances", "prompted": "prompted"}
+"""The package under `predictors` that loads each task's models. It is imported when it is needed."""
 
 
 @contextmanager
 def as_load(name: str, context: RequestContext) -> Iterator[None]:
     """Wrap a step of a load, so that a limit that it meets is reported as the model's failure."""
     context.job.is_load = True
-    with about(name):
+    with about(name), progress.loading(name, context):
         try:
             yield
         except (OverLimit, DeadlinePassed) as error:
@@ -73,6 +72,7 @@ def load_model(
     options = manifest.serve.provider_options
     target = ProviderConfig(provider, options, settings.threads, precision, one_request)
     with mapping_large_blocks(), as_load(name, context):
+        progress.step("examining the graph")
         check_precision(provider, precision)
         predictor, findings = _loader_of(manifest)(manifest, name, settings, target, context)
         context.check_cancelled()  # A refusal must not have passed for a finding about the graph.
@@ -85,19 +85,21 @@ def load_model(
     sha256 = contents.graph_hashes[0]
     if not one_request:
         with as_load(name, context):
+            progress.step("warming up")
             _warm_up(predictor, settings, context)
     return Model(location.version, manifest, sha256, contents.fingerprint, predictor, findings)
 
 
 def _loader_of(manifest: Manifest) -> Callable[..., Loaded]:
-    task = manifest.task
-    if task == "semantic" and is_recurrent(manifest.onnx):
-        return recurrent.load
-    if manifest.serve.downsample_ratio:
+    package = _PACKAGES[manifest.task]
+    if manifest.task == "semantic" and is_recurrent(manifest.onnx):
+        package = "recurrent"
+    elif manifest.serve.downsample_ratio:
         raise ModelError(
             "downsample_ratio in serve.yaml applies only to recurrent matting models; leave it out"
         )
-    return _LOADERS[task]
+    load: Callable[..., Loaded] = import_module(f"segserve.predictors.{package}.load").load
+    return load
 
 
 def load_to_serve(

@@ -43,7 +43,7 @@ _SEMANTIC_KEYS = {
 
 def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple[Graph, Trials]:
     model, weights = files.read_apart(path, context)
-    return model, Trials(weights, context, settings.load_timeout)
+    return model, Trials(weights, context, settings.load_timeout, remembers=True)
 
 
 def hints_of(manifest: Manifest, settings: Settings) -> InputHints:

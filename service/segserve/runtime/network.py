@@ -21,6 +21,7 @@ from segserve.runtime.providers import CPU, Provider, ProviderConfig
 from segserve.runtime.session import Feed
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
+from segserve.system import progress
 from segserve.system.limits import MB
 
 
@@ -144,6 +145,7 @@ def open_network(
     usual_outputs: int | None = None,
 ) -> Network:
     """A run gives the first `usual_outputs` of the graph's outputs, unless it asks for the others."""
+    progress.step("opening the network")
     provider = target.provider
     known = examples.warm_ups[0]
     model = provider.compatible_graph(model)

@@ -13,15 +13,17 @@ import onnxruntime as ort
 from segserve.context import RequestContext
 from segserve.errors import ModelError, OverLimit
 from segserve.imaging.arrays import Array
-from segserve.runtime import failures, session
+from segserve.runtime import failures, outcomes, session
 from segserve.runtime.graph import memory
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.providers import CPU
+from segserve.system import disk_cache
 from segserve.system.allocator import release_idle_memory
 
 Feed = session.Feed
+Run = Callable[[Feed], list[Array]]
 _BYTES_PER_VALUE = 400  # Where shapes are unknown, each value of the input counts this much.
 _MOST_SCALED = 2  # An estimate serves for another input that needs at most this many times more.
 
@@ -35,6 +37,8 @@ class Trials:
     timeout: float
     is_optional: bool = False
     """Whether the load can do without this work. An OverLimit then leaves it able to go on."""
+    remembers: bool = False
+    """Whether outcomes are kept on disk for later loads. Runs on a user's images must not be."""
 
     def reserve(self, size: int) -> None:
         self._check_room(size)
@@ -80,8 +84,50 @@ class Trials:
         # A mere guess must not take all the memory, since requests would wait behind it.
         return int(max(needs.peak, min(guess, self.context.reservable / 2)))
 
-    def open(self, model: Graph) -> Callable[[Feed], list[Array]]:
-        """A function that runs the graph as written, on the CPU. Its memory is freed with it."""
+    def open(self, model: Graph) -> Run:
+        """A function that runs the graph as written, on the CPU. Its memory is freed with it.
+
+        A graph that has opened in an earlier load opens only for a run whose outcome is not known.
+        """
+        key = self.key_of(model, "as written")
+        opened: list[Run] = []
+        if self.recall(key) is None:
+            opened.append(self._open(model))
+            self.keep(key, [])
+
+        def run(feed: Feed) -> list[Array]:
+            run_key = key and outcomes.key_of_run(key, feed)
+            outputs = self.recall(run_key)
+            if outputs is None:
+                if not opened:
+                    opened.append(self._open(model))
+                outputs = opened[0](feed)
+                self.keep(run_key, outputs)
+            return outputs
+
+        return run
+
+    def key_of(self, model: Graph, manner: str) -> bytes | None:
+        """The key of what a graph gives when it is used in this manner, if that is remembered."""
+        if not self.remembers:
+            return None
+        # With less memory or time, a load leaves out work that an earlier one could do.
+        conditions = f"{manner}, {self.context.scheduler.memory.limit} bytes, {self.timeout} s"
+        return outcomes.key_of_graph(model, conditions)
+
+    def recall(self, key: bytes | None) -> list[Array] | None:
+        if not key:
+            return None
+        with self.reserving(2 * disk_cache.size(key)):
+            arrays = outcomes.recall(key)
+        return None if arrays is None else self.counted(arrays)
+
+    def keep(self, key: bytes | None, arrays: list[Array]) -> None:
+        """Remember arrays that are `counted`. A failure is never remembered, since it may pass."""
+        if key:
+            outcomes.keep(key, arrays)
+
+    def _open(self, model: Graph) -> Run:
         options = session.session_options(1, self.weights)
         # The session keeps its own arena, since glibc cannot reuse aligned blocks between small ones.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

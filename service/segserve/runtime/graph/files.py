@@ -1,5 +1,6 @@
 """Reading ONNX files, and keeping their weights apart from the graph."""
 
+import hashlib
 import io
 import shutil
 from collections.abc import Callable, Iterator
@@ -21,7 +22,11 @@ from segserve.system.allocator import mapping_large_blocks
 from segserve.system.limits import MB
 
 Weights = dict[str, bytes]
-"""A graph's external data, held in memory, by location."""
+"""A graph's external data, held in memory, by location.
+
+A location holds the hash of its data, so two graphs with the same bytes have the same weights. The
+outcomes of trials are kept on that ground, so only `_set_location` may make one.
+"""
 _LEAST_APART = 4096  # Smaller tensors stay in the graph, where shape inference can read them.
 _LFS_POINTER = b"version https://git-lfs"
 # These are the numbers of fields in ONNX's protobuf messages.
@@ -139,7 +144,7 @@ def _is_listed(tensor: TensorProto) -> bool:
 
 
 def _set_location(tensor: TensorProto, data: bytes, weights: Weights) -> None:
-    location = f"weight{len(weights)}"
+    location = f"{len(weights)}-{hashlib.sha256(data).hexdigest()}"
     weights[location] = data
     tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
     tensor.data_location = TensorProto.EXTERNAL

@@ -148,10 +148,7 @@ class ShapedGraph(Editor):
         kept = self.kept_weights
         location = files.location_of(tensor)
         if location:
-            # Locations are numbered without gaps, which is how `set_apart` finds a free one.
-            del tensor.external_data[:]
-            entry = tensor.external_data.add(key="location", value=f"weight{len(kept)}")
-            kept[entry.value] = self._weights[location]
+            kept[location] = self._weights[location]
         else:
             self._reserve(lookup.stored_bytes(tensor))
         files.set_apart(tensor, kept)

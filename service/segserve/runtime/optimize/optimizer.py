@@ -28,6 +28,7 @@ from segserve.runtime.optimize.rewrites import (
     winograd,
 )
 from segserve.runtime.providers import PROVIDERS, Provider
+from segserve.system import progress
 
 _OLDEST_OPSET = 11  # Resize and Slice took other inputs before it.
 
@@ -129,8 +130,10 @@ def _attempt(
 ) -> Optimized | str:
     """The rewritten and checked graph, or the reason why there is none."""
     try:
+        progress.step("optimising the graph")
         result = _rewrite(original, reference, rewrites)
         if result is not original:
+            progress.step("verifying the optimised graph")
             with reference.trials.keeping(result.added_bytes):
                 reference.check(result.model, result.weights)
     except ModelError as error:

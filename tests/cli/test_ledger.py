@@ -449,6 +449,28 @@ def test_yolo_photo_that_is_redone_under_another_name_is_there_once():
     assert "a.png" in visible() and not {"a.png.png", "a.png.txt"} & visible().keys()
 
 
+def test_yolo_label_that_would_go_stale_beside_its_renamed_one_is_refused():
+    shutil.copytree("in", "images")
+    segment("images", "-o", "labels", *YOLO)
+    before = visible("labels")
+    save("images/a.bmp", RED, "BMP")
+    assert "rename one" in segment("images", "-o", "labels", *YOLO, ok=False)
+    assert visible("labels") == before
+    segment("in", "-o", "in", *YOLO)
+    save("more/c.png", RED)
+    assert "would go on reading" in segment("in", "more", "-o", "in", *YOLO, ok=False)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_coco_shards_list_a_photo_once_when_its_name_and_its_shard_change(order):
+    save("more/c.png", RED)
+    for folders in (["in"], ["more", "in"]):
+        for place in order:
+            segment(*folders, *COCO, "--shard", f"{place}/2")
+    names = [name for n in order for name in coco_names(f"out/annotations-{n}-of-2.json")]
+    assert sorted(names) == ["in/a.png", "in/b.png", "more/c.png"]
+
+
 def test_file_or_pipe_in_the_way_is_named():
     Path("file").touch()
     assert "file is a file" in segment("in", "-o", "file/out", ok=False)

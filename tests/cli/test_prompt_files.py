@@ -258,12 +258,41 @@ def test_raster_over_the_limit_is_read_by_window(run, ortho):
     assert 'the id "t3" needs a window of 512x512' in said
 
 
-def test_prompts_outside_every_raster_are_named(run, ortho, caplog):
-    run(layer("EPSG:4326", places=[*DISCS[:2], (2000, 50, 0)]), path=ortho)
-    assert len(read("out/ortho.json")["instances"]) == 2
-    assert re.search(r'1 of its 3 prompts lie outside.*"t2"', caplog.text)
+def test_prompts_outside_every_raster_fail_and_the_rest_get_their_masks(run, ortho):
+    content = layer("EPSG:4326", places=[*DISCS[:2], (2000, 50, 0)])
+    for _ in range(2):
+        said = run(content, "--skip-existing", path=ortho, ok=False)
+        assert re.search(r'1 of its prompts lie outside.*"t2"', said) and ", 1 failed" in said
+        assert len(read("out/ortho.json")["instances"]) == 2
     said = run(layer("EPSG:4326", places=[(-9, 5, 0)]), path=ortho, ok=False)
     assert "all its prompts lie outside" in said
+
+
+@pytest.mark.parametrize("flags", [(), ("--max-megapixels", 0.3)], ids=["whole", "by window"])
+def test_prompt_on_nodata_fails_unless_another_raster_has_data_there(run, ortho, tmp_path, flags):
+    pixels = np.array(Image.open(ortho))
+    pixels[:200, :200] = 0  # The first click and the box lie here.
+    (tmp_path / "tiles").mkdir()
+    (tmp_path / "tiles/collar.tif").write_bytes(geotiff(pixels, nodata=0))
+    given = (layer("EPSG:4326", places=DISCS[:3]), "--output", "polygons", *flags)
+
+    def ids(name):
+        return [f["properties"]["prompt_id"] for f in read(f"out/{name}.geojson")["features"]]
+
+    assert re.search(r'2 of its .* on nodata.*"t0".*"t1"', run(*given, path="tiles", ok=False))
+    assert ids("collar") == ["t2"]
+    (tmp_path / ortho).rename(tmp_path / "tiles/full.tif")
+    run(*given, path="tiles")
+    assert (ids("collar"), ids("full")) == (["t2"], ["t0", "t1", "t2"])
+
+
+def test_coco_box_on_nodata_fails_its_photo(run, tmp_path):
+    pixels = sam.two_discs()[0].copy()
+    pixels[160:240, 260:340] = 0
+    (tmp_path / "photos/a.png").unlink()
+    (tmp_path / "photos/a.tif").write_bytes(geotiff(pixels, nodata=0))
+    said = run(coco(name="a.tif"), ok=False)
+    assert 'id "900" lies on nodata' in said and "1 written to out, 1 failed" in said
 
 
 def test_near_prompts_share_a_window_and_each_has_room():

@@ -1,5 +1,6 @@
 """Sidecar files are read or refused by name, and longitudes come with their accuracy."""
 
+import os
 import time
 
 import numpy as np
@@ -136,6 +137,22 @@ def test_a_large_folder_shows_a_new_or_removed_world_file_at_once(tmp_path, quie
         assert files_of(tmp_path / "a.png") == [tmp_path / name]
         (tmp_path / name).unlink()
         assert files_of(tmp_path / "a.png") == []
+
+
+def test_a_huge_folder_that_results_go_into_is_not_listed_for_each_image(tmp_path, monkeypatch):
+    (tmp_path / "IMG7.Pgw").touch()
+    for number in range(5000):
+        os.link(tmp_path / "IMG7.Pgw", tmp_path / f"img{number}.png")
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    monkeypatch.setattr(time, "monotonic", lambda: 1e9)
+    for number in range(100):
+        (tmp_path / f"img{number}.json").touch()
+        wanted = [tmp_path / "IMG7.Pgw"] if number == 7 else []
+        assert files_of(tmp_path / f"img{number}.png") == wanted
+    assert len(listed) < 10
+    (tmp_path / "img3.PGW").touch()
+    assert files_of(tmp_path / "img3.png") == [tmp_path / "img3.PGW"]
 
 
 AIRY = "+proj=tmerc +lat_0=49 +lon_0=-2 +k=0.9996012717 +x_0=400000 +y_0=-100000 +ellps=airy"

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from functools import partial
@@ -22,6 +22,7 @@ from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.results.spec import Spec
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.system.on_disk import DiskSet
 from segserve.video.run import VideoRequest, VideoRun
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class Batch:
         self.settings = settings
         self.model = open_model(model, settings, provider, self._scheduler)
         self.use(options)
-        self.failed: set[Path] = set()
+        self.failed = DiskSet()
 
     def use(self, options: Options) -> None:
         """Take these options. A bad one is refused here, and not once for each file."""
@@ -112,7 +113,7 @@ class Batch:
             request = self.request(path, partial(choose_writer, path))
             return SegmentTask(lambda: request, self.settings, context)
 
-        return self.run(paths, make_task)
+        return self.run(paths, len(paths), make_task)
 
     def request(
         self, path: Path, choose_writer: Callable[[Spec], Writer[T]], may_stream: bool = False
@@ -123,7 +124,10 @@ class Batch:
         )
 
     def run(
-        self, paths: Sequence[Path], make_task: Callable[[Path, RequestContext], SegmentTask[T]]
+        self,
+        paths: Iterable[Path],
+        count: int,
+        make_task: Callable[[Path, RequestContext], SegmentTask[T]],
     ) -> Iterator[T]:
         """Do as `each` does, for a caller that makes its own tasks."""
 
@@ -131,7 +135,7 @@ class Batch:
             return self._scheduler.submit(make_task(path, context))
 
         with (
-            tqdm(total=len(paths), unit="image", miniters=1, disable=None) as progress,
+            tqdm(total=count, unit="image", miniters=1, disable=None) as progress,
             closing(run_each(self._scheduler, paths, start)) as finished,
         ):
             for path, future in finished:

@@ -3,11 +3,14 @@
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
 from segserve.cli.segmenting.annotation_files import annotate
+from segserve.cli.segmenting.file_list import STDIN, paths_listed_in
 from segserve.cli.segmenting.inputs import Destination, Inputs, Shard
 from segserve.cli.segmenting.prompted_batch import PromptedBatch
 from segserve.cli.segmenting.segment_run import Product, SegmentRun
@@ -33,11 +36,13 @@ _NO_VIDEOS = "there are no videos there; for a folder's images, choose another -
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "paths",
-        nargs="+",
+        nargs="*",
         type=Path,
         metavar="PATH",
         help="an image or a video, or a folder of them",
     )
+    text = "also take the paths in this file, one on each line; - is stdin"
+    parser.add_argument("--files-from", metavar="FILE", help=text)
     parser.add_argument(
         "-o", "--out", required=True, type=Path, metavar="DIR", help="where results go"
     )
@@ -58,6 +63,7 @@ def configure(parser: ArgumentParser) -> None:
     text = "take every Nth image of each folder, as shard number I from 0"
     parser.add_argument("--shard", type=_shard, default=Shard(0, 1), metavar="I/N", help=text)
     add_options(parser, _OPTIONS)
+    parser.set_defaults(usage_error=parser.error)
 
 
 def _shard(text: str) -> Shard:
@@ -68,6 +74,8 @@ def _shard(text: str) -> Shard:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
+    if not arguments.paths and not arguments.files_from:
+        arguments.usage_error("give a PATH, or a list of them with --files-from")
     out = arguments.out
     refuse_url(out)
     files = [path for path in (out, *out.parents) if path.exists() and not path.is_dir()]
@@ -75,7 +83,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         raise SetupError(f"{files[0]} is a file, and results go into a folder; choose another -o")
     options = options_from(arguments, _OPTIONS)
     takes_videos = options.format in video_formats.FORMATS
-    inputs = Inputs(arguments.paths, out, takes_videos)
+    inputs = _inputs(arguments, takes_videos)
     batch: Batch
     if arguments.prompts:
         batch = PromptedBatch(arguments.model, options, settings, arguments.prompts, inputs)
@@ -86,7 +94,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     )
     if not inputs.images and not inputs.unlisted:
         raise SetupError(_NO_VIDEOS if takes_videos else _NO_IMAGES)
-    for folder, error in inputs.unlisted.items():
+    for folder, error in inputs.unlisted:
         batch.report(folder, error)
     if arguments.annotations:
         annotate(arguments.annotations, job)
@@ -95,6 +103,15 @@ def run(arguments: Namespace, settings: Settings) -> int:
     skipped = f", {job.skipped} skipped" if arguments.skip_existing else ""
     print(f"{job.written} written to {out}{skipped}, {len(batch.failed)} failed", file=sys.stderr)
     return 1 if batch.failed else 0
+
+
+def _inputs(arguments: Namespace, takes_videos: bool) -> Inputs:
+    listing = arguments.files_from
+    listed = () if listing is None else paths_listed_in(listing)
+    inputs = Inputs(chain(arguments.paths, listed), arguments.out, takes_videos)
+    if listing not in (None, STDIN):
+        inputs.protect(Path(listing))
+    return inputs
 
 
 def _segment(job: SegmentRun) -> None:
@@ -110,11 +127,12 @@ def _segment(job: SegmentRun) -> None:
         form = video_formats.choose(batch.spec)
         video_formats.frame_writer(batch.spec, form)
         video_suffix = f".{form}"
-    targets = job.inputs.targets(job.out, suffix, video_suffix=video_suffix)
+    targets = partial(job.inputs.targets, job.out, suffix, video_suffix=video_suffix)
     if has_images:
-        images = [target for target in targets if target.image not in videos]
+        images = (target for target in targets() if target.image not in videos)
         job.run(images, _mask, outputs.by_block(batch.options))
-    job.run_videos([target for target in targets if target.image in videos])
+    if videos:
+        job.run_videos(target for target in targets() if target.image in videos)
 
 
 def _mask(target: Destination) -> Product:

@@ -7,6 +7,7 @@ also covers what earlier runs made, and the images that fail in this one.
 import hashlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from segserve.cli.segmenting import ledger
@@ -19,6 +20,12 @@ from segserve.formats.annotations.shapes import Category
 from segserve.models.fingerprint import sha256_of
 from segserve.results.spec import ResultSpec
 from segserve.system.files import when_free
+from segserve.system.on_disk import DiskMap
+
+Targets = DiskMap[Destination]
+"""A run's images, in their order, each under its result's path."""
+Results = DiskMap[tuple[Path, Provenance]]
+"""Results that the ledger knows, each under its path."""
 
 
 def annotation_recipe(tool_name: str, spec: ResultSpec) -> dict[str, str]:
@@ -39,37 +46,41 @@ class AnnotationFolder:
         self.hidden = job.out / ledger.FOLDER / tool_name
         self._classes = annotation_recipe(tool_name, job.batch.spec)["classes"]
 
-    def results(self, folder: Path) -> dict[Path, Provenance]:
-        return {
-            path: origin
-            for path, origin in ledger.results_in(folder)
-            if origin.recipe.get("annotations") == self.tool_name
-        }
+    def targets(self, folder: Path, keep_ending: bool = False) -> Targets:
+        return by_result(self.job.inputs.targets(folder, self.tool.suffix, keep_ending))
 
-    def own(self, targets: list[Destination]) -> list[Destination]:
-        return [target for target in targets if self.job.shard.holds(target.turn)]
+    def results(self, folder: Path) -> Iterator[tuple[Path, Provenance]]:
+        for path, origin in ledger.results_in(folder):
+            if origin.recipe.get("annotations") == self.tool_name:
+                yield path, origin
 
-    def with_other_classes(self, results: dict[Path, Provenance]) -> set[Path]:
-        return {path for path, made in results.items() if made.recipe["classes"] != self._classes}
+    def own(self, targets: Targets) -> Iterator[Destination]:
+        return (target for target in targets if self.job.shard.holds(target.turn))
 
-    def refuse_to_mix(self, results: dict[Path, Provenance], targets: list[Destination]) -> None:
+    def is_own(self, result: Path, targets: Targets) -> bool:
+        target = targets.get(result)
+        return target is not None and self.job.shard.holds(target.turn)
+
+    def has_other_classes(self, origin: Provenance) -> bool:
+        return bool(origin.recipe["classes"] != self._classes)
+
+    def refuse_to_mix(self, staying: Iterable[tuple[Path, Provenance]]) -> None:
         """Results with other classes are allowed only if this run makes them all again."""
-        left = self.with_other_classes(results) - {target.result for target in self.own(targets)}
-        if left:
+        name = min((made.name for _, made in staying if self.has_other_classes(made)), default=None)
+        if name:
             raise SetupError(
                 f"{self.job.out} holds annotations with other classes, which this run would not "
-                f"replace, such as those of {results[min(left)].name}; use the same model and "
+                f"replace, such as those of {name}; use the same model and "
                 "--classes, or choose another -o"
             )
 
-    def report_name_clashes(
-        self, earlier: dict[Path, Provenance], targets: list[Destination]
-    ) -> None:
+    def report_name_clashes(self, earlier: Results, targets: Targets) -> None:
         """A result must not give way to that of another photo with the same name."""
         for target in self.own(targets):
             if target.result in earlier and not self.job.overwrite:
+                _, origin = earlier[target.result]
                 try:
-                    self._check_same_image(target, earlier[target.result])
+                    self._check_same_image(target, origin)
                 except (SetupError, OSError) as error:
                     self.job.batch.report(target.image, error)
 
@@ -107,6 +118,14 @@ class AnnotationFolder:
             ledger.remove_leftovers(self.project_files(images))
         for path, content in self.changed_project_files(images).items():
             ledger.write(path, [content], None, self.job.overwrite)
+
+
+def by_result(targets: Iterable[Destination]) -> Targets:
+    return DiskMap((target.result, target) for target in targets)
+
+
+def by_path(results: Iterable[tuple[Path, Provenance]]) -> Results:
+    return DiskMap((path, (path, origin)) for path, origin in results)
 
 
 def real_path(path: Path) -> Path:

@@ -4,8 +4,7 @@ import mimetypes
 import os
 import stat
 import zlib
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from segserve.cli.segmenting import ledger
 from segserve.formats.signature import is_result
 from segserve.imaging.io.formats import has_image_suffix, looks_like_image
 from segserve.system.files import walk
+from segserve.system.on_disk import DiskMap, DiskSet
 from segserve.video.containers import has_video_suffix, is_video, looks_like_video
 
 
@@ -55,56 +55,79 @@ class Inputs:
     machines that can read different files still agree on each image's shard and on its name.
     """
 
-    def __init__(self, paths: list[Path], out: Path, takes_videos: bool = False) -> None:
+    def __init__(self, paths: Iterable[Path], out: Path, takes_videos: bool = False) -> None:
         """A folder gives its images, or its videos if it `takes_videos`."""
         self._takes_videos = takes_videos
-        self._paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
         self._out = out.resolve()
-        self.folders = [path for path in self._paths if _is_meant_as_folder(path)]
-        self._real_folders = {Path(os.path.realpath(folder)) for folder in self.folders}
-        self.unlisted: dict[Path, OSError] = {}
+        named = DiskMap[Path]()
+        self._folders = DiskMap[int]()
+        """Each folder's position among the paths."""
+        self._real_folders = DiskSet()
+        for path in (Path(os.path.abspath(path)) for path in paths):
+            if named.add(path, path) and _is_meant_as_folder(path):
+                self._folders[path] = len(named)
+                self._real_folders.add(Path(os.path.realpath(path)))
+        self.unlisted = DiskMap[tuple[Path, OSError]]()
         """The folders that cannot be read."""
-        self.images: dict[Path, Input] = {}
-        for position, path in enumerate(self._paths):
-            for found in self._named_by(path, position):
-                self.images.setdefault(found.image, found)
-        named = set(self._paths)
-        self.videos = {
-            path for path in self.images if takes_videos or (path in named and is_video(path))
-        }
+        self.images = DiskMap[Input]()
+        self.videos = DiskSet()
         """Those of `images` that are videos."""
-        self._identities = {_identity(image) for image in self.images} - {None}
+        self._identities = DiskSet()
+        self._shared: tuple[str, ...] = ()
+        """The parts of the deepest folder that holds every image."""
+        for position, path in enumerate(named):
+            for found in self._named_by(path, position):
+                self._add(found, takes_videos or (found.image in named and is_video(found.image)))
+
+    def _add(self, found: Input, as_video: bool) -> None:
+        if not self.images.add(found.image, found):
+            return
+        if as_video:
+            self.videos.add(found.image)
+        self.protect(found.image)
+        if len(self.images) == 1:
+            self._shared = found.image.parent.parts
+        while found.image.parts[:-1][: len(self._shared)] != self._shared:
+            self._shared = self._shared[:-1]
 
     def targets(
         self, folder: Path, suffix: str, keep_ending: bool = False, video_suffix: str = ""
-    ) -> list[Destination]:
+    ) -> Iterator[Destination]:
         """Each result goes into `folder`, under the shortest name that no other image wants."""
-        shared = os.path.commonpath([image.parent for image in self.images] or [self._out])
 
-        def choices(found: Input) -> list[tuple[Path, str]]:
-            longest = found.image.relative_to(shared)
+        def choices(found: Input) -> list[tuple[str, str]]:
+            name, longest = str(found.name), self._longest_name(found.image)
             ending = video_suffix if video_suffix and found.image in self.videos else suffix
-            whole = [(found.name, f"{found.name}{ending}"), (longest, f"{longest}{ending}")]
-            short = (found.name, str(found.name.with_suffix(ending)))
+            whole = [(name, name + ending), (longest, longest + ending)]
+            short = (name, name.removesuffix(found.name.suffix) + ending)
             return whole if keep_ending else [short, *whole]
 
-        wanted = Counter[str]()
-        for found in self.images.values():
-            wanted.update({result.lower() for _, result in choices(found)})
-        targets = []
-        for found in self.images.values():
+        wanted, contested = DiskSet(), DiskSet()
+        for found in self.images:
+            for result in {result.lower() for _, result in choices(found)}:
+                if not wanted.add(result):
+                    contested.add(result)
+        for found in self.images:
             own = choices(found)
-            name, result = next((c for c in own if wanted[c[1].lower()] == 1), own[-1])
-            targets.append(Destination(found.image, name, found.turn, folder / result))
-        return targets
+            name, result = next((c for c in own if c[1].lower() not in contested), own[-1])
+            yield Destination(found.image, Path(name), found.turn, folder / result)
+
+    def _longest_name(self, image: Path) -> str:
+        if self._shared:
+            return os.sep.join(image.parts[len(self._shared) :])
+        # On Windows, the images may be on several drives.
+        return os.sep.join([image.drive.strip(":\\"), *image.parts[1:]]).lstrip(os.sep)
 
     def protect(self, path: Path) -> None:
-        """Count a file that is read beside the images as an input, which no result may replace."""
-        self._identities |= {_identity(path)} - {None}
+        """Count a file as an input, which no result may replace."""
+        identity = _identity(path)
+        if identity:
+            self._identities.add(identity)
 
     def includes(self, path: Path) -> bool:
         """Whether a file is an image that was named, or a photo or video anywhere in an input folder."""
-        if _identity(path) in self._identities:
+        identity = _identity(path)
+        if identity and identity in self._identities:
             return True
         # An output folder within an input folder is not listed, but it may hold photos too.
         return (
@@ -115,13 +138,18 @@ class Inputs:
         )
 
     def is_in_folder(self, real: Path) -> bool:
-        return not self._real_folders.isdisjoint(real.parents)
+        return any(folder in self._real_folders for folder in real.parents)
+
+    def folder_of(self, image: Path) -> Path:
+        """The first of the named folders that holds an image, or else the image's own."""
+        named = (folder for folder in image.parents if folder in self._folders)
+        return min(named, key=lambda folder: self._folders[folder], default=image.parent)
 
     def _named_by(self, path: Path, position: int) -> Iterator[Input]:
         if not os.path.isdir(path):
             yield Input(path, Path(path.name), position)
             return
-        base = path.parent if len(self.folders) > 1 else path
+        base = path.parent if len(self._folders) > 1 else path
         real = path.resolve()
         inner = path / self._out.relative_to(real) if real in self._out.parents else None
         mixed = self._out == real or self._out in real.parents
@@ -130,7 +158,7 @@ class Inputs:
             if inner and parent.is_relative_to(inner):
                 continue
             if isinstance(names, OSError):
-                self.unlisted[parent] = names
+                self.unlisted[parent] = parent, names
                 continue
             # Folders start at different turns, or a shard could get the first image of each.
             turn = position + _scatter("/".join(parent.relative_to(path).parts))
@@ -180,9 +208,9 @@ def _is_earlier_result(path: Path) -> bool:
         return False
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _identity(path: Path) -> str | None:
     try:
         info = path.stat()
     except OSError:
         return None
-    return info.st_dev, info.st_ino
+    return f"{info.st_dev} {info.st_ino}"

@@ -11,7 +11,6 @@ import json
 import os
 import re
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -21,6 +20,7 @@ from typing import Any
 from segserve.errors import SetupError
 from segserve.models.fingerprint import sha256_of
 from segserve.system.files import partial_prefix, path_from, when_free, whole_file
+from segserve.system.on_disk import DiskSet
 
 FOLDER = ".segserve"
 _PARTIAL = re.compile(r"(?P<prefix>\.[0-9a-f]{16})(-[0-9a-f]{16})?\.part")
@@ -94,17 +94,24 @@ def last_origin(path: Path) -> Provenance | None:
 
 def results_in(folder: Path) -> Iterator[tuple[Path, Provenance]]:
     """Every result under a folder, but for its hidden folders, in no order."""
-    for parent, folders, _ in os.walk(folder):
-        if FOLDER in folders:
-            with os.scandir(Path(parent, FOLDER)) as records:
-                for record in records:
-                    if record.name.startswith(".") or not record.is_file():
-                        continue
-                    path = Path(parent, _read(Path(record))[0])
-                    origin = last_origin(path) if path.is_file() else None
-                    if origin:
-                        yield path, origin
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    if os.path.isdir(folder / FOLDER):
+        with os.scandir(folder / FOLDER) as records:
+            for record in records:
+                if record.name.startswith(".") or not record.is_file():
+                    continue
+                path = folder / _read(Path(record))[0]
+                origin = last_origin(path) if path.is_file() else None
+                if origin:
+                    yield path, origin
+    for entry in entries_in(folder):
+        if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
+            yield from results_in(Path(entry))
+
+
+def entries_in(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """One at a time. The folder may be new, and any other fault is reported on writing."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from entries
 
 
 def check_replaceable(path: Path, overwrite: bool) -> Content | None:
@@ -182,25 +189,25 @@ def remove_leftovers(own: Iterable[Path]) -> None:
     Any other partial file beside them may be another shard's, perhaps on another machine. So it
     is removed only if nothing has been written to it for a day.
     """
-    prefixes = defaultdict(set)
+    folders, prefixes = DiskSet(), DiskSet()
     for path in own:
         for file in (path, _record_of(path)):
-            real = Path(os.path.realpath(file))
-            prefixes[real.parent].add(partial_prefix(real.name))
-    for folder in prefixes:
-        with suppress(OSError):  # The folder may be new. Any other fault is reported on writing.
-            for name in os.listdir(folder):
-                _remove_if_left_over(folder / name, prefixes[folder])
+            folder, name = os.path.split(os.path.realpath(file))
+            folders.add(folder)
+            prefixes.add(os.path.join(folder, partial_prefix(name)))
+    for folder in folders:
+        for entry in entries_in(Path(folder)):
+            _remove_if_left_over(entry, prefixes)
 
 
-def _remove_if_left_over(path: Path, own_prefixes: set[str]) -> None:
-    found = _PARTIAL.fullmatch(path.name)
+def _remove_if_left_over(entry: os.DirEntry[str], own_prefixes: DiskSet) -> None:
+    found = _PARTIAL.fullmatch(entry.name)
     if not found:
         return
+    is_own = os.path.join(os.path.dirname(entry), found["prefix"]) in own_prefixes
     with suppress(OSError):  # Its writer may have finished meanwhile.
-        is_abandoned = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
-        if found["prefix"] in own_prefixes or is_abandoned:
-            path.unlink()
+        if is_own or time.time() - os.stat(entry).st_mtime > _ABANDONED_SECONDS:
+            os.unlink(entry)
 
 
 def _record_of(path: Path) -> Path:

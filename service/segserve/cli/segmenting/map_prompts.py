@@ -1,6 +1,5 @@
 """The points and boxes of a GeoJSON layer as prompts, placed on each raster that they lie on."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,18 +12,17 @@ from pyproj import CRS, Transformer
 from pyproj.exceptions import CRSError, ProjError
 
 from segserve.cli.segmenting.prompt_file import (
-    Entry,
     ImagePrompts,
+    Placer,
     PromptFile,
     class_ids,
-    validated,
 )
 from segserve.errors import SegserveError, SetupError, quoted
 from segserve.imaging.arrays import Array
 from segserve.imaging.io.source import Source
 from segserve.predictors.prompted.listed import Listed
+from segserve.tools.dataset.json_file import Entry, validated
 
-log = logging.getLogger(__name__)
 _CLASS_KEYS = ("class", "class_name", "label", "category", "name")
 _CLASS_ID_KEYS = ("class_id", "category_id")
 _DEPTHS = {"Point": 0, "MultiPoint": 1, "Polygon": 2, "MultiPolygon": 3}
@@ -64,10 +62,10 @@ class _Layer(Entry):
 
 def read_features(
     content: dict[str, Any],
-    path: Path,
     images: Iterable[Path],
-    open_image: Callable[[Path], Source],
+    prompts_on: Callable[[Path, Placer], tuple[Listed, ...]],
 ) -> PromptFile:
+    """`prompts_on` opens a raster, and gives those of the placed prompts that lie on its data."""
     if content["type"] == "Feature":
         content = {"features": [content], "crs": content.get("crs")}
     layer = validated(_Layer, content)
@@ -81,15 +79,13 @@ def read_features(
     ]
     shapes = _Shapes(prompts, _crs_of(layer))
 
-    file = PromptFile({class_id: name for name, class_id in ids.items()}, {})
+    file = PromptFile({class_id: name for name, class_id in ids.items()})
     for image in images:
         try:
-            file.images[image] = ImagePrompts(shapes.placed_on(open_image(image)))
+            file.images[image] = ImagePrompts(prompts_on(image, shapes.placed_on))
         except (SegserveError, OSError) as error:
-            # The traceback would keep the image's bytes alive.
-            file.images[image] = error.with_traceback(None)
-    _report_strays(prompts, file, path)
-    return file
+            file.images[image] = error
+    return replace(file, strays=_strays(prompts, file))
 
 
 def _class_names(features: list[_Feature]) -> list[str]:
@@ -203,21 +199,16 @@ def _transformer(crs: CRS, wkt: str) -> Transformer:
         ) from None
 
 
-def _report_strays(prompts: list[Listed], file: PromptFile, path: Path) -> None:
+def _strays(prompts: list[Listed], file: PromptFile) -> tuple[Listed, ...]:
     """A layer may cover many rasters, so a prompt is astray only if it lies on none of them."""
-    placed = [own for own in file.images.values() if isinstance(own, ImagePrompts)]
+    if not any(isinstance(own, ImagePrompts) for own in file.images):
+        return ()
+    placed = (own for own in file.images if isinstance(own, ImagePrompts))
     used = {listed.index for own in placed for listed in own.prompts}
-    strays = [listed for listed in prompts if listed.index not in used]
-    if not placed or not strays:
-        return
     if not used:
-        x, y = strays[0].points[0]
+        x, y = prompts[0].points[0]
         raise SetupError(
-            f"all its prompts lie outside the images, the first at {x:.10g}, {y:.10g}; check its "
-            "crs, and that x or the longitude comes first"
+            f"all its prompts lie outside the images or on nodata, the first at {x:.10g}, {y:.10g}; "
+            "check its crs, and that x or the longitude comes first"
         )
-    log.warning(
-        "%s: %d of its %d prompts lie outside the images, and get no mask: those with %s",
-        *(path, len(strays), len(prompts)),
-        ", ".join(map(str, strays[:10])) + (", ..." if len(strays) > 10 else ""),
-    )
+    return tuple(listed for listed in prompts if listed.index not in used)

@@ -1,16 +1,16 @@
 """What every kind of file of prompts comes to: some classes, and each image's prompts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from segserve.errors import SegserveError, SetupError, quoted
+from segserve.errors import SegserveError, SetupError
 from segserve.geometry import Size
+from segserve.imaging.io.source import Source
 from segserve.predictors.prompted.listed import Listed
+from segserve.system.on_disk import DiskMap
 
+Placer = Callable[[Source], tuple[Listed, ...]]
+"""Gives the prompts that lie within a raster, in its pixels."""
 _MOST_CLASSES = 65_533  # A mask of 16 bits also needs ids for the background and for nodata.
 
 
@@ -29,30 +29,10 @@ class PromptFile:
 
     names: dict[int, str]
     """Each class's name, by its id."""
-    images: dict[Path, ImagePrompts | SegserveError | OSError]
+    images: DiskMap[ImagePrompts | SegserveError | OSError] = field(default_factory=DiskMap)
     """Each input's prompts, or why they are unknown."""
-
-
-class Entry(BaseModel):
-    """A part of such a file. Numbers may be written as text, and other keys are not read."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-E = TypeVar("E", bound=Entry)
-
-
-def validated(kind: type[E], content: object) -> E:
-    try:
-        return kind.model_validate(content)
-    except ValidationError as error:
-        problem = error.errors()[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
-    place = "".join(steps).removeprefix(".")
-    if problem["type"] == "missing":
-        raise SetupError(f"{place} is missing; add it")
-    reason = problem["msg"].removeprefix("Value error, ")
-    raise SetupError(f"{place} cannot be {quoted(problem['input'])} ({reason}); correct it")
+    strays: tuple[Listed, ...] = ()
+    """The prompts that lie on no image's data."""
 
 
 def class_ids(given: Sequence[object]) -> list[int]:

@@ -1,7 +1,6 @@
 """`segserve segment --prompts`: each image goes through the model with its own prompts."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
@@ -10,24 +9,29 @@ from typing import Any, TypeVar
 from segserve.cli.batch import Batch
 from segserve.cli.segmenting.coco_prompts import read_boxes
 from segserve.cli.segmenting.inputs import Inputs
-from segserve.cli.segmenting.prompt_file import ImagePrompts, PromptFile
+from segserve.cli.segmenting.prompt_file import ImagePrompts, Placer, PromptFile
 from segserve.context import RequestContext
 from segserve.errors import SetupError, quoted
 from segserve.formats import outputs
 from segserve.formats.annotations.shapes import Category
 from segserve.formats.writer import Writer
+from segserve.geometry import Size, Window
 from segserve.imaging.classes import Class, paddleseg_color
 from segserve.imaging.geo.extra import require_geo
+from segserve.imaging.io.reader import ImageReader
 from segserve.imaging.io.source import Source
 from segserve.options import Options
 from segserve.pipeline.example import example_spec
 from segserve.pipeline.task import SegmentRequest, open_for
-from segserve.predictors.prompted.listed import ListedPredictor
+from segserve.predictors import placement
+from segserve.predictors.prompted.listed import Listed, ListedPredictor
 from segserve.predictors.prompted.predictor import PromptedPredictor
 from segserve.results.spec import Spec
 from segserve.settings import Settings
+from segserve.tools.dataset.json_file import read_json
 
 T = TypeVar("T")
+_READ_AT_ONCE = Size(1024, 1024)
 
 
 class PromptedBatch(Batch):
@@ -58,18 +62,28 @@ class PromptedBatch(Batch):
         )
         self._names_hash = _hash(sorted(names.items()))
         self.use(options)
+        if self._file.strays:
+            self.report(path, _astray(self._file.strays))
 
     def _read(self, content: dict[str, Any], path: Path, inputs: Inputs) -> PromptFile:
         if "annotations" in content:
-            return read_boxes(content, path, inputs.images.values())
+            return read_boxes(content, path, inputs.images)
         require_geo("--prompts with GeoJSON")
         from segserve.cli.segmenting.map_prompts import read_features
 
-        return read_features(content, path, inputs.images, self._open)
+        return read_features(content, (found.image for found in inputs.images), self._prompts_on)
 
-    def _open(self, image: Path) -> Source:
+    def _prompts_on(self, image: Path, place: Placer) -> tuple[Listed, ...]:
+        """Rasters may overlap, so a prompt on this one's nodata may belong to its neighbour."""
         with RequestContext(self._scheduler) as context:
-            return open_for(image, self.options, self.settings, context, may_stream=True)
+            source = open_for(image, self.options, self.settings, context, may_stream=True)
+            placed = place(source)
+            if not placed or not placement.has_nodata(source, self.options):
+                return placed
+            reader = ImageReader(source, self.model.predictor.input.select(source, self.options))
+            has_data = _data_finder(source, reader, context)
+            kept = (listed.on_data(source.size, has_data) for listed in placed)
+            return tuple(filter(None, kept))
 
     def use(self, options: Options) -> None:
         self.options = options
@@ -97,16 +111,34 @@ class PromptedBatch(Batch):
         return own
 
 
+def _data_finder(
+    source: Source, reader: ImageReader, context: RequestContext
+) -> Callable[[Window], bool]:
+    """Tells whether a window has any data. A source that cannot read a window is decoded once."""
+    if not source.block_height:
+        whole = Window.whole(source.size)
+        context.reserve(reader.peak_bytes(whole, True, False))
+        everywhere = reader.valid(whole)
+        return lambda window: everywhere is None or bool(everywhere[window.slices].any())
+
+    def has_data(part: Window) -> bool:
+        with context.reserving(reader.peak_bytes(part, True, False)):
+            valid = reader.valid(part)
+        return valid is None or bool(valid.any())
+
+    return lambda window: any(map(has_data, window.split(_READ_AT_ONCE)))
+
+
+def _astray(strays: tuple[Listed, ...]) -> SetupError:
+    names = ", ".join(map(str, strays[:10])) + (", ..." if len(strays) > 10 else "")
+    return SetupError(
+        f"{len(strays)} of its prompts lie outside the images or on nodata, and get no mask: those "
+        f"with {names}; move or remove them, or give their rasters too"
+    )
+
+
 def _json_in(path: Path) -> dict[str, Any]:
-    try:
-        # Given bytes, this also reads UTF-16, and skips a byte order mark.
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read the prompts in {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text; give COCO or GeoJSON in UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not JSON ({error}); give a COCO or GeoJSON file") from None
+    content = read_json(path)
     keys = content if isinstance(content, dict) else {}
     if "annotations" in keys or keys.get("type") in ("FeatureCollection", "Feature"):
         return keys

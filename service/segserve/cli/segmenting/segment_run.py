@@ -1,7 +1,7 @@
 """One run of `segserve segment`: for each image, keep its result, make it, or refuse to."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -20,6 +20,7 @@ from segserve.models.fingerprint import sha256_of
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.results.spec import Spec
 from segserve.system.files import whole_file
+from segserve.system.on_disk import DiskMap
 
 IMAGE = "image"
 """The key of the image's own hash, among an origin's hashes."""
@@ -53,7 +54,7 @@ class SegmentRun:
 
     def run(
         self,
-        targets: list[Destination],
+        targets: Iterable[Destination],
         product: Callable[[Destination], Product],
         may_stream: bool = False,
     ) -> None:
@@ -64,17 +65,17 @@ class SegmentRun:
         def make_task(image: Path, context: RequestContext) -> SegmentTask[Any]:
             return _ImageTask(self, own[image], product, recipe, may_stream, context)
 
-        for was_kept in self.batch.run(list(own), make_task):
+        for was_kept in self.batch.run((target.image for target in own), len(own), make_task):
             self._count(was_kept)
 
-    def run_videos(self, targets: list[Destination]) -> None:
+    def run_videos(self, targets: Iterable[Destination]) -> None:
         """As `run`, for videos. They go one at a time, since each one's frames take every core."""
         recipe = _recipe(self.batch)
-        for video, target in self._own(targets).items():
+        for target in self._own(targets):
             try:
                 self._count(self._segment_video(target, recipe))
             except (SegserveError, OSError) as error:
-                self.batch.report(video, error)
+                self.batch.report(target.image, error)
 
     def _segment_video(self, target: Destination, recipe: dict[str, Any]) -> bool:
         """Return whether the file that was there is kept."""
@@ -88,14 +89,14 @@ class SegmentRun:
                 entry.record(written)
         return False
 
-    def _own(self, targets: list[Destination]) -> dict[Path, Destination]:
+    def _own(self, targets: Iterable[Destination]) -> DiskMap[Destination]:
         """This shard's targets, cleared of what a killed run left of them."""
-        own = {
-            target.image: target
+        own = DiskMap(
+            (target.image, target)
             for target in targets
             if self.shard.holds(target.turn) and target.image not in self.batch.failed
-        }
-        ledger.remove_leftovers(target.result for target in own.values())
+        )
+        ledger.remove_leftovers(target.result for target in own)
         return own
 
     def _count(self, was_kept: bool) -> None:

@@ -17,6 +17,7 @@ from segserve.formats import rle, tensors
 from segserve.formats.annotations.shapes import Category, Shape
 from segserve.imaging.classes import Class
 from segserve.results.spec import ResultSpec
+from segserve.system.on_disk import DiskSet
 from segserve.work import Work
 
 _UNFIT_FOR_LABEL_STUDIO = re.compile(r"^\$|\A\Z|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -110,28 +111,29 @@ def _category(of: Class, spec: ResultSpec) -> int:
     return of.id + 1
 
 
-def _own_ids(given: Iterable[int | str | None]) -> list[int | str]:
-    """The ids that came with the prompts, or none unless every entry has its own."""
-    ids: dict[int | str, None] = {}
-    for own in given:
-        if own is None or own in ids:
-            return []
-        ids[own] = None
-    return list(ids)
+def _are_distinct(ids: Iterable[int | str | None]) -> bool:
+    """Whether every entry has an id of its own, which came with the prompts."""
+    seen = DiskSet()
+    return all(own is not None and seen.add(repr(own)) for own in ids)
 
 
 def _coco(joined: Joined) -> Iterator[bytes]:
     def parts() -> Iterator[Json]:
         return map(tensors.loads, joined.parts())
 
+    def image_ids() -> Iterator[Any]:
+        return (part["image"].get("id") for part in parts())
+
+    def prompt_ids() -> Iterator[Any]:
+        return (item.get("prompt_id") for part in parts() for item in part["annotations"])
+
     spec = joined.spec
-    image_ids = _own_ids(part["image"].get("id") for part in parts())
-    prompt_ids = _own_ids(item.get("prompt_id") for part in parts() for item in part["annotations"])
+    numbers = image_ids if _are_distinct(image_ids()) else joined.ids
 
     def numbered() -> Iterator[tuple[int | str, Json]]:
-        return zip(image_ids or joined.ids(), parts(), strict=False)
+        return zip(numbers(), parts(), strict=False)
 
-    ids = iter(prompt_ids or joined.ids())
+    ids = prompt_ids() if _are_distinct(prompt_ids()) else joined.ids()
     images = (part["image"] | {"id": number} for number, part in numbered())
     annotations = (
         {"id": next(ids), "image_id": number, **item}

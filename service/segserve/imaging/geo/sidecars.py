@@ -7,14 +7,13 @@ import codecs
 import math
 import os
 import re
-import time
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from xml.etree import ElementTree
 
 from segserve.errors import UnsupportedImage
+from segserve.imaging.geo import listing
 
 DRIVERS = {
     "JPEG": "JPEG",
@@ -35,9 +34,10 @@ _GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
 _READ_BY_GDAL = (".tab", ".rpb", "_rpc.txt", ".rpc")
 _WORLD_ENDINGS = {"tif": [".tiffw"], "tiff": [".tifw"], "jpg": [".jpegw"], "jpeg": [".jpgw"]}
 _PLACES = ("GeoTransform", "GCPList", ".//GeodataXform", "Metadata[@domain='RPC']")
-_LARGE_FOLDER = 1000
-_CLOCK_SECONDS = 2  # Some file systems keep a folder's time only this finely.
-_LISTING_SECONDS = 10  # A mounted bucket keeps no time for a folder, so no listing lasts longer.
+_ANY_ENDING = re.compile(
+    r"((wx?|\.wld|\.prj)(\.txt)?|\.tab|\.rpb|_rpc\.txt|\.rpc|\.aux\.xml|\.msk)$", re.IGNORECASE
+)
+"""Every name that `_found` looks for ends so."""
 
 
 class UnreadSidecar(Exception):
@@ -158,59 +158,28 @@ def _found(image: Path) -> dict[str, list[Path]]:
         "mask": [f"{image.name}.msk"],
     }
     folder = image.parent.absolute()
-    listing = _names_starting(folder, image.stem)
-    # Where scan.png lies beside SCAN.png, each has only the files that spell its own name.
-    has_twin = len(listing.get(image.name.lower(), ())) > 1
+    listed = listing.spellings_in(folder, _ANY_ENDING)
+
+    def existing(names: Sequence[str]) -> list[str]:
+        return [name for name in names if os.path.lexists(os.path.join(folder, name))]
 
     def spellings(name: str) -> list[Path]:
-        # A folder may not be listed, or not show that it changed, so the usual spellings are tried.
+        # A folder may not be listed, or its listing may be old, so the usual spellings are tried.
         usual = [name, image.stem + name.removeprefix(image.stem).upper()]
-        found = listing.get(name.lower(), usual)
-        found = [other for other in found if os.path.lexists(os.path.join(folder, other))]
+        found = existing(listed(name)) or existing(usual)[:1]
         exact = [other for other in found if other.startswith(image.stem)]
-        return [image.with_name(other) for other in (exact if exact or has_twin else found)]
+        own = exact or [other for other in found if not _is_a_twins(other, image)]
+        return [image.with_name(other) for other in own]
 
     return {kind: [path for name in names[kind] for path in spellings(name)] for kind in names}
 
 
-def _names_starting(folder: Path, start: str) -> dict[str, list[str]]:
-    """The names that start so in any letter case, by their lower case."""
-    try:
-        listing = _listing(folder)
-    except OSError:  # A folder may let its files be opened by name, and not be listed.
-        return {}
-    found = re.findall(f"/({re.escape(start)}[^/]*)", listing, re.IGNORECASE)
-    names = defaultdict(list)
-    for name in sorted(found, reverse=True):  # This puts lower case first.
-        names[name.lower()].append(name)
-    return dict(names)
-
-
-def _listing(folder: Path) -> str:
-    """Each name in a folder, after a slash. A large one is listed again only if it has changed."""
-    status = folder.stat()
-    state = (folder, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
-    now = time.monotonic()
-    # Until the folder's clock has moved on, another change could leave its time the same.
-    if now - _first_seen(state) > _CLOCK_SECONDS:
-        kept = _kept_listing(folder, state, now // _LISTING_SECONDS)
-        if kept.count("/") > _LARGE_FOLDER:
-            return kept
-    return _new_listing(folder)
-
-
-@lru_cache(maxsize=2)
-def _first_seen(state: object) -> float:
-    return time.monotonic()
-
-
-@lru_cache(maxsize=2)
-def _kept_listing(folder: Path, state: object, period: float) -> str:
-    return _new_listing(folder)
-
-
-def _new_listing(folder: Path) -> str:
-    return "/" + "/".join(os.listdir(folder))
+def _is_a_twins(sidecar: str, image: Path) -> bool:
+    """Where scan.png lies beside SCAN.png, each has only the files that spell its own name."""
+    stem = sidecar[: len(image.stem)]
+    endings = (image.suffix, image.suffix.lower(), image.suffix.upper())
+    twins = (image.with_name(stem + ending) for ending in endings)
+    return any(twin.exists() and not twin.samefile(image) for twin in twins)
 
 
 def _auxiliary(path: Path, image: Path) -> Auxiliary:

@@ -42,11 +42,24 @@ class Listed:
         """Its name in a message."""
         return f"the index {self.index}" if self.id is None else f"the id {quoted(self.id)}"
 
+    def on_data(self, size: Size, has_data: Callable[[Window], bool]) -> "Listed | None":
+        """Without its clicks on nodata. None if that leaves none, or if its box holds no data."""
+        if self.is_box:
+            return self if has_data(_pixels_under(self.points, size)) else None
+        points = tuple(point for point in self.points if has_data(_pixels_under([point], size)))
+        return replace(self, points=points) if points else None
+
     def prompt(self, run: OneRun) -> Prompt:
         placed = run.frame.to_input(np.subtract(self.points, run.window[:2]))
         if self.is_box:
             return Prompt(np.zeros((0, 2)), np.zeros(0), placed)
         return Prompt(placed, np.ones(len(placed)), None)
+
+
+def _pixels_under(points: Sequence[tuple[float, float]], size: Size) -> Window:
+    low = np.clip(np.floor(np.min(points, axis=0)), 0, np.subtract(size, 1)).astype(int)
+    high = np.clip(np.ceil(np.max(points, axis=0)), low + 1, size).astype(int)
+    return Window(*low.tolist(), *(high - low).tolist())
 
 
 def _needed(listed: Listed, side: int, size: Size) -> Array:
@@ -257,6 +270,11 @@ class _Windows:
             f"--max-megapixels or --max-memory-mb does not allow; raise them, or {other}",
         )
 
+    def _refuse_nodata(self, members: list[Listed], window: Window, valid: Array) -> None:
+        for listed in members:
+            if not listed.on_data(self._size, lambda part: bool(valid[part.within(window)].any())):
+                raise BadOption(f"its prompt with {listed} lies on nodata; move it, or remove it")
+
     def _answer(
         self, run: OneRun, members: list[Listed], read: Read, context: RequestContext
     ) -> tuple[list[Instance], list[Listed]]:
@@ -267,6 +285,8 @@ class _Windows:
             model.decoder.check(prompt)
         with context.timed("decode"):
             pixels, valid = read(run.window)
+        if valid is not None:
+            self._refuse_nodata(members, run.window, valid)
         image = Decoded(pixels)
         del pixels
         embeddings = run_network(model, image.take, run.frame, context)

@@ -1,24 +1,25 @@
-"""A COCO file of instance annotations, read and checked.
+"""A COCO file, read and checked: its masks, for scoring, or its boxes, as prompts.
 
 pycocotools checks next to nothing: it drops an annotation that it cannot place, and draws a
 malformed mask as another one.
 """
 
-import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     PositiveInt,
     TypeAdapter,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
 )
 
 from segserve.errors import SetupError, quoted
 from segserve.geometry import Size
+from segserve.tools.dataset.json_file import Entry, read_json, validated
 
 _LEAST_RING = 6  # A polygon has the x and y of three points or more.
 _WHOLE_NUMBER = TypeAdapter(int)
@@ -37,17 +38,18 @@ def _id(value: object) -> int | str:
 Id = Annotated[int | str, BeforeValidator(_id)]
 
 
-class _Entry(BaseModel):
-    """Numbers may be written as text. Keys that no score depends on, such as area, are not read."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-class Image(_Entry):
+class Image(Entry):
     """An entry of `images`."""
 
     id: Id
     file_name: str
+    width: PositiveInt | None = None
+    height: PositiveInt | None = None
+
+
+class SizedImage(Image):
+    """A mask has no meaning without its image's size."""
+
     width: PositiveInt
     height: PositiveInt
 
@@ -56,28 +58,49 @@ class Image(_Entry):
         return Size(self.width, self.height)
 
 
-class Category(_Entry):
+class Category(Entry):
     """An entry of `categories`."""
 
     id: Id
     name: str
 
 
-class RunLengths(_Entry):
+class RunLengths(Entry):
     """A mask as run lengths, down each column in turn."""
 
     size: tuple[int, int]
     counts: list[int] | str
 
 
-class Annotation(_Entry):
+def _mask(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(
+            "a mask is a list of polygons, as in [[x, y, x, y, x, y]], or an RLE with size and counts"
+        ) from None
+
+
+class Annotation(Entry):
     """An entry of `annotations`: one object, or a crowd of them."""
 
     id: Any = None
     image_id: Id
     category_id: Id
     iscrowd: bool | None = None
-    segmentation: list[list[float]] | RunLengths | None = None
+
+
+class BoxAnnotation(Annotation):
+    """An annotation with its box. Its id goes into the results."""
+
+    id: Id | None = None
+    bbox: tuple[float, float, float, float]
+
+
+class MaskAnnotation(Annotation):
+    """An annotation with its mask."""
+
+    segmentation: Annotated[list[list[float]] | RunLengths | None, WrapValidator(_mask)] = None
 
     def mask(self) -> Any:
         """As pycocotools takes it, which would read a first ring of two points as a box."""
@@ -86,60 +109,76 @@ class Annotation(_Entry):
         return [ring for ring in self.segmentation or () if len(ring) >= _LEAST_RING]
 
 
-class CocoFile(_Entry):
+class CocoFile(Entry):
+    """What every COCO file has."""
+
+    images: Sequence[Image]
+    categories: Sequence[Category]
+    annotations: Sequence[Annotation]
+
+
+class Boxes(CocoFile):
+    """The parts of a data set that prompts are made of."""
+
+    annotations: list[BoxAnnotation]
+
+
+class Masks(CocoFile):
     """The parts of a data set that mask AP depends on."""
 
-    images: list[Image]
-    categories: list[Category]
-    annotations: list[Annotation]
+    images: list[SizedImage]
+    annotations: list[MaskAnnotation]
 
 
-def read_coco(path: Path) -> CocoFile:
-    try:
-        content = CocoFile.model_validate(json.loads(path.read_bytes()))
-    except ValidationError as error:
-        raise SetupError(f"{path}: {_first_problem(error)}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text; save it in that encoding") from None
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not JSON ({error}); export the set again") from None
-    try:
-        _check(content)
-    except ValueError as error:
-        raise SetupError(f"{path}: {error}") from None
-    return content
+def checked_boxes(content: object) -> Boxes:
+    coco = validated(Boxes, content)
+    _check_ids(coco, "boxes")
+    if all(max(annotation.bbox) <= 1 for annotation in coco.annotations):
+        raise SetupError("every bbox has numbers from 0 to 1; give them in pixels")
+    return coco
 
 
-def _first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    if len(problem["loc"]) < 2:
-        return "it is not a COCO data set, which has lists of images, annotations and categories"
-    part, index, *keys = problem["loc"]
-    entry = f"{part}[{index}]"
-    if not keys:
-        return f"{entry} must hold keys and values; correct it"
-    if keys[0] == "segmentation":
-        return (
-            f"the segmentation of {entry} is no mask; give a list of polygons, as in "
-            "[[x, y, x, y, x, y]], or an RLE with size and counts"
+def read_masks(path: Path) -> Masks:
+    content = read_json(path)
+    if not isinstance(content, dict) or not content.keys() >= CocoFile.model_fields.keys():
+        raise SetupError(
+            f"{path}: it is not a COCO data set, which has lists of images, annotations and categories"
         )
-    if problem["type"] == "missing":
-        return f"{entry} has no {keys[0]}; add it"
-    reason = problem["msg"].removeprefix("Value error, ")
-    return f"the {keys[0]} of {entry} cannot be {quoted(problem['input'])} ({reason}); correct it"
+    try:
+        coco = validated(Masks, content)
+        _check_ids(coco, "masks")
+        _check_masks(coco)
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return coco
 
 
-def _check(content: CocoFile) -> None:
+def _check_ids(coco: CocoFile, needed: str) -> None:
+    images = {image.id for image in coco.images}
+    categories = {category.id for category in coco.categories}
+    if len(images) < len(coco.images):
+        raise SetupError("two images have the same id; give each its own")
+    if len(categories) < len(coco.categories):
+        raise SetupError("two categories have the same id; give each its own")
+    if not coco.annotations:
+        raise SetupError(f"it has no annotations; export the set with its {needed}")
+    for index, annotation in enumerate(coco.annotations):
+        if annotation.image_id not in images:
+            raise SetupError(
+                f"no image has the image_id of annotations[{index}], {quoted(annotation.image_id)}; "
+                "list that image, or remove the annotation"
+            )
+        if annotation.category_id not in categories:
+            raise SetupError(
+                f"no category has the category_id of annotations[{index}], "
+                f"{quoted(annotation.category_id)}; list that category, or remove the annotation"
+            )
+
+
+def _check_masks(content: Masks) -> None:
     sizes = {image.id: image.size for image in content.images}
-    categories = {category.id for category in content.categories}
-    if len(sizes) < len(content.images):
-        raise ValueError("two images have the same id; give each its own")
-    if len(categories) < len(content.categories):
-        raise ValueError("two categories have the same id; give each its own")
-    if not content.annotations:
-        raise ValueError("it has no annotations; export the set with its masks")
     if all(annotation.iscrowd for annotation in content.annotations):
-        raise ValueError(
+        raise SetupError(
             "every annotation has iscrowd: 1, so none would be scored; set it to 0 for single objects"
         )
     latest: dict[tuple[str, Id], Annotation] = {}
@@ -147,26 +186,16 @@ def _check(content: CocoFile) -> None:
         entry = f"annotations[{index}]"
         key = str(annotation.id), annotation.image_id
         if annotation.id is not None and latest.get(key) == annotation:
-            raise ValueError(f"{entry} repeats an earlier one, with its id; list each object once")
+            raise SetupError(f"{entry} repeats an earlier one, with its id; list each object once")
         latest[key] = annotation
-        if annotation.image_id not in sizes:
-            raise ValueError(
-                f"the image_id of {entry} is {quoted(annotation.image_id)}, which no image has; "
-                "list that image, or remove the annotation"
-            )
-        if annotation.category_id not in categories:
-            raise ValueError(
-                f"the category_id of {entry} is {quoted(annotation.category_id)}, which no "
-                "category has; list that category, or remove the annotation"
-            )
         if not annotation.segmentation:
-            raise ValueError(f"{entry} has no segmentation; export the set with its masks")
+            raise SetupError(f"{entry} has no segmentation; export the set with its masks")
         fault = _mask_fault(annotation.segmentation, sizes[annotation.image_id])
         if fault:
-            raise ValueError(f"the segmentation of {entry} {fault}; correct it, or remove it")
+            raise SetupError(f"the segmentation of {entry} {fault}; correct it, or remove it")
     polygons = [a.segmentation for a in content.annotations if isinstance(a.segmentation, list)]
     if polygons and all(value <= 1 for rings in polygons for ring in rings for value in ring):
-        raise ValueError("every segmentation has coordinates from 0 to 1; give them in pixels")
+        raise SetupError("every segmentation has coordinates from 0 to 1; give them in pixels")
 
 
 def _mask_fault(mask: list[list[float]] | RunLengths, size: Size) -> str | None:

@@ -12,7 +12,7 @@ from segserve.errors import SetupError, quoted
 from segserve.geometry import Size
 from segserve.imaging.classes import Class
 from segserve.tools.dataset import masks
-from segserve.tools.dataset.coco_file import CocoFile, Id, Image, read_coco
+from segserve.tools.dataset.coco_file import CocoFile, Id, Masks, SizedImage, read_masks
 
 _FIX = "give the classes the set's names, in the model's order, as labels in serve.yaml"
 
@@ -21,15 +21,15 @@ _FIX = "give the classes the set's names, in the model's order, as labels in ser
 class CocoSet:
     """A data set's annotations, with its images found and its categories matched to a model's classes."""
 
-    content: CocoFile
-    images: dict[Path, Image]
+    content: Masks
+    images: dict[Path, SizedImage]
     categories: dict[int, Id]
     """The category of each class that has one."""
 
     @staticmethod
     def read(path: Path, folder: Path, classes: Sequence[Class], by_id: bool) -> "CocoSet":
         """Whatever would spoil the score is refused here, before any image runs."""
-        content = read_coco(path)
+        content = read_masks(path)
         match = match_by_id if by_id else match_by_name
         images = {folder / image.file_name.replace("\\", "/"): image for image in content.images}
         if len({os.path.abspath(image) for image in images}) < len(content.images):
@@ -112,10 +112,10 @@ def match_by_id(content: CocoFile, classes: Sequence[Class]) -> dict[int, Id]:
 
 def _classes_named(name: str, classes: Sequence[Class]) -> list[int]:
     exact = [item.id for item in classes if item.name == name]
-    return exact or [item.id for item in classes if _plain(item.name) == _plain(name)]
+    return exact or [item.id for item in classes if plain_name(item.name) == plain_name(name)]
 
 
 @cache
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Without case, spaces or the underscores that stand for them."""
     return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,0 +1,159 @@
+"""`segment --files-from`, and memory that does not grow with the number of files."""
+
+import json
+import os
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from parts.commands import segment
+from parts.pictures import GREEN, encode, flat, put
+from segserve.cli.batch import Batch
+from segserve.cli.segmenting import ledger
+from segserve.cli.segmenting.ledger import Provenance
+
+PHOTO = encode(flat(GREEN))
+NAMES = ["a", "two words", "道路", "-o", "#1", "a,b\u2028c", " padded"]
+LISTED = ("--files-from", "list.txt", "-o", "out")
+
+
+@pytest.fixture(autouse=True)
+def photos(work, monkeypatch):
+    monkeypatch.chdir(work)
+    for name in NAMES:
+        put(Path(f"{name}.png"), PHOTO)
+
+
+def results(folder="out"):
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*.png"))
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        ("{}\n", "utf-8"),
+        ("{}\r\n\r\n \t\r\n", "utf-8-sig"),
+        ("{}\r\n", "utf-16"),
+        ("{}\r", "utf-8"),
+        ('"{}" \n', "utf-8"),
+    ],
+)
+def test_list_gives_the_same_results_however_it_was_saved(line, encoding):
+    text = "".join(line.format(f"{name}.png") for name in [*NAMES, "./a"])
+    Path("list.txt").write_bytes(text.removesuffix("\n").encode(encoding))
+    assert f"{len(NAMES)} written to out, 0 failed" in segment(*LISTED)
+    assert results() == sorted(f"{name}.png" for name in NAMES)
+
+
+def test_list_on_stdin_adds_to_the_paths_and_may_name_folders_and_missing_files():
+    put(Path("set/b.png"), PHOTO)
+    put(Path(os.fsdecode(b"caf\xe9.png")), PHOTO)
+    command = [sys.executable, "-m", "segserve", "segment", "a.png", "--files-from", "-", "-o", "o"]
+    done = subprocess.run(command, input=b"set\ncaf\xe9.png\ngone.png\n", capture_output=True)
+    assert done.returncode == 1 and b"3 written to o, 1 failed" in done.stderr
+    assert sorted(os.listdir(b"o")) == [b".segserve", b"a.png", b"b.png", b"caf\xe9.png"]
+
+
+def test_shards_of_a_list_share_it_out_and_agree_on_clashing_names():
+    names = ["x/p.png", "y/p.png", "y/q.png", "x/p.png"]
+    for name in names:
+        put(Path(name), PHOTO)
+    Path("list.txt").write_text("\n".join(names))
+    assert "2 written" in segment(*LISTED, "--shard", "0/2")
+    assert "1 written" in segment(*LISTED, "--shard", "1/2")
+    assert results() == ["q.png", "x/p.png.png", "y/p.png.png"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "cannot read"), (b"\r\n", "names no files"), (b"a.png\0-o.png\0", "-print0")],
+)
+def test_list_that_is_none_is_refused(content, cause):
+    if content:
+        Path("list.txt").write_bytes(content)
+    assert cause in segment(*LISTED, ok=False) and not Path("out").exists()
+
+
+def test_list_is_never_replaced_and_some_input_is_needed():
+    Path("a.txt").write_text("a.png")
+    given = ("--files-from", "a.txt", "-o", ".", "--annotations", "yolo", "--overwrite")
+    assert "replace the input" in segment(*given, ok=False)
+    with pytest.raises(SystemExit, match="2"):
+        segment("-o", "out")
+
+
+def peak_bytes(monkeypatch, *arguments):
+    """Python's own peak, with the model loaded beforehand and messages thrown away."""
+    with monkeypatch.context() as patch:
+        loaded = []
+        load = Batch.__init__
+
+        def load_once(batch, *given):
+            if not loaded:
+                load(batch, *given)
+                loaded.append(vars(batch))
+            vars(batch).update(loaded[0])
+
+        patch.setattr(Batch, "__init__", load_once)
+        patch.setattr("tqdm.tqdm.write", lambda *_: None)
+        segment("a.png", "-o", "warm", "--overwrite")
+        tracemalloc.start()
+        try:
+            said = segment(*arguments, ok=None)
+            return tracemalloc.get_traced_memory()[1], said
+        finally:
+            tracemalloc.stop()
+
+
+def listed_and_missing(count):
+    Path("list.txt").write_text("".join(f"{count}/{LONG}{n}.png\n" for n in range(count)))
+    return LISTED, f"{count} failed"
+
+
+def one_shard_of_a_folder(count):
+    os.mkdir(str(count))
+    for number in range(count):
+        os.link("a.png", f"{count}/{LONG}{number}.png")
+    return (count, "-o", count, "--shard", f"0/{count}", "--output", "regions"), "1 written"
+
+
+def annotated_earlier(tool, count):
+    """A folder in which one result has been copied under many names."""
+    arguments = ("a.png", "-o", f"out{count}", "--annotations", tool)
+    segment(*arguments)
+    path, origin = min(ledger.results_in(Path(f"out{count}", *HIDDEN[tool])), key=str)
+    for number in range(count):
+        other = Provenance(**vars(origin) | {"name": f"{LONG}{number}", "paths": ["/elsewhere"]})
+        copy = path.with_stem(f"{LONG}{number}").with_suffix(".txt" if tool == "yolo" else ".json")
+        copy.write_bytes(path.read_bytes())
+        ledger.record(copy, copy, other, overwrite=True)
+    return arguments, "1 written"
+
+
+LONG = "n" * 240
+HIDDEN = {"coco": (ledger.FOLDER, "coco"), "yolo": ()}
+CASES = {
+    "list": listed_and_missing,
+    "folder": one_shard_of_a_folder,
+    "coco": lambda count: annotated_earlier("coco", count),
+    "yolo": lambda count: annotated_earlier("yolo", count),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_memory_does_not_grow_with_the_files(case, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr("segserve.imaging.geo.listing._LARGE_FOLDER", 100)
+    peaks = []
+    for count in (300, 1300):
+        arguments, outcome = CASES[case](count)
+        peak, said = peak_bytes(monkeypatch, *arguments)
+        assert outcome in said
+        peaks.append(peak)
+    assert peaks[1] - peaks[0] < 1000 * len(LONG) / 2  # One copy of the names would be twice this.
+    if case == "coco":
+        assert len(json.loads(Path("out1300/annotations.json").read_bytes())["images"]) == 1301

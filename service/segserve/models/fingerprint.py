@@ -42,9 +42,9 @@ def sha256_of(path: Path) -> str:
 
 def weight_names(manifest: Manifest, context: RequestContext) -> WeightNames:
     with context.reserving(2 * max(graph.stat().st_size for graph in manifest.graphs)):
-        return tuple(
-            (graph, name) for graph in manifest.graphs for name in files.external_files(graph)
-        )
+        # A graph names a weight file under this key, and a search is far quicker than a parse.
+        graphs = [graph for graph in manifest.graphs if files.mentions(graph, "location")]
+        return tuple((graph, name) for graph in graphs for name in files.external_files(graph))
 
 
 def graph_hashes(manifest: Manifest, weights: WeightNames) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -36,8 +36,10 @@ from segserve.runtime.providers import Provider, ProviderConfig, check_precision
 from segserve.settings import Settings
 from segserve.system import progress
 from segserve.system.allocator import mapping_large_blocks, release_idle_memory
+from segserve.system.limits import MB
 
 log = logging.getLogger(__name__)
+_ROOMY = 2048 * MB
 _PACKAGES = {"semantic": "semantic", "instance": "instances", "prompted": "prompted"}
 """The package under `predictors` that loads each task's models. It is imported when it is needed."""
 
@@ -71,7 +73,11 @@ def load_model(
     precision = manifest.serve.precision or settings.precision
     options = manifest.serve.provider_options
     target = ProviderConfig(provider, options, settings.threads, precision, one_request)
-    with mapping_large_blocks(), as_load(name, context):
+    # Blocks off the heap are slower to fill, and with room to spare, holes cannot harm one request.
+    allocating = (
+        nullcontext if one_request and context.reservable > _ROOMY else mapping_large_blocks
+    )
+    with allocating(), as_load(name, context):
         progress.step("examining the graph")
         check_precision(provider, precision)
         predictor, findings = _loader_of(manifest)(manifest, name, settings, target, context)

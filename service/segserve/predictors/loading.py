@@ -43,7 +43,13 @@ _SEMANTIC_KEYS = {
 
 def open_graph(path: Path, settings: Settings, context: RequestContext) -> tuple[Graph, Trials]:
     model, weights = files.read_apart(path, context)
-    return model, Trials(weights, context, settings.load_timeout, remembers=True)
+    trials = Trials(weights, context, settings.load_timeout, remembers=True)
+    # The room to open a session stays reserved, as unused bytes. A load that cannot fit is then
+    # refused at once, and one that must wait for others does so before its work.
+    opening = trials.session_bytes(model).peak
+    context.reserve(opening)
+    context.mark_unused(opening)
+    return model, trials
 
 
 def hints_of(manifest: Manifest, settings: Settings) -> InputHints:

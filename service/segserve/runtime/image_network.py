@@ -70,7 +70,7 @@ class ImageNetwork:
         provider = target.provider
         self._largest_tensor = provider.largest_exact_tensor(target.options())
         # Requests of a size that does not fit will be refused, but those with smaller tiles may run.
-        room = graph.trials.context.reservable - memory.session_as_served(graph.model).kept
+        room = graph.trials.context.reservable - graph.trials.session_bytes(graph.model).kept
         expected = [
             s for s in inputs.expected if footprint.peak(s) <= room and self._addressable(s)
         ]

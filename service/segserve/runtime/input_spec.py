@@ -74,7 +74,7 @@ class InputSpec:
         rng = np.random.default_rng(0)
         blocks = rng.integers(0, 224, (self.channels, 6, 6), np.uint8)
         rows, columns = (np.arange(side) * 6 // side for side in size.shape)
-        pixels: Array = blocks[:, rows][:, :, columns]
+        pixels: Array = blocks.take(columns, axis=2).take(rows, axis=1)
         pixels += rng.integers(0, 32, pixels.shape, np.uint8)
         return pixels
 

@@ -14,7 +14,7 @@ from segserve.runtime import session
 from segserve.runtime.cpu import CpuSessions
 from segserve.runtime.device import DeviceSession
 from segserve.runtime.failures import OpenError, RunError, ShapeError
-from segserve.runtime.graph import for_device, lookup, memory, verify
+from segserve.runtime.graph import for_device, lookup, verify
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.memory import SessionBytes
 from segserve.runtime.providers import CPU, Provider, ProviderConfig
@@ -150,7 +150,7 @@ def open_network(
     known = examples.warm_ups[0]
     model = provider.compatible_graph(model)
     target = replace(target, precision=provider.precision_for(model, target.precision))
-    on_cpu = memory.session_as_served(model)
+    on_cpu = trials.session_bytes(model)
     further_copies = (provider.weight_copies - 1) * on_cpu.kept
     needs = SessionBytes(on_cpu.kept + further_copies, on_cpu.peak + further_copies)
     # An arena that cannot be shrunk may keep regions for each of its shapes.
@@ -226,7 +226,7 @@ def _compare_with_cpu(
 ) -> None:
     """Refuse a result that differs from the CPU's, since a provider can be wrong with no error."""
     context = trials.context
-    needs = memory.session_as_served(model)
+    needs = trials.session_bytes(model)
     with trials.running(needs.peak + network.known.peak):
         ours = context.call_within(None, partial(network.run_known, context))
         on_cpu = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)

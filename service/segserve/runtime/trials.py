@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 
 import numpy as np
@@ -107,6 +107,26 @@ class Trials:
 
         return run
 
+    def session_bytes(self, model: Graph) -> SessionBytes:
+        """The memory of a session that serves this graph."""
+
+        def estimate() -> list[Array]:
+            return [np.array(astuple(memory.session_as_served(model)), float)]
+
+        (sizes,) = self.remembered(model, "session bytes", estimate)
+        return SessionBytes(*map(int, sizes))
+
+    def remembered(
+        self, model: Graph, question: str, answer: Callable[[], list[Array]]
+    ) -> list[Array]:
+        """A few numbers that follow from a graph. `question` must state all else that they need."""
+        key = self.key_of(model, question)
+        arrays = self.recall(key)
+        if arrays is None:
+            arrays = answer()
+            self.keep(key, arrays)
+        return arrays
+
     def key_of(self, model: Graph, manner: str) -> bytes | None:
         """The key of what a graph gives when it is used in this manner, if that is remembered."""
         if not self.remembers:
@@ -123,7 +143,7 @@ class Trials:
         return None if arrays is None else self.counted(arrays)
 
     def keep(self, key: bytes | None, arrays: list[Array]) -> None:
-        """Remember arrays that are `counted`. A failure is never remembered, since it may pass."""
+        """Remember a result. A failure is never remembered, since it may pass."""
         if key:
             outcomes.keep(key, arrays)
 

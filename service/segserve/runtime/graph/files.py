@@ -16,6 +16,7 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, quoted
+from segserve.imaging.arrays import Array
 from segserve.runtime.graph import lookup, memory
 from segserve.runtime.graph.lookup import Graph
 from segserve.system.allocator import mapping_large_blocks
@@ -42,6 +43,7 @@ _LISTED = (
 )
 
 
+@mapping_large_blocks()
 def read(path: Path) -> Graph:
     """The whole model in memory, external weights included."""
     model = _parse(path, GraphProto.FromString)
@@ -53,8 +55,7 @@ def read(path: Path) -> Graph:
 def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
     """The graph and its large weights, so that copies of the graph cost little.
 
-    Both stay reserved. So does the room to open a session, as unused bytes: a load that cannot
-    fit is then refused at once, and one that must wait for others does so before its work.
+    Both stay reserved.
     """
     weights: Weights = {}
     with _reading(path):
@@ -82,9 +83,6 @@ def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
             _set_data(tensor, _read_external(tensor, path))
     _lift_weights(model.graph)
     context.reserve(memory.graph_copies(model))
-    opening = memory.session_as_served(model).peak
-    context.reserve(opening)
-    context.mark_unused(opening)
     return model, weights
 
 
@@ -138,6 +136,16 @@ def set_apart(tensor: TensorProto, weights: Weights) -> None:
         _set_location(tensor, data, weights)
 
 
+def from_array(array: Array, name: str, weights: Weights) -> TensorProto:
+    """A tensor with these values, which go straight into `weights` if they are large."""
+    if array.nbytes < _LEAST_APART:
+        return numpy_helper.from_array(array, name)
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
+    _set_location(tensor, array.tobytes(), weights)
+    return tensor
+
+
 def _is_listed(tensor: TensorProto) -> bool:
     lists = tensor.float_data, tensor.double_data, tensor.int32_data, tensor.int64_data
     return tensor.data_type in _LISTED and max(map(len, lists)) >= _LEAST_APART
@@ -170,6 +178,7 @@ def embed(model: Graph, weights: Weights) -> None:
             _set_data(tensor, weights[location])
 
 
+@mapping_large_blocks()
 def external_files(path: Path) -> list[str]:
     """The weight files that an ONNX file names."""
 
@@ -217,6 +226,7 @@ def interface(path: Path) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
     """A graph's inputs and outputs, without reading its weights."""
     graph = GraphProto()
     with _reading(path), path.open("rb") as file:
+        _refuse_lfs_pointer(file, path.name)
         for number, head, length in _fields_in(file, path.stat().st_size):
             if number != _GRAPH_FIELD:
                 continue
@@ -300,7 +310,7 @@ def _parse(path: Path, parse_part: Callable[[bytes], GraphProto]) -> Graph:
     protobuf holds the GIL as it parses, so this also lets other threads go on.
     """
     model = ModelProto()
-    with mapping_large_blocks(), _reading(path), path.open("rb") as file:
+    with _reading(path), path.open("rb") as file:
         size = path.stat().st_size
         if not size:
             raise ModelError(f"{path.name} is empty; copy or convert it again")

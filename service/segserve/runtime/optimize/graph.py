@@ -144,8 +144,12 @@ class ShapedGraph(Editor):
             self.replace(node.output, value)
 
     def _tensor(self, name: str) -> TensorProto:
-        tensor = super()._tensor(name)
         kept = self.kept_weights
+        value = self._constants[name]
+        if isinstance(value, np.ndarray):
+            self._reserve(value.nbytes)
+            return files.from_array(value, name, kept)
+        tensor = super()._tensor(name)
         location = files.location_of(tensor)
         if location:
             kept[location] = self._weights[location]

@@ -11,7 +11,7 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import outcomes, session
-from segserve.runtime.graph import lookup, memory
+from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
@@ -150,7 +150,7 @@ def _results_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> 
 def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:
     """Run with onnxruntime's own optimisations, since the rewrites are written to trigger them."""
     context = trials.context
-    needs = memory.session_as_served(model)
+    needs = trials.session_bytes(model)
     run_bytes = max(trials.run_bytes(model, feed, as_served=True) for feed in feeds)
     with trials.reserving(max(needs.peak, needs.kept + run_bytes)):
         served = session.open_session(model.SerializeToString(), trials.weights, CPU, {}, 1)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
+from itertools import islice
 from time import monotonic
 from typing import Self, TypeVar
 
@@ -216,13 +217,16 @@ def run_each(
     Work starts again after an error that has `retries`, as when earlier work needed its memory.
     Closing the generator cancels whatever is under way.
     """
-    todo = deque((item, 0) for item in items)
+    fresh = ((item, 0) for item in items)  # There may be more items than memory holds.
+    todo = deque(islice(fresh, 1))
     under_way: dict[Future[T], tuple[Item, int, RequestContext]] = {}
     try:
         while todo or under_way:
             # One item more than the slots waits, so that a worker that finishes has the next at hand.
             while todo and len(under_way) <= scheduler.slots:
                 item, retries = todo.popleft()
+                if not todo:
+                    todo.extend(islice(fresh, 1))
                 context = RequestContext(scheduler)
                 try:
                     under_way[start(item, context)] = item, retries, context

@@ -221,6 +221,7 @@ def open_model(
     provider: Provider,
     scheduler: Scheduler,
     edit_manifest: Callable[[Manifest], Manifest] = lambda manifest: manifest,
+    one_request: bool = False,
 ) -> Model:
     """Load a model for a command or for Python. Files that change meanwhile are read again."""
     store = Store.of(settings)
@@ -233,7 +234,7 @@ def open_model(
             weights = weight_names(manifest, context)
             weight_stats = watch.weight_stats(weights)
             contents = Contents.of(manifest, weights)
-        loaded = load_model(location, contents, settings, provider, context)
+        loaded = load_model(location, contents, settings, provider, context, one_request)
         unchanged = (before, weight_stats) == (_stats_of(location), watch.weight_stats(weights))
         return loaded if unchanged and store.find(model) == location else None
 

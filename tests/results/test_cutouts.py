@@ -1,6 +1,7 @@
 """Cut-outs and overlays that can be published as they are."""
 
 import io
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -11,6 +12,11 @@ import segserve
 from parts.graphs import UNSCALED, Net
 from parts.pictures import BLUE, b64, clouds, decode, encode, flat
 from parts.server import refused
+from segserve.formats import pictures
+from segserve.formats.signature import SIGNATURE
+from segserve.imaging.io.reader import Photo
+from segserve.options import Options
+from segserve.results import paint
 
 SUBJECT = np.zeros((48, 64), bool)
 SUBJECT[16:32, 16:48] = True
@@ -164,3 +170,28 @@ def test_background_image_covers_the_cutout_and_is_never_a_path_over_http(server
         "/segment", files={"image": photo, "background_image": str(path).encode()}, data=options
     )
     refused(reply, 415, "not_an_image", "background_image")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (31, 1), (64, 48), (77, 53), (701, 403)])
+def test_blending_is_the_rounded_mean_at_any_size(size):
+    rng = np.random.default_rng(0)
+    width, height = size
+    front, back = rng.integers(0, 256, (2, height, width, 3), np.uint8)
+    alpha = np.clip(clouds(width, height)[..., 0] * 8.0 - 900, 0, 255).astype(np.uint8)
+    alpha[-1, -1] = alpha[height // 2, width // 2] = 100
+    share = alpha[..., None] / 255
+    wanted = np.rint(share * front + (1 - share) * back)
+    spec = SimpleNamespace(options=Options(output="cutout"))
+    assert (paint.cutout(Photo(front, background=Photo(back)), alpha, spec) == wanted).all()
+
+
+@pytest.mark.parametrize("dpi", [None, (300.4, 71.6)])
+@pytest.mark.parametrize("profile", [None, SRGB, SRGB * 300], ids=["none", "short", "long"])
+def test_a_jpeg_holds_what_pillow_would_write(profile, dpi):
+    ours = Image.open(io.BytesIO(b"".join(pictures.encode(PHOTO, "jpeg", profile, dpi))))
+    file = io.BytesIO()
+    Image.fromarray(PHOTO).save(file, "JPEG", quality=90, icc_profile=profile, dpi=dpi or (0, 0))
+    theirs = Image.open(file)
+    assert ours.info.pop("comment").decode() == SIGNATURE
+    assert ours.info == theirs.info
+    assert np.abs(np.array(ours, int) - np.array(theirs)).mean() < 0.5

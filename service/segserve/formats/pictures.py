@@ -1,10 +1,12 @@
 """Overlays and cut-outs as PNG, JPEG or WebP, with the photo's colour profile and print size."""
 
 import io
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+import cv2
 from PIL import ExifTags, Image
 
 from segserve.errors import BadOption
@@ -27,6 +29,8 @@ _LONGEST_SIDES: dict[Format, int] = {"jpeg": 65_500, "webp": 16_383}
 _ENCODING_BYTES: dict[Format, int] = {"png": 0, "jpeg": 5, "webp": 40}
 """What the encoder holds for each pixel."""
 _QUALITY = 90
+_JFIF_END = 20  # A JPEG starts with its marker and its JFIF segment, which take this many bytes.
+_PROFILE_PART = 65_519  # A JPEG's segment holds this much of a profile.
 _Tag = ExifTags.Base
 _XMP = f'<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{SIGNATURE}"/>'.encode()
 
@@ -95,21 +99,43 @@ def as_file(draw: Callable[[S], Writer[Array]], form: Format, spec: S) -> Writer
 
 def encode(image: Array, form: Format, profile: bytes | None, dpi: Dpi | None) -> Iterator[Part]:
     if form == "png":
-        yield from png.encode(image, profile=profile, dpi=dpi)
-        return
-    file, picture = io.BytesIO(), Image.fromarray(image)
-    if form == "jpeg":
-        picture.save(file, "JPEG", quality=_QUALITY, icc_profile=profile, dpi=dpi or (0, 0))
-        comment = SIGNATURE.encode()
-        # Pillow would put the comment behind the profile. JFIF's own 20 bytes must come first.
-        yield bytes(file.getbuffer()[:20]) + b"\xff\xfe" + (len(comment) + 2).to_bytes(2) + comment
-        yield file.getbuffer()[20:]
-    else:
-        exif = Image.Exif()
-        if dpi:
-            exif.update(
-                {_Tag.XResolution: dpi[0], _Tag.YResolution: dpi[1], _Tag.ResolutionUnit: 2}
-            )
-        about = {"icc_profile": profile, "xmp": _XMP, "exif": exif.tobytes() if dpi else b""}
-        picture.save(file, "WEBP", quality=_QUALITY, method=2, **about)
-        yield file.getbuffer()
+        return png.encode(image, profile=profile, dpi=dpi)
+    return (_jpeg if form == "jpeg" else _webp)(image, profile, dpi)
+
+
+def _jpeg(rgb: Array, profile: bytes | None, dpi: Dpi | None) -> Iterator[Part]:
+    """OpenCV gives Pillow's bytes, and unlike Pillow it lets other threads run meanwhile."""
+    bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
+    is_done, file = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])
+    assert is_done
+    del bgr
+    yield b"\xff\xd8" + _segment(0xE0, _jfif(dpi)) + _segment(0xFE, SIGNATURE.encode())
+    if profile:
+        starts = range(0, len(profile), _PROFILE_PART)
+        if len(starts) > 255:
+            raise BadOption("the image's colour profile is too large for a JPEG; use format=png")
+        for number, start in enumerate(starts, 1):
+            header = b"ICC_PROFILE\0" + bytes([number, len(starts)])
+            yield _segment(0xE2, header + profile[start : start + _PROFILE_PART])
+    yield file.data[_JFIF_END:]
+
+
+def _jfif(dpi: Dpi | None) -> bytes:
+    """Unit 1 is dots in an inch. Unit 0 states only the shape of a pixel."""
+    across, down = map(round, dpi or (0, 0))
+    density = (1, across, down) if across and down else (0, 1, 1)
+    return b"JFIF\0\1\1" + struct.pack(">BHHxx", *density)
+
+
+def _segment(marker: int, body: bytes) -> bytes:
+    return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
+
+
+def _webp(image: Array, profile: bytes | None, dpi: Dpi | None) -> Iterator[Part]:
+    exif = Image.Exif()
+    if dpi:
+        exif.update({_Tag.XResolution: dpi[0], _Tag.YResolution: dpi[1], _Tag.ResolutionUnit: 2})
+    about = {"icc_profile": profile, "xmp": _XMP, "exif": exif.tobytes() if dpi else b""}
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "WEBP", quality=_QUALITY, method=2, **about)
+    yield file.getbuffer()

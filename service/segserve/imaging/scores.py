@@ -12,7 +12,7 @@ from segserve.imaging.resampler import Alignment, Resampler1D
 PIECE = 1 << 19  # This many values are computed at once, so that they stay in the CPU's cache.
 PIECE_BYTES = 12 * PIECE * np.dtype(np.float32).itemsize
 """What the work on one piece holds: at most a dozen arrays of its size."""
-_ROWS = 32
+_ROWS, _COLUMNS = 32, 64
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,21 @@ class LazyResize:
 def _across(cells: Array, columns: Resampler1D) -> Array:
     if columns.as_slice:
         return cells[:, :, columns.as_slice]
+    if columns.taps > 1 and len(columns) > columns.cells:
+        return _widened(cells, columns)
     total: Array = cells.take(columns.first, axis=2) * columns.weights[:, 0]
     for tap in range(1, columns.taps):
         total += cells.take(columns.first + tap, axis=2) * columns.weights[:, tap]
     return total
+
+
+def _widened(cells: Array, columns: Resampler1D) -> Array:
+    """Where many pixels read the same few cells, matrices are several times as fast as lookups."""
+    lines = np.ascontiguousarray(cells, np.float32).reshape(-1, columns.cells)
+    total = np.empty((len(lines), len(columns)), np.float32)
+    for band, reach, matrix in _matrices(columns, _COLUMNS):
+        np.matmul(lines[:, reach], matrix.T, out=total[:, band])
+    return total.reshape(*cells.shape[:2], -1)
 
 
 def _down(cells: Array, rows: Resampler1D) -> Array:
@@ -78,17 +89,22 @@ def _down(cells: Array, rows: Resampler1D) -> Array:
         picked: Array = cells[:, rows.first] * rows.weights
         return picked
     total = np.empty((len(cells), len(rows), cells.shape[2]), np.float32)
-    # Each band of rows is one small matrix, over the cells from its `low` to its `high`.
-    tops = np.arange(0, len(rows), _ROWS)
-    lows = np.minimum.reduceat(rows.first, tops)
-    highs = np.maximum.reduceat(rows.first, tops) + rows.taps
-    matrices = np.zeros((len(rows), (highs - lows).max()), np.float32)
-    places = rows.indices - lows.repeat(_ROWS)[: len(rows), None]
-    np.put_along_axis(matrices, places, rows.weights, axis=1)
-    for top, low, high in zip(tops.tolist(), lows.tolist(), highs.tolist(), strict=True):
-        band = slice(top, top + _ROWS)
-        np.matmul(matrices[band, : high - low], cells[:, low:high], out=total[:, band])
+    for band, reach, matrix in _matrices(rows, _ROWS):
+        np.matmul(matrix, cells[:, reach], out=total[:, band])
     return total
+
+
+def _matrices(table: Resampler1D, step: int) -> Iterator[tuple[slice, slice, Array]]:
+    """Each band of `step` pixels, the cells that it reads, and the matrix from those to the pixels."""
+    starts = np.arange(0, len(table), step)
+    lows = np.minimum.reduceat(table.first, starts)
+    highs = np.maximum.reduceat(table.first, starts) + table.taps
+    matrices = np.zeros((len(table), (highs - lows).max()), np.float32)
+    places = table.indices - lows.repeat(step)[: len(table), None]
+    np.put_along_axis(matrices, places, table.weights, axis=1)
+    for start, low, high in zip(starts.tolist(), lows.tolist(), highs.tolist(), strict=True):
+        band = slice(start, start + step)
+        yield band, slice(low, high), matrices[band, : high - low]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from segserve.results.spec import ResultSpec, SemanticSpec
 _BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
 _BLUR_SIGMA = 4
 _BLUR_TAPS = (25, 25)  # These reach three sigmas to each side.
-_BLENDED_PIXELS = 1 << 16
+_BLUR_WEIGHTS = np.linspace(0, 1, 256, dtype=np.float32) ** 4 + np.float32(1e-6)
+"""How much a pixel counts in the blur, by how much of the background shows in it."""
+_RUN = 32  # This many pixels in a row are blended or passed over together.
 # An outline thickens with the picture's long side, but stays thin beside its object's short one.
 _PICTURE_PER_LINE = 800
 _OBJECT_PER_LINE = 16
@@ -35,22 +37,31 @@ def bytes_per_pixel(spec: ResultSpec) -> int:
 
 def colored(ids: Array, spec: ResultSpec) -> Array:
     """Nodata is black."""
-    colors = np.array([*(c.color for c in spec.classes), (0, 0, 0)], np.uint8)
-    return colors.take(ids, axis=0, mode="clip")
+    return _looked_up(ids, [*(c.color for c in spec.classes), (0, 0, 0)])
+
+
+def _looked_up(ids: Array, colors: list[Color]) -> Array:
+    """A greater id gets the last colour. Four bytes are looked up far faster than three."""
+    table = cv2.cvtColor(np.array([colors], np.uint8), cv2.COLOR_RGB2RGBA).view(np.int32).ravel()
+    if ids.dtype == np.uint8:
+        packed = cv2.LUT(ids, table.take(np.arange(256), mode="clip"))
+    else:
+        packed = table.take(ids, mode="clip")
+    return cv2.cvtColor(packed.view(np.uint8).reshape(*ids.shape, 4), cv2.COLOR_RGBA2RGB)
 
 
 def overlay(photo: Photo, mask: Array, spec: SemanticSpec) -> Array:
     """Nodata and classes that were not chosen leave the photo as it is."""
     rgb = photo.rgb
-    result = np.empty_like(rgb)
+    result = np.empty(rgb.shape, np.uint8)
     share = spec.options.opacity
     for rows in row_bands(rgb):
         part = ids = mask[..., rows, :]
         if mask.ndim == 3:  # Where classes overlap, the last one shows.
             ids = np.array(spec.ids[::-1])[part[::-1].argmax(axis=0)]
-        result[rows] = cv2.addWeighted(rgb[rows], 1 - share, colored(ids, spec), share, 0)
+        cv2.addWeighted(rgb[rows], 1 - share, colored(ids, spec), share, 0, result[rows])
         if spec.chosen or spec.has_nodata or mask.ndim == 3:
-            np.copyto(result[rows], rgb[rows], where=union(part, spec)[..., None] == 0)
+            cv2.copyTo(rgb[rows], ~union(part, spec), result[rows])
     return result
 
 
@@ -63,12 +74,11 @@ def instance_overlay(found: instances.Instances, share: float) -> Array:
         return result
     items = list(found.items)
     colors = instances.colors(len(items))
-    palette = np.array([(0, 0, 0), *colors], np.uint8)
     numbers = found.numbers()
     for rows in row_bands(rgb):
         part = numbers[rows]
         inside = (part > 0) & (part <= len(colors))
-        tint = palette.take(part, axis=0, mode="clip")
+        tint = _looked_up(part, [(0, 0, 0), *colors])
         mixed = cv2.addWeighted(rgb[rows], 1 - share, tint, share, 0)
         cv2.copyTo(mixed, inside.view(np.uint8), result[rows])
     # Outlines follow the whole masks, so an instance that lies under a better one still shows.
@@ -117,20 +127,33 @@ def cutout(photo: Photo, alpha: Array, spec: ResultSpec, foreground: Array | Non
     elif background == "blur":
         result = _blurred(photo, alpha)
     elif background:
-        result = np.full_like(rgb, _in_profile(background, photo.profile))
+        row = np.full(rgb.shape[1:], _in_profile(background, photo.profile), np.uint8)
+        result = np.tile(row, (len(rgb), 1, 1))
     _blend(rgb, result, alpha)
     return result
 
 
 def _blend(front: Array, back: Array, alpha: Array) -> None:
-    """Lay `front` over `back`, in place. A few rows of whole numbers stay in the CPU's cache."""
-    step = max(1, _BLENDED_PIXELS // alpha.shape[1])
-    for top in range(0, len(alpha), step):
-        rows = slice(top, top + step)
-        weights: Array = cv2.cvtColor(alpha[rows], cv2.COLOR_GRAY2RGB)
-        total = np.multiply(front[rows], weights, dtype=np.uint16)
-        total += np.multiply(back[rows], ~weights, dtype=np.uint16)
-        back[rows] = cv2.convertScaleAbs(total, alpha=1 / 255)
+    """Lay `front` over `back`, which is contiguous, in place."""
+    for rows in row_bands(alpha):
+        cv2.copyTo(front[rows], (alpha[rows] == 255).view(np.uint8), back[rows])
+        layers = front[rows].reshape(-1, 3), back[rows].reshape(-1, 3), alpha[rows].reshape(-1, 1)
+        end = alpha[rows].size // _RUN * _RUN
+        fronts, backs, alphas = (x[:end].reshape(-1, _RUN, x.shape[1]) for x in layers)
+        # Only soft runs need arithmetic. A run's 32 tests become one number, 0 if all are false.
+        soft = np.flatnonzero(np.packbits((alphas > 0) & (alphas < 255)).view(np.uint32))
+        if len(soft):
+            backs[soft] = _mixed(*(x.take(soft, axis=0) for x in (fronts, backs, alphas)))
+        last_front, last_back, last_alpha = (x[None, end:] for x in layers)
+        if last_alpha.size:
+            last_back[:] = _mixed(last_front, last_back, last_alpha)
+
+
+def _mixed(front: Array, back: Array, alpha: Array) -> Array:
+    weights: Array = cv2.cvtColor(alpha, cv2.COLOR_GRAY2RGB)
+    total = np.multiply(front, weights, dtype=np.uint16)
+    total += np.multiply(back, ~weights, dtype=np.uint16)
+    return cv2.convertScaleAbs(total, alpha=1 / 255)
 
 
 def backdrop(picture: Photo, profile: bytes | None) -> Array:
@@ -160,14 +183,11 @@ def _blurred(photo: Photo, alpha: Array) -> Array:
     factor = min(1, _BLUR_SIDE / max(width, height))
     size = max(1, round(width * factor)), max(1, round(height * factor))
     behind = ~alpha if photo.alpha is None else cv2.subtract(photo.alpha, alpha)
-    weights = np.square(np.square(_shrunk(behind, size) / np.float32(255))) + np.float32(1e-6)
-    # The fourth channel is 255 throughout, so it sums the weights.
-    weighted = cv2.cvtColor(_shrunk(photo.rgb, size), cv2.COLOR_RGB2RGBA).astype(np.float32)
-    weighted *= cv2.merge([weights] * 4)
-    sums = cv2.GaussianBlur(weighted, _BLUR_TAPS, _BLUR_SIGMA)
-    means = cv2.divide(sums, cv2.merge([cv2.extractChannel(sums, 3)] * 4))
-    small = cv2.cvtColor(cv2.convertScaleAbs(means, alpha=255), cv2.COLOR_RGBA2RGB)
-    return cv2.resize(small, (width, height))
+    weights = cv2.LUT(_shrunk(behind, size), _BLUR_WEIGHTS)
+    weighted = _shrunk(photo.rgb, size) * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
+    sums, total = (cv2.GaussianBlur(x, _BLUR_TAPS, _BLUR_SIGMA) for x in (weighted, weights))
+    sums /= cv2.cvtColor(total, cv2.COLOR_GRAY2RGB)
+    return cv2.resize(cv2.convertScaleAbs(sums), (width, height))
 
 
 def _shrunk(image: Array, size: tuple[int, int]) -> Array:

@@ -109,11 +109,11 @@ def _yuv420(rgb: Array, matrix: Colorspace) -> av.VideoFrame:
     yuv = cv2.transform(rgb, np.column_stack([weights, [16, 128, 128]]))
     height, width = rgb.shape[:2]
     planes = np.empty((height * 3 // 2, width), np.uint8)
-    cv2.extractChannel(yuv, 0, planes[:height])
-    halved = cv2.resize(yuv, (width // 2, height // 2), interpolation=cv2.INTER_AREA)
-    colors = planes[height:].reshape(2, height // 2, width // 2)
-    cv2.extractChannel(halved, 1, colors[0])
-    cv2.extractChannel(halved, 2, colors[1])
+    whole_colors = np.empty((2, height, width), np.uint8)
+    cv2.split(yuv, [planes[:height], *whole_colors])
+    # The two planes are halved as one picture, of twice the height.
+    halved = planes[height:].reshape(height, width // 2)
+    cv2.resize(whole_colors.reshape(-1, width), (width // 2, height), halved)
     return av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
 
 

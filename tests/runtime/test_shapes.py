@@ -23,8 +23,17 @@ def padded_to_windows():
     return net.mix(np.ones((4096, 3))).then("Relu").mix(np.eye(4096)[:2]).enlarge()
 
 
+def compared():
+    net = Net()
+    net.last = net.node(
+        "And", net.node("GreaterOrEqual", "x", 0.0), net.node("LessOrEqual", "x", 1.0)
+    )
+    return net.then("Cast", to=onnx.TensorProto.FLOAT)
+
+
 @pytest.mark.parametrize(
-    "source", [PORTRAIT / "model.onnx", *PADDLE_EXPORTS, weighty.attention, padded_to_windows]
+    "source",
+    [PORTRAIT / "model.onnx", *PADDLE_EXPORTS, weighty.attention, padded_to_windows, compared],
 )
 def test_every_shape_is_the_one_that_onnxruntime_gives(source):
     model = source().model() if callable(source) else files.read(source)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -34,6 +35,7 @@ from segserve.predictors.loading import optimized
 from segserve.runtime.graph import lookup
 from segserve.runtime.optimize import kernels, optimize, optimizer
 from segserve.runtime.optimize.reference import ReferenceTrials
+from segserve.runtime.optimize.rewrites import winograd
 from segserve.runtime.providers import PROVIDERS, ProviderConfig
 
 
@@ -138,7 +140,8 @@ def test_wide_convolution_gets_winograd_at_any_size(size, dilation):
     assert [shape for shape in filters(result) if shape[1] == 256] == expected
 
 
-def test_winograd_stops_before_the_weights_grow_too_much():
+def test_winograd_stops_before_the_weights_grow_too_much(monkeypatch):
+    monkeypatch.setattr(winograd, "_LEAST_GROWTH", 8 * 2**20)
     net = Layers()
     x = net.stem(256, stride=32)
     for _ in range(5):
@@ -147,6 +150,21 @@ def test_winograd_stops_before_the_weights_grow_too_much():
     result = optimize(analysis, Size(2048, 2048), provider="cpu")
     assert 0 < places(result)[Label.WINOGRAD] < 5
     assert lookup.weight_bytes(result.model) <= lookup.weight_bytes(analysis.model) + 9 * 2**20
+
+
+def test_winograd_leaves_its_result_in_the_blocked_layout(tmp_path):
+    net = Layers(size=Size(64, 64))
+    x = net.stem(128, stride=1)
+    joined = net.concat(x, net.block(x, 64, 3), net.block(x, 256, 3))
+    result = checked(net.model(net.conv(joined, 16)))
+    assert places(result)[Label.WINOGRAD] == 2
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "served.onnx")
+    ort.InferenceSession(whole(result.model, result.weights).SerializeToString(), options)
+    served = Counter(node.op_type for node in onnx.load(tmp_path / "served.onnx").graph.node)
+    if not served["ReorderOutput"]:
+        pytest.skip("onnxruntime has no blocked kernels on this processor")
+    assert (served["ReorderInput"], served["Relu"]) == (2, 0)
 
 
 def wide_network():

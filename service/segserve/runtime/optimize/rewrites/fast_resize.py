@@ -7,13 +7,11 @@ that is already blocked. The channels-last kernel is as fast, and takes any size
 import numpy as np
 
 from segserve.runtime.graph.editor import Node, Operand
-from segserve.runtime.optimize import convolution, kernels, resize
+from segserve.runtime.optimize import convolution, kernels, layout, resize
 from segserve.runtime.optimize.graph import ShapedGraph
 
 _FEWEST_ELEMENTS = 30_000
 _KEEP_BLOCKED = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Relu", "Resize")
-_CHANNELS_LAST = [0, 2, 3, 1]
-_CHANNELS_FIRST = [0, 3, 1, 2]
 
 
 def apply(graph: ShapedGraph) -> int:
@@ -95,22 +93,16 @@ def _whole_scales(graph: ShapedGraph, node: Node) -> list[int] | None:
 def _add_channels_last(graph: ShapedGraph, node: Node) -> str:
     channels = graph.shape(node.output).channels
     attributes = node.attributes
-    # Without the Reshapes, onnxruntime would cancel the two Transposes.
-    pixels = graph.add("Transpose", node.inputs[0], perm=_CHANNELS_LAST)
-    inputs: list[Operand] = [graph.add("Reshape", pixels, [0, 0, 0, -1]), *node.inputs[1:]]
+    inputs: list[Operand] = [layout.add_channels_last(graph, node.inputs[0]), *node.inputs[1:]]
     if "axes" in attributes:
         attributes["axes"] = [1, 2]
     else:
         target = 3 if node.input(3) else 2
-        inputs[target] = graph.add("Gather", inputs[target], _CHANNELS_LAST)
+        inputs[target] = graph.add("Gather", inputs[target], layout.CHANNELS_LAST)
     return graph.add("Reshape", graph.add("Resize", *inputs, **attributes), [0, 0, 0, channels])
 
 
 def _add_channels_first(graph: ShapedGraph, name: str, channels_last: str) -> str:
-    value = graph.add("Transpose", channels_last, perm=_CHANNELS_FIRST)
     if all(reader.op == "Conv" for reader in graph.readers(name)):
-        return value
-    # A Transpose is slow by itself. Before a Conv, even one that changes nothing, it is fused
-    # into the conversion to the blocked layout, in which the readers then run.
-    channels = graph.shape(name).channels
-    return graph.add("Conv", value, np.ones((channels, 1, 1, 1)), group=channels)
+        return graph.add("Transpose", channels_last, perm=layout.CHANNELS_FIRST)
+    return layout.add_blocked(graph, channels_last, np.zeros(graph.shape(name).channels))

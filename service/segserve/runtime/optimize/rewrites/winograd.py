@@ -3,7 +3,8 @@
 Four outputs along an axis take 6 multiplications in place of 12. Along the height alone, that
 halves the work and doubles the weights; along both axes, it leaves a quarter of the work and
 makes four times the weights. The input is transformed by strided depthwise convolutions and
-multiplied by dense ones, so that both run blocked, and a MatMul transforms the products back.
+multiplied by dense ones, so that both run blocked, and a MatMul transforms the products back
+with the channels last.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ import numpy as np
 
 from segserve.imaging.arrays import Array
 from segserve.runtime.graph.editor import Node
-from segserve.runtime.optimize import convolution, kernels
+from segserve.runtime.optimize import convolution, kernels, layout
 from segserve.runtime.optimize.convolution import Convolution
 from segserve.runtime.optimize.graph import ShapedGraph
 from segserve.runtime.optimize.reference import TensorShape
@@ -39,13 +40,12 @@ _FILTER = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4],
 _OUTPUT = np.array(
     [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]], float
 )
-_BIAS_POINT = 1  # Its column of _OUTPUT is all ones, so what is added there reaches every output.
 
 _WEIGHT_READ = 15  # This is the cost of fetching a weight from memory.
 _CACHED_ELEMENTS = 4_000_000  # Beyond this, each pass of a transform goes to main memory.
 # The weights may grow by this share of the model's, or by this many bytes if that is more.
 _GROWTH = 0.5
-_LEAST_GROWTH = 8 * MB
+_LEAST_GROWTH = 32 * MB
 
 
 @dataclass(frozen=True)
@@ -160,18 +160,18 @@ def _add_rows(graph: ShapedGraph, conv: Convolution) -> str:
     products = []
     for point, filters in enumerate(_transformed(conv.weight, _FILTER)):
         weight = graph.operand(filters[:, :, None])
-        bias = [conv.bias] if point == _BIAS_POINT else []
         for phase in range(down):
             rows = _add_input_point(graph, conv.input, conv.in_channels, point, 0, down, phase)
             product = graph.add(
-                "Conv", rows, weight, *bias, dilations=[1, across], pads=[0, across, 0, across]
+                "Conv", rows, weight, dilations=[1, across], pads=[0, across, 0, across]
             )
-            products.append(graph.add("Reshape", product, [0, -1, 1, 0]))
-    # The axes are the batch, every channel's tiles, every point's phases, and the width.
+            pixels = graph.add("Transpose", product, perm=layout.CHANNELS_LAST)
+            products.append(graph.add("Reshape", pixels, [0, 0, 1, -1]))
+    # The axes are the batch, the tiles, every point's phases, and all the values of a row.
     stacked = graph.add("Concat", *products, axis=2)
     tiles = graph.add("MatMul", np.kron(_OUTPUT, np.eye(down)), stacked)
-    image = graph.add("Reshape", tiles, [0, conv.out_channels, -1, 0])
-    return _cropped(graph, conv, image, [2, 3])
+    rows = graph.add("Reshape", tiles, [0, -1, 1, 0])
+    return _add_image(graph, conv, graph.add("Reshape", rows, [0, 0, -1, conv.out_channels]))
 
 
 def _add_squares(graph: ShapedGraph, conv: Convolution) -> str:
@@ -183,26 +183,24 @@ def _add_squares(graph: ShapedGraph, conv: Convolution) -> str:
         rows = _add_input_point(graph, conv.input, channels, i, axis=0)
         for j in range(_POINTS):
             points = _add_input_point(graph, rows, channels, j, axis=1)
-            weight = filters[i * _POINTS + j, :, :, None, None]
-            bias = [conv.bias] if i == j == _BIAS_POINT else []
-            products.append(graph.add("Conv", points, weight, *bias))
+            products.append(graph.add("Conv", points, filters[i * _POINTS + j, :, :, None, None]))
     # With the channels last, putting a tile's pixels in their places copies whole vectors.
-    value = graph.add("Transpose", graph.add("Concat", *products, axis=1), perm=[0, 2, 3, 1])
+    value = graph.add(
+        "Transpose", graph.add("Concat", *products, axis=1), perm=layout.CHANNELS_LAST
+    )
     value = graph.add("Reshape", value, [-1, _POINTS**2, outputs])
     value = graph.add("MatMul", np.kron(_OUTPUT, _OUTPUT), value)
     tiles = graph.add("Div", graph.add("Add", graph.sides(conv.input), [_TILE - 1]), [_TILE])
     by_rows = graph.add("Concat", [-1], tiles, [_TILE, _TILE * outputs], axis=0)
     value = graph.add("Transpose", graph.add("Reshape", value, by_rows), perm=[0, 1, 3, 2, 4])
     whole = graph.add("Concat", [-1], graph.add("Mul", tiles, [_TILE]), [outputs], axis=0)
-    value = _cropped(graph, conv, graph.add("Reshape", value, whole), [1, 2])
-    # A constant target tells onnxruntime the channels, by which it chooses the later kernels.
-    value = graph.add("Reshape", value, [0, 0, 0, outputs])
-    return graph.add("Transpose", value, perm=[0, 3, 1, 2])
+    return _add_image(graph, conv, graph.add("Reshape", value, whole))
 
 
-def _cropped(graph: ShapedGraph, conv: Convolution, image: str, axes: list[int]) -> str:
-    """Cut off what partial tiles added to the height and the width, which lie on `axes`."""
+def _add_image(graph: ShapedGraph, conv: Convolution, pixels: str) -> str:
+    """The convolution's output, from whole tiles that have the channels last and no bias."""
     shape = graph.shape(conv.output)
-    if graph.fixed_size and shape.height % (_TILE * conv.dilations[0]) == shape.width % _TILE == 0:
-        return image
-    return graph.add("Slice", image, [0, 0], graph.sides(conv.input), axes)
+    has_partial_tiles = shape.height % (_TILE * conv.dilations[0]) or shape.width % _TILE
+    if has_partial_tiles or not graph.fixed_size:
+        pixels = graph.add("Slice", pixels, [0, 0], graph.sides(conv.input), [1, 2])
+    return layout.add_blocked(graph, pixels, conv.bias)

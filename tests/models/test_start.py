@@ -150,7 +150,7 @@ def test_rewrite_that_passed_before_is_dropped_once_it_gives_other_weights(tmp_p
             return 1
 
         monkeypatch.setattr(
-            optimizer, "_rewrites_for", lambda _: (optimizer.Rewrite("scaled", apply),)
+            optimizer, "_rewrites_for", lambda *_: (optimizer.Rewrite("scaled", apply),)
         )
         return loaded(tmp_path).findings
 

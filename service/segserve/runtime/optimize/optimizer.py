@@ -23,6 +23,7 @@ from segserve.runtime.optimize.rewrites import (
     hard_swish,
     merge_convolutions,
     pad_channels,
+    separate_bias,
     taps_before_resize,
     token_layers,
     winograd,
@@ -79,11 +80,14 @@ BLOCKED = (
 )
 
 
-def _rewrites_for(provider: Provider | None) -> tuple[Rewrite, ...]:
+def _rewrites_for(provider: Provider | None, is_exact: bool) -> tuple[Rewrite, ...]:
     if provider is None or provider.x86_rewrites == "none" or not kernels.block_size():
         return GENERAL
     if provider.x86_rewrites == "all":
         return GENERAL + BLOCKED
+    if not is_exact:
+        # Winograd's transforms magnify rounding, which a lower precision has too much of.
+        return (*GENERAL, _TOKENS, Rewrite("bias kept in float32", separate_bias.apply))
     wide_only = partial(winograd.apply, least_channels=provider.least_winograd_channels)
     return (*GENERAL, _TOKENS, Rewrite(WINOGRAD, wide_only))
 
@@ -101,10 +105,7 @@ def optimize(
     if opset_of(graph.model) < _OLDEST_OPSET:
         return best
     attempt = partial(_attempt, best, ReferenceTrials(graph, usual))
-    rewrites = _rewrites_for(PROVIDERS[provider] if provider else None)
-    if not is_exact:
-        # Winograd's transforms magnify rounding, which a lower precision has too much of.
-        rewrites = tuple(rewrite for rewrite in rewrites if rewrite.label != WINOGRAD)
+    rewrites = _rewrites_for(PROVIDERS[provider] if provider else None, is_exact)
     try:
         result = attempt(rewrites)
         if isinstance(result, Optimized):

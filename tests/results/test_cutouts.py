@@ -1,6 +1,7 @@
 """Cut-outs and overlays that can be published as they are."""
 
 import io
+from functools import partial
 from types import SimpleNamespace
 
 import cv2
@@ -15,8 +16,13 @@ from parts.server import refused
 from segserve.formats import pictures
 from segserve.formats.signature import SIGNATURE
 from segserve.imaging.io.reader import Photo
+from segserve.imaging.resampler import Resampler1D
+from segserve.imaging.scores import LazyResize, ScoreRegion
 from segserve.options import Options
+from segserve.predictors.semantic.graph.output_spec import Kind
+from segserve.predictors.semantic.layers import LayerReader
 from segserve.results import paint
+from segserve.results.semantic import Layer
 
 SUBJECT = np.zeros((48, 64), bool)
 SUBJECT[16:32, 16:48] = True
@@ -195,3 +201,21 @@ def test_a_jpeg_holds_what_pillow_would_write(profile, dpi):
     assert ours.info.pop("comment").decode() == SIGNATURE
     assert ours.info == theirs.info
     assert np.abs(np.array(ours, int) - np.array(theirs)).mean() < 0.5
+
+
+@pytest.mark.parametrize("kind", [Kind.PROBABILITY, Kind.BINARY_LOGIT])
+@pytest.mark.parametrize("alignment", ["half_pixel", "align_corners"])
+def test_a_matte_is_the_bilinear_resize_of_its_cells(kind, alignment):
+    cells = np.random.default_rng(0).normal(0.5, 1, (9, 14)).astype(np.float32)
+    scores, tables = cells, []
+    for axis, pixels in enumerate((50, 131)):
+        count = cells.shape[axis]
+        places = np.linspace(0, count - 1, pixels)
+        if alignment == "half_pixel":
+            places = (np.arange(pixels) + 0.5) * count / pixels - 0.5
+        scores = np.apply_along_axis(partial(np.interp, places, range(count)), axis, scores)
+        tables.append(Resampler1D.linear(count, pixels, alignment))
+    wanted = scores.clip(0, 1) if kind is Kind.PROBABILITY else 1 / (1 + np.exp(-scores))
+    region = ScoreRegion((LazyResize(cells[None], *tables),))
+    alpha = LayerReader(kind, None, 0.5).read(Layer("alpha", np.dtype("u1"), (), (1,)), region)
+    assert np.abs(alpha - 255 * wanted).max() < 0.51

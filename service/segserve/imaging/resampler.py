@@ -97,6 +97,16 @@ class Resampler1D:
         return None
 
     @cached_property
+    def is_plain_enlargement(self) -> bool:
+        """Whether it is one bilinear enlargement of all the cells, as cv2.resize makes it."""
+        if self.taps != 2 or len(self) <= self.cells:
+            return False
+        plain = Resampler1D.linear(self.cells, len(self))
+        return np.array_equal(self.first, plain.first) and np.array_equal(
+            self.weights, plain.weights
+        )
+
+    @cached_property
     def reach(self) -> slice:
         """The cells that are read."""
         return slice(int(self.first.min()), int(self.first.max()) + self.taps)

@@ -42,6 +42,8 @@ class SegmentRequest(Generic[T]):
     progress: Progress = lambda done, total: None
     state: FrameState | None = None
     """The state of the video or the stream, if the image is one of its frames."""
+    plan: Plan | None = None
+    """That of an earlier frame of the same shape, where frames leave no state for each other."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ class SegmentTask(Generic[T]):
             needed = planned.decoding.stored_bytes + planned.peak_bytes
             return needed + predictor.resident_bytes <= context.scheduler.memory.ceiling
 
+        if request.plan:
+            return with_steps(request.plan)
         digest = partial(_digest, image)
         return with_steps(
             predictor.plan(Request(source, options, settings, streaming, digest, fits, carried))

@@ -20,6 +20,7 @@ _BLUR_TAPS = (25, 25)  # These reach three sigmas to each side.
 _BLUR_WEIGHTS = np.linspace(0, 1, 256, dtype=np.float32) ** 4 + np.float32(1e-6)
 """How much a pixel counts in the blur, by how much of the background shows in it."""
 _RUN = 32  # This many pixels in a row are blended or passed over together.
+_BLENDED_RUNS = 2048  # This many stay in the CPU's cache.
 # An outline thickens with the picture's long side, but stays thin beside its object's short one.
 _PICTURE_PER_LINE = 800
 _OBJECT_PER_LINE = 16
@@ -134,19 +135,19 @@ def cutout(photo: Photo, alpha: Array, spec: ResultSpec, foreground: Array | Non
 
 
 def _blend(front: Array, back: Array, alpha: Array) -> None:
-    """Lay `front` over `back`, which is contiguous, in place."""
-    for rows in row_bands(alpha):
-        cv2.copyTo(front[rows], (alpha[rows] == 255).view(np.uint8), back[rows])
-        layers = front[rows].reshape(-1, 3), back[rows].reshape(-1, 3), alpha[rows].reshape(-1, 1)
-        end = alpha[rows].size // _RUN * _RUN
-        fronts, backs, alphas = (x[:end].reshape(-1, _RUN, x.shape[1]) for x in layers)
-        # Only soft runs need arithmetic. A run's 32 tests become one number, 0 if all are false.
-        soft = np.flatnonzero(np.packbits((alphas > 0) & (alphas < 255)).view(np.uint32))
-        if len(soft):
-            backs[soft] = _mixed(*(x.take(soft, axis=0) for x in (fronts, backs, alphas)))
+    """Lay `front` over `back`, which is contiguous, in place. Only soft runs need arithmetic."""
+    cv2.copyTo(front, (alpha == 255).view(np.uint8), back)
+    layers = front.reshape(-1, 3), back.reshape(-1, 3), alpha.reshape(-1, 1)
+    end = alpha.size // _RUN * _RUN
+    fronts, backs, alphas = (x[:end].reshape(-1, _RUN, x.shape[1]) for x in layers)
+    is_soft = np.packbits(alphas > 0) & np.packbits(alphas < 255)
+    soft = np.flatnonzero(is_soft.view(np.uint32))  # A run's 32 bits are tested as one number.
+    for start in range(0, len(soft), _BLENDED_RUNS):
+        some = soft[start : start + _BLENDED_RUNS]
+        backs[some] = _mixed(*(x.take(some, axis=0) for x in (fronts, backs, alphas)))
+    if end < alpha.size:
         last_front, last_back, last_alpha = (x[None, end:] for x in layers)
-        if last_alpha.size:
-            last_back[:] = _mixed(last_front, last_back, last_alpha)
+        last_back[:] = _mixed(last_front, last_back, last_alpha)
 
 
 def _mixed(front: Array, back: Array, alpha: Array) -> Array:

@@ -20,7 +20,7 @@ from segserve.options import Format, Options
 from segserve.pipeline.decoding import open_backdrop
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.predictors.frame_state import FrameState
-from segserve.predictors.predictor import Predictor, Progress
+from segserve.predictors.predictor import Plan, Predictor, Progress
 from segserve.results import paint
 from segserve.results.spec import Spec
 from segserve.settings import Settings
@@ -69,7 +69,7 @@ class _FrameTask(SegmentTask[T]):
     def plan(self) -> int:
         peak = super().plan()
         assert self._planned
-        self.headers = self._planned.plan.headers
+        self.made_plan = self._planned.plan
         return peak + 3 * self._pixels.nbytes  # Turning it upright takes two copies.
 
     def run(self) -> Outcome[T]:
@@ -97,6 +97,8 @@ class VideoRun:
         self._settings = settings
         self._context = context
         self._state = FrameState()
+        self._plan: Plan | None = None
+        """Every frame's, unless each has its own state."""
         self._opened = ExitStack()
         in_order = request.predictor.needs_order(request.options)
         # One frame more than the cores waits, so that a core that is done has the next at hand.
@@ -141,7 +143,9 @@ class VideoRun:
         with RequestContext(self._context.scheduler) as context:
             task = self._task(blank, noting, context)
             self._frame_peak = task.plan()
-            self.headers = task.headers
+        self.headers = task.made_plan.headers
+        if not request.predictor.needs_order(request.options):
+            self._plan = task.made_plan
         if request.options.background_image is not None:
             self._scale_backdrop()
 
@@ -297,10 +301,11 @@ class VideoRun:
     ) -> _FrameTask[T]:
         request = self._request
         state = self._state
+        plan = self._plan
 
         def request_for(pixels: Array) -> SegmentRequest[T]:
             return SegmentRequest(
-                request.predictor, pixels, request.options, choose_writer, state=state
+                request.predictor, pixels, request.options, choose_writer, state=state, plan=plan
             )
 
         max_reply_mb = self._settings.max_response_mb if request.is_upload else None

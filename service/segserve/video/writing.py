@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -99,14 +100,20 @@ class Pictures:
         return self.size.pixels * (self.form.encoder_bytes + further * self.form.thread_bytes)
 
 
-def _yuv420(rgb: Array, matrix: Colorspace) -> av.VideoFrame:
-    """The usual format, in the limited range. FFmpeg takes over twice as long to make it."""
+@cache
+def _to_yuv(matrix: Colorspace) -> Array:
+    """The weights and offsets that turn RGB into YUV of the limited range."""
     red, blue = _LUMA_SHARES[matrix]
     luma = np.array([red, 1 - red - blue, blue])
     blueness = (np.array([0, 0, 1]) - luma) / (2 - 2 * blue)
     redness = (np.array([1, 0, 0]) - luma) / (2 - 2 * red)
     weights = np.array([219 * luma, 224 * blueness, 224 * redness]) / 255
-    yuv = cv2.transform(rgb, np.column_stack([weights, [16, 128, 128]]))
+    return np.column_stack([weights, [16, 128, 128]])
+
+
+def _yuv420(rgb: Array, matrix: Colorspace) -> av.VideoFrame:
+    """The usual format. FFmpeg takes over twice as long to make it."""
+    yuv = cv2.transform(rgb, _to_yuv(matrix))
     height, width = rgb.shape[:2]
     planes = np.empty((height * 3 // 2, width), np.uint8)
     whole_colors = np.empty((2, height, width), np.uint8)

@@ -12,7 +12,7 @@ from segserve.imaging.arrays import Array
 from segserve.imaging.scores import ScoreRegion
 from segserve.predictors.semantic.block_store import BlockStore
 from segserve.predictors.semantic.filters import median_filter, sieve
-from segserve.predictors.semantic.layers import LayerReader, needs_probabilities
+from segserve.predictors.semantic.layers import LayerReader
 from segserve.results.semantic import Block, Layer
 from segserve.results.spec import SemanticSpec
 from segserve.work import Work
@@ -83,11 +83,11 @@ def _fill(block: Block, reader: LayerReader, region: ScoreRegion, work: Work) ->
     width, height = region.size
     bands = max(region.size.pixels // _BAND, region.terms[0].cells.size // _CELLS) + 1
     for layer in block.arrays:
-        if needs_probabilities(layer):
+        if not reader.reads_whole(layer, region):
             parts = region.pieces()
         elif bands > 1 or region.window != block.window:
             parts = region.split(Size(width, math.ceil(height / bands)))
-        else:  # The region is the whole block, so its labels need not be copied.
+        else:  # The region is the whole block, so its values need not be copied.
             block.arrays[layer] = np.ascontiguousarray(reader.read(layer, region), layer.dtype)
             continue
         for _, part in parts:

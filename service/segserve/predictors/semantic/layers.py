@@ -6,12 +6,13 @@ import cv2
 import numpy as np
 
 from segserve.imaging.arrays import Array, argmax, sigmoid, softmax, to_byte
-from segserve.imaging.scores import LazyResize, ScoreRegion
+from segserve.imaging.scores import PIECE, LazyResize, ScoreRegion
 from segserve.predictors import decision
 from segserve.predictors.semantic.graph.output_spec import Kind
 from segserve.results.semantic import CERTAIN, Layer
 
 _LEAST_COMPLEMENT = 6e-8  # A float32 probability that is nearer to 1 than this is 1.
+_MOST_ENLARGED = 4 * PIECE  # A matte holds three arrays of its size, where a piece may hold twelve.
 
 
 def needs_probabilities(layer: Layer) -> bool:
@@ -29,13 +30,16 @@ class LayerReader:
     usual_threshold: float
     """The model's own, for a graph of one channel."""
 
+    def reads_whole(self, layer: Layer, region: ScoreRegion) -> bool:
+        """Whether `read` needs no more memory for this region than for one of its pieces."""
+        return not needs_probabilities(layer) or (self._is_matte(layer) and _is_enlarged(region))
+
     def read(self, layer: Layer, region: ScoreRegion) -> Array:
-        """For a layer that needs probabilities, pass one of `ScoreRegion.pieces`."""
+        """Pass one of `ScoreRegion.pieces`, unless it `reads_whole` the region."""
         if not needs_probabilities(layer):
             return self._labels(layer, region)
-        is_byte = layer.name in ("alpha", "grey")
-        if is_byte and layer.classes == (1,) and self.kind in (Kind.PROBABILITY, Kind.BINARY_LOGIT):
-            return self._matte(region.values()[0])
+        if self._is_matte(layer):
+            return self._matte(region)
         every_class = self.probabilities(region.values())
         chosen = every_class[list(layer.classes)] if layer.classes else every_class
         values: Array
@@ -53,12 +57,22 @@ class LayerReader:
                 values = chosen
         return values
 
-    def _matte(self, scores: Array) -> Array:
+    def _is_matte(self, layer: Layer) -> bool:
+        has_one_channel = self.kind in (Kind.PROBABILITY, Kind.BINARY_LOGIT)
+        return has_one_channel and layer.name in ("alpha", "grey") and layer.classes == (1,)
+
+    def _matte(self, region: ScoreRegion) -> Array:
         """The only channel's probability in a byte, without the other class's plane."""
+        if _is_enlarged(region):
+            scores: Array = cv2.resize(region.terms[0].cells[0], region.size)
+        else:
+            scores = region.values()[0]
         if self.kind is Kind.PROBABILITY:
-            return cv2.convertScaleAbs(np.clip(scores, 0, 1), alpha=255)
+            # Unlike convertScaleAbs, this makes 0 of what is negative.
+            return cv2.addWeighted(scores, 255, scores, 0, 0, dtype=cv2.CV_8U)
         # The sigmoid of x is (1 + tanh(x / 2)) / 2, which takes under half the time.
-        return cv2.convertScaleAbs(np.tanh(scores / 2), alpha=127.5, beta=127.5)
+        halves = scores / 2
+        return cv2.convertScaleAbs(np.tanh(halves, out=halves), alpha=127.5, beta=127.5)
 
     def probabilities(self, scores: Array) -> Array:
         """A plane for each class."""
@@ -108,6 +122,14 @@ class LayerReader:
         if self.kind is not Kind.PROBABILITY:
             level = float(np.log(level / max(1 - level, _LEAST_COMPLEMENT)))
         return decision.above(region, level, or_equal=self.threshold is not None)
+
+
+def _is_enlarged(region: ScoreRegion) -> bool:
+    """Whether one call of cv2.resize gives the scores, in a third of the time that tables take."""
+    term, *others = region.terms
+    if others or region.size.pixels > _MOST_ENLARGED:
+        return False
+    return term.rows.is_plain_enlargement and term.columns.is_plain_enlargement
 
 
 def _looked_up(region: ScoreRegion) -> Array:

@@ -1,6 +1,7 @@
 """Load cases: python -m benchmarks.stress [CASE...]. Each prints what it measured."""
 
 import io
+import json
 import re
 import shutil
 import struct
@@ -17,7 +18,9 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 import psutil
+from onnx import helper, numpy_helper
 
 from benchmarks.driving import SEGSERVE, Call, Running, segserve
 from benchmarks.workloads import PORTRAIT, jpeg, resized
@@ -155,6 +158,81 @@ def overwrite() -> str:
         return f"half a file, then a whole one: {dict(outcomes)}; the new model served after {seconds:.1f} s"
 
 
+def _fleet_model(folder: Path, answer: int, megabytes: int) -> None:
+    """Every pixel gets the class `answer`. The large weights do little work."""
+    weights = {
+        "zeros": np.zeros((3, 3, 1, 1), np.float32),
+        "bias": np.eye(3, dtype=np.float32)[answer],
+        "widen": np.ones((512, 3, 1, 1), np.float32),
+        "large": np.random.default_rng(0).random((512 * megabytes or 1, 512, 1, 1), np.float32)
+        / 1e3,
+    }
+    nodes = [
+        helper.make_node("Conv", ["x", "zeros", "bias"], ["scores"]),
+        helper.make_node("GlobalAveragePool", ["x"], ["pixel"]),
+        helper.make_node("Conv", ["pixel", "widen"], ["wide"]),
+        helper.make_node("Relu", ["wide"], ["positive"]),
+        helper.make_node("Conv", ["positive", "large"], ["wider"]),
+        helper.make_node("ReduceMean", ["wider"], ["offset"], axes=[1]),
+        helper.make_node("Add", ["scores", "offset"], ["y"]),
+    ]
+    x, y = (helper.make_tensor_value_info(name, 1, [1, 3, "h", "w"]) for name in "xy")
+    tensors = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, "fleet", [x], [y], tensors)
+    folder.mkdir()
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    onnx.save(model, folder / "model.onnx")
+
+
+def _fleet_store(root: Path, count: int, megabytes: int) -> Path:
+    """Model N gives the class N % 3, which it calls by its own name."""
+    for answer in range(3):
+        _fleet_model(root / str(answer), answer, megabytes)
+    for number in range(count):
+        folder = root / f"store/m{number}"
+        folder.mkdir(parents=True)
+        (folder / "model.onnx").hardlink_to(root / f"{number % 3}/model.onnx")
+        (folder / "deploy.yaml").write_text("Deploy: {transforms: [{type: Normalize}]}")
+        (folder / "serve.yaml").write_text(f"labels: {[f'm{number}-{i}' for i in range(3)]}")
+    return root / "store"
+
+
+def fleet(megabytes: int = 10, requests: int = 200, limit: int = 400) -> str:
+    """1,000 models on demand. Half of the requests go to five of them, and the rest to any."""
+    flags = "--load", "on-demand", "--max-memory-mb", limit
+    random, photo = np.random.default_rng(0), resized(PHOTO, 320, 240)
+    numbers = random.integers(0, random.choice([5, 1000], requests)).tolist()
+
+    def ask(number: int) -> tuple[object, float]:
+        start = time.perf_counter()
+        call = Call(f"/segment?model=m{number}&format=json", photo)
+        reply, body = call.send(server.connect())
+        if reply.status != 200:
+            return reply.status, time.perf_counter() - start
+        names = [item["name"] for item in json.loads(body)["classes"]]
+        is_right = names == [f"m{number}-{number % 3}"]
+        return "right" if is_right else "WRONG", time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as root:
+        store = _fleet_store(Path(root), 1000, megabytes)
+        start = time.perf_counter()
+        with segserve(store / "m0", *flags):
+            one = time.perf_counter() - start
+        start = time.perf_counter()
+        with segserve(store, *flags) as server, ThreadPoolExecutor(8) as clients:
+            ready, cpu = time.perf_counter() - start, server.cpu_seconds
+            time.sleep(3)
+            polling = (server.cpu_seconds - cpu) / 3
+            outcomes, seconds = zip(*clients.map(ask, numbers), strict=True)
+            loaded = server.ask(Call("/models")).count(b'"state":"ready"')
+            return (
+                f"1000 models of {megabytes} MB: ready in {ready:.1f} s, and one in {one:.1f} s; "
+                f"polling takes {polling:.1%} of a core; 8 clients ask for {len(set(numbers))} models: "
+                f"{dict(Counter(outcomes))}, median {np.median(seconds):.2f} s, slowest "
+                f"{max(seconds):.1f} s; {loaded} loaded at the end; peak {server.peak_mb:.0f} of {limit} MB"
+            )
+
+
 def bomb() -> str:
     file = bytearray(cv2.imencode(".png", np.zeros((8, 8), np.uint8))[1])
     file[16:24] = struct.pack(">II", 40_000, 40_000)
@@ -234,7 +312,7 @@ def rounding() -> str:
 
 CASES = {
     case.__name__: case
-    for case in (burst, fairness, sizes, reloads, overwrite, bomb, huge, raster, rounding)
+    for case in (burst, fairness, sizes, reloads, overwrite, fleet, bomb, huge, raster, rounding)
 }
 
 if __name__ == "__main__":

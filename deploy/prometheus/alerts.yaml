@@ -11,7 +11,7 @@ groups:
       - alert: SegserveReloadFailed
         expr: >-
           max by (namespace, job, model)
-          (segserve_model_error == 1 and ignoring (state) segserve_model_state{state="ready"} == 1)
+          (segserve_model_error == 1 and ignoring (state) segserve_model_state{state=~"ready|idle"} == 1)
         for: 5m
         labels: {severity: warning}
         annotations:

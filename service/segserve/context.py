@@ -105,7 +105,8 @@ class RequestContext:
     @property
     def reservable(self) -> float:
         """The most that `reserve` could be given, if all other work ended."""
-        return self.scheduler.capacity - self.job.held + self._unused - _LEAST_RESERVATION
+        room = self.scheduler.memory.room_soon([self.job.model])
+        return room - self.job.held + self._unused - _LEAST_RESERVATION
 
     def reserve(self, size: int) -> None:
         """Add bytes to those that the work holds. This waits for them, or raises if waiting is futile."""

@@ -58,6 +58,9 @@ class Settings(BaseModel):
         None, ge=0, le=65535, description="a port for /metrics alone, with no key"
     )
     required_models: str = Field("", description="models that readiness needs, with commas; or all")
+    load: Literal["all", "on-demand"] = Field(
+        "all", description="all; or on-demand, which loads a model when a request names it"
+    )
     workers: int = Field(1, ge=1, le=256, description="processes, which share threads and memory")
     api_key: SecretStr | None = Field(None, description="key that clients must send")
     cors_origins: str = Field("", description="origins that browsers may call from, with commas")
@@ -78,7 +81,7 @@ class Settings(BaseModel):
     )
 
     @field_validator(
-        "provider", "precision", "preprocess", "log_level", "log_format", mode="before"
+        "provider", "precision", "preprocess", "load", "log_level", "log_format", mode="before"
     )
     @classmethod
     def _any_case(cls, value: object) -> object:
@@ -99,6 +102,10 @@ class Settings(BaseModel):
     def load_timeout(self) -> float:
         """The seconds for one run of a graph at load, which is slower than a request's run."""
         return max(self.timeout, 10)
+
+    @property
+    def on_demand(self) -> bool:
+        return self.load == "on-demand"
 
     @property
     def required(self) -> list[str]:
@@ -128,6 +135,7 @@ SERVER_ONLY = (
     "port",
     "metrics_port",
     "required_models",
+    "load",
     "workers",
     "api_key",
     "cors_origins",

@@ -1,5 +1,6 @@
 """Any history of a store, held against a simple model of what should answer."""
 
+import itertools
 import shutil
 import tempfile
 from contextlib import ExitStack
@@ -118,6 +119,8 @@ class History(RuleBasedStateMachine):
             assert scheduler.try_reserve(others.job, int(scheduler.memory.free))
             with self.store.asking(f"road@{number}") as model:
                 version = self.store.registry.find(f"road@{number}")[1]
+                for _ in range(2):
+                    self.store.registry.refresh()
                 wait_for(lambda: scheduler.waiting or not version.load)
                 others.keep_only(0)
                 self.expect(number, model)
@@ -145,5 +148,128 @@ class History(RuleBasedStateMachine):
             self.check(model)
 
 
+class Fleet(RuleBasedStateMachine):
+    """Models on demand. Edit N gives class N % 3, and labels that are named after it."""
+
+    NAME = st.sampled_from("abc")
+
+    def __init__(self):
+        super().__init__()
+        self.stack = ExitStack()
+        self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
+        self.edits = itertools.count()
+        self.versions, self.broken, self.held, self.recent = {}, set(), {}, []
+        for name in ("default", *"abc"):
+            self.write(name, 1)
+        self.store = self.stack.enter_context(
+            Polled(self.root, load="on-demand", default_model="default")
+        )
+        self.store.settle()
+
+    def teardown(self):
+        self.stack.close()
+        assert self.store.scheduler.memory.reserved == 0
+
+    def write(self, name, number):
+        edit = next(self.edits)
+        add_version(self.root / name, number, edit % 3)
+        write_serve(self.root / name, labels=[f"{edit}-{i}" for i in range(3)])
+        self.versions.setdefault(name, {})[number] = edit
+        self.broken.discard(name)
+
+    def answer(self, name, number):
+        edit = self.versions[name][number]
+        return number, edit % 3, f"{edit}-{edit % 3}"
+
+    def is_idle(self, name):
+        return name in self.versions and name not in self.recent
+
+    def used(self, name):
+        self.recent = [*(other for other in self.recent if other != name), name]
+
+    @rule(name=NAME)
+    def replace_or_restore(self, name):
+        if name not in self.recent and len(self.versions.get(name, [1])) == 1:
+            self.write(name, 1)
+            if name not in self.store.registry.entries:
+                self.store.settle()
+
+    @rule(name=NAME)
+    def roll_out_and_ask_for_the_outgoing_version(self, name):
+        if not self.is_idle(name) or name in self.broken:
+            return
+        self.store.settle()
+        outgoing = max(self.versions[name])
+        self.write(name, outgoing + 1)
+        with self.store.asking(f"{name}@{outgoing}") as model:
+            try:
+                assert self.store.answer_of(model()) == self.answer(name, outgoing)
+            except NotReady as error:
+                assert "of its own" in str(error)
+                assert not self.store.registry.entries[name].versions[outgoing].origin
+        self.close_all()
+
+    @rule(name=NAME)
+    def damage(self, name):
+        if self.is_idle(name) and len(self.versions[name]) == 1:
+            (self.root / name / "1/model.onnx").write_text("cut")
+            self.broken.add(name)
+
+    @rule(name=NAME)
+    def delete(self, name):
+        if self.is_idle(name):
+            shutil.rmtree(self.root / name)
+            del self.versions[name]
+            with pytest.raises(UnknownModel):
+                self.store.ask(name)
+
+    @rule(name=NAME, stays_open=st.booleans())
+    def request(self, name, stays_open):
+        if name not in self.versions or name in self.held:
+            return
+        request = self.held[name] = self.stack.enter_context(ExitStack())
+        model = request.enter_context(self.store.asking(name))
+        if name in self.broken:
+            with pytest.raises(NotReady, match="copy it again"):
+                model()
+        else:
+            assert self.store.answer_of(model()) == self.answer(name, max(self.versions[name]))
+            self.used(name)
+        if name in self.broken or not stays_open:
+            self.end_request(name)
+
+    @rule(name=NAME)
+    def end_request(self, name):
+        if name in self.held:
+            self.held.pop(name).close()
+            if name in self.recent:
+                self.used(name)
+
+    @rule()
+    def close_one(self):
+        self.store.finish_loads()
+        unused = [name for name in self.recent if name not in self.held]
+        assert self.store.registry.evict_one() == bool(unused)
+        self.recent = [name for name in self.recent if name not in unused[:1]]
+
+    def close_all(self):
+        self.store.finish_loads()
+        self.store.evict_all()
+        self.recent = [name for name in self.recent if name in self.held]
+
+    @rule()
+    def poll(self):
+        self.store.settle()
+        for name, state in self.store.states().items():
+            if self.is_idle(name) and name != "default":
+                assert state == "idle" or (state == "failed" and name in self.broken)
+
+    @invariant()
+    def only_the_default_and_the_recently_used_are_loaded(self):
+        assert {model.name for model in self.store.registry.models} == {"default", *self.recent}
+
+
+TestFleet = Fleet.TestCase
+TestFleet.settings = settings(max_examples=8, stateful_step_count=16)
 TestHistory = History.TestCase
 TestHistory.settings = settings(max_examples=8, stateful_step_count=12)

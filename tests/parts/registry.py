@@ -67,15 +67,12 @@ class Polled:
     @contextmanager
     def asking(self, name):
         """Gives a function that waits for the model, as a request does."""
-        entry, version = self.registry.find(name)
-        if not version:
-            yield lambda: self.registry.get(entry, None)
-            return
-        with self.registry.using(entry, version) as loaded:
+        entry, number = self.registry.named(name)
+        with self.registry.using(entry, number) as lease:
 
             def model():
-                wait_for(lambda: loaded.done() or self.registry.refresh())
-                return self.registry.get(entry, version)
+                wait_for(lambda: lease.settled.done() or self.registry.refresh())
+                return self.registry.get(entry, lease)
 
             yield model
 
@@ -90,6 +87,9 @@ class Polled:
 
     def error(self, name):
         return self.registry.entries[name].error
+
+    def states(self):
+        return {name: entry.state for name, entry in self.registry.entries.items()}
 
     def evict_all(self):
         while self.registry.evict_one():

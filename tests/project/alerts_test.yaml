@@ -11,6 +11,9 @@ tests:
       - {series: 'segserve_model_state{model="gone", state="missing"}', values: 1+0x20}
       - {series: 'segserve_model_state{model="stale", state="ready"}', values: 1+0x20}
       - {series: 'segserve_model_error{model="stale"}', values: 1+0x20}
+      - {series: 'segserve_model_state{model="unused", state="idle"}', values: 1+0x20}
+      - {series: 'segserve_model_state{model="closed", state="idle"}', values: 1+0x20}
+      - {series: 'segserve_model_error{model="closed"}', values: 1+0x20}
       - {series: 'segserve_requests_total{model="good", status="200"}', values: 0+100x20}
       - {series: 'segserve_requests_total{model="good", status="422"}', values: 0+100x20}
       - {series: 'segserve_requests_total{model="good", status="503"}', values: 0+1x20}
@@ -30,6 +33,8 @@ tests:
       - eval_time: 6m
         alertname: SegserveReloadFailed
         exp_alerts:
+          - exp_labels: {severity: warning, model: closed}
+            exp_annotations: {summary: "A change to closed failed to load, so a restart would lose the model."}
           - exp_labels: {severity: warning, model: stale}
             exp_annotations: {summary: "A change to stale failed to load, so a restart would lose the model."}
       - eval_time: 10m

@@ -13,7 +13,7 @@ from parts.registry import Polled, add_version, saying
 from parts.server import wait_for
 from segserve.context import RequestContext
 from segserve.errors import Busy
-from segserve.models import reloading
+from segserve.models import reloading, watch
 from segserve.scheduling.fifo_lock import FifoLock
 from segserve.scheduling.job import Job
 from segserve.scheduling.memory import MemoryBudget
@@ -54,11 +54,12 @@ def test_loads_that_reserve_midway_under_a_lock_of_their_own_all_end(tmp_path, m
         polled.settle()
         monkeypatch.setattr(reloading, "load_model", greedy_load)
         entry, _ = polled.registry.find("m")
+        monkeypatch.setattr(watch, "is_quiet", lambda stats: True)
 
         def load(number):
-            with polled.registry.using(entry, entry.versions[number]) as loaded:
-                loaded.result(60)
-                return entry.versions[number].state
+            with polled.registry.using(entry, str(number)) as lease:
+                lease.settled.result(60)
+                return entry.state_of(entry.versions[number])
 
         assert list(threads.map(load, range(3))) == ["ready"] * 3
 

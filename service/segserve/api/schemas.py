@@ -42,7 +42,9 @@ class ModelInfo(BaseModel):
     """A model in the store, and how it is served."""
 
     name: str
-    state: Literal["loading", "ready", "failed"]
+    state: Literal["idle", "loading", "ready", "failed"] = Field(
+        description="An idle model is loaded when a request names it. Little is known of it until then."
+    )
     error: str | None = Field(description="Why the last load failed; an older copy may be ready.")
     version: int | None = Field(None, description="The one that is described.")
     versions: list[int] = []

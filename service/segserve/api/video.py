@@ -43,6 +43,7 @@ class VideoResponse(Response):
     def __init__(self, call: Call, request: VideoRequest) -> None:
         super().__init__()
         self._call = call
+        call.begin_streaming()
         context = call.context
         context.job.model = f"{call.model_name}@{call.version}"
         files = (request.video, request.options.background_image)

@@ -13,6 +13,7 @@ from typing import Generic, Self, TypeVar
 from segserve.context import RequestContext
 from segserve.dataplane.plane import DataPlane
 from segserve.errors import Busy, ClientGone, DeadlinePassed, NotReady
+from segserve.models.entry import Lease, ModelEntry
 from segserve.models.model import Model
 from segserve.pipeline.task import Outcome, SegmentRequest, SegmentTask
 from segserve.scheduling.admission import Reservation
@@ -25,7 +26,7 @@ UntilGone = Callable[[], Awaitable[object]]
 
 @dataclass(frozen=True)
 class Deferred(Generic[T]):
-    """A request whose body names a version that is not loaded yet."""
+    """A request whose body names a model that is not loaded yet."""
 
     loaded: Future[None]
     held_bytes: int
@@ -60,6 +61,7 @@ class Call:
         """The time spent in each stage. It is empty until the request has a result."""
         self._began = perf_counter()
         self._reservation: Reservation | None = None
+        self._leased: tuple[ModelEntry, Lease] | None = None
         self._held = ExitStack()
         self._closed = False
         self._lock = threading.Lock()
@@ -88,23 +90,38 @@ class Call:
         return perf_counter() - self._began
 
     async def get_model(self, name: str | None, version: str | None = None) -> Model:
-        """Return the model of this name. A version that is not loaded yet is waited for."""
-        loaded, get = self._look_up(name, version)
-        if loaded and not loaded.done():
-            await asyncio.wait([asyncio.wrap_future(loaded)], timeout=self.plane.settings.timeout)
-        return get()
+        """Return the model of this name, which stays open until the call closes.
+
+        One that is not loaded yet is waited for.
+        """
+        await self._wait_for(self._lease(name, version))
+        return self._model()
+
+    async def look_at(self, name: str) -> ModelEntry:
+        """Return what is known of a model, with no load. An idle one's folder is read afresh."""
+        registry = self.plane.registry
+        entry, number = registry.named(name)
+        self.model_name = entry.name
+        with registry.using(entry, number, loads=False) as lease:
+            await self._wait_for(lease)
+        return registry.named(entry.name)[0]
+
+    def begin_streaming(self) -> None:
+        """Say that a video or a stream uses the model, so that no work waits for its memory."""
+        if self._leased:
+            self._leased[1].is_streaming = True
 
     def request_for(
         self, name: str | None, held_bytes: int, make: Callable[[Model], SegmentRequest[T]]
     ) -> SegmentRequest[T] | Deferred[T]:
         """Make the request for a model that its body names.
 
-        This is for the `read` of `run`, whose worker thread must not wait for a version to load.
+        This is for the `read` of `run`, whose worker thread must not wait for a model to load.
         """
-        loaded, get = self._look_up(name, None)
-        if loaded and not loaded.done():
-            return Deferred(loaded, held_bytes, lambda: make(get()))
-        return make(get())
+        lease = self._lease(name, None)
+        if not lease.settled.done():
+            return Deferred(lease.settled, held_bytes, lambda: make(self._model()))
+        return make(self._model())
 
     def admit(self, declared_bytes: int) -> None:
         """Take a place in the queue before the upload is read, or raise if there is no room."""
@@ -158,7 +175,7 @@ class Call:
             request = read()
             if isinstance(request, Deferred):
                 deferred.append(request)
-                raise NotReady("its version is still loading")  # This frees the worker thread.
+                raise NotReady("its model is still loading")  # This frees the worker thread.
             if not known_queue:
                 admission.enter_queue(reservation, self._queue_name())
             return request
@@ -173,6 +190,7 @@ class Call:
                 raise
             self.context.job.model = self._queue_name()
             await self._wait_for_load(deferred[0], until_gone)
+            self._model()  # This tells the version, whose share of the queue the request takes.
             admission.enter_queue(reservation, self._queue_name())
             outcome = await self._submit(deferred.pop().resume, until_gone)
         admission.release(reservation)  # The upload is gone, though the reply is still to send.
@@ -193,31 +211,37 @@ class Call:
                 raise ClientGone("the request has ended")
             return self._held.enter_context(resource)
 
-    def _look_up(
-        self, name: str | None, number: str | None
-    ) -> tuple[Future[None] | None, Callable[[], Model]]:
-        """Return the load to wait for, if a version is named, and a function that gets the model."""
+    def _lease(self, name: str | None, number: str | None) -> Lease:
         registry = self.plane.registry
-        entry, version = registry.find(name, number)
+        entry, number = registry.named(name, number)
+        if self._leased and self._leased[0] is entry and self._leased[1].number == number:
+            return self._leased[1]
         self.model_name = entry.name
-        self.version = version.location.version if version else None
-        loaded = self._hold(registry.using(entry, version)) if version else None
+        self.version = None
+        lease = self._hold(registry.using(entry, number))
+        self._leased = entry, lease
+        return lease
 
-        def get() -> Model:
-            model = registry.get(entry, version)
-            self.version = model.version
-            self.fingerprint = model.fingerprint
-            return model
+    async def _wait_for(self, lease: Lease) -> None:
+        if not lease.settled.done():
+            settled = asyncio.wrap_future(lease.settled)
+            await asyncio.wait([settled], timeout=self.plane.settings.timeout)
 
-        return loaded, get
+    def _model(self) -> Model:
+        assert self._leased
+        model = self.plane.registry.get(*self._leased)
+        self.version = model.version
+        self.fingerprint = model.fingerprint
+        return model
 
     def _queue_name(self) -> str:
         """The model and version whose share of the queue this takes, or "" until that is known."""
         if self.model_name:
             return f"{self.model_name}@{self.version}"
-        entries = list(self.plane.registry.entries.values())
-        if len(entries) == 1 and len(entries[0].versions) == 1:
-            return f"{entries[0].name}@{max(entries[0].versions, default=1)}"
+        entries = self.plane.registry.entries
+        versions = next(iter(entries.values())).versions if len(entries) == 1 else {}
+        if len(versions) == 1:
+            return next(iter(versions.values())).label
         return ""
 
     async def _wait_for_load(self, deferred: Deferred[T], until_gone: UntilGone) -> None:

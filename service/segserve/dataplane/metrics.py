@@ -15,6 +15,9 @@ from segserve.models.registry import Registry
 from segserve.scheduling.scheduler import Scheduler
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_STATES = ("idle", "loading", "ready", "failed", "missing")
+_MOST_TIMED = 100  # Each model's histograms are over a hundred series, which are never dropped.
+_OTHERS = "/others"  # No folder can have this name.
 _GAUGES: dict[str, tuple[str, Callable[[Scheduler], float]]] = {
     "queue_depth": ("Requests waiting for a core or a device.", lambda s: s.unfinished - s.working),
     "requests_running": ("Requests on a core or a device.", lambda s: s.working),
@@ -68,6 +71,10 @@ class Metrics(Collector):
         self._requests.labels(route, model, status).inc()
 
     def time(self, model: str, total: float, stages: dict[str, float]) -> None:
+        """Once many models have their own series, further ones that load on demand share one."""
+        if model not in self._series and len(self._series) >= _MOST_TIMED:
+            entry = self._models.entries.get(model)
+            model = model if entry and entry.stays else _OTHERS
         series = self._series.get(model)  # Finding a series costs more than using it.
         if not series:
             series = self._series[model] = {s: self._stages.labels(model, s) for s in stages}
@@ -95,10 +102,12 @@ class Metrics(Collector):
             name: "missing" for name, state in self._models.unready().items() if state == "missing"
         }
         for entry in self._models.entries.values():
-            errors.add_metric([entry.name], bool(entry.error))
             current[entry.name] = entry.state
+            if entry.error or current[entry.name] != "idle":
+                errors.add_metric([entry.name], bool(entry.error))
         for name, now in current.items():
-            for state in ("loading", "ready", "failed", "missing"):
+            # A store may hold thousands of idle models, so each has a single series.
+            for state in ["idle"] if now == "idle" else _STATES:
                 states.add_metric([name, state], now == state)
         for model in self._models.models:
             info.add_metric([model.name, str(model.version), model.fingerprint], 1)

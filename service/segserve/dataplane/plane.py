@@ -63,6 +63,6 @@ class DataPlane:
                 for name, state in unready.items()
             )
             return f"of the required models, {', '.join(states)}; see /models"
-        if not self.registry.models:
+        if not self.registry.can_serve:
             return "no model is ready; see /models"
         return self.why_dead or self.admission.shortage

@@ -59,6 +59,7 @@ class Stream:
 
     def __init__(self, call: Call, model: Model, options: Options, state: FrameState) -> None:
         self._call = call
+        call.begin_streaming()
         self._request = partial(
             SegmentRequest,
             model.predictor,

@@ -45,7 +45,7 @@ class StreamLimits:
             if stream not in self._state_bytes or size <= self._state_bytes[stream]:
                 return
             held = sum(self._state_bytes.values())
-            share = _SHARE * (self._scheduler.capacity + held)
+            share = _SHARE * (self._scheduler.memory.room_soon(()) + held)
             if size > share:
                 raise OverLimit(
                     "memory_limit",

@@ -3,18 +3,22 @@
 import gc
 import logging
 import threading
-import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from pydantic_core import to_json
 
+from segserve.configs import serve
+from segserve.configs.manifest import Manifest
+from segserve.configs.names import tidied
 from segserve.context import RequestContext
 from segserve.errors import Busy, Cancelled, ModelError, OverLimit, SegserveError, printable
 from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models import watch
 from segserve.models.entry import LoadedFrom, ModelEntry, Version
 from segserve.models.fingerprint import Contents, graph_hashes, weight_names
+from segserve.models.folder import serve_folder
 from segserve.models.layout import Layout, list_folder, read_layout
 from segserve.models.load import as_load, load_model
 from segserve.models.model import Model
@@ -27,10 +31,11 @@ from segserve.system.allocator import trim_heap
 log = logging.getLogger(__name__)
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
+_MOST_ON_REQUEST = 4  # Further loads of models that do not stay wait in line.
 
 
 class Loader:
-    """Runs each load on a thread of its own. Its lock guards every `ModelEntry` and `Version`.
+    """Runs loads in the background. Its lock guards every `ModelEntry` and `Version`.
 
     Loads run side by side, and then never wait for memory. One that finds too little gives up all
     that it holds, and starts again once it can run alone. So no load can wait for another's memory.
@@ -41,41 +46,54 @@ class Loader:
         settings: Settings,
         provider: Provider,
         scheduler: Scheduler,
-        is_needed: Callable[[ModelEntry, Version], bool],
+        on_end: Callable[[ModelEntry, Version], None],
     ) -> None:
         self._settings = settings
         self._provider = provider
         self._scheduler = scheduler
-        self._is_needed = is_needed
+        self._on_end = on_end
         self.lock = threading.RLock()
         self.stopping = threading.Event()
-        self._loading: set[Version] = set()
+        self._loading: dict[Version, ModelEntry] = {}
         self._turns = FifoLock()
-        self._alive: dict[object, int] = {}
-
-    @property
-    def alive_bytes(self) -> int:
-        """The memory of every model that it has loaded and that something still holds."""
-        return sum(self._alive.copy().values())
+        self._on_request = ThreadPoolExecutor(_MOST_ON_REQUEST, "load")
 
     def stop(self) -> None:
+        """From now on, load only for the requests that the server still has to finish."""
         with self.lock:
             self.stopping.set()
-            for version in self._loading:
-                version.cancel_load("the server is stopping")
+            for version, entry in self._loading.items():
+                if version not in entry.awaited:
+                    version.cancel_load("the server is stopping")
 
     def start(self, entry: ModelEntry, version: Version) -> threading.Thread | None:
+        """Begin a load. A version that stays gets a thread of its own, which is returned."""
         with self.lock:
-            if version.load or self.stopping.is_set():
+            if version.load or not self._is_needed(entry, version):
                 return None
-            context = RequestContext(self._scheduler, waits=False)
-            thread = threading.Thread(
-                target=self._load, args=(entry, version, context), name="load"
-            )
-            thread.start()  # It cannot end before it is listed, since that takes the lock.
+            context = self._context(version, waits=False)
+            thread = None
+            # The load cannot end before it is listed, since that takes the lock.
+            if entry.keeps(version):
+                thread = threading.Thread(
+                    target=self._load, args=(entry, version, context), name="load"
+                )
+                thread.start()
+            else:
+                self._on_request.submit(self._load, entry, version, context)
             version.load = context
-            self._loading.add(version)
+            self._loading[version] = entry
             return thread
+
+    def _is_needed(self, entry: ModelEntry, version: Version) -> bool:
+        if self.stopping.is_set() and version not in entry.awaited:
+            return False
+        return entry.needs(version)
+
+    def _context(self, version: Version, waits: bool) -> RequestContext:
+        context = RequestContext(self._scheduler, waits)
+        context.job.model = version.label
+        return context
 
     def fail(self, version: Version, files: watch.Stats, error: Exception) -> None:
         out_of_memory = isinstance(error, MemoryError)
@@ -95,14 +113,18 @@ class Loader:
             self.fail(version, frozenset(), error)
         finally:
             with self.lock:
-                self._loading.discard(version)
+                del self._loading[version]
                 version.load = None
                 entry.promote()
-                if version.state != "loading" or self.stopping.is_set():
-                    version.wake_requests()
+                entry.grant(entry.waiting)
+                for lease in entry.waiting:
+                    is_futile = version.error or self.stopping.is_set()
+                    if is_futile and entry.version_for(lease.number) is version:
+                        lease.settled.set_result(None)
         # Where nothing was dropped, the first request should find the warm-up's memory still mapped.
         if not first or version.error:
             free_memory()
+        self._on_end(entry, version)
 
     def _take_turns(self, entry: ModelEntry, version: Version, context: RequestContext) -> None:
         pause = _FIRST_PAUSE
@@ -115,13 +137,15 @@ class Loader:
                 if not was_crowded:
                     return
                 free_memory()
-            if alone:  # Requests hold the memory, or the versions that they use do.
+            if alone:  # Requests hold the memory, or the models that they use do.
+                if not entry.keeps(version):
+                    return  # It leaves its thread to other loads, and the next poll starts it again.
                 self.stopping.wait(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             with self.lock:
-                if self.stopping.is_set() or not self._is_needed(entry, version):
+                if not self._is_needed(entry, version):
                     return
-                version.load = context = RequestContext(self._scheduler)
+                version.load = context = self._context(version, waits=True)
             if not alone:
                 log.info("model %s waits for its turn, since memory is short", _label(version))
 
@@ -129,6 +153,8 @@ class Loader:
         """Try one load. Return whether other work held the memory, in which case nothing has failed."""
         folder = version.location.model_folder
         with self.lock:
+            if not self._is_needed(entry, version):
+                return False  # Its requests left while it waited in line.
             watched = self._settings.watch or not entry.model
             layout = entry.layout if watched else None
             kept = version.origin if version.detached or not watched else None
@@ -162,8 +188,11 @@ class Loader:
             if not context.job.error:
                 version.detached = version.detached and origin is kept
                 version.origin = origin
+                version.lost = None
                 version.error = None
                 version.tried = own if version.detached else own | layout.listing.configs
+                if not version.model and version is entry.serving and version is not entry.wanted:
+                    entry.superseded = version
                 self._publish(version, model)
         return False
 
@@ -174,8 +203,8 @@ class Loader:
         if old and version.origin and version.origin.contents == contents:
             return old
         model = load_model(version.location, contents, self._settings, self._provider, context)
-        if old:
-            _refuse_cut_config(old, model)
+        if version.origin:
+            _refuse_cut_config(version.origin.contents, model)
         replaced = old or entry.model
         if model.ambiguity and replaced and not replaced.ambiguity:
             raise ModelError(f"{entry.name}: {model.ambiguity}")
@@ -186,10 +215,6 @@ class Loader:
         is_new = model is not version.model
         version.model = model
         network = model.predictor.networks[0]
-        key = id(model.predictor.network)
-        if key not in self._alive:
-            self._alive[key] = model.predictor.resident_bytes
-            weakref.finalize(model.predictor.network, self._alive.pop, key)
         if is_new:
             fields = {"version": model.version, "fingerprint": model.fingerprint}
             fields |= {"provider": network.provider.name, "provider_options": network.options}
@@ -216,11 +241,25 @@ def _read(
 ) -> tuple[LoadedFrom, watch.Stats]:
     """What a version's files hold now, and the state of its weight files before they were read."""
     manifest = version.location.manifest()
+    _refuse_lost_configs(version, manifest)
     with as_load(version.location.name, context):
         version.weights = weight_names(manifest, context)
         stats = watch.weight_stats(version.weights)
         contents = Contents.of(manifest, version.weights)
     return LoadedFrom(contents, _own_configs(version), layout.values), stats
+
+
+def _refuse_lost_configs(version: Version, manifest: Manifest) -> None:
+    """Refuse to pair a version's weights with configs that were written for another version."""
+    location = version.location
+    shares_serve = serve_folder(location.folder, location.shared) == location.model_folder
+    for path in sorted(version.lost.files if version.lost else ()):
+        if path in manifest.config_files or (shares_serve and tidied(path.name) in serve.FILES):
+            raise ModelError(
+                f"{location.name}: {path.name} was changed while this version was idle, and may "
+                f"now be meant for another; give version {location.version} a {path.name} of its "
+                f"own, in {location.name}/{location.version}, or restart the server if it suits both"
+            )
 
 
 def _unchanged(
@@ -247,16 +286,16 @@ def _was_crowded(context: RequestContext, error: Exception) -> bool:
     return isinstance(refusal or error, Busy | OverLimit)
 
 
-def _transform_types(model: Model) -> list[type]:
-    config = model.manifest.config
+def _transform_types(manifest: Manifest) -> list[type]:
+    config = manifest.config
     return [] if config.assumed else [type(step) for step in config.steps]
 
 
-def _refuse_cut_config(old: Model, new: Model) -> None:
+def _refuse_cut_config(old: Contents, new: Model) -> None:
     """Refuse a half-copied deploy.yaml, which is valid YAML whose list stops short of Normalize."""
-    before = _transform_types(old)
-    after = _transform_types(new)
-    folded = new.predictor.input.spec.takes_pixels and new.sha256 != old.sha256
+    before = _transform_types(old.manifest)
+    after = _transform_types(new.manifest)
+    folded = new.predictor.input.spec.takes_pixels and new.sha256 != old.graph_hashes[0]
     if before[: len(after)] == after and Normalize in before[len(after) :] and not folded:
         raise ModelError(
             f"{new.name}/deploy.yaml now ends before its Normalize, so it looks half copied; copy it "

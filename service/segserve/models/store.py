@@ -61,7 +61,7 @@ def is_one_model(store: Path) -> bool:
     return bool(shared and _holds_only_versions(store))
 
 
-def _may_be_folder(path: Path) -> bool:
+def _may_be_folder(path: os.DirEntry[str]) -> bool:
     """A link that cannot be followed is listed, so that its error shows as that model's."""
     try:
         return path.is_dir()
@@ -77,9 +77,9 @@ def _may_be_model(folder: Path) -> bool:
 
 
 def _subfolders(store: Path) -> list[Path]:
-    visible = (path for path in sorted(store.iterdir()) if not path.name.startswith("."))
-    folders = filter(_may_be_folder, visible)
-    return [folder for folder in folders if folder.name not in ("lost+found", "__MACOSX")]
+    with os.scandir(store) as listed:  # This tells a folder from a file without a call for each.
+        names = [path.name for path in listed if path.name[0] != "." and _may_be_folder(path)]
+    return [store / name for name in sorted(names) if name not in ("lost+found", "__MACOSX")]
 
 
 def _holds_only_versions(folder: Path) -> bool:
@@ -202,16 +202,19 @@ def provider_for(settings: Settings, model: str | None = None) -> Provider:
     if not takes_device_id(settings.provider):
         return working_provider(settings.provider)
     ids: list[object] = []
-    names: Collection[str] = ()
+    folders: dict[str, Path] = {}
     with suppress(SegserveError, OSError):  # The load will report these.
         store = Store.of(settings)
-        names = [model] if model else store.scan()
-    for name in names:
+        folders = {} if model else store.scan()
+    for name in [model] if model else folders:
         with suppress(Exception):  # This folder's load will report it.
-            options = store.find(name).manifest().serve.provider_options
+            location = store.find(name) if model else _chosen(name, folders[name], None)
+            options = location.manifest().serve.provider_options
             ids.append(
                 next((own["device_id"] for own in options.values() if "device_id" in own), None)
             )
+        if None in ids or (ids and settings.on_demand):
+            break
     return working_provider(settings.provider, str(ids[0]) if ids and None not in ids else None)
 
 

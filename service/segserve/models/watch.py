@@ -19,6 +19,7 @@ from segserve.models.versions import Location
 _CONFIGS = {*CONFIG_NAMES, *serve.FILES, triton.FILE}
 _GRAPH_FOLDERS = ("onnx", "model.onnx")
 _STALLED_SECONDS = 10  # A partial file that has not grown for this long has been abandoned.
+_QUIET_SECONDS = 2  # Two polls in a row would have agreed on a file that is this old.
 
 Stats = frozenset[tuple[Path, int, int, int, int]]
 ConfigValues = frozenset[tuple[str, str]]
@@ -70,6 +71,26 @@ def weight_stats(weights: WeightNames) -> Stats:
 
 def config_stats(folder: Path) -> Stats:
     return _stats(_config_files(folder))
+
+
+def folder_stats(folder: Path) -> Stats:
+    """The state of a folder itself, which changes when a name in it comes or goes."""
+    return _stats([folder])
+
+
+def is_quiet(stats: Stats) -> bool:
+    """Whether these files are so old that one look shows them to be still."""
+    return not changed_since(stats, time() - _QUIET_SECONDS)
+
+
+def changed_since(stats: Stats, moment: float) -> frozenset[Path]:
+    """The files that were written after a moment. An archive's dates may lie far in the future."""
+    latest = time() + _QUIET_SECONDS
+    return frozenset(
+        path
+        for path, _, _, *times in stats
+        if any(moment < nanoseconds / 1e9 < latest for nanoseconds in times)
+    )
 
 
 def config_values(name: str, folder: Path) -> ConfigValues:

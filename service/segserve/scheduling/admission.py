@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 from segserve.errors import Busy
@@ -48,7 +48,7 @@ class AdmissionController:
     @property
     def shortage(self) -> str | None:
         """Why no request could be served, if the memory limit is that low."""
-        missing = _LEAST_CAPACITY - self._scheduler.capacity
+        missing = _LEAST_CAPACITY - self._scheduler.memory.room()
         if missing <= 0:
             return None
         limit = self._settings.max_memory_mb
@@ -60,7 +60,7 @@ class AdmissionController:
     def admit(self, job: Job, declared_bytes: int) -> Reservation:
         reservation = Reservation(job, declared_bytes)
         slots = self._scheduler.slots
-        self._check_capacity(declared_bytes)
+        self._check_capacity(job, declared_bytes)
         with self._lock:
             coming = {r for r in self._uploading if reservation.began - r.began < _UPLOAD_GRACE}
             ahead = [*self._scheduler.unfinished_jobs(), *(r.job for r in coming)]
@@ -79,7 +79,7 @@ class AdmissionController:
 
     def count_upload(self, reservation: Reservation, size: int) -> None:
         """Note the bytes that an upload has reached, or refuse them."""
-        self._check_capacity(size)
+        self._check_capacity(reservation.job, size)
         with self._lock:
             self._check_uploads(reservation.job.model, size, self._received_beside(reservation))
             reservation.received = size
@@ -128,19 +128,20 @@ class AdmissionController:
     def _received_beside(self, reservation: Reservation) -> dict[Reservation, int]:
         return {r: r.received for r in self._admitted if r is not reservation}
 
-    def _check_capacity(self, size: int) -> None:
+    def _check_capacity(self, job: Job, size: int) -> None:
         memory = self._scheduler.memory
-        if size > memory.capacity:
-            memory.evict_for(size)
-        if size > memory.capacity:
-            raise memory.refusal(size, "send a smaller file")
+        if size > memory.capacity and size > memory.room_soon([job.model]):
+            raise memory.refusal(size, replace(job, advice="send a smaller file"))
 
     def _check_uploads(self, model: str, size: int, others: dict[Reservation, int]) -> None:
-        enough = 3 * self._settings.max_upload_mb * MB + _QUEUED_BYTES * self._scheduler.slots
-        share = min(self._scheduler.capacity / 4, enough)
         every = [size, *others.values()]
         # The largest is left out, so that one large upload is neither refused nor locks others out.
-        if sum(every) - max(every) > share:
+        waiting = sum(every) - max(every)
+        if not waiting:
+            return
+        enough = 3 * self._settings.max_upload_mb * MB + _QUEUED_BYTES * self._scheduler.slots
+        share = min(self._scheduler.memory.room([model]) / 4, enough)
+        if waiting > share:
             own = [size, *(held for r, held in others.items() if r.job.model == model)]
             models = {model, *(r.job.model for r in others)}
             if sum(own) - max(own) > share / len(models):

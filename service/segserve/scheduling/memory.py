@@ -2,10 +2,12 @@
 
 import math
 import weakref
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Protocol
 
 from segserve.errors import Busy, OverLimit
+from segserve.scheduling.job import Job
 from segserve.system import allocator
 from segserve.system.cache import CACHE_BYTES
 from segserve.system.limits import MB
@@ -16,13 +18,18 @@ _LIBRARIES = 160 * MB  # Python and our libraries take less than this.
 
 
 class Evictable(Protocol):
-    """Holds memory that is given up when it is short."""
+    """The models of a server, of which some may be closed. Each is named as in `Job.model`."""
 
     @property
-    def evictable_bytes(self) -> int: ...
+    def staying(self) -> dict[str, int]:
+        """The bytes of each model that is never closed for its memory."""
+
+    @property
+    def streaming(self) -> set[str]:
+        """The models that a video or a stream keeps open, which may go on for hours."""
 
     def evict_one(self) -> bool:
-        """Give up one idle thing, and return whether there was any."""
+        """Close one model that no request uses, and return whether there was any."""
 
 
 class MemoryBudget:
@@ -34,7 +41,8 @@ class MemoryBudget:
         self.reserved = 0
         """The bytes that jobs hold."""
         self.evictable: Evictable | None = None
-        self._resident: dict[object, int] = {}
+        self._resident: dict[object, tuple[str, int]] = {}
+        """The size of each thing that outlives its job, after its name if it is a model."""
         self._size_bound = math.inf
         """The process's size and reservations when last measured, plus all that was reserved since."""
 
@@ -57,37 +65,50 @@ class MemoryBudget:
     @property
     def capacity(self) -> float:
         """The most that jobs can hold together."""
-        return self.ceiling - sum(self._resident.copy().values())
+        return self.ceiling - sum(size for _, size in self._resident.copy().values())
 
     @property
     def free(self) -> float:
         return self.capacity - self.reserved
 
-    def evict_for(self, size: float) -> None:
-        """Try to have this much free. Call it without the scheduler's lock."""
+    def room(self, beside: Collection[str] = ()) -> float:
+        """The capacity if every model were closed, other than these and those that stay."""
+        if not self.evictable:
+            return self.capacity
+        staying = sum(size for model, size in self.evictable.staying.items() if model not in beside)
+        resident = self._resident.copy().values()
+        others = sum(size for model, size in resident if not model or model in beside)
+        return self.ceiling - staying - others
+
+    def room_soon(self, beside: Collection[str]) -> float:
+        """The part of `room` that is worth waiting for, since only passing requests hold it."""
+        streaming = self.evictable.streaming if self.evictable else ()
+        return self.room({*beside, *streaming})
+
+    def evict_for(self, size: float, model: str = "") -> None:
+        """Try to have this much free for work on a model. Call it without the scheduler's lock."""
         if not self.evictable or size <= self.free:
             return
-        if size > self.capacity + self.evictable.evictable_bytes:
+        if size > self.room_soon([model]):
             return  # It could not fit even then.
         while size > self.free and self.evictable.evict_one():
             pass
 
-    def refusal(self, needed: float, advice: str = "", is_load: bool = False) -> Busy | OverLimit:
+    def refusal(self, needed: float, job: Job) -> Busy | OverLimit:
         """Return the error for work that needs more than the capacity."""
-        if self.evictable and needed <= self.capacity + self.evictable.evictable_bytes:
-            return Busy("other versions that are in use hold the memory that this needs")
-        if is_load:
-            return OverLimit("memory_limit", self._why_no_load(needed))
-        fix = f"raise that limit, or {advice}" if advice else "raise that limit"
+        room = max(0, self.room([job.model]))
+        if needed <= room:
+            return Busy("other models that are in use hold the memory that this needs")
+        if job.is_load:
+            return OverLimit("memory_limit", self._why_no_load(needed, room))
+        fix = f"raise that limit, or {job.advice}" if job.advice else "raise that limit"
         return OverLimit(
             "memory_limit",
-            f"this needs about {needed / MB:.0f} MB of memory, and {max(0, self.capacity) / MB:.0f} MB "
+            f"this needs about {needed / MB:.0f} MB of memory, and {room / MB:.0f} MB "
             f"is the most that max_memory_mb leaves for it; {fix}",
         )
 
-    def _why_no_load(self, needed: float) -> str:
-        closable = self.evictable.evictable_bytes if self.evictable else 0
-        room = max(0, self.capacity + closable)
+    def _why_no_load(self, needed: float, room: float) -> str:
         reason = (
             f"it needs at least {needed / MB:.0f} MB of memory, and max_memory_mb leaves "
             f"{room / MB:.0f} MB"
@@ -105,15 +126,15 @@ class MemoryBudget:
         self.reserved += size
         self._size_bound += max(0, size)
 
-    def add_resident(self, owner: object, size: int) -> None:
+    def add_resident(self, owner: object, size: int, model: str = "") -> None:
         """Count these bytes for as long as `owner` is alive."""
         # The finalizer may run on any thread, even one that holds the lock, so it does one pop.
         key = object()
-        self._resident[key] = size
+        self._resident[key] = model, size
         weakref.finalize(owner, self._resident.pop, key)
 
     def add_permanent(self, name: str, size: int) -> None:
-        self._resident[name] = size
+        self._resident[name] = "", size
 
     def make_room(self) -> None:
         """Give back the freed blocks that allocators keep, if jobs may need their space."""

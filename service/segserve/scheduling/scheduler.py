@@ -164,7 +164,21 @@ class Scheduler:
         """Exchange a load's memory for that of its result, which counts while `owner` is alive."""
         with self._lock:
             self._hold(job, 0)
-            self.memory.add_resident(owner, size)
+            self.memory.add_resident(owner, size, job.model)
+            woken = self._dispatch()
+        self.workers.wake(woken)
+
+    def short_of_memory(self) -> list[Job]:
+        """The waiting jobs that want more memory than is free."""
+        with self._lock:
+            free = max(0, self.memory.free)
+            return [job for job in self._waiting if job.wanted > free]
+
+    def evict_for_waiting(self) -> None:
+        """Close unused models for the jobs that wait for memory, and start those that then fit."""
+        for job in self.short_of_memory():
+            self.memory.evict_for(job.wanted, job.model)
+        with self._lock:
             woken = self._dispatch()
         self.workers.wake(woken)
 
@@ -226,7 +240,7 @@ class Scheduler:
         return woken
 
     def _enqueue(self, job: Job, size: int, slot: bool) -> list[Job]:
-        self.memory.evict_for(size)
+        self.memory.evict_for(size, job.model)
         with self._lock:
             self._running.discard(job)
             job.wanted = size
@@ -252,8 +266,10 @@ class Scheduler:
         capacity = self.memory.capacity
         overtaking = True
         for job in self._in_fair_order():
-            if not job.error and job.wanted and job.held + job.wanted > capacity:
-                job.error = self.memory.refusal(job.held + job.wanted, job.advice, job.is_load)
+            needed = job.held + job.wanted
+            is_over = not job.error and job.wanted and needed > capacity
+            if is_over and needed > self.memory.room_soon([job.model]):
+                job.error = self.memory.refusal(needed, job)
             if not job.error and not job.waits and job.wanted > max(0, self.memory.free):
                 job.error = Busy(
                     "other work holds the memory that this needs; try again, or raise max_memory_mb"
@@ -299,23 +315,30 @@ class Scheduler:
         """Refuse the youngest jobs, while they hold memory that others would wait for in vain."""
         refused = []
         while self._waiting:
-            unparked = capacity - sum(job.held for job in self._parked)
-            left = unparked - sum(job.held for job in self._waiting)
-            all_stuck = all(job.wanted > max(0, left) for job in self._waiting)
-            one_stuck = any(
-                job.wanted and job.held + job.wanted > unparked for job in self._waiting
-            )
+            all_stuck, one_stuck = self._stuck(capacity)
+            if all_stuck or one_stuck:  # Models that only other jobs use will be closed in time.
+                in_use = {job.model for job in (*self._waiting, *self._parked)}
+                all_stuck, one_stuck = self._stuck(self.memory.room_soon(in_use))
             if self._parked and (all_stuck or one_stuck):
                 queue = self._parked
             elif all_stuck:
                 queue = self._waiting
             else:
                 break
-            youngest = max(queue, key=lambda job: (job.held > 0, job.arrival))
+            # A load gives way first, since it starts again by itself.
+            youngest = max(queue, key=lambda job: (job.held > 0, job.is_load, job.arrival))
             youngest.error = Busy("other requests hold the memory that this one needs")
             queue.remove(youngest)
             refused.append(youngest)
         return refused
+
+    def _stuck(self, capacity: float) -> tuple[bool, bool]:
+        """Whether no waiting job could start if all running ones ended, and whether one never could."""
+        unparked = capacity - sum(job.held for job in self._parked)
+        left = unparked - sum(job.held for job in self._waiting)
+        all_stuck = all(job.wanted > max(0, left) for job in self._waiting)
+        one_stuck = any(job.wanted and job.held + job.wanted > unparked for job in self._waiting)
+        return all_stuck, one_stuck
 
 
 def _uncancellable() -> Future[Any]:

@@ -23,7 +23,8 @@ from segserve.errors import Malformed, NotReady
 from segserve.models.entry import ModelEntry
 from segserve.models.model import Model
 
-_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
+_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE", "idle": "UNAVAILABLE"}
+_IDLE = "it is idle, and is loaded at its first use"
 _MODEL = "/models/{name}"
 _VERSION = "/models/{name}/versions/{version}"
 _LENGTH = {
@@ -95,6 +96,13 @@ async def model_names(request: Request) -> Response:
 @router.get(_MODEL + "/ready", summary="Model readiness", responses=_yes_or_no(shapes.ModelReady))
 @router.get(_VERSION + "/ready", include_in_schema=False)
 async def model_ready(request: Request, name: ModelName) -> Response:
+    """An idle model is not ready, and asking leaves it idle. Asking for a version loads that."""
+    _, number = plane_of(request).registry.named(name, request.path_params.get("version"))
+    if number is None:
+        state = (await call_of(request).look_at(name)).state
+        if state != "ready":
+            reason = {"reason": _IDLE} if state == "idle" else {}
+            return _state({"name": name, "ready": False} | reason, False)
     ready = False
     with suppress(NotReady):
         ready = not (await _model(request, name)).ambiguity
@@ -174,21 +182,32 @@ async def repository_index(request: Request) -> Response:
 
 def _index_rows(entry: ModelEntry) -> Iterator[dict[str, str]]:
     if not entry.versions:
-        state = _STATES[entry.state]
-        yield {"name": entry.name, "version": "1", "state": state, "reason": entry.error or ""}
+        about = _index_state(entry.state, entry.error)
+        # As in Triton, a model whose folder has not been read has no version.
+        yield {"name": entry.name, "version": "" if entry.state == "idle" else "1"} | about
     for number, version in entry.versions.items():
-        shown = version if version.model or not entry.folder_error else entry
-        state = _STATES[shown.state]
-        reason = shown.error or ""
-        if state == "LOADING" and not (version.load or version is entry.wanted):
-            state = "UNAVAILABLE"
-            reason = "it is loaded at its first use"
-        yield {"name": entry.name, "version": str(number), "state": state, "reason": reason}
+        if version.model or not entry.folder_error:
+            about = _index_state(entry.state_of(version), version.error)
+        else:
+            about = _index_state(entry.state, entry.error)
+        yield {"name": entry.name, "version": str(number)} | about
+
+
+def _index_state(state: str, error: str | None) -> dict[str, str]:
+    return {"state": _STATES[state], "reason": _IDLE if state == "idle" else error or ""}
 
 
 @router.post("/repository/models/{name}/load", include_in_schema=False)
+async def load(request: Request, name: ModelName) -> Response:
+    """Triton's clients call this for a model that is not ready."""
+    if not plane_of(request).settings.on_demand:
+        return await unload()
+    await _model(request, name)
+    return Response()
+
+
 @router.post("/repository/models/{name}/unload", include_in_schema=False)
-async def load_or_unload() -> Response:
+async def unload() -> Response:
     fix = "models follow the store: copy a folder in to load it, and remove it to unload it"
     return JSONResponse({"error": fix}, 400)
 

@@ -103,7 +103,7 @@ class RepositoryEntry(BaseModel):
     name: str
     version: str
     state: Literal["READY", "LOADING", "UNAVAILABLE"]
-    reason: str = Field(description="Why its last load failed, or empty.")
+    reason: str = Field(description="That it is idle, why its last load failed, or empty.")
 
 
 class InferError(BaseModel):

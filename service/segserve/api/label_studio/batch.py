@@ -70,6 +70,7 @@ async def predict_tasks(request: Request, model: Model, tasks: list[Task]) -> li
             entries.append(entry)
             size += len(entry)
             # The reply is a second copy of its entries.
+            await asyncio.to_thread(call.plane.scheduler.memory.evict_for, 2 * len(entry))
             is_held = call.plane.scheduler.try_reserve(call.context.job, 2 * len(entry))
             if len(tasks) == 1 and not is_held:
                 raise Busy("other requests hold the memory that this reply needs")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
@@ -36,6 +36,7 @@ class StudioStatus(BaseModel):
     """The back end is there."""
 
     status: str = "UP"
+    state: Literal["idle"] | None = Field(None, description="Where the model is not loaded now.")
 
 
 class StudioSetup(BaseModel):
@@ -85,6 +86,12 @@ class StudioError(BaseModel):
     responses=openapi.replies(StudioStatus, StudioError),
 )
 async def label_studio_health(request: Request, name: openapi.ModelName) -> Response:
+    """An idle model is up, since Label Studio would not call it otherwise. It stays idle."""
+    _require_url(request)
+    call = call_of(request)
+    is_bare = call.plane.registry.named(name)[1] is None
+    if is_bare and (await call.look_at(name)).state == "idle":
+        return _json({"status": "UP", "state": "idle"})
     await _model(request, name)
     return _json({"status": "UP"})
 

@@ -28,7 +28,7 @@ async def live(request: Request) -> Health:
 
 @router.get("/readyz", summary="Readiness", openapi_extra=_PROBE)
 async def ready(request: Request) -> Health:
-    """Passes once a model is ready, and every required one. Load and reloads do not change it."""
+    """Passes once a model is ready or idle, and every required one is ready. Traffic does not change it."""
     reason = plane_of(request).why_unready
     if reason:
         raise NotReady(reason)

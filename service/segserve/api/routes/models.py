@@ -35,8 +35,13 @@ def list_models(request: Request) -> dict[str, Any]:
     responses=openapi.problems(401, 404, 422)["responses"],
 )
 async def describe_model(request: Request, name: openapi.ModelName) -> dict[str, Any]:
-    """NAME@VERSION describes that version, and loads it."""
-    entry, version = plane_of(request).registry.find(name)
-    with suppress(NotReady):
-        await call_of(request).get_model(name)
+    """NAME leaves an idle model idle. NAME@VERSION describes that version, and loads it."""
+    registry = plane_of(request).registry
+    call = call_of(request)
+    if registry.named(name)[1] is None:
+        await call.look_at(name)
+    else:
+        with suppress(NotReady):
+            await call.get_model(name)
+    entry, version = registry.find(name)
     return await run_in_threadpool(entry.describe, version)

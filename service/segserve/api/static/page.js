@@ -17,7 +17,14 @@ const fields = $("options").elements, outputFields = $("output-options").element
 let source, medium = "photo", sample, videoResult, running;
 let models = [], picked, described, polling = false, waiting = false;
 
-const chosenModel = () => models.find(({ name }) => name === $("model").value);
+const chosenEntry = () => models.find(({ name }) => name === $("model").value);
+// Only a load tells what a model can do. What it told still holds once the server has closed it again.
+function chosenModel() {
+  const entry = chosenEntry();
+  if (entry?.state === "ready") return entry;
+  const isSame = entry && entry.name === described?.name && (entry.version ?? described.version) === described.version;
+  return isSame ? described : undefined;
+}
 const options = () => ({ model: $("model").value, ...filled($("options")), ...prompts.query() });
 const attempt = (action) =>
   reportingTo("error", async (event) => {
@@ -35,8 +42,9 @@ async function listModels() {
   models = listed.models;
   $("login").hidden = true;
   const ready = models.filter(({ state }) => state === "ready");
-  const names = ready.map(({ name }) => name);
   const before = $("model").value;
+  const isUsable = ({ name, state }) => state === "ready" || state === "idle" || (state === "loading" && name === before);
+  const names = models.filter(isUsable).map(({ name }) => name);
   // A model that needs no prompt shows a result at once, so it is the better one to start with.
   const first = names.includes(before) ? before : ready.find(({ task }) => task !== "prompted")?.name;
   offer($("model"), names, [picked, listed.default, first].find((name) => names.includes(name)));
@@ -46,12 +54,33 @@ async function listModels() {
   }
   const none = ["The store has no models. Copy a model folder into it."];
   showList("failures", models.length ? models.flatMap(notice) : none);
+  showAbout();
+}
+
+// Asking for a version's description loads it.
+async function loadChosen(signal) {
+  const { name } = chosenEntry();
+  const describe = async (text) => (await call(`models/${encodeURIComponent(text)}`, { signal })).json();
+  $("status").textContent = `${name} is loading.`;
+  let model = await describe(name);
+  if (model.state !== "ready" && model.version !== null) model = await describe(`${name}@${model.version}`);
+  $("status").textContent = "";
+  if (model.state !== "ready") throw new Error(String(notice(model)) || `${name} has changed; choose it again.`);
+  models = models.map((entry) => (entry.name === name ? model : entry));
+  showControls();
+}
+
+function showAbout() {
+  const count = described?.classes.length;
+  const facts = described ? [`${count} ${count === 1 ? "class" : "classes"}, on ${described.provider}`] : [];
+  if (chosenEntry()?.state === "idle") facts.push("idle until it is used");
+  $("about").textContent = described?.description ? `${described.description} (${facts.join("; ")})` : facts.join("; ");
 }
 
 function notice({ name, state, error }) {
   if (!error) return state === "loading" ? `${name} is loading.` : [];
   const cause = error.startsWith(`${name}: `) ? error.slice(name.length + 2) : error;
-  return `${name} failed to load${state === "ready" ? ", so its earlier copy serves" : ""}: ${cause}`;
+  return `${name} failed to load${state !== "failed" ? ", so its earlier copy serves" : ""}: ${cause}`;
 }
 
 const isDescribed = (model) => JSON.stringify({ ...model, error: null }) === JSON.stringify({ ...described, error: null });
@@ -59,8 +88,7 @@ const isDescribed = (model) => JSON.stringify({ ...model, error: null }) === JSO
 function describeModel(model) {
   if (model?.name !== described?.name) for (const name of MODELS_OWN) fields[name].value = "";
   described = model;
-  const count = model?.classes.length, facts = model ? `${count} ${count === 1 ? "class" : "classes"}, on ${model.provider}` : "";
-  $("about").textContent = model?.description ? `${model.description} (${facts})` : facts;
+  showAbout();
   const notes = [model?.ambiguity, ...(model?.notes ?? [])].filter(Boolean);
   showList("notes", notes.map((note) => `Note: ${note}.`));
   fields.min_score.placeholder = model?.task === "prompted" ? "none; 0.88 for Everything" : (model?.min_score ?? "");
@@ -98,6 +126,10 @@ async function refresh() {
   video.clear();
   viewer.showCutout();
   $("download").disabled = true;
+  if (chosenEntry() && !chosenModel() && (source || picked === chosenEntry().name)) {
+    viewer.clear();
+    await loadChosen(signal);
+  }
   if (source && chosenModel() && medium === "photo") return showPhoto(signal);
   viewer.clear();
   $("status").textContent = "";

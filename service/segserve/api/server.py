@@ -2,14 +2,15 @@
 
 import gc
 import logging
-import os
 import signal
 import socket
+import sys
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import uvicorn
+from uvicorn.server import HANDLED_SIGNALS
 
 from segserve import tracing
 from segserve.api.app import make_app
@@ -48,16 +49,18 @@ def _bound(host: str, port: int, flag: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:
-        code = getattr(error, "errno", None) or 0
+        cause = "no such address"
+        if isinstance(error, OSError) and (error.errno or 0) > 0:
+            cause = str(error.strerror).partition(" (while attempting")[0]
         raise SetupError(
-            f"cannot listen on {host}:{port} "
-            f"({os.strerror(code) if code > 0 else 'no such address'}); choose another --host or {flag}"
+            f"cannot listen on {host}:{port} ({cause}); choose another --host or {flag}"
         ) from None
 
 
 def configure(app: Any, settings: Settings, **more: Any) -> uvicorn.Config:
     return uvicorn.Config(
         app,
+        loop="segserve.api.windows_loop:new_loop" if sys.platform == "win32" else "auto",
         http=partial(Connection, settings.timeout),  # type: ignore[arg-type]
         ws=partial(WebSocketConnection, settings.timeout),  # type: ignore[arg-type]
         ws_max_size=int(settings.max_upload_mb * MB),
@@ -103,7 +106,7 @@ def serve(settings: Settings) -> None:
     server = uvicorn.Server(configure(make_app(plane), settings))
     plane.draining = lambda: server.should_exit
     # uvicorn raises the signal again once it has stopped; these make that an exit with 0.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in HANDLED_SIGNALS:
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     announce(settings, store, provider)
     start_loading(plane)

@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -14,7 +15,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastapi import FastAPI
-from uvicorn.config import STARTUP_FAILURE
+from uvicorn.config import STARTUP_FAILURE, Config
+from uvicorn.server import HANDLED_SIGNALS
 from uvicorn.supervisors import Multiprocess
 
 from segserve import logs
@@ -33,9 +35,14 @@ _TRACKER_BYTES = 16 * MB  # multiprocessing starts one small process of its own.
 _PING_SECONDS = 60  # A worker that does not answer the supervisor for this long is replaced.
 _TICK_SECONDS = 0.2
 _RETRY_SECONDS = 2
+_STOP = "stop"  # A file of this name in the shared folder tells the workers to stop.
 
 
 class _Supervisor(Multiprocess):
+    def __init__(self, config: Config, listeners: list[socket.socket], shared: Path) -> None:
+        super().__init__(config, listeners)
+        self._shared = shared
+
     def keep_subprocess_alive(self) -> None:
         # With the worker's end of its pipe open here, a ping would wait for a worker that has died.
         for worker in self.processes:
@@ -46,7 +53,11 @@ class _Supervisor(Multiprocess):
         # While this copy of the socket is open, connections queue that no worker will accept.
         for listener in self.sockets:
             listener.close()
-        super().terminate_all()
+        if sys.platform == "win32":
+            # uvicorn would send Ctrl+Break, which needs a console and reaches every program on it.
+            (self._shared / _STOP).touch()
+        else:
+            super().terminate_all()
 
     def handle_ttin(self) -> None:
         """The number of workers is fixed, since the memory limit has been shared out."""
@@ -69,7 +80,7 @@ def serve(settings: Settings) -> None:
             workers=settings.workers,
             timeout_worker_healthcheck=_PING_SECONDS,
         )
-        supervisor = _Supervisor(config, listeners)
+        supervisor = _Supervisor(config, listeners, Path(shared))
         server.announce(settings, store, provider)
         supervisor.run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
@@ -117,7 +128,7 @@ def _start_worker(store: Store, settings: Settings, shared: Path) -> FastAPI:
         time.sleep(_RETRY_SECONDS)
         sys.exit(1)
     stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in HANDLED_SIGNALS:
         signal.signal(number, partial(_on_signal, stopping, signal.getsignal(number)))
     plane.draining = stopping.is_set
     plane.peers_loading = peers_loading
@@ -149,11 +160,11 @@ class _FirstScans:
 
 
 def _report_and_watch_supervisor(plane: DataPlane, shared: Path) -> None:
-    """Share this worker's state with the others, and stop it if the supervisor is killed."""
+    """Share this worker's state with the others, and stop it when the supervisor stops or dies."""
     supervisor = multiprocessing.parent_process()
     marked = False
     assert supervisor
-    while supervisor.is_alive():
+    while supervisor.is_alive() and not (shared / _STOP).exists():
         if plane.draining():
             plane.registry.stop()
         if plane.registry.scanned and not marked:
@@ -162,4 +173,4 @@ def _report_and_watch_supervisor(plane: DataPlane, shared: Path) -> None:
         plane.metrics.update_gauges()
         time.sleep(_TICK_SECONDS)
     plane.registry.stop()
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)  # On Windows, os.kill would cut its requests short.

@@ -19,6 +19,16 @@ from parts.pictures import decode
 
 # With an accelerator's wheel installed and no device, `auto` is rightly an error.
 PROVIDER = os.environ.get("TEST_PROVIDER", "cpu")
+WINDOWS = sys.platform == "win32"
+# Only a process that has joined a console can press it there.
+_PRESS_CTRL_C = """
+import ctypes, sys
+kernel = ctypes.windll.kernel32
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 def _command(arguments):
@@ -48,6 +58,22 @@ def cli(*arguments, ok=True, env=None, cwd=None):
     return done
 
 
+def start(*arguments, env=None, **options):
+    """A command in the background, which `ask_to_stop` can reach."""
+    own_console = subprocess.CREATE_NO_WINDOW if WINDOWS else 0
+    return subprocess.Popen(
+        _command(arguments), env=_environment(env), creationflags=own_console, **options
+    )
+
+
+def ask_to_stop(process):
+    """By SIGTERM, or by Ctrl+C on Windows, where `terminate` would kill it."""
+    if not WINDOWS:
+        process.terminate()
+    elif process.poll() is None:
+        subprocess.run([sys.executable, "-c", _PRESS_CTRL_C, str(process.pid)], check=True)
+
+
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -60,10 +86,11 @@ class Server:
     """A running `segserve serve`, and a client for it."""
 
     def __init__(self, *arguments, env=None, cwd=None):
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
         any_port = [] if "--port" in arguments else ["--port", 0]
-        command = _command(["serve", *any_port, *arguments])
-        self.process = subprocess.Popen(command, stderr=self._log, env=_environment(env), cwd=cwd)
+        with self._log.open("wb") as log:
+            self.process = start("serve", *any_port, *arguments, stderr=log, env=env, cwd=cwd)
         try:
             self._connect()
         except BaseException:
@@ -83,7 +110,7 @@ class Server:
 
     @property
     def log(self):
-        return Path(self._log.name).read_text()
+        return self._log.read_text()
 
     @property
     def peak_mb(self):
@@ -134,7 +161,7 @@ class Server:
 
     def stop(self):
         self.http.close()
-        self.process.terminate()
+        ask_to_stop(self.process)
         try:
             assert self.process.wait(60) == 0, self.log
         finally:

@@ -1,20 +1,24 @@
 """Listing a tree of folders, and writing files that appear whole or not at all."""
 
 import errno
+import glob
 import hashlib
 import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from segserve.system import windows
 from segserve.system.on_disk import DiskSet
 
 T = TypeVar("T")
 _URL = re.compile(r"([a-z][a-z0-9+.-]+:|/vsi(s3|gs|az|adls|oss|swift|curl|mem))(/|$)", re.I)
+_WINDOWS_OWN = ("$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information")  # It hides these.
 _partial_files: set[Path] = set()
 
 
@@ -33,7 +37,7 @@ def _walk(folder: Path, seen: DiskSet) -> Iterator[tuple[Path, Iterator[str] | O
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.name.startswith("."):
+                if not entry.name.startswith(".") and entry.name not in _WINDOWS_OWN:
                     (folders if _is_folder(entry) else files).add(entry.name)
     except OSError as error:
         yield folder, error
@@ -50,26 +54,62 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
+def expand_wildcards(paths: list[Path]) -> list[Path]:
+    """Do for `*` and `?` what Windows' shells leave to the program. No name there may hold either.
+
+    A pattern that matches nothing stays, so that it is reported as missing.
+    """
+    if sys.platform != "win32":
+        return paths
+    expanded = []
+    for path in paths:
+        text = str(path)
+        found = glob.glob(text.replace("[", "[[]")) if "*" in text or "?" in text else []
+        expanded += sorted(map(Path, found)) or [path]
+    return expanded
+
+
+def is_link(path: Path) -> bool:
+    """Unlike `Path.is_symlink`, this counts Windows' junctions too."""
+    try:
+        os.readlink(path)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def changed_ns(path: Path, info: os.stat_result) -> int:
+    """When a file last changed in any way. An archive or a build may give two files one mtime."""
+    if sys.platform == "win32":  # There, st_ctime is when the file was created.
+        return windows.change_time_ns(path)
+    return info.st_ctime_ns
+
+
 def path_from(folder: Path, path: Path) -> str:
     """A relative path where there is one. On Windows, none leads to another drive."""
     real = folder.resolve()
     return Path(os.path.relpath(path, real) if path.drive == real.drive else path).as_posix()
 
 
-def when_free(action: Callable[[], T]) -> T:
-    """Read or replace a file that another process may be replacing or reading at this moment.
+def when_free(action: Callable[[], T], seconds: float = 1) -> T:
+    """Read, rename or replace what another process may be replacing or reading at this moment.
 
-    NFS then fails the read, and Windows fails either, so it is tried again for about a second.
+    NFS then fails a read. Windows fails all three, and the renaming of any folder above that file.
+    So it is tried again for some seconds.
     """
-    for _ in range(20):
+    deadline = time.monotonic() + seconds
+    while True:
         try:
             return action()
         except OSError as error:
-            is_locked = os.name == "nt" and isinstance(error, PermissionError)
+            is_locked = sys.platform == "win32" and isinstance(error, PermissionError)
             if not is_locked and error.errno != errno.ESTALE:
                 raise
+            if time.monotonic() > deadline:
+                if is_locked:
+                    error.strerror = f"{error.strerror} (close any program that has it open)"
+                raise
         time.sleep(0.05)
-    return action()
 
 
 def refuse_url(path: Path) -> None:
@@ -116,7 +156,10 @@ def whole_file(path: Path) -> Iterator[Path]:
                     os.fsync(file.fileno())
                 when_free(lambda: partial.replace(target))
             finally:
-                partial.unlink(missing_ok=True)
+                with suppress(
+                    OSError
+                ):  # Windows refuses if a writer that failed still has it open.
+                    partial.unlink()
     except OSError as error:
         if not error.errno or error.filename not in (None, str(partial)):
             raise

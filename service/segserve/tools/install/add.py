@@ -34,6 +34,7 @@ from segserve.runtime.graph import files
 from segserve.runtime.trials import Trials
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.system.windows import storable_name
 from segserve.tools.install import flags, hub, paddle, previous, sources, staging
 from segserve.tools.install.flags import AddRequest
 from segserve.tools.install.previous import Previous
@@ -47,6 +48,11 @@ def add(request: AddRequest, settings: Settings) -> Path:
     if not name or name.startswith(".") or not name.isprintable() or set(name) & set("/\\"):
         raise SetupError(
             f"{quoted(name)} cannot name a model; give --name, with no slash or leading dot"
+        )
+    if storable_name(name) != name:
+        raise SetupError(
+            f"Windows allows no folder named {quoted(name)}; give another --name, such as "
+            f"{quoted(storable_name(name))}"
         )
     if is_one_model(store):
         raise SetupError(f"{store} is itself a model; give --store a folder of models")

@@ -314,7 +314,8 @@ def _python_with_paddle(converter: Path, scratch: Path) -> Path | None:
     with converter.open("rb") as file:
         first_line = os.fsdecode(file.readline(4096)).strip()
     pythons = [Path(first_line[2:])] if re.fullmatch(r"#!/\S*/python[\d.]*", first_line) else []
-    pythons += [converter.resolve().with_name("python"), Path(sys.executable)]
+    beside = converter.resolve().with_stem("python")  # On Windows, both end in .exe.
+    pythons += [beside, Path(sys.executable)]
     for python in dict.fromkeys(pythons):
         if shutil.which(python) and _run_child(scratch, python, "-c", _HAS_PADDLE).code == 0:
             return python

@@ -5,6 +5,7 @@ import lzma
 import os
 import re
 import shutil
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -32,6 +33,8 @@ from segserve.models.folder import (
 from segserve.models.store import is_any_model, location_at
 from segserve.models.versions import version_number
 from segserve.runtime.graph import lookup
+from segserve.system.files import is_link
+from segserve.system.windows import storable_name
 from segserve.tools.install.staging import credits_in
 
 _ARCHIVE_ENDS = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
@@ -76,7 +79,7 @@ def inside(folder: Path, name: str) -> Path:
     member = PureWindowsPath(name)  # A Windows path splits at either slash.
     if member.anchor or ".." in member.parts:
         raise SetupError(f"the source's file {quoted(name)} leaves its folder; nothing was added")
-    return folder.joinpath(*member.parts)
+    return folder.joinpath(*map(storable_name, member.parts))
 
 
 def check_sha256(path: Path, expected: str) -> None:
@@ -182,5 +185,15 @@ def as_served(path: Path, scratch: Path) -> Path:
     scratch.mkdir()
     for file in (*folder.iterdir(), *inherited):
         if file.exists() and not (scratch / file.name).exists():
-            (scratch / file.name).symlink_to(file.absolute())
+            _link_or_copy(file, scratch / file.name)
     return scratch if path.is_dir() else scratch / path.name
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Windows lets few users make links. A source's own link stays one, so that it is checked."""
+    if sys.platform != "win32" or is_link(source):
+        target.symlink_to(source.absolute())
+    elif source.is_dir():
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        shutil.copyfile(source, target)

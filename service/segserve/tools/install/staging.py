@@ -5,9 +5,12 @@ import logging
 import os
 import secrets
 import shutil
+import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,11 +26,14 @@ from segserve.runtime.graph import files
 from segserve.runtime.providers import CPU
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
-from segserve.system.files import parents_of, refuse_url
+from segserve.system.files import is_link, parents_of, refuse_url, when_free
 
 _CREDITS = ("license", "licence", "notice", "readme", "copying")
 _ASIDE = ".replacing-"  # An old model waits in such a folder, under its own name.
 _SCRATCH = ".new-"  # A server ignores names that start with a dot.
+_IN_USE_SECONDS = (
+    10  # On Windows, a server or a virus scanner that reads a model holds it in place.
+)
 
 
 def is_taken(target: Path) -> bool:
@@ -95,7 +101,7 @@ def _rename_unless_taken(folder: Path, target: Path) -> bool:
         target.rmdir()  # This removes only an empty folder.
     try:
         # No system renames a folder over a file, or over a folder that holds files.
-        folder.rename(target)
+        _rename(folder, target)
     except OSError:
         if os.path.lexists(target):
             return False
@@ -103,15 +109,19 @@ def _rename_unless_taken(folder: Path, target: Path) -> bool:
     return True
 
 
+def _rename(source: Path, target: Path) -> None:
+    when_free(partial(source.rename, target), _IN_USE_SECONDS)
+
+
 def rename_all(renames: list[tuple[Path, Path]]) -> None:
     """Make all the renames, or undo them if one fails."""
     try:
         for source, target in renames:
-            source.rename(target)
+            _rename(source, target)
     except BaseException:
         for source, target in reversed(renames):
             if os.path.lexists(target) and not os.path.lexists(source):
-                target.rename(source)
+                _rename(target, source)
         raise
 
 
@@ -176,18 +186,25 @@ def recover(model: Path) -> None:
 
 def _clear(old: Path, target: Path, own: list[Path]) -> None:
     """Delete the old model's `own` files, and move all others into the new model's folder."""
-    if old.is_symlink():  # The folder that it leads to is not ours.
+    if is_link(old):  # The folder that it leads to is not ours.
         old.unlink()
         return
     for path in (old / relative for relative in own):
         if path.parent.resolve().is_relative_to(old.resolve()):
-            path.unlink(missing_ok=True)
+            _delete(path)
         if path.parent != old:
             with suppress(OSError):
                 path.parent.rmdir()
     for path in sorted(old.iterdir()):
         _keep(path, target)
     old.rmdir()
+
+
+def _delete(file: Path) -> None:
+    # Windows refuses to delete a file that is marked read-only, as those from DVC or a CD are.
+    if sys.platform == "win32" and file.is_file() and not file.is_symlink():
+        file.chmod(stat.S_IWRITE)
+    when_free(partial(file.unlink, missing_ok=True), _IN_USE_SECONDS)
 
 
 def _own_files(location: Location) -> list[Path]:
@@ -205,13 +222,13 @@ def _keep(path: Path, target: Path) -> None:
     """Move a file or folder into the new model's, under a name that cannot change that model."""
     kept = target / path.name
     if path.is_file() and kept.is_file() and filecmp.cmp(path, kept, shallow=False):
-        path.unlink()
+        _delete(path)
         return
     configs = (*CONFIG_NAMES, *serve.FILES)
     if path.suffix.lower() == ".onnx" or any(names.is_like(path.name, name) for name in configs):
         kept = target / f"{path.name}.old"
     while os.path.lexists(kept):
         kept = target / f"{kept.name}.old"
-    path.rename(kept)
+    _rename(path, kept)
     if kept.name != path.name:
         log.info("the old %s is kept as %s", path.name, kept.name)

@@ -26,6 +26,8 @@ from segserve.runtime.providers import ProviderConfig
 _LARGE_SIDE = 2048  # At this size, padding to whole windows no longer hides how a tensor grows.
 _MOST_MEASURED = 256 * 512
 _UNMEASURED = 1000  # A graph that cannot be measured counts this many bytes for each pixel.
+_Key = str | tuple[int, int]
+"""A tensor's name, or for a scratch buffer its node's place and its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +87,7 @@ def measure(graph: ImageGraph) -> Footprint:
     return Footprint(_terms(steps, growths), cells, _widest(graph, growths))
 
 
-def _terms(steps: list[Step], growths: dict[str | int, _Growth]) -> Array:
+def _terms(steps: list[Step], growths: dict[_Key, _Growth]) -> Array:
     terms = np.zeros((len(steps) + 1, 3, 3))
     early = memory.made_first(steps)
     last_read = {name: i for i, step in enumerate(steps) for name in lookup.reads(step.node)}
@@ -96,7 +98,8 @@ def _terms(steps: list[Step], growths: dict[str | int, _Growth]) -> Array:
             terms[start : end + 1, 0, 0] += share * growth.extra
 
     for index, step in enumerate(steps):
-        add(growths.get(index), index, index)
+        for buffer in range(len(memory.scratch_bytes(step))):
+            add(growths.get((index, buffer)), index, index)
         for name in step.node.output:
             add(growths.get(name), 0 if step in early else index, last_read.get(name, len(steps)))
         filters = step.inputs[1] if step.node.op_type == "Conv" else None
@@ -106,7 +109,7 @@ def _terms(steps: list[Step], growths: dict[str | int, _Growth]) -> Array:
     return terms
 
 
-def _widest(graph: ImageGraph, growths: dict[str | int, _Growth]) -> Array:
+def _widest(graph: ImageGraph, growths: dict[_Key, _Growth]) -> Array:
     widest = np.diag([0, 4.0 * graph.input.channels * (graph.input.batch or 1), 0])
     for name, growth in growths.items():
         if isinstance(name, str):
@@ -138,8 +141,8 @@ def _power(before: float, after: float, stretch: float) -> int:
     return min(2, max(0, round(growth)))
 
 
-def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[str | int, _Growth]:
-    """How each tensor of known shape grows. Its key is its name, and a node's scratch has its index."""
+def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[_Key, _Growth]:
+    """How each tensor of known shape grows, and each scratch buffer."""
     trial_size = graph.trial_size
     times = math.ceil(_LARGE_SIDE / min(trial_size))
     large = _runnable(graph, Size(times * trial_size.width, times * trial_size.height))
@@ -162,17 +165,18 @@ def _inferred(graph: ImageGraph, steps: list[Step]) -> dict[str | int, _Growth]:
     return growths
 
 
-def _bytes_of(steps: list[Step]) -> dict[str | int, int]:
-    found: dict[str | int, int] = {}
+def _bytes_of(steps: list[Step]) -> dict[_Key, int]:
+    found: dict[_Key, int] = {}
     for index, step in enumerate(steps):
-        found[index] = memory.scratch_bytes(step)
+        for buffer, size in enumerate(memory.scratch_bytes(step)):
+            found[index, buffer] = size
         for name, tensor in zip(step.node.output, step.outputs, strict=False):
             if tensor:
                 found[name] = 0 if tensor.is_constant else memory.tensor_bytes(tensor)
     return found
 
 
-def _measured(graph: ImageGraph, names: list[str]) -> dict[str | int, _Growth]:
+def _measured(graph: ImageGraph, names: list[str]) -> dict[_Key, _Growth]:
     spec = graph.input
     trial_size = graph.trial_size
     run = graph.trials.open(ending_at(graph.model, names, "Size"))

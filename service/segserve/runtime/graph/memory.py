@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from segserve.imaging.arrays import Array
-from segserve.runtime.graph import lookup, shapes
+from segserve.runtime.graph import flash, lookup, shapes
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.shapes import Step, Tensor
 from segserve.system.limits import MB
@@ -124,26 +124,31 @@ def tensor_bytes(tensor: Tensor) -> int:
     return tensor.size * max(4, lookup.item_bytes(tensor.kind))
 
 
-def scratch_bytes(step: Step, as_served: bool = True) -> int:
-    """What a node needs only while it runs, where that can be far more than its tensors."""
+def scratch_bytes(step: Step, as_served: bool = True) -> list[int]:
+    """The buffers that a node needs only while it runs, where those can outweigh its tensors."""
     if step.bodies:
-        return max(_peak(body, as_served) for body in step.bodies)
+        return [max(_peak(body, as_served) for body in step.bodies)]
     op = step.node.op_type
     first, second = [*step.inputs, None, None][:2]
     output = step.outputs[0] if step.outputs else None
     if not (first and second and output and len(first.shape) >= 3):
-        return 0
+        return []
     if op == "ConvTranspose":  # It holds each input pixel's product with every filter.
-        return 4 * math.prod(first.shape[2:]) * math.prod(second.shape[1:])
+        return [4 * math.prod(first.shape[2:]) * math.prod(second.shape[1:])]
     if op == "ConvInteger":  # It holds the patch under each output pixel.
-        return math.prod(output.shape[2:]) * math.prod(second.shape[1:])
+        return [math.prod(output.shape[2:]) * math.prod(second.shape[1:])]
     if op in ("Attention", "MultiHeadAttention") and len(second.shape) >= 3:
-        # It holds each head's score for every pair of a query and a key.
+        # It copies the queries, the keys and the values, to lay them out head by head.
+        copies = [tensor_bytes(tensor) for tensor in step.inputs[:3] if tensor]
+        if flash.is_used_by(step.node):
+            return copies
+        # It also holds its output in that layout, and each head's score for every query and key.
         stated = lookup.attribute(step.node, "q_num_heads", 0)
         stated = stated or lookup.attribute(step.node, "num_heads", 1)
         heads = 1 if len(first.shape) == 4 else int(stated)
-        return 4 * heads * math.prod(first.shape[:-1]) * second.shape[-2]
-    return 0
+        scores = 4 * heads * math.prod(first.shape[:-1]) * second.shape[-2]
+        return [*copies, tensor_bytes(output), scores]
+    return []
 
 
 def made_first(steps: list[Step]) -> set[Step]:
@@ -169,7 +174,7 @@ def _peak(steps: list[Step], as_served: bool) -> int:
     early = made_first(steps) if as_served else set()
     alive = np.zeros(len(steps) + 1)
     for index, step in enumerate(steps):
-        alive[index] += scratch_bytes(step, as_served)
+        alive[index] += sum(scratch_bytes(step, as_served))
         for tensor in filter(None, step.outputs):
             if not (as_served and tensor.is_constant):
                 start = 0 if step in early else index

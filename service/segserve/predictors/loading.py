@@ -21,7 +21,7 @@ from segserve.runtime.graph import files, lookup
 from segserve.runtime.graph.image_graph import ImageGraph, InputHints
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.input_spec import InputSpec
-from segserve.runtime.optimize import optimize
+from segserve.runtime.optimize import Optimized, fuse_attention, optimize
 from segserve.runtime.providers import ProviderConfig
 from segserve.runtime.trials import Trials
 from segserve.settings import Settings
@@ -148,6 +148,17 @@ def optimized(graph: G, usual: Size | None, target: ProviderConfig | None) -> G:
         result = optimize(graph, usual, target.provider.name, target.is_exact)
     else:
         result = optimize(graph, usual, None)
+    return _with_result(graph, result)
+
+
+def with_fused_attention(graph: G, target: ProviderConfig) -> G:
+    """The one rewrite for a graph that is too heavy to be run and compared at load."""
+    if lookup.is_quantized(graph.model):
+        return graph
+    return _with_result(graph, fuse_attention(graph, target.provider.name))
+
+
+def _with_result(graph: G, result: Optimized) -> G:
     return replace(
         graph,
         model=result.model,

@@ -84,6 +84,8 @@ def load(
     scaling = image_input.preprocessor.normalize
     _check_size(usual, steps)
     fed = usual or graph.trial_size
+    if settings.optimize:
+        graph = loading.with_fused_attention(graph, target)
 
     second, trials = loading.open_graph(decoder_file, settings, context)
     second, spec = sam.read_decoder(second, encoded)

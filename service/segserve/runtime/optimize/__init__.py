@@ -1,5 +1,5 @@
 """Rewrites a graph at load into one that gives the same result with less work."""
 
-from segserve.runtime.optimize.optimizer import Optimized, optimize
+from segserve.runtime.optimize.optimizer import Optimized, fuse_attention, optimize
 
-__all__ = ["Optimized", "optimize"]
+__all__ = ["Optimized", "fuse_attention", "optimize"]

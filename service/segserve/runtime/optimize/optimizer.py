@@ -14,8 +14,10 @@ from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.lookup import opset_of
 from segserve.runtime.optimize import kernels, resize
 from segserve.runtime.optimize.graph import ShapedGraph
+from segserve.runtime.optimize.pieces import ReferencePieces
 from segserve.runtime.optimize.reference import ReferenceTrials
 from segserve.runtime.optimize.rewrites import (
+    attention,
     channel_reduction,
     channel_shuffle,
     conv_before_resize,
@@ -67,6 +69,8 @@ GENERAL = (
     Rewrite("1x1 convolution moved ahead of Resize", conv_before_resize.apply),
     Rewrite("consecutive linear layers merged", merge_convolutions.apply),
 )
+# This needs a kernel of onnxruntime's own, on any processor.
+FUSED = (Rewrite("attention fused", attention.apply),)
 # These suit onnxruntime's kernels for x86. Those after the padding need whole blocks.
 BLOCKED = (
     Rewrite("hard swish spelt with HardSigmoid", hard_swish.apply),
@@ -78,6 +82,10 @@ BLOCKED = (
     Rewrite("Resize moved to a vectorised kernel", fast_resize.apply),
     Rewrite("reduction over channels vectorised", channel_reduction.apply),
 )
+
+
+def _fused_for(provider: str | None) -> tuple[Rewrite, ...]:
+    return FUSED if provider and PROVIDERS[provider].is_reference else ()
 
 
 def _rewrites_for(provider: Provider | None, is_exact: bool) -> tuple[Rewrite, ...]:
@@ -101,11 +109,21 @@ def optimize(
     dropped with a note. With no `provider`, only the rewrites that suit any runtime are tried.
     The choice follows from the graph and the processor's features, so replicas get one graph.
     """
+    rewrites = _rewrites_for(PROVIDERS[provider] if provider else None, is_exact)
+    return _apply(graph, ReferenceTrials(graph, usual), _fused_for(provider) + rewrites)
+
+
+def fuse_attention(graph: ImageGraph, provider: str) -> Optimized:
+    """As `optimize` with that one rewrite, for which a graph of one size is never run whole."""
+    reference = ReferencePieces(graph) if all(graph.input.fixed) else ReferenceTrials(graph, None)
+    return _apply(graph, reference, _fused_for(provider))
+
+
+def _apply(graph: ImageGraph, reference: ReferenceTrials, rewrites: Sequence[Rewrite]) -> Optimized:
     best = Optimized(graph.model, graph.trials.weights)
     if opset_of(graph.model) < _OLDEST_OPSET:
         return best
-    attempt = partial(_attempt, best, ReferenceTrials(graph, usual))
-    rewrites = _rewrites_for(PROVIDERS[provider] if provider else None, is_exact)
+    attempt = partial(_attempt, best, reference)
     try:
         result = attempt(rewrites)
         if isinstance(result, Optimized):

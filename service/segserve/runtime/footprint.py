@@ -70,6 +70,16 @@ class _Growth:
 
 
 def measure(graph: ImageGraph) -> Footprint:
+    def as_arrays() -> list[Array]:
+        found = _measure(graph)
+        return [found.terms, np.array(found.cells), found.widest]
+
+    question = f"footprint of {graph.input} from {graph.trial_size}"
+    terms, cells, widest = graph.trials.remembered(graph.model, question, as_arrays)
+    return Footprint(terms, float(cells), widest)
+
+
+def _measure(graph: ImageGraph) -> Footprint:
     steps = _steps(graph, graph.trial_size)
     growths = _inferred(graph, steps)
     unknown = [name for step in steps for name in step.node.output if name and name not in growths]

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from segserve.imaging.arrays import Array
-from segserve.runtime.graph import flash, lookup, shapes
+from segserve.runtime.graph import flash, shapes
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.shapes import Tensor

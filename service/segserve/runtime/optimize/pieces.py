@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from segserve.imaging.arrays import Array
 from segserve.runtime.graph import flash, shapes
+from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.shapes import Tensor
@@ -57,11 +58,13 @@ class ReferencePieces(ReferenceTrials):
                 *leading, count, width = sides[name]
                 sides[name] = (*leading, min(count, _QUERIES), width)
         # The sizes and the scales that the graph computes are given, so that no other layer runs.
-        feed = {name: each.value for name, each in self._tensors.items() if each.value is not None}
-        with self.trials.reserving(4 * max(map(math.prod, sides.values()))):
-            feed |= _noise(sides)
-            ours = _run_piece(model, replace(self.trials, weights=weights), feed, outputs)
-            theirs = _run_piece(self._original, self.trials, feed, outputs)
+        known = {
+            name: tensor.value
+            for name, tensor in self._tensors.items()
+            if tensor.value is not None and name not in sides
+        }
+        ours = _run_piece(model, replace(self.trials, weights=weights), sides, known, outputs)
+        theirs = _run_piece(self._original, self.trials, sides, known, outputs)
         for pair in zip(ours, theirs, strict=True):
             require_same(*pair, _TOLERANCE)
 
@@ -79,16 +82,6 @@ class ReferencePieces(ReferenceTrials):
         return [name for name in read if len(self.shape(name).dims) >= 3]
 
 
-def _noise(sides: dict[str, tuple[int, ...]]) -> Feed:
-    """Tensors of these shapes. They share their memory, and each starts at a place of its own."""
-    period = np.random.default_rng(0).standard_normal(_NOISE_PERIOD, np.float32)
-    pool = np.resize(period, max(map(math.prod, sides.values())) + len(sides))
-    return {
-        name: pool[start : start + math.prod(shape)].reshape(shape)
-        for start, (name, shape) in enumerate(sides.items())
-    }
-
-
 def _nodes_for(
     model: ModelProto, outputs: Iterable[str], given: Collection[str]
 ) -> list[NodeProto]:
@@ -102,19 +95,33 @@ def _nodes_for(
     return nodes[::-1]
 
 
-def _run_piece(model: ModelProto, trials: Trials, feed: Feed, outputs: list[str]) -> list[Array]:
-    nodes = _nodes_for(model, outputs, feed)
+def _run_piece(
+    model: ModelProto,
+    trials: Trials,
+    sides: dict[str, tuple[int, ...]],
+    known: Feed,
+    outputs: list[str],
+) -> list[Array]:
+    """Compute these outputs from noise in the tensors of `sides`, and from the known values."""
+    nodes = _nodes_for(model, outputs, {*sides, *known})
     read = {name for node in nodes for name in node.input}
-    feed = {name: array for name, array in feed.items() if name in read}
-    inputs = [
-        helper.make_tensor_value_info(name, Tensor.like(array).kind, array.shape)
-        for name, array in feed.items()
-    ]
     constants = [tensor for tensor in model.graph.initializer if tensor.name in read]
+    constants += [numpy_helper.from_array(known[name], name) for name in known if name in read]
     results = [ValueInfoProto(name=name) for name in outputs]
     piece = helper.make_model(
-        helper.make_graph(nodes, "piece", inputs, results, constants),
+        helper.make_graph(nodes, "piece", [], results, constants),
         ir_version=model.ir_version,
         opset_imports=model.opset_import,
     )
-    return trials.open(piece)(feed)
+    # The graph itself repeats a little noise, since each load would have to hash a large feed.
+    editor = Editor(piece)
+    rng = np.random.default_rng(0)
+    feed = {}
+    for name, shape in sides.items():
+        noise = editor.add_input(f"{name}.noise", TensorProto.FLOAT, [_NOISE_PERIOD])
+        feed[noise] = rng.standard_normal(_NOISE_PERIOD, np.float32)
+        count = math.prod(shape)
+        repeated = editor.add("Tile", noise, [math.ceil(count / _NOISE_PERIOD)])
+        cut = editor.add("Slice", repeated, [0], [count])
+        editor.replace(name, editor.add("Reshape", cut, list(shape)))
+    return trials.open(editor.to_model())(feed)

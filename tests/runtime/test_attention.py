@@ -1,0 +1,125 @@
+"""Fused attention, against the untouched graph in plain onnxruntime."""
+
+from dataclasses import replace
+
+import onnx
+import pytest
+
+from parts.attention import HEADS, NEAR_MISSES, SPELLINGS, Layer, layer
+from parts.optimizing import SIZES, USUAL, analysed, assert_same_results, ops, places
+from segserve.geometry import Size
+from segserve.runtime import footprint, session
+from segserve.runtime.graph import flash
+from segserve.runtime.optimize import fuse_attention, optimize
+from segserve.runtime.optimize.rewrites import attention
+
+pytestmark = pytest.mark.skipif(
+    not flash.is_available(), reason="onnxruntime holds all the scores on this processor"
+)
+FUSED = "attention fused"
+FIXED = Size(96, 64)
+both_checks = pytest.mark.parametrize("size", [None, FIXED], ids=["whole", "in pieces"])
+
+
+def fused(net):
+    graph = analysed(net.model())
+    result = fuse_attention(graph, "cpu")
+    assert result.notes == ()
+    assert_same_results(graph, result, SIZES[:2])
+    return result
+
+
+@both_checks
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_attention_is_fused_however_it_is_spelt(spelling, size):
+    result = fused(layer(spelling, size=size))
+    assert places(result) == {FUSED: 1}
+    assert not ops(result).keys() & {"Softmax", "Attention", "Einsum", "IsNaN"}
+
+
+@both_checks
+@pytest.mark.parametrize("case", NEAR_MISSES)
+def test_near_miss_is_left_alone(case, size):
+    graph = analysed(layer(case, size=size).model())
+    result = fuse_attention(graph, "cpu")
+    assert result.model is graph.model and result.notes == ()
+
+
+def test_softmax_of_an_old_opset_spans_the_axes_from_its_own():
+    for axis, count in ((3, 1), (None, 0)):
+        net = Layer(opset=11)
+        weights = net.node("Softmax", net.scores(), axis=axis)
+        assert places(fused(net.finish(net.node("MatMul", weights, net.v))))[FUSED] == count
+
+
+def test_scores_that_are_smaller_than_the_queries_are_left_alone():
+    assert fused(layer("scaled scores", size=FIXED, coarser=8)).rewrites == ()
+
+
+@pytest.mark.parametrize("provider", ["cpu", "openvino", "cuda", "cann", "webgpu", None])
+def test_only_the_cpu_s_own_kernels_get_it(provider):
+    graph = analysed(layer("dynamo").model())
+    for result in (optimize(graph, USUAL, provider), fuse_attention(graph, provider)):
+        assert (FUSED in places(result)) == (provider == "cpu")
+        assert ("com.microsoft" in {o.domain for o in result.model.opset_import}) == (
+            provider == "cpu"
+        )
+
+
+@both_checks
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda found: replace(found, scale=1.01 * found.scale),
+        lambda found: replace(found, values=found.keys),
+    ],
+    ids=["scale", "values"],
+)
+def test_wrong_fusion_is_dropped_with_a_note(monkeypatch, fault, size):
+    fuse = attention._fuse
+    monkeypatch.setattr(attention, "_fuse", lambda graph, found: fuse(graph, fault(found)))
+    graph = analysed(layer("dynamo", size=size).model())
+    result = fuse_attention(graph, "cpu")
+    assert result.model is graph.model
+    assert result.notes[0].startswith(f'dropped the rewrite "{FUSED}"')
+
+
+def test_graph_of_one_size_is_checked_without_a_run_on_an_image(monkeypatch):
+    graph = analysed(layer("TorchScript", size=FIXED).model())
+    run, fed = session.run, []
+    monkeypatch.setattr(
+        session, "run", lambda opened, feed, *more: fed.extend(feed) or run(opened, feed, *more)
+    )
+    assert places(fuse_attention(graph, "cpu")) == {FUSED: 1}
+    assert fed and "x" not in fed
+
+
+def peak_and_scores(graph, model):
+    size = Size(4096, 4096)
+    scores = 4 * HEADS * (size.pixels // 8**2) * (size.pixels // 16**2)
+    return footprint.measure(replace(graph, model=model)).peak(size), scores
+
+
+def test_estimate_knows_that_the_scores_are_gone():
+    graph = analysed(layer("scaled scores").model())
+    peak, scores = peak_and_scores(graph, fuse_attention(graph, "cpu").model)
+    assert peak < scores / 100
+
+
+def test_estimate_counts_the_scores_of_a_kernel_that_the_graph_came_with():
+    graph = analysed(layer("scaled scores").model())
+    model = onnx.ModelProto.FromString(fuse_attention(graph, "cpu").model.SerializeToString())
+    for node in model.graph.node:
+        node.doc_string = ""
+    peak, scores = peak_and_scores(graph, model)
+    assert peak > scores
+
+
+def test_kernel_that_would_hold_the_scores_is_neither_used_nor_trusted(monkeypatch):
+    graph = analysed(layer("scaled scores").model())
+    model = fuse_attention(graph, "cpu").model
+    monkeypatch.setenv("ORT_DISABLE_FLASH_ATTENTION", "1")
+    monkeypatch.setattr(flash, "is_available", flash.is_available.__wrapped__)
+    assert fuse_attention(graph, "cpu").rewrites == ()
+    peak, scores = peak_and_scores(graph, model)
+    assert peak > scores

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 import onnx
@@ -194,16 +194,20 @@ def external_files(path: Path) -> list[str]:
 
 def weight_file(path: Path, location: str) -> Path:
     """The file that holds external weights of this ONNX file. It may not lead out of the model."""
+    leaves = ModelError(
+        f"{path.name} has its weights in {quoted(location)}, which is a path or a link that "
+        "leaves its folder; copy that file itself beside it"
+    )
+    # The text is checked first, since Windows logs in to a host that a path names.
+    written = PureWindowsPath(location)  # It splits at either slash, and knows drives and hosts.
+    if written.anchor or ".." in written.parts:
+        raise leaves
     # In a Kubernetes volume and in the hub's cache, both files are links into one other folder.
     homes = path.parent.resolve(), path.resolve().parent
     named = path.parent / location
     file = (named if named.exists() else homes[1] / location).resolve()
-    inside = any(map(file.is_relative_to, homes)) and not Path(location).is_absolute()
-    if not inside or ".." in Path(location).parts:
-        raise ModelError(
-            f"{path.name} has its weights in {quoted(location)}, which is a path or a link that "
-            "leaves its folder; copy that file itself beside it"
-        )
+    if not any(map(file.is_relative_to, homes)):
+        raise leaves
     if not file.is_file():
         raise ModelError(
             f"{path.name} has its weights in {quoted(location)}, which is missing; copy that file "

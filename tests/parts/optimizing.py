@@ -33,6 +33,7 @@ class Label:
     SHUFFLE = "channel shuffle as a Gather"
     WINOGRAD = "3x3 convolution by Winograd's algorithm"
     RESIZE = "Resize moved to a vectorised kernel"
+    BIAS = "bias kept in float32"
     REDUCE = "reduction over channels vectorised"
 
 

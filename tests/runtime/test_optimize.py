@@ -99,7 +99,8 @@ def test_transformer_decoder_keeps_one_small_convolution_a_level(net, on_cpu):
         2,
         3,
     ]
-    assert "MatMul" not in ops(result)
+    # On the CPU, the finest level and the classifier then run with the channels last.
+    assert ops(result)["MatMul"] == (2 if on_cpu else 0)
     assert (Label.RESIZE in places(result)) == on_cpu
 
 
@@ -177,6 +178,18 @@ def test_only_float32_gets_winograd(precision, is_used):
     target = ProviderConfig(PROVIDERS["openvino"], precision=precision)
     result = optimized(wide_network(), USUAL, target)
     assert (Label.WINOGRAD in places(result), result.notes) == (is_used, ())
+    assert (Label.BIAS in places(result)) == (not is_used)
+
+
+def test_bias_is_added_apart_from_each_convolution_that_has_one(net):
+    x = net.depthwise(net.stem(16))
+    unbiased = net.apply("Conv", net.apply("Tanh", x), np.eye(16).reshape(16, 16, 1, 1))
+    analysis = analysed(net.model(net.conv(net.apply("Relu", unbiased), 5, 3, dilation=2)))
+    result = optimize(analysis, USUAL, "openvino", is_exact=False)
+    assert (places(result), result.notes) == ({Label.BIAS: 3}, ())
+    nodes = result.model.graph.node
+    assert [len(node.input) for node in nodes if node.op_type == "Conv"] == [2, 2, 2, 2]
+    assert_same_results(analysis, result)
 
 
 def test_resize_loads_after_a_rewrite_has_revealed_its_rank():
@@ -217,6 +230,33 @@ def test_sum_of_resizes_runs_with_the_channels_last(net, alignment):
     first, second = (net.resize(net.pool(fine, by), fine, alignment) for by in (2, 4))
     total = net.apply("Add", net.apply("Add", first, second), fine)
     assert places(checked(net.model(net.block(total, 16, 3))))[Label.RESIZE] == 2
+
+
+def pyramid_head(net, projection=1, activation="Relu", classifier=1, finish=lambda x, features: x):
+    """The numbers are the sides of the kernels."""
+    fine = net.apply("Tanh", net.stem(16))
+    first, second = (net.resize(net.block(net.pool(fine, by), 32), fine) for by in (2, 4))
+    total = net.apply("Add", net.conv(fine, 32, projection), net.apply("Add", first, second))
+    features = net.apply(activation, total)
+    return net.model(finish(net.conv(features, 5, classifier), features))
+
+
+def test_decoder_keeps_the_channels_last_up_to_its_scores(net):
+    result = checked(pyramid_head(net))
+    assert ops(result)["MatMul"] == 2
+    assert (5, 32, 1, 1) not in filters(result)
+
+
+@pytest.mark.parametrize("change", [{"projection": 3}, {"activation": "Tanh"}, {"classifier": 3}])
+def test_decoder_with_other_layers_returns_to_the_blocked_layout(change):
+    result = checked(pyramid_head(Layers(), **change))
+    assert (places(result)[Label.RESIZE], ops(result)["MatMul"]) == (2, 0)
+
+
+def test_decoder_whose_features_are_read_again_returns_to_the_blocked_layout():
+    net = Layers()
+    model = pyramid_head(net, finish=lambda x, features: net.concat(x, features))
+    assert ops(checked(model))["MatMul"] == 0
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 from segserve.runtime.graph.editor import Node, Operand
 from segserve.runtime.optimize import convolution, kernels, layout, resize
 from segserve.runtime.optimize.graph import ShapedGraph
+from segserve.runtime.optimize.rewrites import decoder_head
 
 _FEWEST_ELEMENTS = 30_000
 _KEEP_BLOCKED = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Relu", "Resize")
@@ -31,7 +32,10 @@ def apply(graph: ShapedGraph) -> int:
                 channels_last[node.output] = _add_channels_last(graph, node)
                 changed += 1
     for name, value in channels_last.items():
+        head = decoder_head.after(graph, name)
         graph.replace(name, _add_channels_first(graph, name, value))
+        if head:
+            decoder_head.replace(graph, head, value)
     return changed
 
 

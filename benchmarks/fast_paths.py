@@ -1,4 +1,7 @@
-"""What OpenVINO, int8, reduced decoding and more workers gain over the default server. Prints Markdown."""
+"""What OpenVINO, int8, reduced decoding and more workers gain over the default server. Prints Markdown.
+
+OPENVINO_PYTHON names the interpreter of an environment that has segserve and OpenVINO's wheel.
+"""
 
 import argparse
 import os
@@ -29,10 +32,15 @@ def compare(name: str, photo: bytes, usual: list, other: list, rounds: int, seco
 
 
 def openvino(workload: workloads.Workload, rounds: int, seconds: float) -> None:
-    for precision in ("float32", *["bfloat16"] * has_bfloat16()):
-        name, usual = f"OpenVINO in {precision}: {workload.folder.name}", [workload.folder]
-        other = [*usual, "--provider", "openvino", "--precision", precision]
-        compare(name, workload.photo, usual, other, rounds, seconds)
+    for precision in ("float32", "bfloat16"):
+        name = f"OpenVINO in {precision}: {workload.folder.name}"
+        if "OPENVINO_PYTHON" not in os.environ:
+            print(f"| {name} | not measured: set OPENVINO_PYTHON | |")
+        elif precision == "bfloat16" and not has_bfloat16():
+            print(f"| {name} | not measured: this processor lacks it | |")
+        else:
+            other = [workload.folder, "--provider", "openvino", "--precision", precision]
+            compare(name, workload.photo, [workload.folder], other, rounds, seconds)
 
 
 def quantized(workload: workloads.Workload, scratch: Path) -> Path:
@@ -65,8 +73,7 @@ def main() -> None:
             "Two workers: portrait, 640x480", small, [portrait], [portrait, "--workers", 2], *timing
         )
         for workload in workloads.prepare(arguments.folder, scratch) if arguments.folder else ():
-            if "OPENVINO_PYTHON" in os.environ:
-                openvino(workload, *timing)
+            openvino(workload, *timing)
             if workload.folder.name == "liteseg-19":
                 copy = quantized(workload, scratch)
                 compare("int8: liteseg-19", workload.photo, [workload.folder], [copy], *timing)

@@ -83,7 +83,10 @@ def open_session(
         options.enable_cpu_mem_arena = False
     # Weights stay out of the arena, where they would pin regions that could be given back.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    if not provider.is_reference:
+    if provider.is_reference:
+        # With reuse, a dead tensor is held for a later one of its shape, which no estimate counts.
+        options.enable_mem_reuse = False
+    else:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not provider.reads_fused_operators:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
@@ -33,6 +34,7 @@ _TILED = (
 )
 # tqdm's monitor is a daemon thread that wakes just as Python shuts down, which can crash the process.
 tqdm.monitor_interval = 0
+tqdm.set_lock(threading.RLock())  # Its own lock is for several processes, and slow to make.
 
 
 class InputChanged(SetupError):

@@ -67,6 +67,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     before, after = comparison.seconds(served, photos)
     report = {
         "model": served.name,
+        "version": served.version,
+        "fingerprint": served.fingerprint,
         **{key: about[key] for key in ("provider", "precision", "rewrites", "jpeg_decode")},
         "images": len(photos),
         "preprocessing": "checked" if expected else "not checked; give --expected MASKS",

@@ -9,14 +9,12 @@ from pathlib import Path
 
 from segserve.cli.arguments import add_options, options_from
 from segserve.cli.batch import Batch
-from segserve.cli.segmenting.annotation_files import annotate
 from segserve.cli.segmenting.file_list import STDIN, paths_listed_in
 from segserve.cli.segmenting.inputs import Destination, Inputs, Shard
-from segserve.cli.segmenting.prompted_batch import PromptedBatch
 from segserve.cli.segmenting.segment_run import Product, SegmentRun
 from segserve.errors import SetupError
 from segserve.formats import outputs
-from segserve.formats.annotations.labelling_tools import TOOLS
+from segserve.formats.annotations import TOOL_NAMES
 from segserve.options import Options
 from segserve.settings import Settings
 from segserve.system.files import refuse_url
@@ -47,7 +45,7 @@ def configure(parser: ArgumentParser) -> None:
         "-o", "--out", required=True, type=Path, metavar="DIR", help="where results go"
     )
     text = "write what this labelling tool imports, in place of masks"
-    parser.add_argument("--annotations", choices=TOOLS, type=str.lower, help=text)
+    parser.add_argument("--annotations", choices=TOOL_NAMES, type=str.lower, help=text)
     text = "a COCO file's boxes, or a GeoJSON's points and boxes, for a prompted model to turn into masks"
     parser.add_argument("--prompts", type=Path, metavar="FILE", help=text)
     parser.add_argument(
@@ -86,6 +84,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
     inputs = _inputs(arguments, takes_videos)
     batch: Batch
     if arguments.prompts:
+        # What only some runs need is imported by them, so that the others start sooner.
+        from segserve.cli.segmenting.prompted_batch import PromptedBatch
+
         batch = PromptedBatch(arguments.model, options, settings, arguments.prompts, inputs)
     else:
         batch = Batch(arguments.model, options, settings)
@@ -97,6 +98,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     for folder, error in inputs.unlisted:
         batch.report(folder, error)
     if arguments.annotations:
+        from segserve.cli.segmenting.annotation_files import annotate
+
         annotate(arguments.annotations, job)
     else:
         _segment(job)

@@ -46,8 +46,8 @@ class MaskAp:
         sizes = [len(matches) for matches in self._matches.values()]
         return 2 * sum(sizes) + max(sizes) // _MATCH.itemsize * _SUMMING_BYTES
 
-    def add(self, image: Path, instances: list[Json], tiled: bool = False) -> None:
-        """`instances` are as `output=instances` lists them."""
+    def add(self, image: Path, instances: list[Json], tiled: bool = False) -> Json:
+        """Take `instances`, as `output=instances` lists them, and give this image's own scores."""
         entry = self._truth.images[image]
         found = [
             {
@@ -74,6 +74,7 @@ class MaskAp:
             class_id = int(result["category_id"])
             self._matches[class_id] += matches.tobytes()
             self._true_objects[class_id] += int(np.count_nonzero(result["gtIgnore"] == 0))
+        return _means(_precision(scoring))
 
     def scores(self, classes: Sequence[Class]) -> Json:
         # pycocotools is given each class's matches as those of one image, with no limit on them.
@@ -81,9 +82,7 @@ class MaskAp:
         scoring = self._evaluated([{"id": 0}], [], [], no_limit)
         order = [int(class_id) for class_id in scoring.params.catIds]
         scoring.evalImgs = [self._joined(class_id) for class_id in order]
-        with redirect_stdout(io.StringIO()):
-            scoring.accumulate()
-        precision = scoring.eval["precision"][..., 0, 0]  # Its axes are IoU, recall and class.
+        precision = _precision(scoring)
         rows = [
             {"id": item.id, "name": item.name} | _means(precision[..., order.index(item.id)])
             for item in classes
@@ -135,6 +134,14 @@ class MaskAp:
             "dtIgnore": matches["ignored"].T,
             "gtIgnore": np.zeros(self._true_objects[class_id], bool),
         }
+
+
+def _precision(scoring: Any) -> Array:
+    """Its axes are IoU, recall and class."""
+    with redirect_stdout(io.StringIO()):
+        scoring.accumulate()
+    precision: Array = scoring.eval["precision"][..., 0, 0]
+    return precision
 
 
 def _means(precision: Array) -> Json:

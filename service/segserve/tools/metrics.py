@@ -1,15 +1,11 @@
-"""Masks scored against true ones as PaddleSeg's val.py does, and a CSV of each image's scores."""
+"""Masks scored against true ones as PaddleSeg's val.py does."""
 
-import csv
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from segserve.errors import SetupError
 from segserve.imaging.arrays import Array, row_bands
 from segserve.imaging.classes import Class
 
@@ -62,44 +58,8 @@ def scores(totals: Array, classes: tuple[Class, ...]) -> dict[str, Any]:
     }
 
 
-_COLUMNS = ["image", "mask", "pixels", "miou", "accuracy", "dice"]
-
-
-def check_csv_target(path: Path) -> None:
-    """Only an earlier table of scores is replaced, so that a slip cannot cost a list or a mask."""
-    if path.exists() and not (path.is_file() and _holds_only_scores(path)):
-        raise SetupError(
-            f"--per-image would overwrite {path}, which is not a table that eval wrote; name a "
-            "new .csv file"
-        )
-
-
-def _holds_only_scores(path: Path) -> bool:
-    with path.open(newline="", encoding="utf-8", errors="replace") as file:
-        try:
-            heading = next(csv.reader(file), None)
-        except csv.Error:
-            return False
-    if heading is None:  # A script may have made an empty file to be filled.
-        return True
-    return [column for column in heading if not column.startswith("iou_")] == _COLUMNS
-
-
-def write_csv(
-    path: Path, rows: Iterable[tuple[Path, Path, Array]], classes: tuple[Class, ...]
-) -> None:
-    """Each row is an image, its mask and their `metrics.areas`."""
-    with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        table = csv.writer(file)
-        names = [f"iou_{c.name}" for c in classes]
-        table.writerow([*_COLUMNS, *names])
-        for image, mask, areas in rows:
-            table.writerow(
-                [_text(image), _text(mask), areas[2].sum(), *_image_scores(areas, classes)]
-            )
-
-
-def _image_scores(areas: Array, classes: tuple[Class, ...]) -> list[float | None]:
+def image_scores(areas: Array, classes: tuple[Class, ...]) -> list[float | None]:
+    """One image's mIoU, accuracy and Dice, and then each class's IoU."""
     if not areas.any():
         return [None] * (3 + len(classes))
     report = scores(areas, classes)
@@ -112,8 +72,3 @@ def _image_scores(areas: Array, classes: tuple[Class, ...]) -> list[float | None
         fmean(c["dice"] for c in shown),
         *(c["iou"] if present[c["id"]] else None for c in report["classes"]),
     ]
-
-
-def _text(path: Path) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
-    return f"./{path}" if str(path).lstrip().startswith(("=", "+", "-", "@")) else str(path)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,19 +16,17 @@ from segserve.formats.writer import Writer, for_any_result, together
 from segserve.imaging.arrays import Array
 from segserve.imaging.classes import Class
 from segserve.imaging.io.opening import Image
+from segserve.models.in_process import Loaded, Reference, folder_of, load_here, load_once
 from segserve.models.model import Model
-from segserve.models.store import open_model, provider_for
 from segserve.options import Options
 from segserve.pipeline.task import SegmentRequest, run_request
 from segserve.predictors.frame_state import FrameState
 from segserve.results import Prediction
 from segserve.results.spec import Spec
-from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
-from segserve.scheduling.workers import Workers
 from segserve.settings import Settings
+from segserve.system.blas import blas_threads
 from segserve.system.files import whole_file
-from segserve.system.limits import MB, usable_cores
 from segserve.video.containers import is_video
 from segserve.video.run import VideoRequest, VideoRun
 from segserve.work import Work
@@ -73,6 +70,9 @@ class Result:
 class Segmenter:
     """A loaded model, which `load` returns. Threads may share it.
 
+    It can be pickled, as its folder, version, settings and fingerprint. Another process loads it
+    once, at its first use there, and refuses it if the files differ.
+
     >>> from concurrent.futures import ThreadPoolExecutor
     >>> model = segserve.load("portrait")
     >>> with ThreadPoolExecutor() as threads:
@@ -81,10 +81,34 @@ class Segmenter:
     [(512, 512), (512, 512)]
     """
 
-    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler) -> None:
-        self._model = model
-        self._settings = settings
-        self._scheduler = scheduler
+    def __init__(
+        self, model: Model, settings: Settings, scheduler: Scheduler, folder: str = ""
+    ) -> None:
+        self._here: Loaded | None = Loaded(model, settings, scheduler)
+        folder = folder or os.path.abspath(model.manifest.graphs[0].parent)
+        self._reference = Reference.to(folder, model, settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickling loads nothing, since a pool whose worker cannot unpickle its task hangs.
+        return {"_reference": self._reference, "_here": None}
+
+    @property
+    def _loaded(self) -> Loaded:
+        if not self._here:
+            self._here = load_once(self._reference)
+        return self._here
+
+    @property
+    def _model(self) -> Model:
+        return self._loaded.model
+
+    @property
+    def _settings(self) -> Settings:
+        return self._loaded.settings
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        return self._loaded.scheduler
 
     @property
     def classes(self) -> tuple[Class, ...]:
@@ -131,7 +155,7 @@ class Segmenter:
         return self._image_frames(source, parsed)
 
     def _video_frames(self, request: VideoRequest) -> Iterator[Result]:
-        with RequestContext(self._scheduler) as context:
+        with blas_threads(self._settings.threads), RequestContext(self._scheduler) as context:
             yield from VideoRun(request, self._settings, context).results(_writer)
 
     def _image_frames(self, images: Iterable[Any], options: Options) -> Iterator[Result]:
@@ -190,6 +214,7 @@ class Segmenter:
 
     def _save_video(self, request: VideoRequest, path: Path) -> None:
         with (
+            blas_threads(self._settings.threads),
             RequestContext(self._scheduler) as context,
             closing(VideoRun(request, self._settings, context)) as run,
         ):
@@ -198,7 +223,8 @@ class Segmenter:
                 run.save(partial)
 
     def _run(self, request: SegmentRequest[T]) -> T:
-        return run_request(request, self._settings, self._scheduler).value
+        with blas_threads(self._settings.threads):
+            return run_request(request, self._settings, self._scheduler).value
 
 
 def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
@@ -208,24 +234,9 @@ def load(folder: str | os.PathLike[str], **settings: Any) -> Segmenter:
     >>> model.segment("photo.jpg").mask.dtype
     dtype('uint8')
     """
-    chosen = Settings.read(**settings)
-    provider = provider_for(chosen, os.fspath(folder))
-    scheduler = _scheduler(chosen.max_memory_mb)
-    return Segmenter(open_model(os.fspath(folder), chosen, provider, scheduler), chosen, scheduler)
-
-
-@cache
-def _scheduler(max_memory_mb: float) -> Scheduler:
-    """Models that are loaded with the same limit share it."""
-    scheduler = Scheduler(usable_cores(), MemoryBudget.of_library(max_memory_mb * MB))
-
-    def start_afresh() -> None:
-        scheduler.forget_jobs()
-        scheduler.workers = Workers()
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=start_afresh)
-    return scheduler
+    name = os.fspath(folder)
+    loaded = load_here(name, Settings.read(**settings))
+    return Segmenter(*loaded, folder_of(name, loaded))
 
 
 def _image(image: object) -> Image:

@@ -232,17 +232,30 @@ def test_default_model_may_name_a_version_of_a_store_that_is_one_model(road):
         assert [polled.ask(name)[0] for name in (None, "street@1", "street")] == [1, 1, 2]
 
 
-@pytest.mark.slow
-def test_recipe_for_a_rollout_changes_the_version_and_nothing_else(tmp_path):
+def run_the_recipe(folder):
+    """Returns the versions that it pinned."""
     manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     recipe = re.search(r"## Roll out and roll back.*?```sh\n(.*?)```", manual, re.S)[1]
-    shutil.copytree(PORTRAIT, tmp_path / "model_store/portrait")
+    shutil.copytree(PORTRAIT, folder / "model_store/portrait")
+    (folder / "photos").mkdir()
+    photo = shutil.copy(PORTRAIT / "astronaut.jpg", folder / "photos")
+    segserve.load(PORTRAIT).save(photo, folder / "masks/astronaut.png")
+    script = 'segserve() { "$0" -m segserve "$@"; }\n' + recipe
+    command = ["sh", "-exc", script, sys.executable]
+    done = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
+    return re.findall(r"pin model_store/people (\d)", done.stderr)
+
+
+@pytest.mark.slow
+def test_recipe_rolls_out_a_version_that_passes_the_gate(tmp_path):
+    assert run_the_recipe(tmp_path) == ["1", "2", "1"]
+
+
+@pytest.mark.slow
+def test_recipe_for_a_rollout_changes_the_version_and_nothing_else(tmp_path):
     people = saying(1).save(tmp_path / "model_store/people")
     (people / "serve.yaml").write_text("# Ours.\nlabels: [road, car, person]")
-    (tmp_path / "photos").mkdir()
-    shutil.copy(PORTRAIT / "astronaut.jpg", tmp_path / "photos")
-    script = 'segserve() { "$0" -m segserve "$@"; }\n' + recipe
-    subprocess.run(["sh", "-ec", script, sys.executable], cwd=tmp_path, check=True)
+    assert run_the_recipe(tmp_path) == ["1", "1"]  # Version 2 has other classes, so the gate holds.
     lines = (people / "serve.yaml").read_text().splitlines()
     assert lines[:-1] == ["# Ours.", "labels: [road, car, person]"]
     assert re.fullmatch(r"version: \d", lines[-1])

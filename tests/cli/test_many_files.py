@@ -99,7 +99,7 @@ def peak_bytes(monkeypatch, *arguments):
 
         patch.setattr(Batch, "__init__", load_once)
         patch.setattr("tqdm.tqdm.write", lambda *_: None)
-        segment("a.png", "-o", "warm", "--overwrite")
+        segment("a.png", "two words.png", "-o", "warm")
         tracemalloc.start()
         try:
             said = segment(*arguments, ok=None)

@@ -91,11 +91,13 @@ class _Progress:
 class Batch:
     """Runs image files through one model, and counts those that fail."""
 
-    def __init__(self, model: str | None, options: Options, settings: Settings) -> None:
+    def __init__(
+        self, model: str | None, options: Options, settings: Settings, one_request: bool = False
+    ) -> None:
         provider = provider_for(settings, model)
         self._scheduler = Scheduler.of_process(settings, provider.is_device)
         self.settings = settings
-        self.model = open_model(model, settings, provider, self._scheduler)
+        self.model = open_model(model, settings, provider, self._scheduler, one_request=one_request)
         self.use(options)
         self.failed = DiskSet()
 

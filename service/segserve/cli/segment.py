@@ -89,7 +89,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
         batch = PromptedBatch(arguments.model, options, settings, arguments.prompts, inputs)
     else:
-        batch = Batch(arguments.model, options, settings)
+        batch = Batch(arguments.model, options, settings, inputs.is_one_image)
     job = SegmentRun(
         batch, inputs, out, arguments.shard, arguments.skip_existing, arguments.overwrite
     )

@@ -90,6 +90,10 @@ class Inputs:
         while found.image.parts[:-1][: len(self._shared)] != self._shared:
             self._shared = self._shared[:-1]
 
+    @property
+    def is_one_image(self) -> bool:
+        return len(self.images) == 1 and not self.videos
+
     def targets(
         self, folder: Path, suffix: str, keep_ending: bool = False, video_suffix: str = ""
     ) -> Iterator[Destination]:

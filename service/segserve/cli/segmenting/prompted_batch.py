@@ -44,7 +44,7 @@ class PromptedBatch(Batch):
         content = _json_in(path)
         inputs.protect(path)
         self._predictor: ListedPredictor | None = None
-        super().__init__(model, options, settings)
+        super().__init__(model, options, settings, inputs.is_one_image)
         loaded = self.model.predictor
         if not isinstance(loaded, PromptedPredictor):
             raise SetupError(

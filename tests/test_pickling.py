@@ -1,6 +1,7 @@
 """A Segmenter goes to other processes, as a pool or Dask sends it."""
 
 import multiprocessing
+import os
 import pickle
 import re
 import shutil
@@ -119,8 +120,8 @@ def test_recipe_for_dask(photos, monkeypatch):
         printed = subprocess.check_output([sys.executable, "-c", program], text=True)
         with Client(cluster) as client:
             loaded = client.run(lambda: len(in_process._slots))
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        sockets = [each for process in family for each in process.net_connections()]
+        family = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+        sockets = [each for each in psutil.net_connections() if each.pid in family]
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     assert list(loaded.values()) == [1, 1]
     assert classes_in_results() == {f"{number:02}.jpg.png": number % 3 for number in range(12)}

@@ -4,7 +4,7 @@ import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from segserve.cli.segmenting.inputs import Input
@@ -54,7 +54,7 @@ def _parts(name: str | Path) -> tuple[str, ...]:
 
 
 def _matches(
-    images: list[Image], path: Path, inputs: DiskMap[Input]
+    images: Sequence[Image], path: Path, inputs: DiskMap[Input]
 ) -> Iterator[tuple[Path, Image | SetupError]]:
     """Each photo's entry. Where photos compete for one, the closest match has it, or none does."""
     by_name = defaultdict(list)

@@ -1,6 +1,7 @@
 """From a new process to one mask, beside a script that only runs the graph. Prints Markdown."""
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from statistics import median
 
 import yaml
 
+import segserve
 from benchmarks import workloads
 from benchmarks.driving import SEGSERVE
 
@@ -105,6 +107,8 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    # An install compiles the package, as it has the plain script's libraries. A checkout may not.
+    compileall.compile_dir(Path(segserve.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         cases = [_semantic(each) for each in workloads.prepare(arguments.folder, Path(scratch))]
         sam_folder = os.environ.get("SAM_FOLDER")

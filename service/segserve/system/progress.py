@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 from weakref import WeakKeyDictionary
 
@@ -23,8 +23,8 @@ class _Load:
     """What a load is doing, and what was last said about it."""
 
     name: str
+    began: float
     step: str = "reading its files"
-    began: float = field(default_factory=monotonic)
     said: str = ""
     said_at: float = 0
 
@@ -57,7 +57,7 @@ def loading(name: str, owner: object) -> Iterator[None]:
     if not _is_shown or _current.get():
         yield
         return
-    load = _loads.setdefault(owner, _Load(name))
+    load = _loads.setdefault(owner, _Load(name, monotonic()))
     done = threading.Event()
     reporter = threading.Thread(target=load.report_until, args=[done], name="progress", daemon=True)
     token = _current.set(load)

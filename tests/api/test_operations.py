@@ -145,7 +145,8 @@ def test_threads_follow_affinity():
         os.sched_setaffinity(0, allowed)
 
 
-def test_telemetry_is_off_before_onnxruntime_is_imported():
+@pytest.mark.parametrize("line", ["from segserve import load", "import segserve, onnxruntime"])
+def test_telemetry_is_off_before_onnxruntime_is_imported(line):
     # The spy stops the import, so onnxruntime never starts while the variable is unset.
     program = """
 import os, sys
@@ -155,12 +156,9 @@ class Spy:
             sys.exit(os.environ.get("ORT_DISABLE_TELEMETRY", "unset"))
 del os.environ["ORT_DISABLE_TELEMETRY"]
 sys.meta_path.insert(0, Spy())
-import segserve
 """
-    assert (
-        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
-        == "1\n"
-    )
+    ended = subprocess.run([sys.executable, "-c", program + line], capture_output=True, text=True)
+    assert ended.stderr == "1\n"
 
 
 def test_users_text_adds_no_field_to_a_log_line(serve, tmp_path):

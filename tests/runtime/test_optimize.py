@@ -168,15 +168,15 @@ def test_winograd_leaves_its_result_in_the_blocked_layout(tmp_path):
     assert (served["ReorderInput"], served["Relu"]) == (2, 0)
 
 
-def wide_network():
+def wide_network(channels):
     net = Layers()
-    return analysed(net.model(net.block(net.stem(256, stride=16), 256, 3)))
+    return analysed(net.model(net.block(net.stem(channels, stride=16), channels, 3)))
 
 
 @pytest.mark.parametrize("precision, is_used", [("float32", True), ("bfloat16", False)])
-def test_only_float32_gets_winograd(precision, is_used):
+def test_only_float32_gets_winograd_on_a_narrow_layer(precision, is_used):
     target = ProviderConfig(PROVIDERS["openvino"], precision=precision)
-    result = optimized(wide_network(), USUAL, target)
+    result = optimized(wide_network(128), USUAL, target)
     assert (Label.WINOGRAD in places(result), result.notes) == (is_used, ())
     assert (Label.BIAS in places(result)) == (not is_used)
 

@@ -8,6 +8,7 @@ blocked convolution, and were measured on an AMD EPYC.
 import math
 import platform
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +28,12 @@ def block_size() -> int:
     simd = np.show_config(mode="dicts")["SIMD Extensions"]
     features = [*simd.get("baseline", ()), *simd.get("found", ())]
     return 16 if any(name.startswith(("AVX512", "X86_V4")) for name in features) else 8
+
+
+def has_matrix_units() -> bool:
+    """Whether the CPU multiplies bfloat16 with Intel's AMX. Only Linux is asked."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "amx_bf16" in info.read_text().split()
 
 
 def whole_blocks(channels: int) -> int:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from segserve.imaging.arrays import Array
-from segserve.runtime.graph.editor import Node
 from segserve.runtime.optimize import convolution, kernels, layout
 from segserve.runtime.optimize.convolution import Convolution
 from segserve.runtime.optimize.graph import ShapedGraph
@@ -24,21 +23,31 @@ from segserve.system.limits import MB
 
 _TILE = 4
 _POINTS = 6
-# These are the Toom-Cook matrices for the points 0, 1, -1, 2, -2 and infinity.
+# These are the Toom-Cook matrices for the points 0, 3/4, -3/4, 3/2, -3/2 and infinity. They
+# magnify rounding less than whole points do, and bfloat16 holds _INPUT and _OUTPUT exactly.
 _INPUT = np.array(
     [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-    float,
+        [81 / 64, 0, -45 / 16, 0, 1, 0],
+        [0, -27 / 16, -9 / 4, 3 / 4, 1, 0],
+        [0, 27 / 16, -9 / 4, -3 / 4, 1, 0],
+        [0, -27 / 32, -9 / 16, 3 / 2, 1, 0],
+        [0, 27 / 32, -9 / 16, -3 / 2, 1, 0],
+        [0, 81 / 64, 0, -45 / 16, 0, 1],
+    ]
 )
-_FILTER = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_FILTER = (
+    np.array(
+        [[192, 0, 0], [-128, -96, -72], [-128, 96, -72], [32, 48, 72], [32, -48, 72], [0, 0, 243]]
+    )
+    / 243
+)
 _OUTPUT = np.array(
-    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]], float
+    [
+        [1, 1, 1, 1, 1, 0],
+        [0, 3 / 4, -3 / 4, 3 / 2, -3 / 2, 0],
+        [0, 9 / 16, 9 / 16, 9 / 4, 9 / 4, 0],
+        [0, 27 / 64, -27 / 64, 27 / 8, -27 / 8, 1],
+    ]
 )
 
 _WEIGHT_READ = 15  # This is the cost of fetching a weight from memory.
@@ -46,6 +55,7 @@ _CACHED_ELEMENTS = 4_000_000  # Beyond this, each pass of a transform goes to ma
 # The weights may grow by this share of the model's, or by this many bytes if that is more.
 _GROWTH = 0.5
 _LEAST_GROWTH = 32 * MB
+_LEAST_BFLOAT16_INPUTS = 256
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,26 @@ class Upgrade(NamedTuple):
 
 
 def apply(graph: ShapedGraph, least_channels: int = 0) -> int:
-    upgrades = [u for node in graph.nodes("Conv") for u in _upgrades(graph, node, least_channels)]
+    upgrades: list[Upgrade] = []
+    for conv in _candidates(graph):
+        if min(conv.in_channels, conv.out_channels) >= least_channels:
+            upgrades += _upgrades(graph, conv)
+    return _make(graph, upgrades)
+
+
+def apply_in_bfloat16(graph: ShapedGraph) -> int:
+    """The transforms magnify rounding, so only the widest layers get them, along one axis."""
+    if kernels.has_matrix_units():  # These multiply so fast that the transforms would not pay.
+        return 0
+    upgrades: list[Upgrade] = []
+    for conv in _candidates(graph):
+        if conv.in_channels >= _LEAST_BFLOAT16_INPUTS:
+            upgrades += [each for each in _upgrades(graph, conv) if each.after is _ROWS]
+    return _make(graph, upgrades)
+
+
+def _make(graph: ShapedGraph, upgrades: list[Upgrade]) -> int:
+    """Make the upgrades that save the most work for their memory, while the budget lasts."""
     upgrades.sort(key=lambda upgrade: upgrade.added_bytes / upgrade.saved_work)
     forms: dict[str, Form] = {}
     budget = max(_LEAST_GROWTH, _GROWTH * graph.weight_bytes())
@@ -103,14 +132,18 @@ def apply(graph: ShapedGraph, least_channels: int = 0) -> int:
     return len(forms)
 
 
-def _upgrades(graph: ShapedGraph, node: Node, least_channels: int) -> Iterator[Upgrade]:
-    conv = convolution.starting_at(graph, node)
-    if not (conv and conv.groups == 1 and conv.keeps_size(3)):
-        return
-    if conv.in_channels % kernels.block_size() or conv.out_channels % kernels.block_size():
-        return
-    if min(conv.in_channels, conv.out_channels) < least_channels:
-        return
+def _candidates(graph: ShapedGraph) -> Iterator[Convolution]:
+    """The dense 3x3 convolutions that keep the size, and whose channels are whole blocks."""
+    block = kernels.block_size()
+    for node in graph.nodes("Conv"):
+        conv = convolution.starting_at(graph, node)
+        if not (conv and conv.groups == 1 and conv.keeps_size(3)):
+            continue
+        if conv.in_channels % block == 0 and conv.out_channels % block == 0:
+            yield conv
+
+
+def _upgrades(graph: ShapedGraph, conv: Convolution) -> Iterator[Upgrade]:
     shape = graph.shape(conv.output)
     # The margins allow for CPUs that multiply faster than they copy, compared with the one measured.
     for before, after, margin in ((_DIRECT, _ROWS, 0.75), (_ROWS, _SQUARES, 0.9)):

@@ -1,5 +1,6 @@
 """A video through a model. Each frame is a task of its own, so other work runs between frames."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from segserve.errors import Busy, Cancelled
 from segserve.formats import tensors
 from segserve.formats.writer import Writer
 from segserve.imaging.arrays import Array
+from segserve.imaging.io.opening import ArraySource
 from segserve.imaging.io.reader import covering, covering_bytes
 from segserve.options import Format, Options
 from segserve.pipeline.decoding import open_backdrop
@@ -61,19 +63,20 @@ class _FrameTask(SegmentTask[T]):
         context: RequestContext,
         max_reply_mb: float | None,
     ) -> None:
-        pixels = np.empty(frame.shape, np.uint8)
-        super().__init__(lambda: request_for(pixels), settings, context, max_reply_mb)
+        blank = np.broadcast_to(np.uint8(0), frame.shape)
+        super().__init__(lambda: request_for(blank), settings, context, max_reply_mb)
         self._frame = frame
-        self._pixels = pixels
 
     def plan(self) -> int:
         peak = super().plan()
         assert self._planned
         self.made_plan = self._planned.plan
-        return peak + 3 * self._pixels.nbytes  # Turning it upright takes two copies.
+        return peak + 3 * math.prod(self._frame.shape)  # Turning it upright takes two copies.
 
     def run(self) -> Outcome[T]:
-        np.copyto(self._pixels, self._frame.pixels())
+        assert self._planned
+        decoding = replace(self._planned.decoding, source=ArraySource(self._frame.pixels()))
+        self._planned = replace(self._planned, decoding=decoding)
         return super().run()
 
 

@@ -64,7 +64,7 @@ async def segment(request: Request) -> Response:
             boundary = parameters.get(b"boundary")
             context = call_of(request).context
             image, fields = _json(body) if kind == _JSON else _form(body, boundary, context)
-            options = Options.read([*query, *fields])
+            options = Options.read([*query, *fields]) if fields else early
 
         def make(model: Model) -> SegmentRequest[bytes]:
             if is_video(image):

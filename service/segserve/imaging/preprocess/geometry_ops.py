@@ -53,7 +53,7 @@ class Stretch:
     def floats_held(self) -> int:
         """How many floats `apply` holds at once, for each channel."""
         if self._in_bands and self._reads_few_pixels:
-            return 4 * self.after.pixels
+            return 8 * self.after.pixels
         first_pass = self.before.height * self.after.width
         if self.filter == "BOX":
             return self.after.pixels + 2 * first_pass
@@ -93,13 +93,8 @@ class Stretch:
         """cv2.resize on float32, casting only the pixels that it would read."""
         places, across, down = _corners(self.before, self.after, image.shape[2])
         corners = cv2.remap(image, places, None, cv2.INTER_NEAREST)
-        corners = corners.reshape(*down.shape, *across.shape)
-        result = np.empty((len(down), 1, across.shape[1]), np.float32)
-        step = max(1, PIECE // 8 // corners[0].size)
-        for top in range(0, len(down), step):
-            band = slice(top, top + step)
-            rows = np.einsum("habw,bw->haw", corners[band].astype(np.float32), across)
-            np.matmul(down[band, None], rows, out=result[band])
+        values = corners.reshape(*down.shape, *across.shape).astype(np.float32, copy=False)
+        result: Array = down[:, None] @ np.einsum("habw,bw->haw", values, across)
         return result.reshape(*self.after.shape, -1)
 
     def _shrink(self, image: Array) -> Array:

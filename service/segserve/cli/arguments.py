@@ -15,6 +15,7 @@ from segserve.geometry import Size, parse_size
 from segserve.imaging.preprocess.transforms import Normalize
 from segserve.options import USES, Options
 from segserve.settings import SERVER_ONLY, Settings, flag, variable
+from segserve.system.files import expand_wildcards
 
 SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
 MODEL_HELP = "a model folder, or a name in the store"
@@ -31,6 +32,8 @@ class _StoreOnce(Action):
         option_string: str | None = None,
     ) -> None:
         value = self.const if self.nargs == 0 else values
+        if self.type is Path and isinstance(value, list):
+            value = expand_wildcards(value)
         given = vars(namespace).setdefault("_given", set())
         if self.dest in given and getattr(namespace, self.dest) != value:
             # Neither value is quoted, since it may be a key.

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -31,7 +32,7 @@ def _numbers(folder: Path, *names: str) -> list[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = os.cpu_count() if sys.platform == "darwin" else len(psutil.Process().cpu_affinity())
     limits = [cores or 1]
     for folder in _cgroup_folders("cpu", root):
         quota = _numbers(folder, "cpu.max")

@@ -181,6 +181,15 @@ def test_only_float32_gets_winograd_on_a_narrow_layer(precision, is_used):
     assert (Label.BIAS in places(result)) == (not is_used)
 
 
+@pytest.mark.parametrize("has_amx, products", [(False, 6), (True, 0)])
+def test_bfloat16_gets_winograd_along_one_axis_of_a_wide_layer(monkeypatch, has_amx, products):
+    monkeypatch.setattr(kernels, "has_matrix_units", lambda: has_amx)
+    analysis = wide_network(256)
+    result = optimize(analysis, USUAL, "openvino", is_exact=False)
+    assert (filters(result).count((256, 256, 1, 3)), result.notes) == (products, ())
+    assert_same_results(analysis, result)
+
+
 def test_bias_is_added_apart_from_each_convolution_that_has_one(net):
     x = net.depthwise(net.stem(16))
     unbiased = net.apply("Conv", net.apply("Tanh", x), np.eye(16).reshape(16, 16, 1, 1))

@@ -94,8 +94,8 @@ def _rewrites_for(provider: Provider | None, is_exact: bool) -> tuple[Rewrite, .
     if provider.x86_rewrites == "all":
         return GENERAL + BLOCKED
     if not is_exact:
-        # Winograd's transforms magnify rounding, which a lower precision has too much of.
-        return (*GENERAL, _TOKENS, Rewrite("bias kept in float32", separate_bias.apply))
+        widest = Rewrite(WINOGRAD, winograd.apply_in_bfloat16)
+        return (*GENERAL, _TOKENS, widest, Rewrite("bias kept in float32", separate_bias.apply))
     wide_only = partial(winograd.apply, least_channels=provider.least_winograd_channels)
     return (*GENERAL, _TOKENS, Rewrite(WINOGRAD, wide_only))
 

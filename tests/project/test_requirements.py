@@ -14,7 +14,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 def declared(*extras):
     lists = [PROJECT["dependencies"], *(PROJECT["optional-dependencies"][e] for e in extras)]
-    return [Requirement(line) for lines in lists for line in lines]
+    every = [Requirement(line) for lines in lists for line in lines]
+    return [each for each in every if not each.marker or each.marker.evaluate()]
 
 
 def pins(*names):

@@ -5,7 +5,7 @@ import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import islice
 from time import monotonic
@@ -16,6 +16,7 @@ from segserve.scheduling.fifo_lock import FifoLock
 from segserve.scheduling.job import Job
 from segserve.scheduling.scheduler import Scheduler
 from segserve.system.limits import MB
+from segserve.system.signals import wait_for_any
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -89,7 +90,7 @@ class RequestContext:
         reason: SegserveError = Cancelled("the command was stopped")
         self.call_began = monotonic() if seconds else None
         try:
-            if not wait([future], seconds).done:
+            if not wait_for_any([future], seconds):
                 reason = DeadlinePassed(
                     f"one run of the network took over {seconds:g} s (timeout); check that the "
                     "graph has no endless loop, or raise the timeout"
@@ -234,13 +235,13 @@ def run_each(
                 except BaseException:
                     context.close()
                     raise
-            for future in wait(under_way, return_when=FIRST_COMPLETED).done:
+            for future in wait_for_any(under_way):
                 item, retries, context = under_way.pop(future)
                 error = future.exception()
                 if isinstance(error, SegserveError) and retries < error.retries:
                     context.close()
                     todo.appendleft((item, retries + 1))
-                    wait(under_way, return_when=FIRST_COMPLETED)
+                    wait_for_any(under_way)
                 else:
                     with context:
                         yield item, future

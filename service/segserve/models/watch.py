@@ -15,6 +15,7 @@ from segserve.models import triton
 from segserve.models.fingerprint import WeightNames, sha256_of
 from segserve.models.folder import CONFIG_NAMES
 from segserve.models.versions import Location
+from segserve.system.files import changed_ns
 
 _CONFIGS = {*CONFIG_NAMES, *serve.FILES, triton.FILE}
 _GRAPH_FOLDERS = ("onnx", "model.onnx")
@@ -139,5 +140,5 @@ def _stats(paths: Iterable[Path]) -> Stats:
     for path in paths:
         with suppress(OSError):  # The link may dangle, or the file may have just gone.
             info = os.stat(path)
-            found.add((path, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))
+            found.add((path, info.st_ino, info.st_size, info.st_mtime_ns, changed_ns(path, info)))
     return frozenset(found)

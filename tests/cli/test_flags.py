@@ -22,6 +22,8 @@ def test_every_flag_of_one_value_refuses_a_second(command, capsys):
         flag = action.option_strings[-1]
         values = ("0/2", "1/2") if flag == "--shard" else list(action.choices or ("0", "1"))
         count = action.nargs if isinstance(action.nargs, int) else 1
+        if flag == "--max-drop":
+            values = "0", "0.5"
         if flag == "--version":
             values = "1", "2"
         with pytest.raises(SystemExit):

@@ -1,8 +1,12 @@
-"""Instances beside Ultralytics, a second click beside the first, and defringe. Prints Markdown."""
+"""Instances beside Ultralytics, SAM beside plain onnxruntime, clicks and defringe. Prints Markdown.
+
+Name parts to run only those, as in `SAM_FOLDER=sam2-tiny python -m benchmarks.tasks sam`.
+"""
 
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -17,6 +21,23 @@ from benchmarks.workloads import PORTRAIT, resized
 
 _PHOTO = (PORTRAIT / "astronaut.jpg").read_bytes()
 _INSTANCES, _ROUNDS, _SECONDS = 24, 3, 4
+_PARTS = ("instances", "sam", "clicks", "defringe")
+# For each line that it reads, this runs the encoder and prints the seconds and its peak in MB.
+_PLAIN_ENCODER = r"""
+import re, sys, time
+import numpy, onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = int(sys.argv[2])
+options.add_session_config_entry("session.force_spinning_stop", "1")
+session = onnxruntime.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])
+pixels = numpy.random.default_rng(0).standard_normal((1, 3, 1024, 1024), numpy.float32)
+for _ in sys.stdin:
+    start = time.perf_counter()
+    session.run(None, {session.get_inputs()[0].name: pixels})
+    seconds = time.perf_counter() - start
+    peak = re.search(r"VmHWM:\s+(\d+)", open("/proc/self/status").read())[1]
+    print(seconds, int(peak) / 1024, flush=True)
+"""
 
 
 def _with(photo: bytes, query: str) -> Call:
@@ -53,6 +74,37 @@ def instances(python: str, folder: Path) -> None:
     print(f"- least IoU with Ultralytics' masks: {least:.4f}")
 
 
+def sam(folder: Path) -> None:
+    """A whole server, from its start to a click on each of a few photos, beside the encoder alone."""
+    threads = len(os.sched_getaffinity(0))
+    command = [sys.executable, "-c", _PLAIN_ENCODER, folder / "encoder.onnx", str(threads)]
+    with (
+        segserve(folder, "--timeout", 300, "--threads", threads) as server,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as plain,
+    ):
+
+        def run_plain() -> list[float]:
+            print(file=plain.stdin, flush=True)
+            return [float(word) for word in plain.stdout.readline().split()]
+
+        run_plain()  # The server has warmed up too.
+        times = []
+        for index in range(_ROUNDS):
+            # Each photo is new, since the server keeps the embeddings of those that it has seen.
+            ours = _seconds(server, _with(resized(_PHOTO, 1920, 1080 + index), "points=960,540"))
+            theirs, plain_mb = run_plain()
+            times.append((ours, theirs))
+        peak_mb = server.peak_mb
+    ours, theirs = (median(column) for column in zip(*times, strict=True))
+    print("\n### SAM: a server's click on a new 1080p photo, beside the encoder in onnxruntime\n")
+    print(f"- segserve: {ours:.2f} s, peak {peak_mb:.0f} MB")
+    print(f"- plain onnxruntime: {theirs:.2f} s, peak {plain_mb:.0f} MB")
+    print(f"- peak memory / plain's (target 0.7): {peak_mb / plain_mb:.2f}")
+    print(f"- time / plain's (target 1): {median(a / b for a, b in times):.2f}")
+
+
 def clicks(folder: str) -> None:
     photo = resized(_PHOTO, 4000, 3000)
     with segserve(Path(folder), "--timeout", 300) as server:
@@ -75,12 +127,20 @@ def defringe() -> None:
 
 
 def main() -> None:
-    if python := os.environ.get("ULTRALYTICS_PYTHON"):
+    parts = sys.argv[1:] or _PARTS
+    if not set(parts) <= set(_PARTS):
+        raise SystemExit(f"the parts are {', '.join(_PARTS)}")
+    python = os.environ.get("ULTRALYTICS_PYTHON")
+    folder = os.environ.get("SAM_FOLDER")
+    if python and "instances" in parts:
         with tempfile.TemporaryDirectory() as scratch:
             instances(python, Path(scratch))
-    if folder := os.environ.get("SAM_FOLDER"):
+    if folder and "sam" in parts:
+        sam(Path(folder))
+    if folder and "clicks" in parts:
         clicks(folder)
-    defringe()
+    if "defringe" in parts:
+        defringe()
 
 
 if __name__ == "__main__":

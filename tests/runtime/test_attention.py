@@ -1,17 +1,26 @@
 """Fused attention, against the untouched graph in plain onnxruntime."""
 
+import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import onnx
 import pytest
+from PIL import Image
 
+from parts import ROOT
 from parts.attention import HEADS, NEAR_MISSES, SPELLINGS, Layer, layer
+from parts.graphs import Net
+from parts.instances import FIXTURES
 from parts.optimizing import SIZES, USUAL, analysed, assert_same_results, ops, places
 from segserve.geometry import Size
 from segserve.runtime import footprint, session
 from segserve.runtime.graph import flash
+from segserve.runtime.graph.image_graph import InputHints, infer_graph
 from segserve.runtime.optimize import fuse_attention, optimize
 from segserve.runtime.optimize.rewrites import attention
+from segserve.system.limits import MB
 
 pytestmark = pytest.mark.skipif(
     not flash.is_available(), reason="onnxruntime holds all the scores on this processor"
@@ -123,3 +132,37 @@ def test_kernel_that_would_hold_the_scores_is_neither_used_nor_trusted(monkeypat
     assert fuse_attention(graph, "cpu").rewrites == ()
     peak, scores = peak_and_scores(graph, model)
     assert peak > scores
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("disabled", ["0", "1"], ids=["in blocks", "with all the scores"])
+def test_large_photo_takes_no_more_than_it_reserves(tmp_path, monkeypatch, disabled):
+    monkeypatch.setenv("ORT_DISABLE_FLASH_ATTENTION", disabled)
+    Image.new("RGB", (1024, 1024)).save(tmp_path / "photo.png")
+    folder = layer("dynamo").save(tmp_path / "m")
+    case = {"model": folder, "image": tmp_path / "photo.png", "options": {}, "via": "http"}
+    done = subprocess.run(
+        [sys.executable, "-m", "parts.gauge"],
+        input=json.dumps([case], default=str),
+        cwd=ROOT / "tests",
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    (result,) = json.loads(done.stdout)
+    scores_mb = 4 * HEADS * 128**2 * 64**2 / MB
+    assert not result["error"] and result["used"] <= result["reserved"]
+    assert (result["reserved"] > scores_mb) == (result["used"] > scores_mb) == (disabled == "1")
+
+
+def test_layers_in_a_row_are_each_checked_alone():
+    net = Layer(FIXED)
+    first = net.node("Tanh", net.attend(net.scores()))
+    assert places(fused(net.finish(net.attend(net.product(first))))) == {FUSED: 2}
+
+
+def test_attention_of_the_first_sam_has_a_bias_and_is_left_alone():
+    encoder = onnx.load(FIXTURES / "hf-sam/vision_encoder.onnx")
+    graph, _ = infer_graph(encoder, InputHints(), analysed(Net().mix().model()).trials)
+    result = fuse_attention(graph, "cpu")
+    assert ops(result)["Softmax"] and result.model is graph.model and result.notes == ()

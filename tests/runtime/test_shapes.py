@@ -89,3 +89,14 @@ def test_attention_inside_one_operator_counts_its_scores():
         pytest.skip("this onnx has no Attention")
     scores = 4 * 2 * (256 * 256) ** 2
     assert scores <= largest_and_peak(net, Size(2048, 2048))[1] <= 2 * scores
+
+
+def test_levels_that_are_summed_count_together_since_onnxruntime_makes_them_all_first():
+    net = Net().mix(np.ones((64, 3)))
+    source = net.last
+    total = net.node("Sin", source)
+    for level in range(1, 9):
+        total = net.node("Add", total, net.node("Pow", source, float(level)))
+    net.last = total
+    level_bytes = 4 * 64 * 1000 * 1000
+    assert largest_and_peak(net, Size(1000, 1000))[1] >= 9 * level_bytes

@@ -35,7 +35,7 @@ class Footprint:
     """The memory that a graph's tensors need, as a function of the input size."""
 
     terms: Array
-    """For each node, the bytes then alive, as factors of the width and the height to the powers 0 to 2."""
+    """The bytes alive at each node in each order, as factors of the sides to the powers 0 to 2."""
     cells: float
     """Bytes of output for each input pixel."""
     widest: Array
@@ -98,6 +98,12 @@ def _measure(graph: ImageGraph) -> Footprint:
 
 
 def _terms(steps: list[Step], growths: dict[_Key, _Growth]) -> Array:
+    orders = list(range(len(steps))), memory.served_order(steps)
+    return np.concatenate([_terms_in_order(steps, order, growths) for order in orders])
+
+
+def _terms_in_order(written: list[Step], order: list[int], growths: dict[_Key, _Growth]) -> Array:
+    steps = [written[place] for place in order]
     terms = np.zeros((len(steps) + 1, 3, 3))
     early = memory.made_first(steps)
     last_read = {name: i for i, step in enumerate(steps) for name in lookup.reads(step.node)}
@@ -109,7 +115,7 @@ def _terms(steps: list[Step], growths: dict[_Key, _Growth]) -> Array:
 
     for index, step in enumerate(steps):
         for buffer in range(len(memory.scratch_bytes(step))):
-            add(growths.get((index, buffer)), index, index)
+            add(growths.get((order[index], buffer)), index, index)
         for name in step.node.output:
             add(growths.get(name), 0 if step in early else index, last_read.get(name, len(steps)))
         filters = step.inputs[1] if step.node.op_type == "Conv" else None

@@ -107,6 +107,8 @@ def run(model: Graph, feed: Mapping[str, Array], as_served: bool = False) -> Run
     """The memory of a run. As written, it also computes constants and widens float16 weights."""
     steps = shapes.infer(model, {name: Tensor.like(array) for name, array in feed.items()})
     peak = _peak(steps, as_served)
+    if as_served:
+        peak = max(peak, _peak([steps[index] for index in served_order(steps)], as_served))
     inner = list(_with_bodies(steps))
     is_complete = all(step.outputs and step.outputs[0] for step in inner)
     if not is_complete:
@@ -160,6 +162,31 @@ def made_first(steps: list[Step]) -> set[Step]:
         for step in steps
         if step.node.op_type == "DequantizeLinear" and step.inputs[0] and step.inputs[0].is_constant
     }
+
+
+def served_order(steps: list[Step]) -> list[int]:
+    """The steps' places in onnxruntime's own order: depth first, the last written input first.
+
+    A decoder then makes all its levels before it adds any. The nodes that onnxruntime replaces
+    move, so a run may also come close to the written order.
+    """
+    producers = {name: index for index, step in enumerate(steps) for name in step.node.output}
+    sources = [
+        sorted({producers[name] for name in lookup.reads(step.node) if name in producers})
+        for step in steps
+    ]
+    read = {index for each in sources for index in each}
+    stack = [(index, False) for index in range(len(steps)) if index not in read]
+    seen = set()
+    order = []
+    while stack:
+        index, is_ready = stack.pop()
+        if is_ready:
+            order.append(index)
+        elif index not in seen:
+            seen.add(index)
+            stack += [(index, True), *((source, False) for source in sources[index])]
+    return order
 
 
 def _peak(steps: list[Step], as_served: bool) -> int:

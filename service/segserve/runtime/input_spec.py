@@ -13,6 +13,7 @@ from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.lookup import Graph
+from segserve.system.cache import cached
 
 Layout = Literal["NCHW", "NHWC"]
 _TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
@@ -71,12 +72,17 @@ class InputSpec:
 
     def test_image(self, size: Size) -> Array:
         """Repeatable pixels with both large shapes and fine detail."""
-        rng = np.random.default_rng(0)
-        blocks = rng.integers(0, 224, (self.channels, 6, 6), np.uint8)
-        rows, columns = (np.arange(side) * 6 // side for side in size.shape)
-        pixels: Array = blocks.take(columns, axis=2).take(rows, axis=1)
-        pixels += rng.integers(0, 32, pixels.shape, np.uint8)
-        return pixels
+        return _test_image(self.channels, size).copy()
+
+
+@cached(lambda pixels: pixels.nbytes)
+def _test_image(channels: int, size: Size) -> Array:
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(0, 224, (channels, 6, 6), np.uint8)
+    rows, columns = (np.arange(side) * 6 // side for side in size.shape)
+    pixels: Array = blocks.take(columns, axis=2).take(rows, axis=1)
+    pixels += rng.integers(0, 32, pixels.shape, np.uint8)
+    return pixels
 
 
 def lacks_batch_axis(model: Graph) -> bool:

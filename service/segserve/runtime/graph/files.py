@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
@@ -22,7 +23,7 @@ from segserve.runtime.graph.lookup import Graph
 from segserve.system.allocator import mapping_large_blocks
 from segserve.system.limits import MB
 
-Weights = dict[str, bytes]
+Weights = dict[str, bytes | memoryview]
 """A graph's external data, held in memory, by location.
 
 A location holds the hash of its data, so two graphs with the same bytes have the same weights. The
@@ -137,12 +138,12 @@ def set_apart(tensor: TensorProto, weights: Weights) -> None:
 
 
 def from_array(array: Array, name: str, weights: Weights) -> TensorProto:
-    """A tensor with these values, which go straight into `weights` if they are large."""
+    """A tensor with these values, which `weights` shares if they are large. Do not change them."""
     if array.nbytes < _LEAST_APART:
         return numpy_helper.from_array(array, name)
     kind = helper.np_dtype_to_tensor_dtype(array.dtype)
     tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
-    _set_location(tensor, array.tobytes(), weights)
+    _set_location(tensor, np.ascontiguousarray(array).data.cast("B").toreadonly(), weights)
     return tensor
 
 
@@ -151,7 +152,7 @@ def _is_listed(tensor: TensorProto) -> bool:
     return tensor.data_type in _LISTED and max(map(len, lists)) >= _LEAST_APART
 
 
-def _set_location(tensor: TensorProto, data: bytes, weights: Weights) -> None:
+def _set_location(tensor: TensorProto, data: bytes | memoryview, weights: Weights) -> None:
     location = f"{len(weights)}-{hashlib.sha256(data).hexdigest()}"
     weights[location] = data
     tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
@@ -175,7 +176,7 @@ def embed(model: Graph, weights: Weights) -> None:
     for tensor in lookup.tensors(model.graph):
         location = location_of(tensor)
         if location:
-            _set_data(tensor, weights[location])
+            _set_data(tensor, bytes(weights[location]))
 
 
 @mapping_large_blocks()

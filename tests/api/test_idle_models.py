@@ -131,7 +131,7 @@ def test_many_more_models_than_fit_each_answer_for_themselves_beside_a_stream(se
     assert server.log.count("model m0 is ready") == 1 and "m0@1 is closed" not in server.log
     assert server.model("sam")["state"] == "idle"
     after = click()
-    assert after.content == before.content and after.headers["x-embedding"] != "cached"
+    assert after.content == before.content and "x-embedding" not in after.headers
     assert server.metric("segserve_model_info") < 9 and server.peak_mb < 330
 
 
@@ -140,9 +140,10 @@ def test_many_more_models_than_fit_each_answer_for_themselves_beside_a_stream(se
 def test_draining_server_still_loads_and_an_endless_load_delays_no_exit(serve, tmp_path, workers):
     graphs.endless().save(tmp_path / "endless")
     saying(1).save(tmp_path / "road")
-    flags = "--workers", workers, "--drain-seconds", 8, "--timeout", 4
-    server = serve(tmp_path, *ON_DEMAND, *flags)
-    refused(server.segment(FILE, "endless"), 503, "model_not_ready", "still loading")
+    server = serve(tmp_path, *ON_DEMAND, "--workers", workers, "--drain-seconds", 5)
+    with server.begin("/segment?model=endless", len(FILE), FILE):
+        wait_for(lambda: server.metric("segserve_reserved_bytes"))
+    wait_for(lambda: server.metric("segserve_requests_total", status="499"))
     server.process.terminate()
     wait_for(lambda: "shutting down" in server.get("/readyz").text)
     assert server.result(FILE, "road")[0, 0] == 1

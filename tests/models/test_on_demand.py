@@ -204,6 +204,19 @@ def test_load_whose_requests_have_left_is_skipped_and_the_line_is_bounded(
         assert loads == ["a"] and polled.states()["b"] == "idle"
 
 
+def test_loads_go_one_by_one_once_memory_has_been_short(polled, loads):
+    polled.ask("c")
+    polled.finish_loads()
+    polled.evict_all()
+    loads.go.clear()
+    with polled.asking("a") as a, polled.asking("b") as b:
+        wait_for(lambda: len(loads) > 1 or polled.registry.refresh())
+        wait_for(lambda: polled.registry._loader._lining_up.locked() or polled.registry.refresh())
+        assert len(loads) == 2
+        loads.go.set()
+        assert (a().name, b().name) == ("a", "b")
+
+
 def test_stopping_server_loads_for_its_last_requests_and_for_nothing_else(
     polled, loads, monkeypatch
 ):

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from segserve.api.http import bodies, upload
+from segserve.api.http.connection import UNTIL_LOST
 from segserve.dataplane.call import Call, Deferred
 from segserve.dataplane.plane import DataPlane
 from segserve.pipeline.task import SegmentRequest
@@ -17,6 +18,7 @@ _COPIES = 3  # While it is unpacked, an upload is held as sent, as parsed and as
 def call_of(request: Request) -> Call:
     """The call that the middleware opened for this request."""
     call: Call = request.scope["segserve"]
+    call.until_lost = request.scope.get(UNTIL_LOST, call.until_lost)
     return call
 
 

@@ -59,6 +59,8 @@ class Call:
         self.timeline = Timeline()
         self.stage_seconds: dict[str, float] = {}
         """The time spent in each stage. It is empty until the request has a result."""
+        self.until_lost: UntilGone = asyncio.Future
+        """A transport may set this, so that a client that leaves ends its wait for a model."""
         self._began = perf_counter()
         self._reservation: Reservation | None = None
         self._leased: tuple[ModelEntry, Lease] | None = None
@@ -223,9 +225,19 @@ class Call:
         return lease
 
     async def _wait_for(self, lease: Lease) -> None:
-        if not lease.settled.done():
-            settled = asyncio.wrap_future(lease.settled)
-            await asyncio.wait([settled], timeout=self.plane.settings.timeout)
+        if lease.settled.done():
+            return
+        lost = asyncio.ensure_future(self.until_lost())
+        try:
+            await asyncio.wait(
+                (asyncio.wrap_future(lease.settled), lost),
+                timeout=self.plane.settings.timeout,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+            if lost.done():
+                raise ClientGone("the client left")
+        finally:
+            lost.cancel()
 
     def _model(self) -> Model:
         assert self._leased

@@ -206,6 +206,7 @@ class Registry:
                 return False
             entry, oldest = unused[0]
             oldest.close()
+            self._loader.note_shortage()
             if entry.waiting:
                 self._errands.submit(self._look, entry)
         log.info("model %s is closed, to free memory", oldest.label)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from time import monotonic
 
 from pydantic_core import to_json
 
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
 _MOST_ON_REQUEST = 4  # Further loads of models that do not stay wait in line.
+_LONGEST_LEAD = 10.0  # While memory is short, one of them waits this long for the one before it.
+_SHORT_SECONDS = 300.0
 
 
 class Loader:
@@ -57,6 +60,13 @@ class Loader:
         self._loading: dict[Version, ModelEntry] = {}
         self._turns = FifoLock()
         self._on_request = ThreadPoolExecutor(_MOST_ON_REQUEST, "load")
+        self._lining_up = threading.Lock()
+        self._previous_ended: threading.Event | None = None
+        self._short_until = 0.0
+
+    def note_shortage(self) -> None:
+        """Say that a model had to be closed for its memory."""
+        self._short_until = monotonic() + _SHORT_SECONDS
 
     def stop(self) -> None:
         """From now on, load only for the requests that the server still has to finish."""
@@ -80,7 +90,7 @@ class Loader:
                 )
                 thread.start()
             else:
-                self._on_request.submit(self._load, entry, version, context)
+                self._on_request.submit(self._load_on_request, entry, version, context)
             version.load = context
             self._loading[version] = entry
             return thread
@@ -104,6 +114,20 @@ class Loader:
             log.error("model %s failed to load: %s", _label(version), message, exc_info=trace)
         with self.lock:
             version.fail(message or repr(error), files)
+
+    def _load_on_request(
+        self, entry: ModelEntry, version: Version, context: RequestContext
+    ) -> None:
+        """Go one by one while memory is short, since several peaks would close all other models."""
+        ended = threading.Event()
+        with self._lining_up:
+            if self._previous_ended and monotonic() < self._short_until:
+                self._previous_ended.wait(_LONGEST_LEAD)
+            self._previous_ended = ended
+        try:
+            self._load(entry, version, context)
+        finally:
+            ended.set()
 
     def _load(self, entry: ModelEntry, version: Version, context: RequestContext) -> None:
         first = not (version.model or entry.model)

@@ -9,6 +9,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from segserve.api.http.upload import STALL_SECONDS
 
 _MOST_HEADER_BYTES = 1 << 16
+UNTIL_LOST = "segserve.until_lost"
+"""A key of the scope. Unlike `receive`, its function waits for the client to leave and reads no body."""
 
 
 class Connection(HttpToolsProtocol):
@@ -19,6 +21,7 @@ class Connection(HttpToolsProtocol):
         self._timeout = timeout
         self._header_bytes = self._unparsed_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
+        self._lost = asyncio.Event()
 
     def _abort_after(self, seconds: float) -> None:
         self._timer = self._timer or self.loop.call_later(seconds, self.transport.abort)
@@ -34,6 +37,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_timer()
+        self._lost.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -95,6 +99,7 @@ class Connection(HttpToolsProtocol):
             raise OverflowError  # This stops the parser, and uvicorn calls send_400_response.
         self._unparsed_bytes = 0
         self._cancel_timer()
+        self.scope[UNTIL_LOST] = self._lost.wait  # type: ignore[literal-required]
         if not self._offers_upgrade():
             super().on_headers_complete()
 

@@ -5,15 +5,15 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import segserve
 from parts.commands import segment
 from parts.pictures import GREEN, encode, flat, put
-from segserve.cli.batch import Batch
 from segserve.cli.segmenting import ledger
-from segserve.cli.segmenting.ledger import Provenance
 
 PHOTO = encode(flat(GREEN))
 NAMES = ["a", "two words", "道路", "-o", "#1", "a,b\u2028c", " padded"]
@@ -85,27 +85,14 @@ def test_list_is_never_replaced_and_some_input_is_needed():
         segment("-o", "out")
 
 
-def peak_bytes(monkeypatch, *arguments):
-    """Python's own peak, with the model loaded beforehand and messages thrown away."""
-    with monkeypatch.context() as patch:
-        loaded = []
-        load = Batch.__init__
-
-        def load_once(batch, *given):
-            if not loaded:
-                load(batch, *given)
-                loaded.append(vars(batch))
-            vars(batch).update(loaded[0])
-
-        patch.setattr(Batch, "__init__", load_once)
-        patch.setattr("tqdm.tqdm.write", lambda *_: None)
-        segment("a.png", "two words.png", "-o", "warm")
-        tracemalloc.start()
-        try:
-            said = segment(*arguments, ok=None)
-            return tracemalloc.get_traced_memory()[1], said
-        finally:
-            tracemalloc.stop()
+def peak_bytes(*arguments):
+    """Python's own peak, and what the command said."""
+    tracemalloc.start()
+    try:
+        said = segment(*arguments, ok=None)
+        return tracemalloc.get_traced_memory()[1], said
+    finally:
+        tracemalloc.stop()
 
 
 def listed_and_missing(count):
@@ -126,7 +113,7 @@ def annotated_earlier(tool, count):
     segment(*arguments)
     path, origin = min(ledger.results_in(Path(f"out{count}", *HIDDEN[tool])), key=str)
     for number in range(count):
-        other = Provenance(**vars(origin) | {"name": f"{LONG}{number}", "paths": ["/elsewhere"]})
+        other = replace(origin, name=f"{LONG}{number}", hashes={}, paths=["/elsewhere"])
         copy = path.with_stem(f"{LONG}{number}").with_suffix(".txt" if tool == "yolo" else ".json")
         copy.write_bytes(path.read_bytes())
         ledger.record(copy, copy, other, overwrite=True)
@@ -148,12 +135,15 @@ CASES = {
 def test_memory_does_not_grow_with_the_files(case, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("segserve.imaging.geo.listing._LARGE_FOLDER", 100)
-    peaks = []
-    for count in (300, 1300):
+    # The peak of a load, or the messages that the test keeps, would hide the run's own memory.
+    model = segserve.load("road")._model
+    monkeypatch.setattr("segserve.cli.batch.open_model", lambda *_, **__: model)
+    monkeypatch.setattr("tqdm.tqdm.write", lambda *_: None)
+    peaks = {}
+    for count in (1, 200, 600):  # The first run imports what the others need.
         arguments, outcome = CASES[case](count)
-        peak, said = peak_bytes(monkeypatch, *arguments)
+        peaks[count], said = peak_bytes(*arguments)
         assert outcome in said
-        peaks.append(peak)
-    assert peaks[1] - peaks[0] < 1000 * len(LONG) / 2  # One copy of the names would be twice this.
+    assert peaks[600] - peaks[200] < 400 * len(LONG) / 2  # One copy of the names is twice this.
     if case == "coco":
-        assert len(json.loads(Path("out1300/annotations.json").read_bytes())["images"]) == 1301
+        assert len(json.loads(Path("out600/annotations.json").read_bytes())["images"]) == 601

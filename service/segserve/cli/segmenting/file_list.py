@@ -58,4 +58,9 @@ def _path_in(line: str) -> str:
 def _as_file_name(text: str) -> str:
     """A name keeps its bytes, whatever the locale, and even if they are not UTF-8."""
     raw = text.encode("utf-8", "surrogateescape")
+    if sys.platform == "win32":
+        try:
+            return raw.decode("utf-8")
+        except UnicodeDecodeError:  # cmd.exe writes its lists in this code page.
+            return raw.decode("oem", "replace")
     return raw.decode(sys.getfilesystemencoding(), "surrogateescape")

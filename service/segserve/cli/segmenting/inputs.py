@@ -217,4 +217,6 @@ def _identity(path: Path) -> str | None:
         info = path.stat()
     except OSError:
         return None
+    if not info.st_ino:  # Some network drives on Windows do not number their files.
+        return os.path.normcase(os.path.realpath(path))
     return f"{info.st_dev} {info.st_ino}"

@@ -14,7 +14,8 @@ from pycocotools.cocoeval import COCOeval
 import segserve
 from parts.graphs import Net
 from parts.instances import FIXTURES, copied
-from parts.pictures import encode, put
+from parts.pictures import decode, encode, put
+from parts.rasters import geotiff
 from segserve.cli import batch, evaluate, make_parser
 from segserve.cli.arguments import settings_from
 from segserve.errors import SegserveError
@@ -156,6 +157,15 @@ def test_image_that_fails_for_one_model_fails_the_gate(run, models):
     status, out, said = run(*flags, "--max-drop", 0.9)
     assert status == 1 and "no score for infrared@1" in said
     assert not out and not Path("scores.csv").exists()
+
+
+def test_models_that_see_other_nodata_are_refused(run):
+    street = Path("images/street.png")
+    put(street.with_suffix(".tif"), geotiff(decode(street.read_bytes()), nodata=0))
+    street.unlink()
+    Net().mix(*BLIND).save(Path("no_blue"), labels=NAMES, bands=[1, 2, 2])
+    status, _, said = run("--model", "no_blue", "--baseline", "m@1", "--max-drop", 0.5)
+    assert status == 1 and "different pixels" in said
 
 
 def test_one_model_is_in_memory_at_a_time(run, monkeypatch):

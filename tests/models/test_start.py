@@ -160,6 +160,17 @@ def test_rewrite_that_passed_before_is_dropped_once_it_gives_other_weights(tmp_p
     assert not findings["rewrites"] and "scores differ" in findings["notes"][0]
 
 
+def test_graph_that_equalled_one_original_is_compared_again_with_another(tmp_path, monkeypatch):
+    def apply(graph):
+        (conv,) = graph.nodes("Conv")
+        graph.set_input(conv, 1, graph.operand(np.eye(3)[:, :, None, None]))
+        return 1
+
+    monkeypatch.setattr(optimizer, "_rewrites_for", lambda *_: (optimizer.Rewrite("eye", apply),))
+    assert loaded(Net().mix(np.eye(3)).save(tmp_path)).findings["rewrites"] == ["eye (1)"]
+    assert loaded(Net().mix(-np.eye(3)).save(tmp_path)).findings["rewrites"] == []
+
+
 def test_other_code_or_switches_do_not_share_outcomes(tmp_path, monkeypatch):
     model = Net().mix().model()
     monkeypatch.setattr(outcomes, "_PACKAGE", tmp_path)

@@ -1,8 +1,8 @@
 """What a graph gave in the trials of earlier loads, so that a later load need not run them again.
 
-Only arrays of numbers are kept, never a graph or a conclusion: every load makes its edits and its
-comparisons anew. The key is a hash of the very bytes that would be run. A graph's bytes cover its
-large weights, since it names each by its hash. So no file's name, size or time plays a part.
+Only arrays of numbers are kept, and never a graph: every load makes its edits anew. The key is a
+hash of the very bytes that would be run. A graph's bytes cover its large weights, since it names
+each by its hash. So no file's name, size or time plays a part.
 """
 
 import hashlib

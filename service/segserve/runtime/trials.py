@@ -89,20 +89,20 @@ class Trials:
 
         A graph that has opened in an earlier load opens only for a run whose outcome is not known.
         """
-        key = self.key_of(model, "as written")
+        key = self._key_of(model, "as written")
         opened: list[Run] = []
-        if self.recall(key) is None:
+        if self._recall(key) is None:
             opened.append(self._open(model))
-            self.keep(key, [])
+            self._keep(key, [])
 
         def run(feed: Feed) -> list[Array]:
             run_key = key and outcomes.key_of_run(key, feed)
-            outputs = self.recall(run_key)
+            outputs = self._recall(run_key)
             if outputs is None:
                 if not opened:
                     opened.append(self._open(model))
                 outputs = opened[0](feed)
-                self.keep(run_key, outputs)
+                self._keep(run_key, outputs)
             return outputs
 
         return run
@@ -120,14 +120,14 @@ class Trials:
         self, model: Graph, question: str, answer: Callable[[], list[Array]]
     ) -> list[Array]:
         """A few numbers that follow from a graph. `question` must state all else that they need."""
-        key = self.key_of(model, question)
-        arrays = self.recall(key)
+        key = self._key_of(model, question)
+        arrays = self._recall(key)
         if arrays is None:
             arrays = answer()
-            self.keep(key, arrays)
+            self._keep(key, arrays)
         return arrays
 
-    def key_of(self, model: Graph, manner: str) -> bytes | None:
+    def _key_of(self, model: Graph, manner: str) -> bytes | None:
         """The key of what a graph gives when it is used in this manner, if that is remembered."""
         if not self.remembers:
             return None
@@ -135,14 +135,14 @@ class Trials:
         conditions = f"{manner}, {self.context.scheduler.memory.limit} bytes, {self.timeout} s"
         return outcomes.key_of_graph(model, conditions)
 
-    def recall(self, key: bytes | None) -> list[Array] | None:
+    def _recall(self, key: bytes | None) -> list[Array] | None:
         if not key:
             return None
         with self.reserving(2 * disk_cache.size(key)):
             arrays = outcomes.recall(key)
         return None if arrays is None else self.counted(arrays)
 
-    def keep(self, key: bytes | None, arrays: list[Array]) -> None:
+    def _keep(self, key: bytes | None, arrays: list[Array]) -> None:
         """Remember a result. A failure is never remembered, since it may pass."""
         if key:
             outcomes.keep(key, arrays)

@@ -1,5 +1,6 @@
 """Runs of the original graph, which give the shapes of its tensors and the results to match."""
 
+import hashlib
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,7 @@ from segserve.errors import ModelError
 from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
-from segserve.runtime import outcomes, session
+from segserve.runtime import session
 from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.files import Weights
@@ -91,11 +92,19 @@ class ReferenceTrials:
 
     def check(self, model: ModelProto, weights: Weights) -> None:
         """Raise ModelError unless `model` gives the original's results."""
-        feeds = [test_feed(self._input, run.size) for run in self._runs]
-        results = _results_as_served(model, replace(self.trials, weights=weights), feeds)
-        for run, outputs in zip(self._runs, results, strict=True):
-            for ours, theirs in zip(outputs, run.outputs, strict=True):
-                require_same(ours, theirs, _TOLERANCE)
+        trials = replace(self.trials, weights=weights)
+        sizes = [run.size for run in self._runs]
+
+        def compare() -> list[Array]:
+            results = _run_as_served(model, trials, [test_feed(self._input, s) for s in sizes])
+            for run, outputs in zip(self._runs, results, strict=True):
+                for ours, theirs in zip(outputs, run.outputs, strict=True):
+                    require_same(ours, theirs, _TOLERANCE)
+            return []
+
+        # A difference raises, so only that these very graphs agreed can be remembered.
+        original = hashlib.sha256(self._model.SerializeToString()).hexdigest()
+        trials.remembered(model, f"equals {original} for {self._input} at {sizes}", compare)
 
     @property
     def _runs(self) -> list[ReferenceRun]:
@@ -133,18 +142,6 @@ class ReferenceTrials:
 def test_feed(spec: InputSpec, size: Size) -> Feed:
     tensor = spec.tensor(spec.test_image(size), Affine.of((), spec.channels))
     return {spec.name: tensor if spec.takes_pixels else tensor / 127.5 - 1}
-
-
-def _results_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:
-    key = trials.key_of(model, "as served")
-    keys = [key and outcomes.key_of_run(key, feed) for feed in feeds]
-    results = [outputs for outputs in map(trials.recall, keys) if outputs is not None]
-    if len(results) < len(feeds):
-        results.clear()
-        results = _run_as_served(model, trials, feeds)
-        for run_key, outputs in zip(keys, results, strict=True):
-            trials.keep(run_key, outputs)
-    return results
 
 
 def _run_as_served(model: ModelProto, trials: Trials, feeds: list[Feed]) -> list[list[Array]]:

@@ -164,8 +164,7 @@ def _fleet_model(folder: Path, answer: int, megabytes: int) -> None:
         "zeros": np.zeros((3, 3, 1, 1), np.float32),
         "bias": np.eye(3, dtype=np.float32)[answer],
         "widen": np.ones((512, 3, 1, 1), np.float32),
-        "large": np.random.default_rng(0).random((512 * megabytes or 1, 512, 1, 1), np.float32)
-        / 1e3,
+        "large": np.random.default_rng(0).random((512 * megabytes, 512, 1, 1), np.float32) / 1e3,
     }
     nodes = [
         helper.make_node("Conv", ["x", "zeros", "bias"], ["scores"]),
@@ -197,8 +196,9 @@ def _fleet_store(root: Path, count: int, megabytes: int) -> Path:
     return root / "store"
 
 
-def fleet(megabytes: int = 10, requests: int = 200, limit: int = 400) -> str:
+def fleet() -> str:
     """1,000 models on demand. Half of the requests go to five of them, and the rest to any."""
+    megabytes, requests, limit = 10, 60, 400
     flags = "--load", "on-demand", "--max-memory-mb", limit
     random, photo = np.random.default_rng(0), resized(PHOTO, 320, 240)
     numbers = random.integers(0, random.choice([5, 1000], requests)).tolist()

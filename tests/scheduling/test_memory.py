@@ -243,6 +243,7 @@ def cases_of_options(folder):
         "TIFF with nodata": (two, raster, {"format": "tiff", "output": "probabilities"}),
         "resolution": (scaled, raster, {"tile": 256}),
         "blur": (cubic, large, {"output": "cutout", "background": "blur"}),
+        "enlarged matte": (cubic, encode(noise(1920, 1080), "BMP"), {"output": "cutout"}),
         "min_area": (two, large, {"min_area": 20}),
         "many regions": (many, small, {"output": "regions"}),
         "many polygons": (many, small, {"output": "polygons"}),

@@ -186,7 +186,8 @@ def _blurred(photo: Photo, alpha: Array) -> Array:
     behind = ~alpha if photo.alpha is None else cv2.subtract(photo.alpha, alpha)
     weights = cv2.LUT(_shrunk(behind, size), _BLUR_WEIGHTS)
     weighted = _shrunk(photo.rgb, size) * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
-    sums, total = (cv2.GaussianBlur(x, _BLUR_TAPS, _BLUR_SIGMA) for x in (weighted, weights))
+    sums: Array = cv2.GaussianBlur(weighted, _BLUR_TAPS, _BLUR_SIGMA)
+    total = cv2.GaussianBlur(weights, _BLUR_TAPS, _BLUR_SIGMA)
     sums /= cv2.cvtColor(total, cv2.COLOR_GRAY2RGB)
     return cv2.resize(cv2.convertScaleAbs(sums), (width, height))
 

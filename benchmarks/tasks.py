@@ -93,16 +93,19 @@ def sam(folder: Path) -> None:
         times = []
         for index in range(_ROUNDS):
             # Each photo is new, since the server keeps the embeddings of those that it has seen.
-            ours = _seconds(server, _with(resized(_PHOTO, 1920, 1080 + index), "points=960,540"))
+            photo = resized(_PHOTO, 1920, 1080 + index)
+            first, further = (_seconds(server, _with(photo, f"points={x},540")) for x in (960, 970))
             theirs, plain_mb = run_plain()
-            times.append((ours, theirs))
+            times.append((first, further, theirs))
         peak_mb = server.peak_mb
-    ours, theirs = (median(column) for column in zip(*times, strict=True))
-    print("\n### SAM: a server's click on a new 1080p photo, beside the encoder in onnxruntime\n")
-    print(f"- segserve: {ours:.2f} s, peak {peak_mb:.0f} MB")
+    first, further, theirs = (median(column) for column in zip(*times, strict=True))
+    print("\n### SAM: a server's clicks on 1080p photos, beside the encoder in onnxruntime\n")
+    print(f"- segserve: first click {first:.2f} s, further {further:.2f} s, peak {peak_mb:.0f} MB")
     print(f"- plain onnxruntime: {theirs:.2f} s, peak {plain_mb:.0f} MB")
     print(f"- peak memory / plain's (target 0.7): {peak_mb / plain_mb:.2f}")
-    print(f"- time / plain's (target 1): {median(a / b for a, b in times):.2f}")
+    # A further click does all that the first does, but for reading the photo and encoding it.
+    encoding = median((a - b) / c for a, b, c in times)
+    print(f"- time to read and encode a photo / plain's to encode it (target 1): {encoding:.2f}")
 
 
 def clicks(folder: str) -> None:

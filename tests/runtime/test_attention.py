@@ -41,6 +41,8 @@ def fused(net):
 @both_checks
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_attention_is_fused_however_it_is_spelt(spelling, size):
+    if size and spelling.startswith("operator") and not onnx.defs.has("Attention"):
+        pytest.skip("this onnx has no Attention, so it cannot infer the shapes")
     result = fused(layer(spelling, size=size))
     assert places(result) == {FUSED: 1}
     assert not ops(result).keys() & {"Softmax", "Attention", "Einsum", "IsNaN"}

@@ -181,12 +181,12 @@ def test_only_float32_gets_winograd_on_a_narrow_layer(precision, is_used):
     assert (Label.BIAS in places(result)) == (not is_used)
 
 
-@pytest.mark.parametrize("has_amx, products", [(False, 6), (True, 0)])
-def test_bfloat16_gets_winograd_along_one_axis_of_a_wide_layer(monkeypatch, has_amx, products):
+@pytest.mark.parametrize("has_amx, products", [(False, 36), (True, 0)])
+def test_bfloat16_gets_winograd_on_a_wide_layer_except_with_amx(monkeypatch, has_amx, products):
     monkeypatch.setattr(kernels, "has_matrix_units", lambda: has_amx)
     analysis = wide_network(256)
     result = optimize(analysis, USUAL, "openvino", is_exact=False)
-    assert (filters(result).count((256, 256, 1, 3)), result.notes) == (products, ())
+    assert (filters(result).count((256, 256, 1, 1)), result.notes) == (products, ())
     assert_same_results(analysis, result)
 
 

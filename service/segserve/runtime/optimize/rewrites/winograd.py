@@ -105,13 +105,13 @@ def apply(graph: ShapedGraph, least_channels: int = 0) -> int:
 
 
 def apply_in_bfloat16(graph: ShapedGraph) -> int:
-    """The transforms magnify rounding, so only the widest layers get them, along one axis."""
+    """The transforms magnify rounding, so only the widest layers get them."""
     if kernels.has_matrix_units():  # These multiply so fast that the transforms would not pay.
         return 0
     upgrades: list[Upgrade] = []
     for conv in _candidates(graph):
         if conv.in_channels >= _LEAST_BFLOAT16_INPUTS:
-            upgrades += [each for each in _upgrades(graph, conv) if each.after is _ROWS]
+            upgrades += _upgrades(graph, conv)
     return _make(graph, upgrades)
 
 

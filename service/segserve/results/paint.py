@@ -136,11 +136,12 @@ def cutout(photo: Photo, alpha: Array, spec: ResultSpec, foreground: Array | Non
 
 def _blend(front: Array, back: Array, alpha: Array) -> None:
     """Lay `front` over `back`, which is contiguous, in place. Only soft runs need arithmetic."""
-    cv2.copyTo(front, (alpha == 255).view(np.uint8), back)
+    is_solid = alpha == 255
+    cv2.copyTo(front, is_solid.view(np.uint8), back)
     layers = front.reshape(-1, 3), back.reshape(-1, 3), alpha.reshape(-1, 1)
     end = alpha.size // _RUN * _RUN
     fronts, backs, alphas = (x[:end].reshape(-1, _RUN, x.shape[1]) for x in layers)
-    is_soft = np.packbits(alphas > 0) & np.packbits(alphas < 255)
+    is_soft = np.packbits(alphas) & ~np.packbits(is_solid.ravel()[:end])
     soft = np.flatnonzero(is_soft.view(np.uint32))  # A run's 32 bits are tested as one number.
     for start in range(0, len(soft), _BLENDED_RUNS):
         some = soft[start : start + _BLENDED_RUNS]
@@ -183,8 +184,11 @@ def _blurred(photo: Photo, alpha: Array) -> Array:
     height, width = alpha.shape
     factor = min(1, _BLUR_SIDE / max(width, height))
     size = max(1, round(width * factor)), max(1, round(height * factor))
-    behind = ~alpha if photo.alpha is None else cv2.subtract(photo.alpha, alpha)
-    weights = cv2.LUT(_shrunk(behind, size), _BLUR_WEIGHTS)
+    if photo.alpha is None:
+        behind = ~_shrunk(alpha, size)
+    else:
+        behind = _shrunk(cv2.subtract(photo.alpha, alpha), size)
+    weights = cv2.LUT(behind, _BLUR_WEIGHTS)
     weighted = _shrunk(photo.rgb, size) * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
     sums: Array = cv2.GaussianBlur(weighted, _BLUR_TAPS, _BLUR_SIGMA)
     total = cv2.GaussianBlur(weights, _BLUR_TAPS, _BLUR_SIGMA)

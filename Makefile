@@ -20,8 +20,11 @@ lint: .venv/lint.done
 bench: .venv/video.done $(if $(WORKLOADS),.venv-convert/done)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.speed $(WORKLOADS) $(FLAGS)
 	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.fast_paths $(WORKLOADS) $(FLAGS)
+	PATH="$(CURDIR)/.venv-convert/bin:$$PATH" $(BIN)/python -m benchmarks.start $(WORKLOADS)
 	$(BIN)/python -m benchmarks.tasks
+	$(BIN)/python -m benchmarks.cutout
 	$(BIN)/python -m benchmarks.video
+
 stress: .venv/geo.done
 	$(BIN)/python -m benchmarks.stress $(CASES)
 

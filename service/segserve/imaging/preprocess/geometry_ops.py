@@ -1,5 +1,6 @@
 """The two things that transforms do to geometry, each with its own inverse."""
 
+import platform
 from dataclasses import dataclass
 
 import cv2
@@ -14,6 +15,8 @@ from segserve.imaging.scores import PIECE, LazyResize
 from segserve.system.cache import cached
 
 _MOST_GATHERED = 1 << 17  # For a larger result, the table of places costs more than it saves.
+_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+_PLAIN_CHANNELS = 5  # OpenCV has no special kernel for an image with this many.
 # Pillow widens its filter as it shrinks, which no mode of OpenCV's does. These are its numbers.
 PILLOW_FILTERS = {
     "PILLOW_NEAREST": 0,
@@ -42,6 +45,16 @@ class Stretch:
         return self.filter == "LINEAR" and self.after.height < self.before.height
 
     @property
+    def _avoids_arm_kernel(self) -> bool:
+        """On ARM, OpenCV rounds many bytes differently from x86, where most models are trained.
+
+        That can change 1% of a mask. A bilinear halving is a plain mean, and the same on both.
+        """
+        is_halving = self.before == (2 * self.after.width, 2 * self.after.height)
+        differs = self.filter == "CUBIC" or (self.filter == "LINEAR" and not is_halving)
+        return _IS_ARM and self.on_bytes and differs
+
+    @property
     def _reads_few_pixels(self) -> bool:
         # cv2.remap takes its places as 16-bit numbers.
         small = (
@@ -62,6 +75,8 @@ class Stretch:
         if self.filter in PILLOW_FILTERS:  # Pillow holds a copy, and the result of its first pass.
             values_per_float = 4 if self.on_bytes else 1
             return self.after.pixels + (self.before.pixels + first_pass) // values_per_float
+        if self._avoids_arm_kernel:  # Even a single channel is padded to five bytes for each pixel.
+            return self.after.pixels + 5 * (self.before.pixels + self.after.pixels) // 4
         whole = not (self.on_bytes or self._in_bands)
         return self.after.pixels + (self.before.pixels if whole else 0)
 
@@ -85,9 +100,21 @@ class Stretch:
             return np.asarray(picture).reshape(*self.after.shape, -1)
         if self._in_bands and not self.on_bytes:
             return self._gather(image) if self._reads_few_pixels else self._shrink(image)
+        if self._avoids_arm_kernel:
+            return self._resize_as_on_x86(image.astype(np.uint8, copy=False))
         image = image.astype(np.uint8 if self.on_bytes else np.float32, copy=False)
         resized = cv2.resize(image, self.after, interpolation=getattr(cv2, f"INTER_{self.filter}"))
         return resized.reshape(*self.after.shape, -1)
+
+    def _resize_as_on_x86(self, image: Array) -> Array:
+        channels = image.shape[2]
+        if self.filter == "CUBIC":  # There, Intel's library computes this in floats.
+            values = cv2.resize(image.astype(np.float32), self.after, interpolation=cv2.INTER_CUBIC)
+            np.rint(values.clip(0, 255, out=values), out=values)
+            return values.astype(np.uint8).reshape(*self.after.shape, channels)
+        padded = np.zeros((*image.shape[:2], _PLAIN_CHANNELS), np.uint8)
+        padded[..., :channels] = image
+        return np.ascontiguousarray(cv2.resize(padded, self.after)[..., :channels])
 
     def _gather(self, image: Array) -> Array:
         """cv2.resize on float32, casting only the pixels that it would read."""

@@ -357,3 +357,26 @@ def test_pinning_while_idle_and_editing_in_place_refuse_nothing(road, store):
         polled.settle()
         write_serve(road, version=1, labels=[*"xyz"])
         assert (polled.ask("road"), polled.ask("road@2")) == ((1, 1, "y"), (2, 2, "z"))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "name"),
+    [({"labels": OLD}, {"labels": OLD}, "car"), (None, {}, "1"), ({"labels": OLD}, {}, None)],
+)
+def test_pin_before_the_folder_was_first_read_can_be_rolled_back(road, store, before, after, name):
+    add_version(road, 2, 2)
+    if not before:
+        (road / "serve.yaml").unlink()
+    with on_demand(store) as polled:
+        poller = polled.registry._poller
+        poller.note_first_settings()
+        write_serve(road, version=2, **after)
+        moment = road / "serve.yaml"
+        wait_for(lambda: moment.touch() or moment.stat().st_mtime > poller._began)
+        assert polled.ask("road")[0] == 2
+        write_serve(road, version=1, **after)
+        polled.settle()
+        if name:
+            assert polled.ask("road") == (1, 1, name)
+        else:
+            assert "serve.yaml was changed" in polled.error("road")

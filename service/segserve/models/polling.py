@@ -8,10 +8,11 @@ import heapq
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic, time
 
+from segserve.configs import serve
 from segserve.models import watch
 from segserve.models.entry import LostConfigs, ModelEntry, Version
 from segserve.models.layout import FolderListing, Layout, list_folder, read_layout
@@ -42,12 +43,27 @@ class Poller:
         self._updating = threading.Lock()
         self.entries = {name: ModelEntry(name, folder) for name, folder in self._folders.items()}
         self._first_names = frozenset(self.entries)
+        self._first_settings: dict[Path, bytes] = {}
+        """What each idle model's serve.yaml said at the start, as `watch.settings_hash` gives it."""
         self.active: frozenset[ModelEntry] = frozenset()
         """It includes every entry that is active, so that nothing has to go through the idle ones."""
         named = [name for name in settings.required if name != ALL]
         found = self.entries if ALL in settings.required else ()
         self.required = list(dict.fromkeys(filter(None, (store.default, *named, *found))))
         self._mark_staying()
+
+    def note_first_settings(self) -> None:
+        """Polls may take minutes to reach a folder. A pin meanwhile must not pass for a rewrite."""
+        for entry in self.entries.values():
+            if self._loader.stopping.is_set():
+                return
+            if entry.stays:
+                continue
+            path = entry.folder / serve.FILES[0]
+            with suppress(OSError):
+                settings = watch.settings_hash(path)
+                if not watch.changed_since(watch.file_stats(path), self._began):
+                    self._first_settings[path] = settings
 
     def poll(self) -> None:
         """No error ends the polling, and one folder's harms no other."""
@@ -185,11 +201,17 @@ class Poller:
 
     def _note_unseen_edit(self, entry: ModelEntry, listing: FolderListing) -> None:
         """Configs that changed before their first reading may have been a rollout's."""
-        edited = watch.changed_since(listing.configs, self._began)
+        changed = watch.changed_since(listing.configs, self._began)
+        edited = frozenset(path for path in changed if not self._has_first_settings(path))
         for version in entry.versions.values() if edited else ():
             graphs = version.snapshot().read
             if version is not entry.wanted and not watch.changed_since(graphs, self._began):
                 version.lost = LostConfigs(edited, None)
+
+    def _has_first_settings(self, path: Path) -> bool:
+        with suppress(KeyError, OSError):
+            return self._first_settings[path] == watch.settings_hash(path)
+        return False
 
     def _remove(self, entry: ModelEntry) -> None:
         with self._updating, self._loader.lock:

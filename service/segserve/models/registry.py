@@ -45,6 +45,7 @@ class Registry:
 
     def start(self) -> None:
         threading.Thread(target=self._poll, name="store").start()
+        threading.Thread(target=self._poller.note_first_settings, name="first settings").start()
 
     def stop(self) -> None:
         self._loader.stop()

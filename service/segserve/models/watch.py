@@ -1,5 +1,6 @@
 """Whether the files that a load reads have changed, or are still being written."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -77,6 +78,17 @@ def config_stats(folder: Path) -> Stats:
 def folder_stats(folder: Path) -> Stats:
     """The state of a folder itself, which changes when a name in it comes or goes."""
     return _stats([folder])
+
+
+def file_stats(path: Path) -> Stats:
+    return _stats([path])
+
+
+def settings_hash(path: Path) -> bytes:
+    """A hash of a serve.yaml's lines but its `version`. It is far quicker than reading the YAML."""
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    pin = f"{serve.VERSION_KEY}:".encode()
+    return hashlib.sha256(b"\n".join(line for line in lines if not line.startswith(pin))).digest()
 
 
 def is_quiet(stats: Stats) -> bool:

@@ -12,7 +12,8 @@ import pytest
 
 import segserve
 from parts.commands import segment
-from parts.pictures import GREEN, encode, flat, put
+from parts.graphs import Net
+from parts.pictures import GREEN, RED, decode, encode, flat, put
 from segserve.cli.segmenting import ledger
 
 PHOTO = encode(flat(GREEN))
@@ -75,6 +76,48 @@ def test_list_that_is_none_is_refused(content, cause):
     if content:
         Path("list.txt").write_bytes(content)
     assert cause in segment(*LISTED, ok=False) and not Path("out").exists()
+
+
+@pytest.mark.parametrize("flags", [(), ("--skip-existing",), ("--annotations", "labelme")])
+def test_second_list_does_not_replace_the_result_of_a_namesake(flags):
+    def run(text, *more, ok=True):
+        Path("list.txt").write_text(text)
+        return segment(*LISTED, "--model", "m", *flags, *more, ok=ok)
+
+    Net().mix().save(Path("m"))
+    put(Path("x/a.png"), encode(flat(RED)))
+    put(Path("copy/a.png"), PHOTO)
+    run("a.png")
+    [result] = Path("out").glob("a.*")
+    first = result.read_bytes()
+    assert f"is the result of {Path('a.png').resolve()}" in run("x/a.png", ok=False)
+    assert result.read_bytes() == first
+    run("copy/a.png")
+    run("x/a.png", "--overwrite")
+    assert result.read_bytes() != first
+    put(Path("x/a.png"), encode(flat(RED, 20, 20)))
+    run("x/a.png")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows drops link/.. before it follows links")
+def test_parent_of_a_link_is_that_of_its_target():
+    Net().mix().save(Path("m"))
+    put(Path("far/a.png"), encode(flat(RED)))
+    Path("far/inner").mkdir()
+    Path("link").symlink_to("far/inner")
+    Path("list.txt").write_text("link/../a.png")
+    segment(*LISTED, "--model", "m")
+    assert decode(Path("out/a.png").read_bytes())[0, 0] == 0
+
+
+def test_coco_file_of_a_list_names_every_photo_from_one_root():
+    names = ["x/p.png", "y/deep/q.png", "y/p.png"]
+    for name in names:
+        put(Path("set", name), PHOTO)
+    Path("list.txt").write_text("\n".join(f"set/{name}" for name in names))
+    segment(*LISTED, "--annotations", "coco")
+    images = json.loads(Path("out/annotations.json").read_bytes())["images"]
+    assert sorted(image["file_name"] for image in images) == names
 
 
 def test_list_is_never_replaced_and_some_input_is_needed():

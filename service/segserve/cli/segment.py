@@ -111,7 +111,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
 def _inputs(arguments: Namespace, takes_videos: bool) -> Inputs:
     listing = arguments.files_from
     listed = () if listing is None else paths_listed_in(listing)
-    inputs = Inputs(chain(arguments.paths, listed), arguments.out, takes_videos)
+    inputs = Inputs(
+        chain(arguments.paths, listed), arguments.out, takes_videos, listing is not None
+    )
     if listing not in (None, STDIN):
         inputs.protect(Path(listing))
     return inputs

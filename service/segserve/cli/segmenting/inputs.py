@@ -55,15 +55,19 @@ class Inputs:
     machines that can read different files still agree on each image's shard and on its name.
     """
 
-    def __init__(self, paths: Iterable[Path], out: Path, takes_videos: bool = False) -> None:
+    def __init__(
+        self, paths: Iterable[Path], out: Path, takes_videos: bool = False, is_listed: bool = False
+    ) -> None:
         """A folder gives its images, or its videos if it `takes_videos`."""
         self._takes_videos = takes_videos
+        self.is_listed = is_listed
+        """Whether the paths come from a list, which may name the files of a whole tree."""
         self._out = out.resolve()
         named = DiskMap[Path]()
         self._folders = DiskMap[int]()
         """Each folder's position among the paths."""
         self._real_folders = DiskSet()
-        for path in (Path(os.path.abspath(path)) for path in paths):
+        for path in map(_absolute, paths):
             if named.add(path, path) and _is_meant_as_folder(path):
                 self._folders[path] = len(named)
                 self._real_folders.add(Path(os.path.realpath(path)))
@@ -101,6 +105,9 @@ class Inputs:
 
         def choices(found: Input) -> list[tuple[str, str]]:
             name, longest = str(found.name), self._longest_name(found.image)
+            # The names in one file of annotations must all lead from one root to their images.
+            if keep_ending and self.is_listed and not self._folders:
+                name = longest
             ending = video_suffix if video_suffix and found.image in self.videos else suffix
             whole = [(name, name + ending), (longest, longest + ending)]
             short = (name, name.removesuffix(found.name.suffix) + ending)
@@ -174,6 +181,14 @@ class Inputs:
                     turn += 1
                 else:  # Only its bytes show that it is an image, and not every machine may see them.
                     yield Input(image, image.relative_to(base), _scatter(image.name))
+
+
+def _absolute(path: Path) -> Path:
+    """Links keep their names, but `link/..` is the folder above the link's target."""
+    above = next((part for part in (path, *path.parents) if part.name == os.pardir), None)
+    if above and os.path.realpath(above) != os.path.realpath(os.path.abspath(above)):
+        path = Path(os.path.realpath(above), path.relative_to(above))
+    return Path(os.path.abspath(path))
 
 
 def _scatter(name: str) -> int:

@@ -191,6 +191,7 @@ class _Entry:
         self._recipe = recipe
         self._before = self._read_inputs()
         self._existing = job.check_replaceable(target.result)
+        self._refuse_namesake(self._existing)
 
     def settle(self, headers: dict[str, str]) -> bool:
         """Take the headers of the plan, and return whether the file that is there can stay."""
@@ -209,7 +210,25 @@ class _Entry:
         for sidecar in outdated_sidecars(self._target.result, written):
             if not _is_derived(sidecar):
                 self._owner.check_replaceable(sidecar)
+        if self._owner.inputs.is_listed:  # Another list's run may have taken the name meanwhile.
+            self._refuse_namesake(ledger.entry_of(self._target.result))
         ledger.record(self._target.result, written, self._origin, self._owner.overwrite)
+
+    def _refuse_namesake(self, existing: Content | None) -> None:
+        """Two lists may each name a 0001.jpg, and the second must not cost the first its result."""
+        job, target = self._owner, self._target
+        if not job.inputs.is_listed or job.overwrite or not (existing and existing.origin):
+            return
+        other = existing.origin.find_image(target.result)
+        if not (other and other.is_file()) or other.samefile(target.image):
+            return
+        # An image of this run gets a result under another name, and a copy's would be the same.
+        sha256, _ = self._before.get(IMAGE, ("", 0))
+        if other not in job.inputs.images and sha256 != sha256_of(other):
+            raise SetupError(
+                f"{target.result} is the result of {other}; name both in one list, which --shard "
+                "can split, choose another -o, or replace it with --overwrite"
+            )
 
     def _read_inputs(self) -> dict[str, tuple[str, int]]:
         """The hash of each file that the result depends on, and when it was last written."""

@@ -94,6 +94,15 @@ def test_drop_in_points_that_would_allow_any_fall_fails(run):
     assert status == 1 and "0.6 points are 0.006" in said
 
 
+def test_gate_between_two_models_that_score_nothing_fails(run):
+    for gain in (4, 8):
+        Net().mix(gain * np.roll(np.eye(3), 1, axis=0)).save(Path(f"wrong{gain}"), labels=NAMES)
+    gate = ("--baseline", "wrong4", "--max-drop", 0.01, "--label-map", "0=0,1=1,2=2")
+    status, _, said = run("--model", "wrong8", *gate)
+    assert status == 1 and "both models score 0" in said
+    assert run("--model", "m@1", *gate)[0] == 0
+
+
 def test_better_model_passes(run):
     status, out, _ = run("--model", "m@1", "--baseline", "m@2", "--max-drop", 0)
     assert status == 0 and "0 of 2 images" in out and f"change {-CHANGE:+.4f}" in out
@@ -105,6 +114,7 @@ def test_better_model_passes(run):
         *((*GATE, "--max-drop", most) for most in ("1", "5", "nan", "inf", "-0.1", "1%", "")),
         ("--max-drop", "0"),
         ("--baseline", ""),
+        ("--model", "", "--baseline", "m@1", "--max-drop", "0"),
     ],
     ids=str,
 )

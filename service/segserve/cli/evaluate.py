@@ -53,6 +53,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     # An unset variable in a script gives an empty name, which would mean the default model.
     if not arguments.baseline and (arguments.baseline == "" or arguments.max_drop is not None):
         arguments.usage_error("name the model to compare with in --baseline")
+    if arguments.baseline and arguments.model == "":
+        arguments.usage_error("--model is empty; name the model to compare with --baseline")
     with ExitStack() as stack:
         if arguments.per_image:
             check_csv_target(arguments.per_image)

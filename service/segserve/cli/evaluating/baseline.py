@@ -6,6 +6,7 @@ A gate that cannot fail is worse than none, so each way to that is refused.
 import logging
 import math
 from argparse import ArgumentTypeError
+from contextlib import suppress
 from dataclasses import dataclass
 
 from segserve.cli.evaluating.instance_set import InstanceSet
@@ -23,11 +24,12 @@ _SCORE_NAMES = {"miou": "mIoU", "ap": "AP"}
 
 def drop(text: str) -> float:
     """The value of --max-drop."""
-    if not 0 <= float(text) < 1:
-        raise ArgumentTypeError(
-            "scores run from 0 to 1, so give a number from 0 and under 1; 0.01 is one point"
-        )
-    return float(text)
+    with suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise ArgumentTypeError(
+        "scores run from 0 to 1, so give a number from 0 and under 1; 0.01 is one point"
+    )
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,11 @@ def change_of(scores: Scores, baseline: Scores) -> float:
 
 def why_it_fails(baseline: Scores, change: float, max_drop: float) -> str | None:
     before = baseline.report[baseline.key]
+    if before == 0 and change == 0:
+        return (
+            "both models score 0, so --max-drop could not fail; check that the set's classes and "
+            "images are those of the models"
+        )
     if -change > max_drop + _ROUNDING:
         return f"the score fell by {-change:.6g}, and --max-drop is {max_drop:g}"
     if -change > _ROUNDING and max_drop >= before:

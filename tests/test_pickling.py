@@ -68,6 +68,21 @@ def test_other_files_are_refused_and_a_pool_reports_it(road):
         assert pool.apply(segserve.load("road").segment, [flat(GREEN)]).mask[0, 0] == 2
 
 
+def test_other_files_are_loaded_once_and_the_right_ones_are_taken_when_they_come(road, monkeypatch):
+    pickled, loads, load = pickle.dumps(segserve.load("road")), [], in_process.open_model
+    monkeypatch.setattr(in_process, "open_model", lambda *given: loads.append(1) or load(*given))
+    shutil.move(road, "away")
+    with pytest.raises(segserve.SegserveError, match="same files at that path"):
+        class_of(pickle.loads(pickled))
+    Net().mix(TURNED).save(road / "1")
+    for _ in range(3):
+        with pytest.raises(segserve.SegserveError, match="fingerprint"):
+            class_of(pickle.loads(pickled))
+    assert len(loads) == 1
+    shutil.copytree("away", road, dirs_exist_ok=True)
+    assert class_of(pickle.loads(pickled)) == 1
+
+
 def test_threads_hold_for_blas_during_a_call_and_not_after_it(monkeypatch):
     def blas():
         return {each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"]}

@@ -7,9 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from segserve.errors import ModelError
+from segserve.errors import ModelError, UnknownModel
+from segserve.models import watch
 from segserve.models.model import Model
-from segserve.models.store import Store, open_model, provider_for
+from segserve.models.store import Store, is_any_model, open_model, provider_for
 from segserve.scheduling.memory import MemoryBudget
 from segserve.scheduling.scheduler import Scheduler
 from segserve.scheduling.workers import Workers
@@ -79,6 +80,8 @@ class _Slot:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     loaded: Loaded | None = None
+    files: watch.Stats = frozenset()
+    """Their state before that load. While it lasts, another load would find the same model."""
 
 
 _slots: dict[object, _Slot] = {}
@@ -90,8 +93,11 @@ def load_once(reference: Reference) -> Loaded:
     slot = _slots.setdefault((os.getpid(), reference.folder, reference.settings), _Slot())
     with slot.lock:
         if not slot.loaded or slot.loaded.model.fingerprint != reference.fingerprint:
-            slot.loaded = None
-            slot.loaded = load_here(reference.folder, Settings.read(**dict(reference.settings)))
+            files = _files_of(reference)
+            if not slot.loaded or files != slot.files:
+                slot.loaded = None
+                slot.loaded = load_here(reference.folder, Settings.read(**dict(reference.settings)))
+                slot.files = files
         loaded = slot.loaded
     if loaded.model.fingerprint != reference.fingerprint:
         raise ModelError(
@@ -100,3 +106,18 @@ def load_once(reference: Reference) -> Loaded:
             "load it again"
         )
     return loaded
+
+
+def _files_of(reference: Reference) -> watch.Stats:
+    """Every file in the folder counts, since a graph may keep its weights in any of them."""
+    folder = Path(reference.folder)
+    if not folder.is_dir():
+        folder = Path(reference.folder.rpartition("@")[0] or folder)
+    if not is_any_model(folder):
+        raise UnknownModel(
+            f"the model was loaded from {folder}, which is no model folder here; give every "
+            "machine the same files at that path"
+        )
+    location = Store(folder).find(reference.folder)
+    own = (watch.file_stats(path) for path in location.folder.rglob("*"))
+    return watch.config_stats(location.model_folder).union(*own)

@@ -97,6 +97,14 @@ def test_size_that_the_graph_cannot_run_is_named_with_its_fix(tmp_path, load, sc
         load(tmp_path).segment(PHOTO)
 
 
+@pytest.mark.parametrize("load", [for_one_request, segserve.load])
+def test_missing_label_is_refused_though_the_photo_has_only_the_first_class(tmp_path, load):
+    graphs.labels_only().save(tmp_path, labels=["green", "blue"])
+    red = np.full((8, 8, 3), (255, 0, 0), np.uint8)
+    with pytest.raises(ModelError, match="ids from 0 to 2.*list every class"):
+        load(tmp_path).segment(red)
+
+
 @pytest.mark.parametrize(
     ("source", "options"),
     [
@@ -114,7 +122,9 @@ def test_remembered_load_runs_no_trial_and_gives_the_same_bits(
     first = for_one_request(folder)
     work_done.clear()
     second = for_one_request(folder)
-    assert work_done == ["open"] * len(second._model.predictor.networks)
+    predictor = second._model.predictor
+    warm_up = [(1, 3, *predictor.network.known_size.shape)] if predictor.task == "instance" else []
+    assert work_done == ["open"] * len(predictor.networks) + warm_up
     assert first._model.describe() == second._model.describe()
     ours, theirs = first.segment(PHOTO, **options), second.segment(PHOTO, **options)
     assert np.array_equal(ours.mask, theirs.mask)

@@ -67,6 +67,7 @@ def load_model(
 
     The load reserves its peak through `context`, and the model then counts until it is dropped.
     With `one_request`, the caller's only request stands for the warm-up, and reports its faults.
+    That cannot be so where the graph gives ids, since one photo may hide that a label is missing.
     """
     manifest = contents.manifest
     name = location.name
@@ -89,7 +90,7 @@ def load_model(
         log.info("%s: %s", name, note)
     findings |= {"precision": precision, "notes": notes}
     sha256 = contents.graph_hashes[0]
-    if not one_request:
+    if not one_request or predictor.gives_ids:
         with as_load(name, context):
             progress.step("warming up")
             _warm_up(predictor, settings, context)

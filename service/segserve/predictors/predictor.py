@@ -124,6 +124,11 @@ class Predictor(ABC):
         return False
 
     @property
+    def gives_ids(self) -> bool:
+        """Whether the graph may give classes as ids, so that only runs show how many there are."""
+        return self.task == "instance"
+
+    @property
     def thresholds_each_class(self) -> bool:
         """Whether its mask comes from a threshold on each score, and not from an argmax."""
         return False

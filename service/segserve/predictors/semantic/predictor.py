@@ -44,6 +44,10 @@ class SemanticPredictor(Predictor):
         return self.output.multilabel
 
     @property
+    def gives_ids(self) -> bool:
+        return not self.output.has_scores
+
+    @property
     def thresholds_each_class(self) -> bool:
         return self.output.has_scores and not self.output.kind.has_winner
 

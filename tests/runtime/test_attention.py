@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from parts import ROOT
-from parts.attention import HEADS, NEAR_MISSES, SPELLINGS, Layer, layer
+from parts.attention import HEADS, NEAR_MISSES, SPELLINGS, WIDTH, Layer, layer
 from parts.graphs import Net
 from parts.instances import FIXTURES
 from parts.optimizing import SIZES, USUAL, analysed, assert_same_results, ops, places
@@ -61,6 +61,24 @@ def test_softmax_of_an_old_opset_spans_the_axes_from_its_own():
         net = Layer(opset=11)
         weights = net.node("Softmax", net.scores(), axis=axis)
         assert places(fused(net.finish(net.node("MatMul", weights, net.v))))[FUSED] == count
+
+
+@pytest.mark.parametrize("shared_keys", [False, True], ids=["on the heads' axis", "shared keys"])
+def test_count_of_windows_that_is_the_same_in_both_trials_is_not_taken_as_fixed(shared_keys):
+    net = Layer()
+    count = net.node("Slice", net.node("Shape", net.q), [2], [3])
+    lacking = net.node("Mod", net.node("Neg", count), [1024])
+    padded = net.node("Pad", net.q, net.node("Concat", [0] * 6, lacking, [0], axis=0))
+    if shared_keys:
+        windows = net.node("Reshape", net.swap(padded), [-1, 1024, HEADS, WIDTH])
+        mixed = net.attend(net.product(net.swap(windows)))
+        mixed = net.swap(net.node("Reshape", net.swap(mixed), [1, -1, HEADS, WIDTH]))
+    else:
+        windows = net.node("Reshape", padded, [1, -1, 1024, WIDTH])
+        mixed = net.attend(net.product(windows, windows), windows)
+        mixed = net.node("Reshape", mixed, [1, HEADS, -1, WIDTH])
+    graph = analysed(net.finish(net.node("Slice", mixed, [0], count, [2])).model())
+    assert_same_results(graph, fuse_attention(graph, "cpu"), [Size(96, 64), Size(320, 256)])
 
 
 def test_scores_that_are_smaller_than_the_queries_are_left_alone():

@@ -138,16 +138,10 @@ def infer_graph(
     size = spec.fitted(_SMALL)
     if all(spec.fixed) and not others and size.pixels <= hints.most_pixels:
         blank = np.broadcast_to(np.zeros((), spec.dtype), [side or 1 for side in spec.shape])
-        steps = shapes.infer(edited, {spec.name: shapes.Tensor.like(blank)})
-        known = {
-            name: tensor.shape
-            for step in steps
-            for name, tensor in zip(step.node.output, step.outputs, strict=False)
-            if tensor
-        }
+        known = shapes.of_tensors(edited, {spec.name: shapes.Tensor.like(blank)})
         if known.keys() >= set(output_names(edited)):
             graph = ImageGraph(edited, trials, spec, size)
-            return graph, [known[name] for name in output_names(edited)]
+            return graph, [known[name].shape for name in output_names(edited)]
     return try_graph(model, hints, trials)
 
 

@@ -79,6 +79,16 @@ def infer(model: Graph, inputs: Mapping[str, Tensor]) -> list[Step]:
     return _steps(model.graph, dict(inputs), rules)
 
 
+def of_tensors(model: Graph, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each computed tensor of the main graph whose shape follows from these inputs, by its name."""
+    return {
+        name: tensor
+        for step in infer(model, inputs)
+        for name, tensor in zip(step.node.output, step.outputs, strict=False)
+        if tensor
+    }
+
+
 def fixed_inputs(model: Graph) -> dict[str, Tensor]:
     """The inputs of which the graph states every side."""
     found = {}

@@ -33,12 +33,7 @@ class ReferencePieces(ReferenceTrials):
         spec = graph.input
         blank = np.broadcast_to(np.zeros((), spec.dtype), [side or 1 for side in spec.shape])
         self._original = graph.model
-        self._tensors = {
-            name: tensor
-            for step in shapes.infer(graph.model, {spec.name: Tensor.like(blank)})
-            for name, tensor in zip(step.node.output, step.outputs, strict=False)
-            if tensor
-        }
+        self._tensors = shapes.of_tensors(graph.model, {spec.name: Tensor.like(blank)})
 
     def shape(self, name: str) -> TensorShape:
         tensor = self._tensors.get(name)

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from onnx import ModelProto, TensorProto
 
 from segserve.errors import ModelError
@@ -12,7 +13,7 @@ from segserve.geometry import Size
 from segserve.imaging.arrays import Array
 from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import session
-from segserve.runtime.graph import lookup
+from segserve.runtime.graph import lookup, shapes
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
@@ -26,6 +27,9 @@ _TOLERANCE = Tolerance(relative=1e-4, absolute=3e-6, agreement=0.9995)
 ASSUMED_SIZE = Size(512, 512)
 # The second trial is larger by the first of these that runs. Some networks need multiples.
 _INCREMENTS = (Size(37, 21), Size(32, 32), Size(128, 128))
+# A count of windows can be the same in both trials, so shapes are also inferred at this many times
+# the size. No graph is run at that size.
+_FAR_LARGER = 16
 # Any other operator gives the type of its first input. onnx's schemas would say so too, but
 # loading them takes more memory than a small model does.
 _OTHER_TYPE = re.compile(
@@ -77,13 +81,17 @@ class ReferenceTrials:
         self._usual = self._input.fitted(usual or ASSUMED_SIZE)
         self.fixed_size = all(self._input.fixed)
         self._finished: list[ReferenceRun] = []
+        self._large_dims: dict[str, list[int]] = {}
 
     def shape(self, name: str) -> TensorShape:
         """The shape of a float32 tensor. Any other tensor has a shape without axes."""
         first, last = (self._runs[i].dims.get(name, []) for i in (0, -1))
         if len(first) != len(last):
             return TensorShape()
-        dims = tuple(a if a == b else None for a, b in zip(first, last, strict=True))
+        large = self._large_dims.get(name, [])
+        if len(large) != len(first):
+            large = first
+        dims = tuple(a if a == b == c else None for a, b, c in zip(first, last, large, strict=True))
         if len(dims) != 4:
             return TensorShape(dims)
         height = dims[2] or max(1, round(first[2] * self._usual.height / self._first_size.height))
@@ -118,8 +126,8 @@ class ReferenceTrials:
         names = _float_tensors(self._model)
         count = len(self._model.graph.output)
         editor = Editor(self._model)
-        shapes = [editor.add("Shape", name) for name in names]
-        run = self.trials.open(editor.to_model([*editor.outputs, *shapes]))
+        sides = [editor.add("Shape", name) for name in names]
+        run = self.trials.open(editor.to_model([*editor.outputs, *sides]))
 
         def trial(size: Size) -> ReferenceRun:
             results = run(test_feed(self._input, size))
@@ -130,6 +138,7 @@ class ReferenceTrials:
         if self.fixed_size:
             return runs
         width, height = self._first_size
+        self._large_dims = self._infer(names, Size(_FAR_LARGER * width, _FAR_LARGER * height))
         for step in _INCREMENTS:
             try:
                 size = self._input.fitted(Size(width + step.width, height + step.height))
@@ -137,6 +146,18 @@ class ReferenceTrials:
             except ModelError:
                 continue
         return runs
+
+    def _infer(self, names: list[str], size: Size) -> dict[str, list[int]]:
+        """The tensors' shapes at this size. One that only a run can tell has no axes."""
+        spec = replace(self._input, fixed=self._input.fitted(size))
+        blank = np.broadcast_to(np.zeros((), spec.dtype), [side or 1 for side in spec.shape])
+
+        def infer() -> list[Array]:
+            known = shapes.of_tensors(self._model, {spec.name: shapes.Tensor.like(blank)})
+            return [np.array(known[name].shape if name in known else (), int) for name in names]
+
+        found = self.trials.remembered(self._model, f"shapes for {spec}", infer)
+        return {name: dims.tolist() for name, dims in zip(names, found, strict=True)}
 
 
 def test_feed(spec: InputSpec, size: Size) -> Feed:

@@ -101,7 +101,7 @@ def test_size_that_the_graph_cannot_run_is_named_with_its_fix(tmp_path, load, sc
 def test_missing_label_is_refused_though_the_photo_has_only_the_first_class(tmp_path, load):
     graphs.labels_only().save(tmp_path, labels=["green", "blue"])
     red = np.full((8, 8, 3), (255, 0, 0), np.uint8)
-    with pytest.raises(ModelError, match="ids from 0 to 2.*list every class"):
+    with pytest.raises(ModelError, match=r"ids from 0 to 2.*list every class"):
         load(tmp_path).segment(red)
 
 

@@ -219,3 +219,16 @@ def test_a_matte_is_the_bilinear_resize_of_its_cells(kind, alignment):
     region = ScoreRegion((LazyResize(cells[None], *tables),))
     alpha = LayerReader(kind, None, 0.5).read(Layer("alpha", np.dtype("u1"), (), (1,)), region)
     assert np.abs(alpha - 255 * wanted).max() < 0.51
+
+
+def test_the_blur_has_no_crease_behind_a_sheer_subject():
+    photo = np.zeros((8, 256, 3), np.uint8)
+    photo[:, :100] = 255
+    alpha = np.zeros((8, 256), np.uint8)
+    alpha[:, 100:] = 230
+    spec = SimpleNamespace(options=Options(output="cutout", background="blur"))
+    row = paint.cutout(Photo(photo), alpha, spec)[4, 100:, 0].astype(int)
+    # The white wall fades out of the tenth that shows through, by a Gaussian with no end.
+    gaussian = np.exp(-(np.subtract.outer(np.arange(100, 256), np.arange(256)) ** 2) / 32)
+    weights = gaussian * (1 - alpha[0] / 255) ** 4
+    assert np.abs(row - 25 * weights[:, :100].sum(axis=1) / weights.sum(axis=1)).max() < 8

@@ -16,7 +16,7 @@ from segserve.results.spec import ResultSpec, SemanticSpec
 
 _BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
 _BLUR_SIGMA = 4
-_BLUR_TAPS = (25, 25)  # These reach three sigmas to each side.
+_BLUR_TAPS = (33, 33)  # With under four sigmas a side, their end shows through a sheer subject.
 _BLUR_WEIGHTS = np.linspace(0, 1, 256, dtype=np.float32) ** 4 + np.float32(1e-6)
 """How much a pixel counts in the blur, by how much of the background shows in it."""
 _RUN = 32  # This many pixels in a row are blended or passed over together.
@@ -184,11 +184,8 @@ def _blurred(photo: Photo, alpha: Array) -> Array:
     height, width = alpha.shape
     factor = min(1, _BLUR_SIDE / max(width, height))
     size = max(1, round(width * factor)), max(1, round(height * factor))
-    if photo.alpha is None:
-        behind = ~_shrunk(alpha, size)
-    else:
-        behind = _shrunk(cv2.subtract(photo.alpha, alpha), size)
-    weights = cv2.LUT(behind, _BLUR_WEIGHTS)
+    behind = ~alpha if photo.alpha is None else cv2.subtract(photo.alpha, alpha)
+    weights = cv2.LUT(_shrunk(behind, size), _BLUR_WEIGHTS)
     weighted = _shrunk(photo.rgb, size) * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
     sums: Array = cv2.GaussianBlur(weighted, _BLUR_TAPS, _BLUR_SIGMA)
     total = cv2.GaussianBlur(weights, _BLUR_TAPS, _BLUR_SIGMA)

@@ -90,7 +90,8 @@ class _Running(Generic[T]):
 class VideoRun:
     """One video, from `open` to `close`. Its context holds the codecs' memory, and can cancel it.
 
-    The caller's thread decodes and encodes, in a CPU slot that it gives up between frames.
+    The caller's thread decodes and encodes. On a server, or with one thread, it does so in a CPU
+    slot that it gives up between frames.
     """
 
     def __init__(self, request: VideoRequest, settings: Settings, context: RequestContext) -> None:
@@ -319,7 +320,10 @@ class VideoRun:
         scheduler = self._context.scheduler
         job = self._context.job
         try:
-            scheduler.return_to_core(job).result()
+            # This thread mostly waits for the encoder's own, so its slot would leave a core idle.
+            # A server pays that price, since its other requests must get their share.
+            if self._request.is_upload or self._settings.threads == 1:
+                scheduler.return_to_core(job).result()
             self._context.check_cancelled()
             yield
         finally:

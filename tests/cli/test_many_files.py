@@ -120,6 +120,15 @@ def test_coco_file_of_a_list_names_every_photo_from_one_root():
     assert sorted(image["file_name"] for image in images) == names
 
 
+@pytest.mark.parametrize("out", ["set", "set/out"])
+def test_list_that_is_made_again_does_not_turn_results_into_inputs(out):
+    put(Path("set/p.jpg"), encode(flat(GREEN), "JPEG"))
+    for summary in (f"1 written to {out}, 0 skipped", f"0 written to {out}, 1 skipped"):
+        Path("list.txt").write_text("\n".join(map(str, Path("set").rglob("*.*g"))))
+        said = segment("--files-from", "list.txt", "-o", out, "--skip-existing")
+        assert summary in said.replace(os.sep, "/") and results(out) == ["p.png"]
+
+
 def test_list_is_never_replaced_and_some_input_is_needed():
     Path("a.txt").write_text("a.png")
     given = ("--files-from", "a.txt", "-o", ".", "--annotations", "yolo", "--overwrite")

@@ -67,7 +67,11 @@ class Inputs:
         self._folders = DiskMap[int]()
         """Each folder's position among the paths."""
         self._real_folders = DiskSet()
+        outs = {self._out, _absolute(out)}
         for path in map(_absolute, paths):
+            # A list that `find` makes again, to resume a run, also has that run's results.
+            if is_listed and any(map(path.is_relative_to, outs)) and _is_result_file(path):
+                continue
             if named.add(path, path) and _is_meant_as_folder(path):
                 self._folders[path] = len(named)
                 self._real_folders.add(Path(os.path.realpath(path)))
@@ -213,6 +217,10 @@ def _is_meant_as_image(path: Path) -> bool:
         is_known = path.suffix.lower() in mimetypes.types_map or has_video_suffix(path)
         return has_image_suffix(path) or not is_known
     return looks_like_image(path)
+
+
+def _is_result_file(path: Path) -> bool:
+    return os.path.isfile(path) and _is_earlier_result(path)
 
 
 def _is_earlier_result(path: Path) -> bool:

@@ -20,6 +20,7 @@ from parts.pictures import decode
 # With an accelerator's wheel installed and no device, `auto` is rightly an error.
 PROVIDER = os.environ.get("TEST_PROVIDER", "cpu")
 WINDOWS = sys.platform == "win32"
+_START_SECONDS = 240  # Under emulation, a start can take minutes.
 # Only a process that has joined a console can press it there.
 _PRESS_CTRL_C = """
 import ctypes, sys
@@ -102,11 +103,11 @@ class Server:
             assert self.process.poll() is None, self.log
             return re.search(r"listening on http://127.0.0.1:(\d+)", self.log)
 
-        self.port = int(wait_for(port)[1])
+        self.port = int(wait_for(port, _START_SECONDS)[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.get, self.post = self.http.get, self.http.post
-        wait_for(lambda: "still loading" not in self.get("/readyz").text)
+        wait_for(lambda: "still loading" not in self.get("/readyz").text, _START_SECONDS)
 
     @property
     def log(self):

@@ -1,5 +1,6 @@
 """Prometheus metrics. No label takes a value that a client chooses."""
 
+import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -122,7 +123,9 @@ class _AllWorkers(Collector):
     """What every worker has written to the shared folder, and the size of their processes."""
 
     def collect(self) -> Iterator[Metric]:
-        supervisor = psutil.Process(os.getppid())
+        parent = multiprocessing.parent_process()
+        assert parent
+        supervisor = psutil.Process(parent.pid)
         pids = [supervisor.pid, *(child.pid for child in supervisor.children())]
         for file in Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).glob("gauge_livesum_*.db"):
             pid = int(file.stem.rpartition("_")[2])

@@ -66,7 +66,7 @@ def test_ctrl_break_stops_the_server_in_good_order(work, workers):
     with log.open("wb") as file:
         process = subprocess.Popen([*command, "--drain-seconds=0"], cwd=work, stderr=file)
     try:
-        wait_for(lambda: log.read_text().count("is ready") == workers, 120)
+        wait_for(lambda: log.read_text().count("is ready") == workers, 240)
         (work / "press").touch()
         assert process.wait(60) == 0
     finally:

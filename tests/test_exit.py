@@ -47,3 +47,10 @@ working.wait()
 """
     ended = run(program, PORTRAIT, SAMPLE_PHOTO)
     assert (ended.returncode, ended.stderr, ended.stdout) == (0, "", "(512, 512)\n")
+
+
+def test_command_that_has_no_stdout_succeeds(tmp_path):
+    program = "import sys; sys.stdout = None; from segserve import __main__"
+    ended = run(program, "segment", "--model", PORTRAIT, SAMPLE_PHOTO, "-o", tmp_path)
+    assert ended.returncode == 0, ended.stderr
+    assert len(list(tmp_path.glob("*.png"))) == 1

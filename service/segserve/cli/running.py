@@ -43,7 +43,8 @@ def _run(arguments: Namespace) -> int:
         logs.configure(settings)
         tune_process()
         status = int(arguments.run(arguments, settings))
-        sys.stdout.flush()  # A report that cannot be written is a failure too.
+        if sys.stdout:  # There is none if the command was started with it closed.
+            sys.stdout.flush()  # A report that cannot be written is a failure too.
         return status
     except (SegserveError, OSError) as error:
         print(f"segserve: {printable(str(error))}", file=sys.stderr)

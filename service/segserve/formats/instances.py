@@ -53,7 +53,7 @@ def document(result: Instances, work: Work) -> Iterator[bytes]:
 
 
 def as_json(spec: InstanceSpec) -> Writer[bytes]:
-    return encoder((), document)
+    return encoder((), document, scratch_bytes=0)
 
 
 def _whole_mask(mask: Mask, size: Size, work: Work) -> Array:
@@ -84,8 +84,7 @@ def as_list(spec: InstanceSpec) -> Writer[list[dict[str, Any]]]:
 
 
 def as_npy(spec: InstanceSpec) -> Writer[bytes]:
-    size = NUMBER_DTYPE.itemsize
-    return npy_writer(Writer((), lambda result, _: result.numbers(), scratch_bytes=size), size)
+    return npy_writer(Writer((), lambda result, _: result.numbers()), NUMBER_DTYPE.itemsize)
 
 
 def as_png(spec: InstanceSpec) -> Writer[bytes]:
@@ -102,8 +101,7 @@ def as_png(spec: InstanceSpec) -> Writer[bytes]:
         palette = [(0, 0, 0), *colors(count)]
         return png.encode(numbers.astype(np.uint8), palette, None, spec.dpi, clear)
 
-    writer = encoder((), parts, scratch_bytes=NUMBER_DTYPE.itemsize + 1)
-    return replace(writer, honours=("palette",))
+    return replace(encoder((), parts), honours=("palette",))
 
 
 def as_tiff(spec: InstanceSpec) -> Writer[bytes]:

@@ -18,10 +18,8 @@ def as_array(spec: SemanticSpec) -> Writer[Array]:
     """The labels; or where classes are chosen among ids, their union."""
     layer = semantic.labels(spec)
     if spec.chosen and not spec.multilabel:
-        return Writer(
-            (layer,), lambda result, _: semantic.union(result.whole(layer), spec), scratch_bytes=1
-        )
-    return Writer((layer,), lambda result, _: result.whole(layer))
+        return Writer((layer,), lambda result, _: semantic.union(result.whole(layer), spec))
+    return Writer((layer,), lambda result, _: result.whole(layer), scratch_bytes=0)
 
 
 def as_npy(spec: SemanticSpec) -> Writer[bytes]:
@@ -94,7 +92,7 @@ def as_json(spec: SemanticSpec) -> Writer[bytes]:
         return tensors.document({**heading(spec), "classes": classes, **rows})
 
     digits = layer.planes * tensors.id_characters(2 if spec.multilabel else len(spec.classes))
-    writer = encoder((layer,), parts, reply_bytes=digits if as_numbers else 0, scratch_bytes=3)
+    writer = encoder((layer,), parts, reply_bytes=digits if as_numbers else 0)
     return replace(writer, honours=("encoding",))
 
 

@@ -17,7 +17,7 @@ LayerOf = Callable[[SemanticSpec], Layer]
 
 def as_array(layer_of: LayerOf, spec: SemanticSpec) -> Writer[Array]:
     layer = layer_of(spec)
-    return Writer((layer,), lambda result, _: result.whole(layer))
+    return Writer((layer,), lambda result, _: result.whole(layer), scratch_bytes=0)
 
 
 def as_npy(layer_of: LayerOf, spec: SemanticSpec) -> Writer[bytes]:
@@ -26,7 +26,9 @@ def as_npy(layer_of: LayerOf, spec: SemanticSpec) -> Writer[bytes]:
 
 def confidence_png(spec: SemanticSpec) -> Writer[bytes]:
     layer = semantic.grey(spec)
-    return encoder((layer,), lambda result, _: png.encode(result.whole(layer), dpi=spec.dpi))
+    return encoder(
+        (layer,), lambda result, _: png.encode(result.whole(layer), dpi=spec.dpi), scratch_bytes=0
+    )
 
 
 def probabilities_png(spec: SemanticSpec) -> Writer[bytes]:

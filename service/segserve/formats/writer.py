@@ -28,6 +28,9 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 Part = bytes | memoryview
 _GROWTH = 1.15  # A growing buffer takes this many times its content.
+_SCRATCH_BYTES = np.dtype(
+    np.float32
+).itemsize  # A writer that states nothing gets one plane of floats.
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Writer(Generic[T_co]):
     media_type: str = "application/json"
     reply_bytes: float = 0
     """The reply's likely size for each pixel; zero where only the mask's shapes decide it."""
-    scratch_bytes: float = 0
+    scratch_bytes: float = _SCRATCH_BYTES
     """The bytes for each pixel that `write` needs, beside the layers and the reply."""
     needs_photo: bool = False
     save: Callable[[Any, Path, Work], None] | None = None
@@ -129,7 +132,7 @@ def encoder(
     layers: tuple[Layer, ...],
     parts: Callable[[Any, Work], Iterable[Part]],
     reply_bytes: float = 0,
-    scratch_bytes: float = 0,
+    scratch_bytes: float = _SCRATCH_BYTES,
 ) -> Writer[bytes]:
     """A writer of bytes, which come in parts."""
 

@@ -10,7 +10,6 @@ from segserve.formats.writer import Writer, for_any_result
 from segserve.imaging.arrays import Array
 from segserve.options import Format
 from segserve.results import semantic
-from segserve.results.instances import NUMBER_DTYPE
 from segserve.results.spec import SemanticSpec, Spec
 
 
@@ -146,7 +145,7 @@ def frame_writer(spec: Spec, form: Format) -> Writer[Any]:
     if output in _PICTURES:
         return writers.value(spec)
     if output == "instances":
-        return Writer((), lambda result, _: result.numbers(), scratch_bytes=NUMBER_DTYPE.itemsize)
+        return Writer((), lambda result, _: result.numbers())
     return for_any_result(_grey, spec)
 
 
@@ -165,9 +164,7 @@ def _grey(spec: SemanticSpec) -> Writer[Array]:
         return scores.as_array(semantic.grey, spec)
     layer = semantic.labels(spec)
     if spec.chosen or spec.multilabel:
-        return Writer(
-            (layer,), lambda result, _: semantic.union(result.whole(layer), spec), scratch_bytes=1
-        )
+        return Writer((layer,), lambda result, _: semantic.union(result.whole(layer), spec))
     if layer.dtype.itemsize > 2:
         raise BadOption(f"a video holds 65,536 ids, not {len(spec.classes)}; use format=jsonl")
     return scores.as_array(semantic.labels, spec)

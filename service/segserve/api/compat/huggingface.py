@@ -118,8 +118,8 @@ def _writer(spec: Spec) -> Writer[bytes]:
         )
 
     if isinstance(spec, InstanceSpec):
-        return encoder((), by_instance, scratch_bytes=4)
-    return encoder((semantic.labels(spec),), by_class, scratch_bytes=3)
+        return encoder((), by_instance)
+    return encoder((semantic.labels(spec),), by_class)
 
 
 def _error(problem: HttpProblem, call: Call) -> Response:

@@ -49,9 +49,9 @@ def work_done(monkeypatch):
     return done
 
 
-def for_one_request(folder):
+def for_one_request(folder, memory=2**40):
     settings = Settings.read(threads=2)
-    scheduler = Scheduler(2, MemoryBudget(2**40, 0))
+    scheduler = Scheduler(2, MemoryBudget(memory, 0))
     model = open_model(str(folder), settings, CPU, scheduler, one_request=True)
     return Segmenter(model, settings, scheduler)
 
@@ -129,6 +129,15 @@ def test_remembered_load_runs_no_trial_and_gives_the_same_bits(
     ours, theirs = first.segment(PHOTO, **options), second.segment(PHOTO, **options)
     assert np.array_equal(ours.mask, theirs.mask)
     assert np.array_equal(ours.probabilities, theirs.probabilities)
+
+
+def test_load_that_is_short_of_memory_leaves_nothing_that_would_take_the_next_further(
+    tmp_path, cache_home
+):
+    Net().mix(np.ones((2048, 3))).then("Relu").mix(np.ones((3, 2048))).save(tmp_path)
+    with pytest.raises(ModelError, match="max_memory_mb"):
+        for_one_request(tmp_path, memory=40 * 2**20)
+    assert (cache_home / "segserve").exists() and not entries(cache_home)
 
 
 def always(value, folder):

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from functools import partial
 
 import numpy as np
@@ -39,15 +39,16 @@ class Trials:
     """Whether the load can do without this work. An OverLimit then leaves it able to go on."""
     remembers: bool = False
     """Whether outcomes are kept on disk for later loads. Runs on a user's images must not be."""
+    kept_keys: list[bytes] = field(default_factory=list, compare=False)
+    """The outcomes that this load has put on disk. Copies share the list."""
 
     def reserve(self, size: int) -> None:
-        self._check_room(size)
-        self.context.reserve(size)
+        with self._needing(size):
+            self.context.reserve(size)
 
     @contextmanager
     def reserving(self, size: int) -> Iterator[None]:
-        self._check_room(size)
-        with self.context.reserving(size):
+        with self._needing(size), self.context.reserving(size):
             yield
 
     @contextmanager
@@ -146,6 +147,7 @@ class Trials:
         """Remember a result. A failure is never remembered, since it may pass."""
         if key:
             outcomes.keep(key, arrays)
+            self.kept_keys.append(key)
 
     def _open(self, model: Graph) -> Run:
         options = session.session_options(1, self.weights)
@@ -199,9 +201,17 @@ class Trials:
                 weakref.finalize(output, self.context.mark_unused, 2 * output.nbytes)
         return outputs
 
-    def _check_room(self, size: int) -> None:
-        if self.is_optional and size > self.context.reservable:
-            raise OverLimit("memory_limit", "max_memory_mb leaves too little for this")
+    @contextmanager
+    def _needing(self, size: int) -> Iterator[None]:
+        """A load that runs out of memory leaves no outcomes, or the next one would end otherwise."""
+        try:
+            if self.is_optional and size > self.context.reservable:
+                raise OverLimit("memory_limit", "max_memory_mb leaves too little for this")
+            yield
+        except OverLimit:
+            while self.kept_keys:
+                disk_cache.remove(self.kept_keys.pop())
+            raise
 
 
 def _most_growth(before: list[int], after: list[int]) -> float:

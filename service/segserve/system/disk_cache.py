@@ -63,6 +63,11 @@ def write(key: bytes, content: bytes) -> None:
             Path(partial).unlink(missing_ok=True)
 
 
+def remove(key: bytes) -> None:
+    with suppress(*_FAILURES):
+        _path(key).unlink()
+
+
 def _path(key: bytes) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME", ""))
     if not home.is_absolute():  # The specification has a relative path ignored.

@@ -42,12 +42,16 @@ class _Supervisor(Multiprocess):
     def __init__(self, config: Config, listeners: list[socket.socket], shared: Path) -> None:
         super().__init__(config, listeners)
         self._shared = shared
+        self.start_failed = False
 
     def keep_subprocess_alive(self) -> None:
         # With the worker's end of its pipe open here, a ping would wait for a worker that has died.
         for worker in self.processes:
             worker.child_conn.close()
+        was_stopping = self.should_exit.is_set()
         super().keep_subprocess_alive()
+        # Exit codes cannot tell this later: on Windows, a worker that is stopped gives the same one.
+        self.start_failed = self.should_exit.is_set() and not was_stopping
 
     def terminate_all(self) -> None:
         # While this copy of the socket is open, connections queue that no worker will accept.
@@ -83,7 +87,7 @@ def serve(settings: Settings) -> None:
         supervisor = _Supervisor(config, listeners, Path(shared))
         server.announce(settings, store, provider)
         supervisor.run()
-    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
+    if supervisor.start_failed:
         raise SetupError("a worker could not start; its reason is above")
     log.info("stopped")
 

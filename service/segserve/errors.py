@@ -1,5 +1,6 @@
 """Every error is a SegserveError. Its message names the cause and the fix; its `code` is stable."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
@@ -187,3 +188,11 @@ def explain(error: "ValidationError", keys: Iterable[str], noun: str = "key") ->
     given = problem["input"]
     given = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
     return f"{key} cannot be {quoted(given)}: {reason[0].lower()}{reason[1:]}"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """A shortage may pass, so it is no fault of a graph or a file. Each library has its own words."""
+    words = "allocate memory|available memory|insufficient memory|bad_alloc|out of memory"
+    if isinstance(error, SegserveError):
+        return False
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))

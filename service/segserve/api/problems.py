@@ -13,7 +13,15 @@ from pydantic import ValidationError
 from starlette.responses import Response
 
 from segserve.dataplane.call import Call
-from segserve.errors import BadOption, Busy, SegserveError, Unauthorized, printable, quoted
+from segserve.errors import (
+    BadOption,
+    Busy,
+    SegserveError,
+    Unauthorized,
+    is_out_of_memory,
+    printable,
+    quoted,
+)
 from segserve.formats import tensors
 
 log = logging.getLogger(__name__)
@@ -129,7 +137,7 @@ def problem_of(error: Exception, request_id: str) -> HttpProblem:
 def _is_shortage(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-    return isinstance(error, MemoryError) or "can't start new thread" in str(error)
+    return is_out_of_memory(error) or "can't start new thread" in str(error)
 
 
 def as_rfc_9457(problem: HttpProblem, request_id: str) -> Response:

@@ -147,6 +147,8 @@ class Batch:
                     outcome = future.result()
                 except (SegserveError, OSError) as error:
                     self.report(path, error)
+                    # Its traceback holds the file's arrays, in a cycle with the future.
+                    error.__traceback__ = error.__context__ = None
                 else:
                     if self.tiled_unasked(outcome.headers):
                         _say(path, _TILED)

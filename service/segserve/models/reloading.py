@@ -14,7 +14,15 @@ from segserve.configs import serve
 from segserve.configs.manifest import Manifest
 from segserve.configs.names import tidied
 from segserve.context import RequestContext
-from segserve.errors import Busy, Cancelled, ModelError, OverLimit, SegserveError, printable
+from segserve.errors import (
+    Busy,
+    Cancelled,
+    ModelError,
+    OverLimit,
+    SegserveError,
+    is_out_of_memory,
+    printable,
+)
 from segserve.imaging.preprocess.transforms import Normalize
 from segserve.models import watch
 from segserve.models.entry import LoadedFrom, ModelEntry, Version
@@ -106,7 +114,7 @@ class Loader:
         return context
 
     def fail(self, version: Version, files: watch.Stats, error: Exception) -> None:
-        out_of_memory = isinstance(error, MemoryError)
+        out_of_memory = is_out_of_memory(error)
         message = "the system is out of memory" if out_of_memory else printable(str(error))
         if (version.error, version.tried) != (message, files):
             known = out_of_memory or isinstance(error, SegserveError | OSError)

@@ -7,9 +7,8 @@ import re
 
 import onnxruntime as ort
 
-from segserve.errors import ModelError, OverLimit, printable
+from segserve.errors import ModelError, OverLimit, is_out_of_memory, printable
 
-_NO_MEMORY = re.compile("allocate memory|available memory|bad_alloc|out of memory", re.IGNORECASE)
 _NEWER = "or install a newer onnxruntime"
 _STANDARD_ONLY = "export the model again with standard ONNX operators only"
 # Each row has what onnxruntime says, the cause, and the fix.
@@ -100,7 +99,7 @@ def cause(error: Exception) -> str:
 
 
 def of_opening(error: Exception, provider: str) -> ModelError | OverLimit:
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return OverLimit("memory_limit", f"{provider} ran out of memory while it opened the graph")
     text = " ".join(str(error).split())
     for pattern, plain, fix in _FAULTS_OF_FILES:
@@ -114,11 +113,6 @@ def of_opening(error: Exception, provider: str) -> ModelError | OverLimit:
 
 
 def of_run(error: Exception) -> RunError | OverLimit:
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return OverLimit("memory_limit", "the system ran out of memory while the network ran")
     return RunError(cause(error))
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """A shortage of memory may pass, so it must not be taken for a fault of the graph."""
-    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))

@@ -68,7 +68,8 @@ _PEERS = {
 
 def contenders(workload: Workload, cores: int) -> list[Contender]:
     """The peers take part where FASTDEPLOY_PYTHON and PADDLEX_PYTHON name their interpreters."""
-    ours = [*SEGSERVE, "serve", workload.folder, "--port"]
+    # The model takes the name by which FastDeploy's route calls it.
+    ours = [*SEGSERVE, "serve", workload.folder, "--default-model", "model", "--port"]
     plain = [sys.executable, _HERE / "plain_server.py", workload.folder]
     found = [
         Contender(OURS, ours, "/readyz", form, png_labels),

@@ -3,8 +3,10 @@
 import argparse
 import io
 import subprocess
+import sys
 import tarfile
 import tempfile
+import venv
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -12,7 +14,7 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-from benchmarks.driving import SEGSERVE, Call, Running, started
+from benchmarks.driving import Call, Running, started
 from benchmarks.workloads import PORTRAIT, resized
 
 _RELEASE = "235af8e"
@@ -25,16 +27,22 @@ def _cutout(form: str) -> Call:
     return Call(path, _PHOTO, {"Content-Type": "image/jpeg"})
 
 
-def _checked_out(folder: Path) -> Path:
+def _installed(folder: Path) -> Path:
+    """The Python of an environment that has the release, with the libraries that it pinned."""
     archive = subprocess.check_output(["git", "archive", _RELEASE], cwd=_ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-    return folder
+    venv.create(folder / "venv", symlinks=True)
+    python = folder / "venv/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    install = ["install", "-q", "--no-compile", "-c", "requirements/cpu.txt", "."]
+    subprocess.run([*pip, *install], cwd=folder, check=True)
+    return python
 
 
-def _serving(tree: Path):
-    command = [*SEGSERVE, "serve", tree / "model_store/portrait", "--port"]
-    return started(["env", f"PYTHONPATH={tree / 'service'}", *command], "/readyz")
+def _serving(python: Path | str):
+    # With -I, PYTHONPATH cannot put this checkout in the release's place.
+    return started([python, "-I", "-m", "segserve", "serve", PORTRAIT, "--port"], "/readyz")
 
 
 def _picture(server: Running) -> np.ndarray:
@@ -48,8 +56,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3, help="of each measurement")
     arguments = parser.parse_args()
     with ExitStack() as stack:
-        released = _checked_out(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        servers = [stack.enter_context(_serving(tree)) for tree in (_ROOT, released)]
+        released = _installed(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        servers = [stack.enter_context(_serving(python)) for python in (sys.executable, released)]
         difference = np.abs(np.subtract(*map(_picture, servers)))
         rounds = [
             [server.load(_cutout("jpeg"), 4, arguments.seconds)[0] for server in servers]

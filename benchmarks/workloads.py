@@ -98,6 +98,7 @@ def _cut(folder: Path) -> None:
 def _onnxruntime(graph: Path, tensor: np.ndarray) -> Callable[[], object]:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
+    options.log_severity_level = 3  # The cut graph has unused weights, and each would be logged.
     session = ort.InferenceSession(graph, options)
     return partial(session.run, None, {session.get_inputs()[0].name: tensor})
 

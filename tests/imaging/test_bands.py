@@ -1,6 +1,7 @@
 """Any bands and any depth: `bands`, `range`, and files that need neither GDAL nor 8 bits."""
 
 import io
+import json
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from skimage.exposure import equalize_hist
 
 import segserve
 from parts.graphs import UNSCALED, Net, resize
@@ -296,3 +298,25 @@ def test_without_the_extra_photos_are_read_and_the_rest_names_the_install_comman
 def test_senseless_bands_and_ranges_are_refused(echo, options):
     with pytest.raises(BadOption, match=next(iter(options))):
         echo(3)(PHOTO, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_paddlers_equalises_each_deep_band_as_scikit_image_does(tmp_path, dtype):
+    folder = Net().mix(np.eye(3)).save(tmp_path / "m")
+    (folder / "deploy.yaml").unlink()
+    alike = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    config = {
+        "Model": "UNet",
+        "Transforms": [{"DecodeImg": {"to_rgb": True, "to_uint8": True}}, {"Normalize": alike}],
+        "_Attributes": {"model_type": "segmenter", "labels": ["a", "b", "c"], "in_channels": 3},
+        "status": "Infer",
+        "version": "1.0",
+    }
+    (folder / "model.yml").write_text(json.dumps(config))
+    # Without equalising, the last band would win nearly everywhere.
+    bands = (np.random.default_rng(0).random((40, 50, 3)) * [300, 3000, 30_000]).astype(dtype)
+    ranks = np.dstack([(255 * equalize_hist(bands[..., i])).astype(np.uint8) for i in range(3)])
+    ordered = np.sort(ranks, axis=2)
+    decided = ordered[..., 2] > ordered[..., 1]
+    mask = segserve.load(folder).segment(geotiff(bands)).mask
+    assert decided.mean() > 0.9 and np.array_equal(mask[decided], ranks.argmax(axis=2)[decided])

@@ -17,6 +17,8 @@ import yaml
 from affine import Affine
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 from rasterio import warp
+from rasterio.rpc import RPC
+from rasterio.transform import RPCTransformer
 
 import segserve
 from parts import PORTRAIT
@@ -435,3 +437,35 @@ def test_server_downloads_no_datum_grid(serve, tmp_path):
             listener.accept()
     longitude, latitude = shapely.geometry.shape(reply.json()["features"][0]["geometry"]).bounds[:2]
     assert (longitude, latitude) == pytest.approx((-93, 42), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "columns"),
+    [({"roi": "8,12,40,30"}, [12, 42], [8, 48]), ({"size": "model"}, [0, 60], [0, 80])],
+)
+def test_a_satellite_images_result_keeps_its_place_on_the_ground(tmp_path, options, rows, columns):
+    one, none = [1.0] + [0.0] * 19, [0.0] * 20
+    camera = RPC(
+        height_off=0,
+        height_scale=1,
+        lat_off=48,
+        lat_scale=0.01,
+        long_off=11,
+        long_scale=0.01,
+        line_off=30,
+        line_scale=30,
+        samp_off=40,
+        samp_scale=40,
+        line_den_coeff=one,
+        samp_den_coeff=one,
+        line_num_coeff=[0, 0, -1, *none[3:]],
+        samp_num_coeff=[0, 1, *none[2:]],
+    )
+    image = geotiff(clouds(80, 60), crs=None, transform=None, rpcs=camera)
+    model = segserve.load(Net().mix().save(tmp_path / "m", [resize(20, 10), UNSCALED]))
+    model.save(image, tmp_path / "a.tif", **options)
+    with rasterio.open(tmp_path / "a.tif") as result, RPCTransformer(result.rpcs) as ours:
+        assert result.shape != (60, 80)
+        corners = ours.xy([0, result.height], [0, result.width], offset="ul")
+    with RPCTransformer(camera) as theirs:
+        assert np.allclose(corners, theirs.xy(rows, columns, offset="ul"), rtol=0, atol=1e-7)

@@ -13,6 +13,7 @@ from parts.graphs import Net
 from parts.pictures import clouds, encode
 from parts.rasters import blobs, painted, rasterised
 from parts.server import refused
+from segserve.results.vectors import keyhole
 
 MASKS = st.builds(
     blobs, st.integers(1, 40), st.integers(1, 40), cell=st.integers(1, 8), seed=st.integers(0, 999)
@@ -209,3 +210,11 @@ def test_roi_crops_arrays_and_keeps_the_sources_coordinates(server):
 )
 def test_an_option_that_cannot_apply_is_refused_with_the_reason(server, options, words):
     refused(server.segment(encode(clouds(32, 24)), "rgb", **options), 422, "invalid_option", words)
+
+
+def test_parts_that_are_joined_into_one_ring_keep_their_area():
+    squares = [shapely.box(0, 0, 4, 4), shapely.box(9, 1, 11, 3), shapely.box(2, 8, 5, 11)]
+    ring = keyhole.joined([np.array(square.exterior.coords) for square in squares])
+    assert np.array_equal(ring[0], ring[-1])
+    filled = shapely.make_valid(shapely.Polygon(ring)).buffer(0)
+    assert filled.symmetric_difference(shapely.union_all(squares)).area == 0

@@ -18,6 +18,7 @@ from parts.server import cli
 from segserve.errors import ModelError
 from segserve.runtime import providers, session
 from segserve.runtime.footprint import DeviceLimits
+from segserve.runtime.graph.verify import provider_difference
 
 CUDA = providers.PROVIDERS["cuda"]
 CANN = providers.PROVIDERS["cann"]
@@ -114,3 +115,18 @@ def test_five_sizes_in_turn_on_a_gpu(tmp_path):
     for width in [64, 97, 300, 128, 517] * 3:
         image, ids = flag(width, 64)
         assert (model.segment(image).mask == ids).all()
+
+
+def test_a_providers_rounding_passes_and_its_wrong_values_do_not():
+    scores = np.random.default_rng(0).normal(size=(1, 3, 20, 20)).astype(np.float32)
+    labels = scores.argmax(axis=1)
+
+    def differs(ours, theirs, exact=True, ordered=True):
+        return provider_difference(ours, theirs, exact, ordered) is not None
+
+    assert not differs(scores.astype(np.float16), scores)
+    assert differs(scores * 1.05, scores) and not differs(scores * 1.05, scores, exact=False)
+    assert differs(scores[:, ::-1], scores) and not differs(scores[:, ::-1], scores, ordered=False)
+    assert differs(np.full_like(scores, np.nan), scores, exact=False, ordered=False)
+    assert differs(scores[..., 1:], scores)
+    assert differs(np.zeros_like(labels), labels) and not differs(labels.copy(), labels)

@@ -46,6 +46,20 @@ def test_a_frames_mask_is_that_photos(model, tmp_path):
         assert np.array_equal([result.mask for result in model.frames(source)], wanted)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"classes": "green"}, {"output": "confidence"}, {"output": "probabilities", "classes": "red"}],
+)
+def test_a_grey_video_holds_what_each_photos_png_does(model, tmp_path, options):
+    picture = clouds(96, 64)
+    video = videos.write(tmp_path / "a.mkv", [picture], "ffv1", "bgr0")
+    model.save(video, tmp_path / "b.mkv", **options)
+    model.save(picture, tmp_path / "b.png", **options)
+    wanted = np.asarray(Image.open(tmp_path / "b.png"))
+    assert wanted.min() < wanted.max()
+    assert np.array_equal(videos.read(tmp_path / "b.mkv", "gray")[1], [wanted])
+
+
 def test_instances_of_each_frame_are_that_photos(tmp_path):
     model = segserve.load(FIXTURES / "yolo-seg", threads=2)
     photo = FIXTURES / "yolo-seg/photos/wide.png"

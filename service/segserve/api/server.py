@@ -18,7 +18,6 @@ from segserve.api.http.connection import Connection
 from segserve.api.http.websocket import WebSocketConnection
 from segserve.dataplane.plane import DataPlane
 from segserve.errors import SetupError
-from segserve.imaging.io import formats
 from segserve.models.store import Store, provider_for
 from segserve.runtime.providers import Provider
 from segserve.settings import Settings
@@ -95,9 +94,6 @@ def announce(settings: Settings, store: Store, provider: Provider) -> None:
 
 
 def start_loading(plane: DataPlane) -> None:
-    # A request may come when no file can be opened, so it must not be the first to import these.
-    for name in formats.FORMATS:
-        formats.plugin(name)
     gc.freeze()  # Imported objects are permanent, so the collector need not walk them.
     plane.registry.start()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from segserve.dataplane.metrics import Metrics
 from segserve.dataplane.stream_limits import StreamLimits
 from segserve.errors import SetupError, Unauthorized
+from segserve.imaging.io import formats
 from segserve.models.registry import Registry
 from segserve.models.store import Store
 from segserve.runtime import device
@@ -13,6 +14,10 @@ from segserve.runtime.providers import Provider
 from segserve.scheduling.admission import AdmissionController
 from segserve.scheduling.scheduler import Scheduler
 from segserve.settings import Settings
+from segserve.system.limits import MB
+
+# Where models come and go, the process was measured to take a few MB more than they count for.
+_TURNOVER_BYTES = 12 * MB
 
 
 class DataPlane:
@@ -20,7 +25,13 @@ class DataPlane:
 
     def __init__(self, store: Store, settings: Settings, provider: Provider) -> None:
         self.settings = settings
+        # A request may come when no file can be opened, so it must not be the first to import these.
+        # They come before the budget, which counts the process at its present size.
+        for name in formats.FORMATS:
+            formats.plugin(name)
         self.scheduler = Scheduler.of_process(settings, provider.is_device)
+        if settings.on_demand:
+            self.scheduler.memory.add_permanent("turnover", _TURNOVER_BYTES)
         self.admission = AdmissionController(self.scheduler, settings)
         if self.admission.shortage:
             raise SetupError(self.admission.shortage)

@@ -123,6 +123,8 @@ def test_recipe_for_dask(photos, monkeypatch):
     put(Path("photos/bad.jpg"), b"junk")
     # Without a dashboard, the scheduler still serves its health over HTTP.
     quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    # Other tests in this process may have left sockets open.
+    earlier = {each.laddr for each in psutil.net_connections()}
     with LocalCluster(
         n_workers=2,
         threads_per_worker=2,
@@ -136,8 +138,8 @@ def test_recipe_for_dask(photos, monkeypatch):
         with Client(cluster) as client:
             loaded = client.run(lambda: len(in_process._slots))
         family = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
-        sockets = [each for each in psutil.net_connections() if each.pid in family]
-    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+        sockets = {each.laddr for each in psutil.net_connections() if each.pid in family}
+    assert {address.ip for address in sockets - earlier} == {"127.0.0.1"}, sockets
     assert list(loaded.values()) == [1, 1]
     assert classes_in_results() == {f"{number:02}.jpg.png": number % 3 for number in range(12)}
     assert re.fullmatch(r"bad\.jpg: the file is not an image.*\n", printed)

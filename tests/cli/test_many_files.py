@@ -1,5 +1,6 @@
 """`segment --files-from`, and memory that does not grow with the number of files."""
 
+import gc
 import json
 import os
 import subprocess
@@ -139,12 +140,14 @@ def test_list_is_never_replaced_and_some_input_is_needed():
 
 def peak_bytes(*arguments):
     """Python's own peak, and what the command said."""
+    gc.freeze()  # A collection then looks only at what the command makes.
     tracemalloc.start()
     try:
         said = segment(*arguments, ok=None)
         return tracemalloc.get_traced_memory()[1], said
     finally:
         tracemalloc.stop()
+        gc.unfreeze()
 
 
 def listed_and_missing(count):
@@ -190,7 +193,8 @@ def test_memory_does_not_grow_with_the_files(case, monkeypatch):
     # The peak of a load, or the messages that the test keeps, would hide the run's own memory.
     model = segserve.load("road")._model
     monkeypatch.setattr("segserve.cli.batch.open_model", lambda *_, **__: model)
-    monkeypatch.setattr("tqdm.tqdm.write", lambda *_: None)
+    # Python 3.14 collects cycles late, so each message also has those of the failed files collected.
+    monkeypatch.setattr("tqdm.tqdm.write", lambda *_: gc.collect())
     # pathlib interns names, and Python now and then rebuilds its table of them, which takes megabytes.
     monkeypatch.setattr(sys, "intern", str)
     peaks = {}

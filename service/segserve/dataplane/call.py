@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from time import perf_counter
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from segserve.context import RequestContext
 from segserve.dataplane.plane import DataPlane
@@ -225,19 +225,22 @@ class Call:
         return lease
 
     async def _wait_for(self, lease: Lease) -> None:
-        if lease.settled.done():
-            return
-        lost = asyncio.ensure_future(self.until_lost())
+        if not lease.settled.done():
+            await self._wait_for_any([lease.settled], self.until_lost)
+
+    async def _wait_for_any(self, futures: list[Future[None]], until_gone: UntilGone) -> None:
+        """Return when one of these is done or the timeout has passed. Raise if the client leaves."""
+        awaited: list[asyncio.Future[Any]] = [asyncio.wrap_future(future) for future in futures]
+        gone = asyncio.ensure_future(until_gone())
+        awaited.append(gone)
         try:
             await asyncio.wait(
-                (asyncio.wrap_future(lease.settled), lost),
-                timeout=self.plane.settings.timeout,
-                return_when=asyncio.FIRST_COMPLETED,
+                awaited, timeout=self.plane.settings.timeout, return_when=asyncio.FIRST_COMPLETED
             )
-            if lost.done():
+            if gone.done():
                 raise ClientGone("the client left")
         finally:
-            lost.cancel()
+            gone.cancel()
 
     def _model(self) -> Model:
         assert self._leased
@@ -260,18 +263,10 @@ class Call:
         """Wait with no CPU slot and no thread. The request is refused if others need its memory."""
         context = self.context
         context.keep_only(deferred.held_bytes)
-        refused = asyncio.wrap_future(context.scheduler.park(context.job))
-        gone = asyncio.ensure_future(until_gone())
+        refused = context.scheduler.park(context.job)
         try:
-            await asyncio.wait(
-                (asyncio.wrap_future(deferred.loaded), refused, gone),
-                timeout=self.plane.settings.timeout,
-                return_when=asyncio.FIRST_COMPLETED,
-            )
-            if gone.done():
-                raise ClientGone("the client left")
+            await self._wait_for_any([deferred.loaded, refused], until_gone)
         finally:
-            gone.cancel()
             context.scheduler.unpark(context.job)
         context.check_cancelled()
 

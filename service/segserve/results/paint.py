@@ -14,9 +14,9 @@ from segserve.results.defringe import foreground_colors
 from segserve.results.semantic import union
 from segserve.results.spec import ResultSpec, SemanticSpec
 
-_BLUR_SIDE = 256  # The background is blurred at this size, so any photo looks alike.
-_BLUR_SIGMA = 4
-_BLUR_TAPS = (33, 33)  # With under four sigmas a side, their end shows through a sheer subject.
+_BLUR_SIDE = 128  # The background is blurred at this size, so any photo looks alike.
+_BLUR_SIGMA = 2
+_BLUR_TAPS = (17, 17)  # With under four sigmas a side, their end shows through a sheer subject.
 _BLUR_WEIGHTS = np.linspace(0, 1, 256, dtype=np.float32) ** 4 + np.float32(1e-6)
 """How much a pixel counts in the blur, by how much of the background shows in it."""
 _RUN = 32  # This many pixels in a row are blended or passed over together.
@@ -142,7 +142,7 @@ def _blend(front: Array, back: Array, alpha: Array) -> None:
     end = alpha.size // _RUN * _RUN
     fronts, backs, alphas = (x[:end].reshape(-1, _RUN, x.shape[1]) for x in layers)
     is_soft = np.packbits(alphas) & ~np.packbits(is_solid.ravel()[:end])
-    soft = np.flatnonzero(is_soft.view(np.uint32))  # A run's 32 bits are tested as one number.
+    soft = np.flatnonzero(is_soft.view(np.uint32) > 0)  # A run's 32 bits are tested as one number.
     for start in range(0, len(soft), _BLENDED_RUNS):
         some = soft[start : start + _BLENDED_RUNS]
         backs[some] = _mixed(*(x.take(some, axis=0) for x in (fronts, backs, alphas)))
@@ -182,15 +182,20 @@ def _converted(rgb: Array, source: bytes | None, target: bytes | None) -> Array:
 def _blurred(photo: Photo, alpha: Array) -> Array:
     """The subject is left out of the blur, where it would make a halo round itself."""
     height, width = alpha.shape
-    factor = min(1, _BLUR_SIDE / max(width, height))
+    factor = min(0.5, _BLUR_SIDE / max(width, height))
     size = max(1, round(width * factor)), max(1, round(height * factor))
     behind = ~alpha if photo.alpha is None else cv2.subtract(photo.alpha, alpha)
     weights = cv2.LUT(_shrunk(behind, size), _BLUR_WEIGHTS)
     weighted = _shrunk(photo.rgb, size) * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
-    sums: Array = cv2.GaussianBlur(weighted, _BLUR_TAPS, _BLUR_SIGMA)
-    total = cv2.GaussianBlur(weights, _BLUR_TAPS, _BLUR_SIGMA)
-    sums /= cv2.cvtColor(total, cv2.COLOR_GRAY2RGB)
-    return cv2.resize(cv2.convertScaleAbs(sums), (width, height))
+    sums = _gaussian(weighted)
+    sums /= cv2.cvtColor(_gaussian(weights), cv2.COLOR_GRAY2RGB)
+    # A linear enlargement alone would show facets, and a cubic one is slow at the photo's size.
+    doubled = cv2.resize(cv2.convertScaleAbs(sums), None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC)
+    return cv2.resize(doubled, (width, height))
+
+
+def _gaussian(image: Array) -> Array:
+    return cv2.GaussianBlur(image, _BLUR_TAPS, _BLUR_SIGMA, borderType=cv2.BORDER_REFLECT)
 
 
 def _shrunk(image: Array, size: tuple[int, int]) -> Array:

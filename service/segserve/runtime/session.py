@@ -33,6 +33,8 @@ def session_options(threads: int, weights: Weights) -> ort.SessionOptions:
     # Spinning between a run's operators saves a tenth of a lone request's time.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_mem_pattern = False  # A pattern would be kept for every shape ever seen.
+    # With more channels at a time, a large 1x1 convolution's planes evict each other from the cache.
+    options.add_session_config_entry("mlas.nchwc_pointwise_conv_max_input_channel_batch", "32")
     if weights:
         buffers = list(weights.values())
         options.add_external_initializers_from_files_in_memory(

@@ -74,16 +74,15 @@ def load_model(
     precision = manifest.serve.precision or settings.precision
     options = manifest.serve.provider_options
     target = ProviderConfig(provider, options, settings.threads, precision, one_request)
-    # Blocks off the heap are slower to fill, and with room to spare, holes cannot harm one request.
-    allocating = (
-        nullcontext if one_request and context.reservable > _ROOMY else mapping_large_blocks
-    )
-    with allocating(), as_load(name, context):
+    # New pages are slow to fill, so a lone request with room to spare reuses those of the load.
+    keeps_heap = one_request and context.reservable > _ROOMY
+    with nullcontext() if keeps_heap else mapping_large_blocks(), as_load(name, context):
         progress.step("examining the graph")
         check_precision(provider, precision)
         predictor, findings = _loader_of(manifest)(manifest, name, settings, target, context)
         context.check_cancelled()  # A refusal must not have passed for a finding about the graph.
-    release_idle_memory()
+    if not keeps_heap:
+        release_idle_memory()
     context.make_resident(predictor.network, predictor.resident_bytes)
     notes = [*manifest.config.notes, *findings["notes"]]
     for note in notes:

@@ -205,8 +205,9 @@ def test_a_jpeg_holds_what_pillow_would_write(profile, dpi):
 
 @pytest.mark.parametrize("kind", [Kind.PROBABILITY, Kind.BINARY_LOGIT])
 @pytest.mark.parametrize("alignment", ["half_pixel", "align_corners"])
-def test_a_matte_is_the_bilinear_resize_of_its_cells(kind, alignment):
-    cells = np.random.default_rng(0).normal(0.5, 1, (9, 14)).astype(np.float32)
+@pytest.mark.parametrize("ends", [(0, 1), (-3, 1), (0, 4)])
+def test_a_matte_is_the_bilinear_resize_of_its_cells(kind, alignment, ends):
+    cells = np.random.default_rng(0).normal(0.5, 1, (9, 14)).clip(*ends).astype(np.float32)
     scores, tables = cells, []
     for axis, pixels in enumerate((50, 131)):
         count = cells.shape[axis]

@@ -152,7 +152,8 @@ def _blend(front: Array, back: Array, alpha: Array) -> None:
 
 
 def _mixed(front: Array, back: Array, alpha: Array) -> Array:
-    weights: Array = cv2.cvtColor(alpha, cv2.COLOR_GRAY2RGB)
+    # OpenCV converts one long row far faster than many short ones.
+    weights: Array = cv2.cvtColor(alpha.reshape(1, -1), cv2.COLOR_GRAY2RGB).reshape(front.shape)
     total = np.multiply(front, weights, dtype=np.uint16)
     total += np.multiply(back, ~weights, dtype=np.uint16)
     return cv2.convertScaleAbs(total, alpha=1 / 255)
@@ -184,8 +185,9 @@ def _blurred(photo: Photo, alpha: Array) -> Array:
     height, width = alpha.shape
     factor = min(0.5, _BLUR_SIDE / max(width, height))
     size = max(1, round(width * factor)), max(1, round(height * factor))
-    behind = ~alpha if photo.alpha is None else cv2.subtract(photo.alpha, alpha)
-    weights = cv2.LUT(_shrunk(behind, size), _BLUR_WEIGHTS)
+    subject = _shrunk(alpha, size)
+    behind = ~subject if photo.alpha is None else cv2.subtract(_shrunk(photo.alpha, size), subject)
+    weights = cv2.LUT(behind, _BLUR_WEIGHTS)
     weighted = _shrunk(photo.rgb, size) * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
     sums = _gaussian(weighted)
     sums /= cv2.cvtColor(_gaussian(weights), cv2.COLOR_GRAY2RGB)

@@ -63,10 +63,15 @@ class LayerReader:
 
     def _matte(self, region: ScoreRegion) -> Array:
         """The only channel's probability in a byte, without the other class's plane."""
-        if _is_enlarged(region):
-            scores: Array = cv2.resize(region.terms[0].cells[0], region.size)
+        cells = region.terms[0].cells[0]
+        if not _is_enlarged(region):
+            scores: Array = region.values()[0]
+        elif self.kind is Kind.PROBABILITY and cells.min() >= 0 and cells.max() <= 1:
+            # Sixteen bits are enlarged in half the time, and err by under a hundredth of a level.
+            enlarged: Array = cv2.resize((cells * CERTAIN + 0.5).astype(np.uint16), region.size)
+            return cv2.convertScaleAbs(enlarged, alpha=255 / CERTAIN)
         else:
-            scores = region.values()[0]
+            scores = cv2.resize(cells, region.size)
         if self.kind is Kind.PROBABILITY:
             # Unlike convertScaleAbs, this makes 0 of what is negative.
             return cv2.addWeighted(scores, 255, scores, 0, 0, dtype=cv2.CV_8U)

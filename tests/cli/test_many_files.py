@@ -80,18 +80,22 @@ def test_list_that_is_none_is_refused(content, cause):
 
 
 @pytest.mark.parametrize("flags", [(), ("--skip-existing",), ("--annotations", "labelme")])
-def test_second_list_does_not_replace_the_result_of_a_namesake(flags):
+@pytest.mark.parametrize("named_as", ["list", "file", "folder"])
+def test_second_run_does_not_replace_the_result_of_a_namesake(flags, named_as):
     def run(text, *more, ok=True):
         Path("list.txt").write_text(text)
-        return segment(*LISTED, "--model", "m", *flags, *more, ok=ok)
+        source = Path(text) if named_as == "file" else Path(text).parent
+        inputs = LISTED if named_as == "list" else (source, "-o", "out")
+        return segment(*inputs, "--model", "m", *flags, *more, ok=ok)
 
     Net().mix().save(Path("m"))
     put(Path("x/a.png"), encode(flat(RED)))
+    put(Path("first/a.png"), PHOTO)
     put(Path("copy/a.png"), PHOTO)
-    run("a.png")
+    run("first/a.png")
     [result] = Path("out").glob("a.*")
     first = result.read_bytes()
-    assert f"is the result of {Path('a.png').resolve()}" in run("x/a.png", ok=False)
+    assert f"is the result of {Path('first/a.png').resolve()}" in run("x/a.png", ok=False)
     assert result.read_bytes() == first
     run("copy/a.png")
     run("x/a.png", "--overwrite")

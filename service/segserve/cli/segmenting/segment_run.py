@@ -210,14 +210,14 @@ class _Entry:
         for sidecar in outdated_sidecars(self._target.result, written):
             if not _is_derived(sidecar):
                 self._owner.check_replaceable(sidecar)
-        if self._owner.inputs.is_listed:  # Another list's run may have taken the name meanwhile.
-            self._refuse_namesake(ledger.entry_of(self._target.result))
+        # Another run may have taken the name meanwhile.
+        self._refuse_namesake(ledger.entry_of(self._target.result))
         ledger.record(self._target.result, written, self._origin, self._owner.overwrite)
 
     def _refuse_namesake(self, existing: Content | None) -> None:
-        """Two lists may each name a 0001.jpg, and the second must not cost the first its result."""
+        """Two runs may each have a 0001.jpg, and the second must not cost the first its result."""
         job, target = self._owner, self._target
-        if not job.inputs.is_listed or job.overwrite or not (existing and existing.origin):
+        if job.overwrite or not (existing and existing.origin):
             return
         other = existing.origin.find_image(target.result)
         if not (other and other.is_file()) or other.samefile(target.image):
@@ -226,7 +226,7 @@ class _Entry:
         sha256, _ = self._before.get(IMAGE, ("", 0))
         if other not in job.inputs.images and sha256 != sha256_of(other):
             raise SetupError(
-                f"{target.result} is the result of {other}; name both in one list, which --shard "
+                f"{target.result} is the result of {other}; name both in one run, which --shard "
                 "can split, choose another -o, or replace it with --overwrite"
             )
 

@@ -13,6 +13,7 @@ from segserve.geometry import Size, parse_size
 from segserve.predictors.semantic.graph.semantic_graph import try_semantic_graph
 from segserve.runtime.graph import files
 from segserve.runtime.graph.image_graph import InputHints
+from segserve.runtime.graph.weights import embed
 from segserve.runtime.optimize import optimize
 from segserve.runtime.trials import Trials
 from segserve.scheduling.memory import MemoryBudget
@@ -32,7 +33,7 @@ def _row(path: Path, size: Size, threads: int, seconds: float) -> str:
     analysis = try_semantic_graph(files.read(path), InputHints(sizes=[size]), trials)
     spec, size = analysis.input, analysis.input.fitted(size)
     result = optimize(analysis, size, provider="cpu")
-    files.embed(result.model, result.weights)
+    embed(result.model, result.weights)
     sessions = [_session(model, threads) for model in (analysis.model, result.model)]
     image = spec.test_image(size)[None]
     image = image if spec.layout == "NCHW" else image.transpose(0, 2, 3, 1)

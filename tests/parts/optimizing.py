@@ -9,8 +9,9 @@ import onnxruntime as ort
 from segserve.context import RequestContext
 from segserve.geometry import Size
 from segserve.predictors.semantic.graph.semantic_graph import try_semantic_graph
-from segserve.runtime.graph import files, lookup
+from segserve.runtime.graph import lookup
 from segserve.runtime.graph.image_graph import InputHints
+from segserve.runtime.graph.weights import embed, set_apart
 from segserve.runtime.optimize import optimize
 from segserve.runtime.trials import Trials
 from segserve.scheduling.memory import MemoryBudget
@@ -41,14 +42,14 @@ def analysed(model, memory=2**40):
     """As at load, with the large weights held apart from the graph."""
     weights = {}
     for tensor in lookup.tensors(model.graph):
-        files.set_apart(tensor, weights)
+        set_apart(tensor, weights)
     context = RequestContext(Scheduler(1, MemoryBudget(memory, 0)))
     return try_semantic_graph(model, InputHints(), Trials(weights, context, timeout=60))
 
 
 def whole(model, weights):
     copy = onnx.ModelProto.FromString(model.SerializeToString())
-    files.embed(copy, weights)
+    embed(copy, weights)
     return copy
 
 

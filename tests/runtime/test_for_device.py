@@ -11,8 +11,9 @@ from parts.graphs import Net
 from parts.instances import FIXTURES, photo_of
 from parts.pictures import agreement, clouds, decode
 from segserve.predictors.instances import mask_rcnn
-from segserve.runtime.graph import files, for_device
+from segserve.runtime.graph import for_device
 from segserve.runtime.graph.editor import ending_at
+from segserve.runtime.graph.weights import embed
 
 TENSOR = clouds(96, 64).transpose(2, 0, 1)[None].astype(np.float32) / 127.5 - 1
 
@@ -25,7 +26,7 @@ def run(model, tensor=TENSOR, **more):
 def test_float16_copy_of_a_paddle_export_gives_nearly_its_labels():
     model = onnx.load(GOLDEN / "models/argmax_dynamic/model.onnx")
     halved, weights = for_device.in_float16(model, {})
-    files.embed(halved, weights)
+    embed(halved, weights)
     assert any(t.data_type == onnx.TensorProto.FLOAT16 for t in halved.graph.initializer)
     assert agreement(run(halved)[0], run(model)[0]) >= 0.99
 
@@ -41,7 +42,7 @@ def test_float16_copy_of_a_graph_that_suppresses_keeps_its_boxes(name):
             photo.transpose(2, 0, 1),
         )
     halved, weights = for_device.in_float16(model, {})
-    files.embed(halved, weights)
+    embed(halved, weights)
     kernels = [t.data_type for t in halved.graph.initializer if len(t.dims) == 4]
     assert kernels.count(onnx.TensorProto.FLOAT16) > len(kernels) / 2
     ours, theirs = (run(each, tensor.astype(np.float32) / 255)[0] for each in (halved, model))

@@ -14,7 +14,7 @@ from segserve.context import RequestContext
 from segserve.errors import ModelError, OverLimit, UnsupportedSize
 from segserve.imaging.arrays import Array
 from segserve.runtime import session
-from segserve.runtime.graph.files import Weights
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.providers import Provider
 from segserve.runtime.session import Feed, Session
 from segserve.scheduling.fifo_lock import FifoLock

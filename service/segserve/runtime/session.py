@@ -13,8 +13,8 @@ from segserve.context import RequestContext
 from segserve.errors import ModelError
 from segserve.imaging.arrays import Array
 from segserve.runtime import failures, providers
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import IR_VERSION, OPSET
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.providers import CPU, Provider
 from segserve.system.allocator import register_arena
 

@@ -15,9 +15,9 @@ from segserve.errors import ModelError, OverLimit
 from segserve.imaging.arrays import Array
 from segserve.runtime import failures, outcomes, session
 from segserve.runtime.graph import memory
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
 from segserve.runtime.graph.memory import SessionBytes
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.providers import CPU
 from segserve.system import disk_cache
 from segserve.system.allocator import release_idle_memory

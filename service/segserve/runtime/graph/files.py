@@ -1,6 +1,5 @@
-"""Reading ONNX files, and keeping their weights apart from the graph."""
+"""Reading ONNX files, and the weight files that they name."""
 
-import hashlib
 import io
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,27 +8,27 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 from onnx.external_data_helper import ExternalDataInfo
 
 from segserve.context import RequestContext
 from segserve.errors import ModelError, quoted
-from segserve.imaging.arrays import Array
 from segserve.runtime.graph import lookup, memory
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.weights import (
+    Weights,
+    is_listed,
+    lift_weights,
+    location_of,
+    set_apart,
+    set_data,
+    store,
+)
 from segserve.system.allocator import mapping_large_blocks
 from segserve.system.limits import MB
 
-Weights = dict[str, bytes | memoryview]
-"""A graph's external data, held in memory, by location.
-
-A location holds the hash of its data, so two graphs with the same bytes have the same weights. The
-outcomes of trials are kept on that ground, so only `_set_location` may make one.
-"""
-_LEAST_APART = 4096  # Smaller tensors stay in the graph, where shape inference can read them.
 _LFS_POINTER = b"version https://git-lfs"
 # These are the numbers of fields in ONNX's protobuf messages.
 _GRAPH_FIELD = 7
@@ -37,11 +36,6 @@ _METADATA_FIELD = 14
 _INTERFACE_FIELDS = (11, 12)
 _MOST_HEAD = 20  # A field's number and its length take at most ten bytes each.
 _MOST_METADATA = 1 << 24
-# Old exporters and converters write these as lists of numbers, and not as bytes.
-_LISTED = (
-    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE),
-    *(TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64),
-)
 
 
 @mapping_large_blocks()
@@ -49,7 +43,7 @@ def read(path: Path) -> Graph:
     """The whole model in memory, external weights included."""
     model = _parse(path, GraphProto.FromString)
     for tensor in filter(location_of, lookup.every_tensor(model)):
-        _set_data(tensor, _read_external(tensor, path))
+        set_data(tensor, _read_external(tensor, path))
     return model
 
 
@@ -68,10 +62,11 @@ def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
             part: GraphProto = GraphProto.FromString(data)
             for tensor in lookup.graph_tensors(part):
                 if location_of(tensor):
-                    _take_from_file(tensor, path, weights, context)
+                    context.reserve(lookup.stored_bytes(tensor))
+                    store(tensor, _read_external(tensor, path), weights)
                 else:
                     # A list becomes an array of 32 bits or more, then one of its type, then bytes.
-                    listed = lookup.stored_bytes(tensor) if _is_listed(tensor) else 0
+                    listed = lookup.stored_bytes(tensor) if is_listed(tensor) else 0
                     with context.reserving(6 * listed):
                         set_apart(tensor, weights)
         return part
@@ -81,102 +76,10 @@ def read_apart(path: Path, context: RequestContext) -> tuple[Graph, Weights]:
     for tensor in filter(location_of, lookup.function_tensors(model)):
         context.reserve(lookup.stored_bytes(tensor))
         with context.reserving(lookup.stored_bytes(tensor)):
-            _set_data(tensor, _read_external(tensor, path))
-    _lift_weights(model.graph)
+            set_data(tensor, _read_external(tensor, path))
+    lift_weights(model.graph)
     context.reserve(memory.graph_copies(model))
     return model, weights
-
-
-def _take_from_file(
-    tensor: TensorProto, path: Path, weights: Weights, context: RequestContext
-) -> None:
-    context.reserve(lookup.stored_bytes(tensor))
-    data = _read_external(tensor, path)
-    if len(data) < _LEAST_APART:
-        _set_data(tensor, data)
-    else:
-        _set_location(tensor, data, weights)
-
-
-def _lift_weights(graph: GraphProto) -> None:
-    """Move the large weights of bodies into the main graph, whose names a body can read.
-
-    onnxruntime takes weights from memory only for the main graph.
-    """
-
-    def lifted(tensor: TensorProto, name: str) -> onnx.NodeProto:
-        outer = graph.initializer.add()
-        outer.CopyFrom(tensor)
-        outer.name = f"segserve.{location_of(tensor)}"
-        return helper.make_node("Identity", [outer.name], [name])
-
-    for body in list(lookup.bodies(graph.node)):
-        for node in body.node:
-            if node.op_type == "Constant" and node.attribute and location_of(node.attribute[0].t):
-                node.CopyFrom(lifted(node.attribute[0].t, node.output[0]))
-        for tensor in list(filter(location_of, body.initializer)):
-            body.node.insert(0, lifted(tensor, tensor.name))
-            for value in [value for value in body.input if value.name == tensor.name]:
-                body.input.remove(value)  # Old graphs list their weights among the inputs.
-            body.initializer.remove(tensor)
-
-
-def split(model: Graph) -> tuple[Graph, Weights]:
-    """Take the large weights out of a graph."""
-    weights: Weights = {}
-    for tensor in lookup.tensors(model.graph):
-        set_apart(tensor, weights)
-    # A message keeps the memory of the fields that were cleared, and a copy of it does not.
-    return ModelProto.FromString(model.SerializeToString()), weights
-
-
-def set_apart(tensor: TensorProto, weights: Weights) -> None:
-    """Move a large tensor's values into `weights`."""
-    data = numpy_helper.to_array(tensor).tobytes() if _is_listed(tensor) else tensor.raw_data
-    if len(data) >= _LEAST_APART:
-        _set_location(tensor, data, weights)
-
-
-def from_array(array: Array, name: str, weights: Weights) -> TensorProto:
-    """A tensor with these values, which `weights` shares if they are large. Do not change them."""
-    if array.nbytes < _LEAST_APART:
-        return numpy_helper.from_array(array, name)
-    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-    tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
-    _set_location(tensor, np.ascontiguousarray(array).data.cast("B").toreadonly(), weights)
-    return tensor
-
-
-def _is_listed(tensor: TensorProto) -> bool:
-    lists = tensor.float_data, tensor.double_data, tensor.int32_data, tensor.int64_data
-    return tensor.data_type in _LISTED and max(map(len, lists)) >= _LEAST_APART
-
-
-def _set_location(tensor: TensorProto, data: bytes | memoryview, weights: Weights) -> None:
-    location = f"{len(weights)}-{hashlib.sha256(data).hexdigest()}"
-    weights[location] = data
-    tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
-    tensor.data_location = TensorProto.EXTERNAL
-    tensor.external_data.add(key="location", value=location)
-
-
-def _set_data(tensor: TensorProto, data: bytes) -> None:
-    tensor.raw_data = data
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
-
-
-def location_of(tensor: TensorProto) -> str | None:
-    """The external file that holds a tensor's values, if one does."""
-    return next((entry.value for entry in tensor.external_data if entry.key == "location"), None)
-
-
-def embed(model: Graph, weights: Weights) -> None:
-    """Put the weights back into the graph."""
-    for tensor in lookup.tensors(model.graph):
-        location = location_of(tensor)
-        if location:
-            _set_data(tensor, bytes(weights[location]))
 
 
 @mapping_large_blocks()

@@ -7,10 +7,10 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto
 
 from segserve.errors import ModelError
-from segserve.runtime.graph import files, lookup
+from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.weights import Weights, embed, split
 
 LABEL_SIZE = "segserve.label_size"
 
@@ -39,12 +39,12 @@ def in_float16(model: Graph, weights: Weights) -> tuple[Graph, Weights]:
     """
     # The converter keeps a Resize's scales in float32 only as initializers, as the editor has them.
     whole = onnx.shape_inference.infer_shapes(Editor(model).to_model())
-    files.embed(whole, weights)
+    embed(whole, weights)
     if any(map(_suppresses, whole.graph.node)):
         _convert_part(whole, _backbone(whole.graph))
     else:
         whole = _converted(whole)
-    return files.split(Editor(whole).to_model())  # The converter leaves its Casts out of order.
+    return split(Editor(whole).to_model())  # The converter leaves its Casts out of order.
 
 
 def _converted(model: Graph) -> Graph:

@@ -6,9 +6,9 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from segserve.imaging.arrays import Array
-from segserve.runtime.graph import files, lookup
+from segserve.runtime.graph import lookup
 from segserve.runtime.graph.editor import Editor, Node, Operand
-from segserve.runtime.graph.files import Weights
+from segserve.runtime.graph.weights import Weights, from_array, location_of, set_apart
 from segserve.runtime.optimize.reference import ReferenceTrials, TensorShape
 
 _PASSING_ON = ("Identity", "Dropout")
@@ -148,18 +148,18 @@ class ShapedGraph(Editor):
         value = self._constants[name]
         if isinstance(value, np.ndarray):
             self._reserve(value.nbytes)
-            return files.from_array(value, name, kept)
+            return from_array(value, name, kept)
         tensor = super()._tensor(name)
-        location = files.location_of(tensor)
+        location = location_of(tensor)
         if location:
             kept[location] = self._weights[location]
         else:
             self._reserve(lookup.stored_bytes(tensor))
-        files.set_apart(tensor, kept)
+        set_apart(tensor, kept)
         return tensor
 
     def _values(self, tensor: TensorProto) -> Array:
-        location = files.location_of(tensor)
+        location = location_of(tensor)
         if location:
             kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
             return np.frombuffer(self._weights[location], kind).reshape(tensor.dims)

@@ -9,9 +9,9 @@ from onnx import ModelProto
 from segserve.errors import ModelError, OverLimit, SegserveError
 from segserve.geometry import Size
 from segserve.runtime.graph import memory
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.lookup import opset_of
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.optimize import kernels, resize
 from segserve.runtime.optimize.graph import ShapedGraph
 from segserve.runtime.optimize.pieces import ReferencePieces

@@ -13,10 +13,10 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from segserve.imaging.arrays import Array
 from segserve.runtime.graph import flash, shapes
 from segserve.runtime.graph.editor import Editor
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.shapes import Tensor
 from segserve.runtime.graph.verify import Tolerance, require_same
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.optimize.reference import ReferenceTrials, TensorShape
 from segserve.runtime.trials import Feed, Trials
 

@@ -15,9 +15,9 @@ from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.runtime import session
 from segserve.runtime.graph import lookup, shapes
 from segserve.runtime.graph.editor import Editor
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.image_graph import ImageGraph
 from segserve.runtime.graph.verify import Tolerance, require_same
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.input_spec import InputSpec
 from segserve.runtime.providers import CPU
 from segserve.runtime.trials import Feed, Trials

@@ -4,8 +4,8 @@ import hashlib
 from typing import TYPE_CHECKING
 
 from segserve.runtime.graph import for_device
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.providers.provider import (
     CompilerFailure,
     Provider,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import onnxruntime as ort
 
 from segserve.runtime.graph import for_device, lookup
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.weights import Weights
 from segserve.runtime.providers.provider import (
     Provider,
     ProviderOptions,

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import onnxruntime as ort
 
 from segserve.errors import ModelError
-from segserve.runtime.graph.files import Weights
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.weights import Weights
 from segserve.settings import Precision
 
 if TYPE_CHECKING:

@@ -16,9 +16,10 @@ from segserve.imaging.preprocess.preprocessor import Affine
 from segserve.predictors.semantic.graph import output_spec
 from segserve.predictors.semantic.graph.output_spec import Kind
 from segserve.predictors.semantic.graph.semantic_graph import SemanticGraph
-from segserve.runtime.graph import files, lookup, verify
+from segserve.runtime.graph import lookup, verify
 from segserve.runtime.graph.editor import Editor
 from segserve.runtime.graph.lookup import Graph
+from segserve.runtime.graph.weights import embed
 from segserve.runtime.input_spec import InputSpec, fold_normalize, with_input
 from segserve.runtime.trials import Trials
 
@@ -65,7 +66,7 @@ def write(
     _declare_output(model, spec, results)
     # The graph takes one copy of the weights, and the checker makes two more.
     source.trials.context.reserve(3 * lookup.weight_bytes(model))
-    files.embed(model, body.trials.weights)
+    embed(model, body.trials.weights)
     try:
         onnx.checker.check_model(model)
     except onnx.checker.ValidationError as error:

@@ -67,6 +67,19 @@ def test_a_cutout_is_never_more_opaque_than_its_source(server, file):
     assert (np.array(picture(server, file))[..., 3] == ALPHA * SUBJECT).all()
 
 
+@pytest.mark.parametrize("background", ["transparent", "blue", "blur"])
+def test_what_was_erased_from_a_photo_does_not_show_again(server, background):
+    alpha = np.zeros((48, 64), np.uint8)
+    alpha[:, :25] = 255
+    other = np.where(alpha[..., None], PHOTO, ~PHOTO)
+    ours, theirs = (
+        np.array(picture(server, encode(np.dstack([image, alpha])), background=background))
+        for image in (PHOTO, other)
+    )
+    assert (ours == theirs).all()
+    assert background != "blur" or (ours[:, 48:] == 255).all()
+
+
 @pytest.mark.parametrize("form", ["PNG", "GIF"])
 def test_a_transparent_colour_stays_transparent(server, form):
     image = Image.fromarray(SUBJECT.astype(np.uint8)).convert("P")

@@ -164,9 +164,16 @@ def backdrop(picture: Photo, profile: bytes | None) -> Array:
     rgb = _converted(picture.rgb, picture.profile, profile)
     if picture.alpha is None:
         return np.require(rgb, requirements=["W", "C"])
-    # The ink, which is white less the colour, fades with the alpha.
-    alpha = cv2.cvtColor(picture.alpha, cv2.COLOR_GRAY2RGB)
-    return cv2.bitwise_not(cv2.multiply(~rgb, alpha, scale=1 / 255))
+    return _on_white(rgb, picture.alpha)
+
+
+def _on_white(rgb: Array, alpha: Array) -> Array:
+    result = np.empty(rgb.shape, np.uint8)
+    for rows in row_bands(rgb):
+        # The ink, which is white less the colour, fades with the alpha.
+        shares = cv2.cvtColor(alpha[rows], cv2.COLOR_GRAY2RGB)
+        cv2.bitwise_not(cv2.multiply(~rgb[rows], shares, scale=1 / 255), result[rows])
+    return result
 
 
 def _converted(rgb: Array, source: bytes | None, target: bytes | None) -> Array:
@@ -185,10 +192,10 @@ def _blurred(photo: Photo, alpha: Array) -> Array:
     height, width = alpha.shape
     factor = min(0.5, _BLUR_SIDE / max(width, height))
     size = max(1, round(width * factor)), max(1, round(height * factor))
-    subject = _shrunk(alpha, size)
-    behind = ~subject if photo.alpha is None else cv2.subtract(_shrunk(photo.alpha, size), subject)
-    weights = cv2.LUT(behind, _BLUR_WEIGHTS)
-    weighted = _shrunk(photo.rgb, size) * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
+    weights = cv2.LUT(~_shrunk(alpha, size), _BLUR_WEIGHTS)
+    # A transparent pixel may hold what was erased from the photo, which must not show again.
+    small = _shrunk(photo.rgb if photo.alpha is None else _on_white(photo.rgb, photo.alpha), size)
+    weighted = small * cv2.cvtColor(weights, cv2.COLOR_GRAY2RGB)
     sums = _gaussian(weighted)
     sums /= cv2.cvtColor(_gaussian(weights), cv2.COLOR_GRAY2RGB)
     # A linear enlargement alone would show facets, and a cubic one is slow at the photo's size.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from rasterio.crs import CRS
 
 from parts.commands import segment
 from parts.pictures import BLUE, GREEN, RED, decode, encode, flat, put
@@ -388,15 +389,40 @@ def test_yolo_classes_do_not_change_under_a_hand_made_label():
     segment(*RUN, *YOLO, "--classes", "2")
 
 
-@pytest.mark.parametrize("tool", ["coco", "yolo"])
-def test_annotations_of_a_photo_that_has_moved_do_not_give_way_to_its_namesake(tool):
-    segment(*RUN, "--annotations", tool)
+@pytest.mark.parametrize("flags", [(), ("--annotations", "coco"), YOLO], ids=str)
+def test_result_of_a_photo_that_has_moved_does_not_give_way_to_its_namesake(flags):
+    segment(*RUN, *flags)
     before = visible()
     os.rename("in", "done")
     save("next/a.png", RED)
-    assert "same name" in segment("next", "-o", "out", "--annotations", tool, ok=False)
+    assert "same name" in segment("next", "-o", "out", *flags, ok=False)
     assert visible() == before
-    segment("done", "-o", "out", "--annotations", tool)
+    save("in/a.png", RED)  # A new photo at the old place does not make the result its own.
+    segment("done", "-o", "out", *flags, "--skip-existing")
+    assert visible() == before
+
+
+def test_a_copy_that_lies_elsewhere_on_the_map_is_another_image():
+    shutil.copytree("in", "east")
+    for folder, left in (("in", 100), ("east", 9000)):
+        Path(folder, "a.pgw").write_text(f"1\n0\n0\n-1\n{left}\n50\n")
+        Path(folder, "a.prj").write_text(CRS.from_epsg(32633).to_wkt())
+    flags = ("-o", "out", "--output", "polygons")
+    segment("in", *flags)
+    before = visible()
+    assert segment("east", *flags, ok=False).count("same name") == 1
+    assert visible() == before
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_refused_namesake_does_not_move_an_entry_to_another_shard(place):
+    for shard in ("0/2", "1/2"):
+        segment("in", *COCO, "--shard", shard)
+    save("next/0.png", RED)
+    save("next/a.png", RED)
+    segment("next", *COCO, "--shard", f"{place}/2", ok=place == 0)
+    names = [name for index in (0, 1) for name in coco_names(f"out/annotations-{index}-of-2.json")]
+    assert sorted(name for name in names if name != "0.png") == ["a.png", "b.png"]
 
 
 def test_coco_file_follows_a_photo_that_is_renamed_in_a_renamed_folder():

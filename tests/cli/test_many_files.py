@@ -95,7 +95,7 @@ def test_second_run_does_not_replace_the_result_of_a_namesake(flags, named_as):
     run("first/a.png")
     [result] = Path("out").glob("a.*")
     first = result.read_bytes()
-    assert f"is the result of {Path('first/a.png').resolve()}" in run("x/a.png", ok=False)
+    assert f"read from {Path('first/a.png').resolve()}" in run("x/a.png", ok=False)
     assert result.read_bytes() == first
     run("copy/a.png")
     run("x/a.png", "--overwrite")

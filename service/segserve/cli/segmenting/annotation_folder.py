@@ -10,14 +10,13 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from segserve.cli.segmenting import ledger
+from segserve.cli.segmenting import ledger, namesakes
 from segserve.cli.segmenting.inputs import Destination
 from segserve.cli.segmenting.ledger import Provenance
-from segserve.cli.segmenting.segment_run import IMAGE, SegmentRun
+from segserve.cli.segmenting.segment_run import SegmentRun
 from segserve.errors import SetupError
 from segserve.formats.annotations.labelling_tools import TOOLS, Project
 from segserve.formats.annotations.shapes import Category
-from segserve.models.fingerprint import sha256_of
 from segserve.results.spec import ResultSpec
 from segserve.system.files import when_free
 from segserve.system.on_disk import DiskMap
@@ -77,29 +76,13 @@ class AnnotationFolder:
     def report_name_clashes(self, earlier: Results, targets: Targets) -> None:
         """A result must not give way to that of another photo with the same name."""
         for target in self.own(targets):
-            if target.result in earlier and not self.job.overwrite:
-                _, origin = earlier[target.result]
-                try:
-                    self._check_same_image(target, origin)
-                except (SetupError, OSError) as error:
-                    self.job.batch.report(target.image, error)
+            other = self.namesake_of(target, earlier)
+            if other:
+                self.job.batch.report(target.image, namesakes.refusal(self.job.out, other))
 
-    def _check_same_image(self, target: Destination, earlier: Provenance) -> None:
-        places = earlier.places(target.result)
-        other = earlier.find_image(target.result)
-        if other == real_path(target.image) or not target.image.is_file():
-            return
-        if other and other.is_file():
-            sha256: str | None = sha256_of(other)
-        elif any(map(self.job.inputs.is_in_folder, places)):
-            return  # The photo has left one of this run's own folders.
-        else:
-            sha256 = earlier.hashes.get(IMAGE)
-        if sha256 and sha256 != sha256_of(target.image):
-            raise SetupError(
-                f"{self.job.out} has the annotations of {other or places[-1]} under the same name; "
-                "choose another -o, or replace them with --overwrite"
-            )
+    def namesake_of(self, target: Destination, earlier: Results) -> Path | None:
+        found = earlier.get(target.result)
+        return self.job.namesake_of(target, found[1]) if found else None
 
     def project_files(self, images: list[str]) -> dict[Path, bytes]:
         files = self.tool.project(Project(self.job.batch.spec, images))

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -50,7 +50,7 @@ class JoinedFolder(AnnotationFolder):
             log.warning("%s is not written until every image is done", next(iter(files)))
             return
         self.refuse_to_mix(kept())
-        turns = _turns(parts, targets, by_image)
+        turns = _turns(parts, (t for t in targets if not self.namesake_of(t, parts)), by_image)
         for path, shard in files.items():
             own = (part for part, turn in turns if shard.holds(turn) and part not in outdated)
             self._join(path, by_path(parts[part] for part in own), shard)
@@ -159,7 +159,7 @@ def _without(parts: Results, left_out: Results | Targets) -> Iterator[tuple[Path
 
 
 def _turns(
-    parts: Results, targets: Targets, by_image: DiskMap[Destination]
+    parts: Results, targets: Iterable[Destination], by_image: DiskMap[Destination]
 ) -> DiskMap[tuple[Path, int]]:
     """Each part, with the turn that decides its shard. The run's images come first and in order.
 

@@ -23,6 +23,8 @@ from segserve.system.files import partial_prefix, path_from, when_free, whole_fi
 from segserve.system.on_disk import DiskSet
 
 FOLDER = ".segserve"
+BACKDROP = "backdrop"
+"""The key of a backdrop's hash, and the start of its sidecars' keys."""
 _PARTIAL = re.compile(r"(?P<prefix>\.[0-9a-f]{16})(-[0-9a-f]{16})?\.part")
 _ABANDONED_SECONDS = 24 * 3600
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from segserve.cli.batch import Batch, InputChanged
-from segserve.cli.segmenting import ledger
+from segserve.cli.segmenting import ledger, namesakes
 from segserve.cli.segmenting.inputs import Destination, Inputs, Shard
-from segserve.cli.segmenting.ledger import Content, Provenance
+from segserve.cli.segmenting.ledger import BACKDROP, Content, Provenance
 from segserve.context import RequestContext
 from segserve.errors import SegserveError, SetupError
 from segserve.formats.writer import Writer, outdated_sidecars
@@ -115,6 +115,10 @@ class SegmentRun:
             )
         return ledger.check_replaceable(path, self.overwrite)
 
+    def namesake_of(self, target: Destination, earlier: Provenance) -> Path | None:
+        """The other image that keeps the name of this target's result, if there is one."""
+        return None if self.overwrite else namesakes.namesake_of(target, earlier, self.inputs)
+
 
 def _recipe(batch: Batch) -> dict[str, Any]:
     """All that decides a result but the image. The number of threads, for one, does not."""
@@ -215,20 +219,10 @@ class _Entry:
         ledger.record(self._target.result, written, self._origin, self._owner.overwrite)
 
     def _refuse_namesake(self, existing: Content | None) -> None:
-        """Two runs may each have a 0001.jpg, and the second must not cost the first its result."""
         job, target = self._owner, self._target
-        if job.overwrite or not (existing and existing.origin):
-            return
-        other = existing.origin.find_image(target.result)
-        if not (other and other.is_file()) or other.samefile(target.image):
-            return
-        # An image of this run gets a result under another name, and a copy's would be the same.
-        sha256, _ = self._before.get(IMAGE, ("", 0))
-        if other not in job.inputs.images and sha256 != sha256_of(other):
-            raise SetupError(
-                f"{target.result} is the result of {other}; name both in one run, which --shard "
-                "can split, choose another -o, or replace it with --overwrite"
-            )
+        other = existing and existing.origin and job.namesake_of(target, existing.origin)
+        if other and other not in job.inputs.images:  # One of this run gets a result of its own.
+            raise namesakes.refusal(target.result, other)
 
     def _read_inputs(self) -> dict[str, tuple[str, int]]:
         """The hash of each file that the result depends on, and when it was last written."""
@@ -238,8 +232,8 @@ class _Entry:
         if image.is_file():  # A pipe can be read only once, so its result is never kept.
             files[IMAGE] = image
         if backdrop and backdrop.is_file():
-            files["backdrop"] = backdrop
-            files |= {f"backdrop/{file.name}": file for file in sidecars.files_of(backdrop)}
+            files[BACKDROP] = backdrop
+            files |= {f"{BACKDROP}/{file.name}": file for file in sidecars.files_of(backdrop)}
         try:
             return {key: (sha256_of(file), file.stat().st_mtime_ns) for key, file in files.items()}
         except OSError as error:

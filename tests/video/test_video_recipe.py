@@ -24,7 +24,8 @@ def test_blurring_a_background(tmp_path, monkeypatch):
     exec(program, names)
 
     face, flag = np.s_[45:75, 100:125], np.s_[10:70, 5:45]
-    change = np.abs(videos.read("blurred/talk.mp4")[1][2] - photo.astype(int))
+    before, after = (videos.read(name)[1][2] for name in ("talk.mp4", "blurred/talk.mp4"))
+    change = np.abs(after - before.astype(int))
     assert change[face].mean() < 6 < 15 < change[flag].mean()
     mask = videos.read("masks/walk.mkv", "gray")[1][2]
     alpha = videos.read("clear.webm", "rgba")[1][2][..., 3]

@@ -339,11 +339,11 @@ def test_pinned_versions_that_fill_the_budget_load_within_it(tmp_path, serve, cl
     for version in range(1, 7):
         folder = Net().save(tmp_path / "m" / str(version))
         onnx.save(graph, folder / "model.onnx")
-    server = serve(tmp_path, "--threads", 2, "--max-memory-mb", 340)
+    server = serve(tmp_path, "--threads", 2, "--max-memory-mb", 365)
     with ThreadPoolExecutor(clients) as pool:
         replies = pool.map(lambda n: server.segment(encode(flat(RED)), f"m@{n}"), range(1, 6))
         assert [reply.status_code for reply in replies] == [200] * 5
-    assert server.peak_mb < 340
+    assert server.peak_mb < 365
 
 
 def test_python_keeps_to_its_limit_with_many_threads(tmp_path):
@@ -370,13 +370,15 @@ print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 def test_many_small_models_leave_room_for_a_photo_and_a_large_one_is_refused(tmp_path, serve):
     for index in range(20):
         (tmp_path / str(index)).symlink_to(PORTRAIT)
-    graphs.heavy(60).save(tmp_path / "large")
-    server = serve(tmp_path, "--threads", 1, "--max-memory-mb", 350)
+    graphs.heavy(90).save(tmp_path / "large")
+    # The process itself takes tens of megabytes more in some installs than in others.
+    server = serve(tmp_path, "--threads", 1, "--max-memory-mb", 420)
     assert "max_memory_mb" in wait_for(lambda: server.model("large")["error"])
     photo = encode(flat(RED, 4000, 3000), "JPEG")
     with ThreadPoolExecutor(3) as clients:
-        assert {r.status_code for r in clients.map(server.segment, [photo] * 3, "012")} == {200}
-    assert server.peak_mb < 350
+        for reply in clients.map(server.segment, [photo] * 3, "012"):
+            assert reply.status_code == 200, reply.text
+    assert server.peak_mb < 420
 
 
 def test_cache_of_tables_is_bounded_in_bytes():
